@@ -1,0 +1,44 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import ciou_plugin  # noqa: F401  (sets OpenCV's variable before any test imports OpenCV)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+HOSTS = [name for name in ("mmdet", "detectron2") if importlib.util.find_spec(name)]
+collect_ignore = [name for name in ("mmdet", "detectron2") if name not in HOSTS]
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("host"):
+        if mark.args[0] not in HOSTS:
+            pytest.skip(f"{mark.args[0]} is not installed in this environment")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real test data. Its sibling `cases` holds small faulty files."""
+    if not os.environ.get("CIOU_TEST_DATA"):
+        pytest.skip("set CIOU_TEST_DATA to the folder of real test data")
+    return Path(os.environ["CIOU_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def ciou():
+    """Run the real command in a new process. It must end with `status`, and never with a traceback."""
+
+    def run(*arguments, status=0, **keywords):
+        command = [sys.executable, "-m", "ciou_plugin", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900, **keywords)
+        assert done.returncode == status, done.stderr[-4000:]
+        assert "Traceback" not in done.stderr, done.stderr[-4000:]
+        return done
+
+    return run

@@ -1,0 +1,12 @@
+# No host: the newest torch, Triton, and the fastest peers for the benchmark.
+name: ciou-core
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - torch==2.14.1
+      - torchvision==0.29.1
+      - lsnms==0.5.*
+      - pycocotools

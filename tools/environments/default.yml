@@ -1,0 +1,19 @@
+# Both hosts, unpatched, at versions that their makers support. A machine with an NVIDIA driver gets CUDA builds.
+name: ciou-default
+channels:
+  - conda-forge
+dependencies:
+  - python=3.10
+  - pytorch=2.1.2
+  - torchvision=0.16
+  - mmcv=2.1.0
+  - mmdet=3.3.0
+  - mmengine=0.10.7
+  - detectron2=0.6
+  - numba
+  - numpy=1.26
+  - setuptools<81  # both hosts import pkg_resources
+  - pip
+variables:
+  # Without this, OpenCV turns on OpenMP's dynamic teams and torch's convolution backward hangs on a busy machine.
+  OPENCV_FOR_OPENMP_DYNAMIC_DISABLE: "1"
