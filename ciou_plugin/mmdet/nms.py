@@ -1,0 +1,63 @@
+"""`ClusterNMS`: Cluster-NMS in the calling convention of mmcv's `batched_nms`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.ops.nms import suppress
+from ciou_plugin.ops.options import NMSOptions
+
+SETTINGS = (*(field.name for field in fields(NMSOptions)), "class_agnostic")
+PLUMBING = ("type", "_scope_", "_delete_", "split_thr")  # keys of the config system and of mmcv that change no result
+
+
+class ClusterNMS:
+    """What `nms=dict(type="ClusterNMS", ...)` names. It takes the keywords of `cluster_nms`, and `class_agnostic`."""
+
+    def __init__(self, *positional: object, class_agnostic: bool | None = None, **settings: Any) -> None:
+        if positional:  # mmcv's own batched_nms calls its `type` with boxes and scores
+            raise UserError(
+                "ClusterNMS was called by mmcv's own batched_nms, which drops labels and merged boxes: call "
+                "ciou_plugin.mmdet.install(module_name) for the module that runs this NMS."
+            )
+        if unknown := [key for key in settings if key not in SETTINGS]:
+            raise UserError(
+                f"ClusterNMS has no setting {unknown[0]!r}: choose from {', '.join(SETTINGS)}, and write "
+                "_delete_=True in the nms dict if the key comes from a base config."
+            )
+        if settings.get("max_num") == -1:  # mmcv's way to say that there is no limit
+            settings["max_num"] = None
+        self.options, self.class_agnostic = NMSOptions(**settings), class_agnostic
+
+    def __call__(
+        self, boxes: Tensor, scores: Tensor, labels: Tensor | None, class_agnostic: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Returns rows of `x1, y1, x2, y2, score` by falling score, and their positions in the input."""
+        if self.class_agnostic is not None:
+            class_agnostic = self.class_agnostic
+        boxes, scores, keep = suppress(boxes, scores, None if class_agnostic else labels, self.options)
+        return torch.cat((boxes, scores.unsqueeze(1)), 1), keep
+
+
+NAMES = ("ClusterNMS", "ciou_plugin.mmdet.ClusterNMS", "ciou_plugin.mmdet.nms.ClusterNMS", ClusterNMS)
+
+
+def is_ours(nms_cfg: Mapping[str, Any] | None) -> bool:
+    return nms_cfg is not None and nms_cfg.get("type") in NAMES
+
+
+def from_config(nms_cfg: dict[str, Any]) -> ClusterNMS:
+    """Heads copy their config for every image, so settings are checked once for each value, not each object."""
+    return _build(tuple(dict.items(nms_cfg)))
+
+
+@lru_cache(maxsize=64)
+def _build(items: tuple[tuple[str, Any], ...]) -> ClusterNMS:
+    return ClusterNMS(**{key: value for key, value in items if key not in PLUMBING})

@@ -1,0 +1,3 @@
+# YOLOX-nano on COCO, with the GIoU loss and Cluster-NMS.
+_base_ = "yolox_nano_ciou.py"
+model = dict(bbox_head=dict(loss_bbox=dict(type="GIoULoss")))
