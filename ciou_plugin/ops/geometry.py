@@ -1,0 +1,146 @@
+"""The geometry of a pair of boxes, written once: overlap S, centre distance D and aspect ratio V.
+
+The names are those of Zheng et al., "Enhancing Geometric Factors in Model Learning and Inference for Object Detection
+and Instance Segmentation" (arXiv 2005.03572).
+
+As it stands this file runs on torch tensors. `binding.bind` gives the same functions to Numba and to Triton, with their
+own primitives in place of those imported here. So the code keeps to what all three understand: arithmetic,
+comparisons, tuples, float literals, and `if` on options only.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import atan, detach, exp, maximum, minimum, where
+from torch import pow as power
+
+from ciou_plugin.ops.options import CIOU, DIOU, DISTANCE_DECAY, GIOU, IOU
+
+Values = Any  # one number for each pair of boxes
+Box = Any  # the four Values x1, y1, x2, y2
+
+# An area below this counts as zero. It stands in for the usual epsilon, which would make results depend on scale.
+# Its reciprocal times a side of 1e9 is still finite in float32.
+TINY = 1e-24
+RIGHT_ANGLE = math.pi / 2
+NMS_ASPECT_GATE = 0.5
+
+
+def ratio(part: Values, whole: Values) -> Values:
+    """part / whole, or 0 where the whole is empty. The inner `where` keeps 0 / 0 out of autograd."""
+    empty = whole < TINY
+    return where(empty, 0.0, part / where(empty, 1.0, whole))
+
+
+def not_negative(x: Values) -> Values:
+    """Keeps NaN, and passes the gradient at 0, so that a flat box can grow."""
+    return where(x < 0.0, 0.0, x)
+
+
+def upright(a: Box) -> Box:
+    """The box with each inverted side shrunk to its midpoint. It is then empty, and still has its centre."""
+    x, y = 0.5 * (a[0] + a[2]), 0.5 * (a[1] + a[3])
+    flip_x, flip_y = a[2] < a[0], a[3] < a[1]
+    return where(flip_x, x, a[0]), where(flip_y, y, a[1]), where(flip_x, x, a[2]), where(flip_y, y, a[3])
+
+
+def sides(a: Box) -> tuple[Values, Values]:
+    return a[2] - a[0], a[3] - a[1]
+
+
+def shared_sides(a: Box, b: Box) -> tuple[Values, Values]:
+    """Of the intersection. Negative along an axis on which the boxes are apart."""
+    return minimum(a[2], b[2]) - maximum(a[0], b[0]), minimum(a[3], b[3]) - maximum(a[1], b[1])
+
+
+def enclosing_sides(a: Box, b: Box) -> tuple[Values, Values]:
+    return maximum(a[2], b[2]) - minimum(a[0], b[0]), maximum(a[3], b[3]) - minimum(a[1], b[1])
+
+
+def centre_offset(a: Box, b: Box) -> tuple[Values, Values]:
+    return 0.5 * ((a[0] - b[0]) + (a[2] - b[2])), 0.5 * ((a[1] - b[1]) + (a[3] - b[3]))
+
+
+def aspect_angle(a: Box, b: Box) -> Values:
+    """atan(w_a / h_a) − atan(w_b / h_b) in right angles, as the angle between the diagonals. 0 for a point."""
+    wa, ha = sides(a)
+    wb, hb = sides(b)
+    cross, dot = wa * hb - wb * ha, wa * wb + ha * hb
+    steep = abs(cross) > dot  # then take the complement, so that atan is needed from 0 to 1 only
+    angle = atan(ratio(where(steep, dot, abs(cross)), where(steep, abs(cross), dot))) * (1.0 / RIGHT_ANGLE)
+    angle = where(steep, 1.0 - angle, angle)
+    return where(cross < 0.0, -angle, angle)
+
+
+def overlap(a: Box, b: Box) -> tuple[Values, Values]:
+    """IoU and the union's area. The paper's S is 1 − IoU."""
+    wa, ha = sides(a)
+    wb, hb = sides(b)
+    w, h = shared_sides(a, b)
+    intersection = not_negative(w) * not_negative(h)
+    union = wa * ha + wb * hb - intersection
+    return ratio(intersection, union), union
+
+
+def distance(a: Box, b: Box) -> Values:
+    """D = ρ² / c²: the distance between the centres over the enclosing box's diagonal, squared."""
+    x, y = centre_offset(a, b)
+    w, h = enclosing_sides(a, b)
+    return ratio(x * x + y * y, w * w + h * h)
+
+
+def aspect(a: Box, b: Box, iou: Values, gate: Values) -> tuple[Values, Values]:
+    """V = (4 / π²) · (atan(w_a / h_a) − atan(w_b / h_b))², and its weight α, which carries no gradient."""
+    angle = aspect_angle(a, b)
+    V = angle * angle
+    return V, detach(where(iou >= gate, ratio(V, 1.0 - iou + V), 0.0))
+
+
+def penalty(a: Box, b: Box, iou: Values, union: Values, kind: int, gate: Values) -> Values:
+    """What each kind adds to S."""
+    extra = detach(union - union)  # 0, but NaN for an infinite box, which would otherwise pass for a plain miss
+    if kind == GIOU:
+        w, h = enclosing_sides(a, b)
+        extra = extra + ratio(w * h - union, w * h)
+    if kind >= DIOU:
+        extra = extra + distance(a, b)
+    if kind == CIOU:
+        V, alpha = aspect(a, b, iou, gate)
+        extra = extra + alpha * V
+    return extra
+
+
+def loss(pred: Box, target: Box, kind: int, gate: Values) -> Values:
+    """For CIoU, S + D + α · V."""
+    a, b = upright(pred), upright(target)
+    iou, union = overlap(a, b)
+    S = 1.0 - iou
+    return not_negative(S + penalty(a, b, iou, union, kind, gate))  # rounding can take GIoU's penalty below 0
+
+
+def similarity(first: Box, second: Box, kind: int) -> Values:
+    """1 − loss, without the rounding that this would bring to a small IoU."""
+    a, b = upright(first), upright(second)
+    iou, union = overlap(a, b)
+    return iou - penalty(a, b, iou, union, kind, NMS_ASPECT_GATE)
+
+
+def closeness(a: Box, b: Box, iou: Values, criterion: int, beta: Values) -> Values:
+    """What the NMS holds against its thresholds: IoU, IoU − D^β, or IoU − D^β − α · V. Never above IoU."""
+    X = iou
+    if criterion != IOU:
+        X = X - power(distance(a, b), beta)
+    if criterion == CIOU:
+        V, alpha = aspect(a, b, iou, NMS_ASPECT_GATE)
+        X = X - alpha * V
+    return X
+
+
+def decay_factor(a: Box, b: Box, iou: Values, decay: int, sigma: Values, beta: Values) -> Values:
+    """What a survivor multiplies a later box's score by. Exactly 1 where they do not overlap."""
+    factor = exp(iou * iou * (-1.0 / sigma))
+    if decay == DISTANCE_DECAY:
+        factor = factor + power(distance(a, b), beta)
+    return where((iou > 0.0) & (factor < 1.0), factor, 1.0)

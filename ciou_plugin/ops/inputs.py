@@ -1,0 +1,31 @@
+"""Checking the tensors that users pass, and choosing the precision to work in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ciou_plugin.errors import UserError
+
+
+def check_tensor(name: str, value: Any, beside: Tensor | None = None) -> None:
+    """`value` must be a dense tensor of real numbers, on the device of `beside`."""
+    if not isinstance(value, Tensor):
+        raise UserError(f"{name} is a {type(value).__name__}, but must be a tensor: use torch.as_tensor({name}).")
+    if value.is_complex() or value.layout != torch.strided:
+        raise UserError(f"{name} is sparse or complex, but must be a dense tensor of real numbers.")
+    if beside is not None and value.device != beside.device:
+        raise UserError(f"{name} is on {value.device} and the other boxes on {beside.device}: move them to one device.")
+
+
+def check_box_list(name: str, boxes: Any, beside: Tensor | None = None) -> None:
+    check_tensor(name, boxes, beside)
+    if boxes.ndim != 2 or boxes.shape[1] != 4:
+        raise UserError(f"{name} has shape {tuple(boxes.shape)}, but must be (N, 4): x1, y1, x2, y2 for each box.")
+
+
+def working_dtype(first: Tensor, second: Tensor) -> torch.dtype:
+    """At least float32: the area of a 256 px box is already infinite in float16."""
+    return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
