@@ -52,6 +52,8 @@ class Description:
     work_dir: Path | None  # where the config sets one
     nms_threshold: float | None  # the IoU threshold of the host's own final NMS; None where there is no NMS
     versions: Mapping[str, str]  # of the host's packages
+    test: Source | None = None  # where the config tests on other data than it validates on
+    changes: Sequence[str] = ()  # what the job's swap changed, and what it could not
 
 
 class Candidates(NamedTuple):
@@ -98,7 +100,7 @@ class Training:
     classes: tuple[str, ...]
     seed: int  # fixes the initial weights, the data order and the augmentation
     monitor: Monitor
-    resume: bool = False  # from the last whole checkpoint in the work folder, or from the start if there is none
+    resume: bool = False  # from `checkpoints.find_last`, or from the start if there is none
     amp: bool = False
 
 

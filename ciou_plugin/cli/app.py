@@ -1,0 +1,50 @@
+"""The list of commands, and what happens around all of them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from ciou_plugin.cli import configs, detector
+from ciou_plugin.cli.failures import explain
+
+app = typer.Typer(
+    help="Complete-IoU loss and NMS for MMDetection and Detectron2: train, test, compare and tune.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(detector.train)
+app.command()(detector.test)
+app.command()(configs.adapt)
+app.command()(configs.recipes)
+
+
+def _as_typer_reads_them(arguments: Sequence[str]) -> list[str]:
+    """Rewrite the two spellings of the hosts' scripts that Typer lacks: a list after one flag, an optional value."""
+    result: list[str] = []
+    flag = ""
+    for word in arguments:
+        if flag == "--cfg-options" and "=" in word and not word.startswith("-"):
+            result += [word] if result[-1] == flag else [flag, word]
+            continue
+        if flag == "--resume" and word.endswith((".pth", ".pkl")):
+            result[-1] = "--resume-from"
+        if (flag, word) != ("--resume", "auto"):
+            result.append(word)
+        flag = word
+    return result
+
+
+def run(arguments: Sequence[str]) -> None:
+    try:
+        app(_as_typer_reads_them(arguments), prog_name="ciou", obj=list(arguments))
+    except Exception as error:
+        sentence = explain(error)
+        if sentence is None or os.environ.get("CIOU_TRACEBACK"):
+            raise
+        sys.exit(f"Error: {sentence}")

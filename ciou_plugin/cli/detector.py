@@ -1,0 +1,144 @@
+"""`ciou train` and `ciou test`."""
+
+from __future__ import annotations
+
+import enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Context, Option
+
+from ciou_plugin.cli import configs, options, output
+from ciou_plugin.errors import UserError
+
+if TYPE_CHECKING:
+    from ciou_plugin.experiments.jobs import Outcome
+
+
+class Launcher(str, enum.Enum):
+    none = "none"
+    pytorch = "pytorch"
+    slurm = "slurm"
+    mpi = "mpi"
+
+
+_PROCESSES = "Several GPUs"
+Gpus = Annotated[
+    int,
+    Option(
+        "--gpus", "--num-gpus", min=1, help="Start this many processes here, one a GPU.", rich_help_panel=_PROCESSES
+    ),
+]
+LauncherOption = Annotated[
+    Launcher | None,
+    Option("--launcher", help="Insist on this launcher.", show_default="detected", rich_help_panel=_PROCESSES),
+]
+LocalRank = Annotated[int, Option("--local-rank", "--local_rank", hidden=True)]  # torch's launcher sets LOCAL_RANK too
+
+
+def _launch(context: Context, gpus: int, expected: Launcher | None) -> None:
+    from ciou_plugin.runs import processes
+
+    found = processes.find_launcher()
+    if expected is not None and expected.value != (found or "none"):
+        started = f"by {found}" if found else "alone"
+        raise UserError(f"--launcher is {expected.value}, but this process was started {started}: drop the flag.")
+    if gpus > 1 and found != "pytorch":
+        processes.launch(gpus, context.obj)
+
+
+def _report(outcome: Outcome, as_json: bool) -> None:
+    output.print_scores(outcome.scores, as_json, checkpoint=str(outcome.checkpoint), work_dir=str(outcome.work_dir))
+    if not as_json:
+        output.print_line(f"\nCheckpoint: {outcome.checkpoint}\nmetrics.json and results.json: {outcome.work_dir}")
+
+
+def train(
+    context: Context,
+    config: options.Config,
+    work_dir: options.WorkDir = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last whole checkpoint, or from the one named after this flag.")
+    ] = False,
+    resume_from: Annotated[Path | None, Option("--resume-from", hidden=True)] = None,
+    seed: Annotated[int | None, Option(min=0, max=2**31 - 1, show_default="the config's, or 0")] = None,
+    amp: options.Amp = False,
+    auto_scale_lr: Annotated[
+        bool, Option("--auto-scale-lr", help="Scale MMDetection's learning rate to the total batch size.")
+    ] = False,
+    cfg_options: options.CfgOptions = None,
+    as_json: options.Json = False,
+    data: options.Data = None,
+    train_annotations: options.TrainAnnotations = None,
+    train_images: options.TrainImages = None,
+    val_annotations: options.ValAnnotations = None,
+    val_images: options.ValImages = None,
+    adapt: Annotated[
+        bool,
+        Option("--adapt", help="Put in our loss and NMS first, as `ciou adapt` does.", rich_help_panel=configs.PANEL),
+    ] = False,
+    loss: configs.LossOption = None,
+    loss_weight: configs.LossWeight = None,
+    nms_only: configs.NmsOnly = False,
+    gpus: Gpus = 1,
+    launcher: LauncherOption = None,
+    local_rank: LocalRank = 0,
+) -> None:
+    """Train a detector, then report its AP and AR."""
+    from ciou_plugin.experiments import jobs
+    from ciou_plugin.runs import processes
+
+    adapting = adapt or nms_only or loss is not None or loss_weight is not None
+    settings = [*(cfg_options or ()), *(["auto_scale_lr.enable=True"] if auto_scale_lr else [])]
+    job = options.make_job(config, settings, configs.make_swap(loss, loss_weight, nms_only) if adapting else None)
+    spec = options.data_spec(data, train_annotations, train_images, val_annotations, val_images)
+    _launch(context, gpus, launcher)
+    with processes.joined():
+        with output.working():
+            jobs.announce_changes(job)
+            outcome = jobs.train(
+                job, jobs.load_splits(job, spec), work_dir, seed=seed, resume=resume_from or resume, amp=amp
+            )
+        if processes.rank() == 0:
+            _report(outcome, as_json)
+
+
+def test(
+    context: Context,
+    config: options.Config,
+    checkpoint: options.Checkpoint,
+    work_dir: options.WorkDir = None,
+    tta: Annotated[bool, Option("--tta", help="Use test-time augmentation.")] = False,
+    cfg_options: options.CfgOptions = None,
+    as_json: options.Json = False,
+    data: options.Data = None,
+    val_annotations: options.ValAnnotations = None,
+    val_images: options.ValImages = None,
+    adapt: Annotated[
+        bool, Option("--adapt", "--nms-only", help="Put in our NMS first.", rich_help_panel=configs.PANEL)
+    ] = False,
+    stock_nms: Annotated[
+        bool, Option("--stock-nms", help="Use the host's NMS in place of ours.", rich_help_panel=configs.PANEL)
+    ] = False,
+    gpus: Gpus = 1,
+    launcher: LauncherOption = None,
+    local_rank: LocalRank = 0,
+) -> None:
+    """Report the AP and AR of a checkpoint."""
+    from ciou_plugin.experiments import jobs
+    from ciou_plugin.runs import processes
+    from ciou_plugin.runs.protocol import Swap
+
+    if adapt and stock_nms:
+        raise UserError("--adapt asks for our NMS and --stock-nms for the host's: drop one.")
+    swap = configs.make_swap(None, None, nms_only=True) if adapt else Swap(nms="stock" if stock_nms else None)
+    job = options.make_job(config, cfg_options, swap, tta)
+    jobs.existing_checkpoint(checkpoint)
+    spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
+    _launch(context, gpus, launcher)
+    with processes.joined():
+        with output.working():
+            jobs.announce_changes(job)
+            outcome = jobs.test(job, checkpoint, jobs.load_val(job, spec), work_dir or jobs.default_folder(job))
+        if processes.rank() == 0:
+            _report(outcome, as_json)

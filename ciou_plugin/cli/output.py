@@ -1,0 +1,75 @@
+"""Results on standard output: tables for people, or one JSON object."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from ciou_plugin.coco.metrics import Scores
+    from ciou_plugin.coco.records import IouType
+
+out = Console(markup=False, emoji=False, highlight=False)
+KINDS = {"bbox": "Boxes", "segm": "Masks"}
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Send whatever a host, a config or a child process prints to standard error, until the results are ready."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def print_json(value: Mapping[str, Any]) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def print_line(text: str) -> None:
+    out.print(text, soft_wrap=True)
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.2f}"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
+    """The first `text_columns` columns are set left, the rest right. Nothing is cut short."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, name in enumerate(header):
+        table.add_column(name, justify="left" if position < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out.print(f"\n{title}", style="bold", soft_wrap=True)
+    out.print(table, width=None if out.is_terminal else 200)
+
+
+def print_scores(scores: Mapping[IouType, Scores], as_json: bool, **more: Any) -> None:
+    """AP and AR for each class, then COCO's twelve values. `more` joins the JSON object."""
+    if as_json:
+        per_class = {kind: each.per_class for kind, each in scores.items()}
+        print_json({**{kind: each.summary for kind, each in scores.items()}, "per_class": per_class, **more})
+        return
+    for kind, each in scores.items():
+        names = list(next(iter(each.per_class.values())))
+        rows = [[name, *map(percent, values.values())] for name, values in each.per_class.items()]
+        print_table(f"{KINDS[kind]} by class, in percent", ["Class", *names], rows)
+    for prefix, title in (("AP", "Average precision"), ("AR", "Average recall")):
+        names = [name for name in next(iter(scores.values())).summary if name.startswith(prefix)]
+        rows = [[KINDS[kind], *(percent(each.summary[name]) for name in names)] for kind, each in scores.items()]
+        print_table(f"{title}, in percent", ["", *names], rows)

@@ -1,0 +1,91 @@
+"""Loading an MMDetection config, with the command line's changes."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mmdet
+from mmengine import Config, DictAction
+from mmengine.runner import Runner
+
+from ciou_plugin.errors import UserError
+
+ZOO = Path(mmdet.__file__).parent / ".mim" / "configs"
+
+# The top-level keys that MMEngine reads. Any other is a variable that did its work when the file was read.
+SETTINGS = {
+    *inspect.signature(Runner).parameters,
+    *("activation_checkpointing", "compile", "efficient_conv_bn_eval", "find_unused_parameters", "model_wrapper_cfg"),
+    *("sync_bn", "tta_model", "tta_pipeline", "custom_imports"),
+} - {"cfg"}
+
+
+def config_path(config: str) -> Path:
+    """The file behind a path or an `mmdet::` name."""
+    if not config.startswith("mmdet::"):
+        return Path(config)
+    name = config.removeprefix("mmdet::").removesuffix(".py") + ".py"
+    if not (ZOO / name).is_file():
+        close = difflib.get_close_matches(name, [str(path.relative_to(ZOO)) for path in ZOO.rglob("*.py")], n=1)
+        fix = f"did you mean mmdet::{close[0]}?" if close else f"look in {ZOO}."
+        raise UserError(f"MMDetection ships no config {name}: {fix}")
+    return ZOO / name
+
+
+def load_config(config: str, options: Sequence[str] = ()) -> Config:
+    path = config_path(config)
+    try:
+        cfg = Config.fromfile(path)
+    except Exception as error:  # a config is the user's code, and can raise anything
+        raise UserError(f"{config} does not load ({one_line(error.__cause__ or error)}): mend it.") from error
+    if "model" not in cfg:
+        raise UserError(f"{config} defines no model: give a whole detector's config.")
+    for option in options:
+        key, _, text = option.partition("=")
+        _check_key(cfg, key)
+        try:
+            cfg.merge_from_dict({key: DictAction._parse_iterable(text)})
+        except (AssertionError, KeyError, TypeError) as error:
+            raise UserError(f"--cfg-options {option} does not fit the config ({one_line(error)}): mend it.") from error
+    return cfg
+
+
+def _check_key(cfg: Config, key: str) -> None:
+    """Refuse the keys that MMDetection would take, and never read."""
+    first, *rest = key.split(".")
+    if first == "custom_imports":
+        raise UserError("--cfg-options comes too late for custom_imports: put that in the config file.")
+    if first not in SETTINGS:
+        same = [
+            path for path, _ in flatten(cfg.to_dict()) if path.endswith(f".{key}") and path.split(".")[0] in SETTINGS
+        ]
+        close = same or difflib.get_close_matches(first, sorted(SETTINGS), n=1)
+        fix = f"did you mean {close[0]}?" if close else "give the setting's whole path, such as train_cfg.max_epochs."
+        raise UserError(f"--cfg-options {key} would have no effect, as nothing reads that key: {fix}")
+    if key.startswith(("model.test_cfg.", "model.train_cfg.")):  # plain dicts, which no constructor checks
+        node: Any = cfg.model
+        for part in rest:
+            if not isinstance(node, Mapping):
+                return
+            if part not in node and (close := difflib.get_close_matches(part, list(node), n=1, cutoff=0.8)):
+                raise UserError(f"--cfg-options {key} names no setting: did you mean {close[0]} in place of {part}?")
+            node = node.get(part)
+
+
+def flatten(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value of a config, under the key that --cfg-options takes for it."""
+    if isinstance(node, list | tuple) and any(isinstance(item, Mapping | list) for item in node):
+        node = dict(enumerate(node))
+    if not (isinstance(node, Mapping) and node):
+        yield path, node
+        return
+    for key, value in node.items():
+        yield from flatten(value, f"{path}.{key}" if path else str(key))
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
