@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +17,7 @@ class Source:
 
     annotations: Path
     images: Path | None = None
+    guessed: bool = field(default=False, compare=False)  # found in a folder, not named by a flag or a config
 
 
 class Image(NamedTuple):
