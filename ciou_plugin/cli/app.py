@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from ciou_plugin.cli import configs, detector
+from ciou_plugin.cli import compare, configs, data, demo, detect, detector, evaluate, tune
 from ciou_plugin.cli.failures import explain
 
 app = typer.Typer(
@@ -18,10 +18,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo.demo)
 app.command()(detector.train)
 app.command()(detector.test)
+app.command("eval")(evaluate.evaluate)
 app.command()(configs.adapt)
+app.command()(compare.compare)
+app.command()(tune.tune_nms)
+app.command()(detect.detect)
 app.command()(configs.recipes)
+app.add_typer(data.app, name="data")
 
 
 def _as_typer_reads_them(arguments: Sequence[str]) -> list[str]:

@@ -13,12 +13,13 @@ import msgspec
 import numpy as np
 
 from ciou_plugin.coco import schema
-from ciou_plugin.coco.categories import choose_classes, listed, plain
+from ciou_plugin.coco.categories import choose_classes, plain
 from ciou_plugin.coco.faults import Faults
 from ciou_plugin.coco.images import check_files
 from ciou_plugin.coco.objects import ObjectReader, Objects, name_annotation
 from ciou_plugin.coco.records import Image, Source
 from ciou_plugin.coco.schema import Id
+from ciou_plugin.coco.splits import compare_splits
 from ciou_plugin.progress import track
 
 Record = TypeVar("Record", schema.ImageRecord, schema.CategoryRecord)
@@ -56,7 +57,7 @@ def read_dataset(
 def inspect(
     source: Source, *, classes: Sequence[str] | None = None, masks: bool | None = False, check_images: bool = True
 ) -> tuple[Dataset, Faults]:
-    """What is sound in a split, and the faults of the rest. `masks=None` reads masks if the file has any."""
+    """What is sound in a split, and the faults of the rest. `masks=None` only advises on masks."""
     file = schema.decode(source.annotations, schema.AnnotationFile, ANNOTATIONS)
     faults = Faults(source.annotations)
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
@@ -73,9 +74,10 @@ def inspect(
     ids, sizes = tuple(record.id for record in images), _sizes(images, faults)
     names = [record.file_name or record.coco_url or "" for record in images]
     files = check_files(source, ids, names, sizes, faults) if check_images else names
+    reader = ObjectReader(file.annotations, image, labels, sizes, faults)
+    objects = reader.read(bool(masks))
     if masks is None:
-        masks = any(len(record.segmentation) > len("[[0,0,0,0]]") for record in file.annotations)
-    objects = ObjectReader(file.annotations, image, labels, sizes, faults).read(masks)
+        reader.advise_on_masks()
     if not len(objects) and not faults.fatal:
         faults.add("every object is empty or outside its image", "export the annotations again")
     return Dataset(source.annotations, ids, files, sizes, chosen.names, chosen.ids, others, objects), faults
@@ -124,26 +126,6 @@ def read_splits(
     validation = read_dataset(val, classes=classes, masks=masks)
     compare_splits(training, validation, strict=val.guessed).settle()
     return training, _with_classes(validation, training.classes)
-
-
-def compare_splits(train: Dataset, val: Dataset, *, strict: bool) -> Faults:
-    """The faults that show only between two splits. Shared images are fatal if `strict`."""
-    faults = Faults(val.path)
-    in_use = [val.classes[label] for label in np.unique(val.objects.labels)]
-    if unknown := sorted(set(in_use) - set(train.classes)):
-        faults.add(
-            f"there are objects of the classes {listed(unknown)}, which {train.path} does not list",
-            "spell each class alike in both files, or add it to that file's categories",
-        )
-    training_files = set(train.files)
-    remedy = "remove it from one of the splits, or accept this by naming the file with --val-annotations"
-    faults.add_each(
-        [row for row, file in enumerate(val.files) if file in training_files],
-        lambda row: f"image {val.image_ids[row]!r} ({val.files[row]}) is a training image too",
-        remedy if strict else "AP will be higher than on new images",
-        fatal=strict,
-    )
-    return faults
 
 
 def _with_classes(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:

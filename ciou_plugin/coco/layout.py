@@ -59,7 +59,7 @@ def _existing(path: Path, folder: Path | None, flag: str, kind: Literal["file", 
 def _choose(folder: Path, split: Split) -> Path:
     files = annotation_files(folder)
     choices = files.get(split, [])
-    if not choices and split == "val" and len(files.get("test", [])) == 1:
+    if not choices and split == "val" and "train" in files and len(files.get("test", [])) == 1:
         choices = files["test"]
         note(f"{folder} has no validation split, so {choices[0]} is scored.")
     if len(choices) == 1:
@@ -83,29 +83,33 @@ def annotation_files(folder: Path) -> dict[str, list[Path]]:
     Of each kind, only those nearest the top count: deeper ones are copies, such as those of a work folder.
     """
     if not folder.is_dir():
-        raise UserError(f"There is no folder {folder}: name the folder that holds the annotations and the images.")
+        raise UserError(f"{folder} is not a folder: name the unpacked folder that holds the annotations and images.")
+    otherwise = "val" if folder.resolve().name.lower() in ("val", "valid", "validation") else "all"
     found: dict[str, list[Path]] = {}
     for depth in range(MAX_DEPTH):
         level: dict[str, list[Path]] = {}
         for path in sorted(folder.glob("*/" * depth + "*.[jJ][sS][oO][nN]")):
             parts = path.relative_to(folder).parts
             if not OTHER_FILES.search(parts[-1].lower()) and not any(p.startswith((".", "__")) for p in parts[:-1]):
-                level.setdefault(_split_of(parts), []).append(path)
+                level.setdefault(_split_of(parts) or otherwise, []).append(path)
         found = level | found
         if "train" in found and "val" in found:
             break
     if not found:
-        raise UserError(f"{folder} holds no annotation file: export the data set as COCO JSON, and unpack it there.")
+        raise UserError(
+            f"{folder} holds no annotation file: export the data set there as COCO JSON, "
+            "or name the files with --train-annotations and --val-annotations."
+        )
     return found
 
 
-def _split_of(parts: tuple[str, ...]) -> str:
+def _split_of(parts: tuple[str, ...]) -> str | None:
     for part in reversed(parts):
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)
         splits = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
         if splits:
             return splits.pop() if len(splits) == 1 else "all"
-    return "all"
+    return None
 
 
 def image_folders(annotations: Path) -> list[Path]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import hotcoco
 import msgspec
 import numpy as np
 
-from ciou_plugin.coco.dataset import Dataset
-from ciou_plugin.coco.records import IouType
-from ciou_plugin.coco.results import Results
+from ciou_plugin.coco.dataset import Dataset, read_dataset
+from ciou_plugin.coco.layout import DataSpec, find_split
+from ciou_plugin.coco.records import IouType, Source
+from ciou_plugin.coco.results import Results, read_results
 from ciou_plugin.errors import UserError
 
 ALL, SMALL, MEDIUM, LARGE = range(4)  # positions on the axis of object sizes
@@ -48,6 +50,13 @@ def evaluator(dataset: Dataset, results: Results, iou_type: IouType) -> hotcoco.
         # As in both hosts, a mask counts as small, medium or large by its own area, not by its box's.
         found.update_anns(ids=np.arange(len(results)) + 1, area=hotcoco.mask.area(results.masks).astype(np.float64))
     return hotcoco.COCOeval(truth, found, iou_type)
+
+
+def evaluate_files(truth: Path, results: Path, iou_type: IouType) -> Scores:
+    """Score a results file against an annotation file, or against the validation split of a folder."""
+    source = find_split(DataSpec(truth), "val") if truth.is_dir() else Source(truth)
+    dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
+    return evaluate(dataset, read_results(results, dataset), iou_type)
 
 
 def evaluate(dataset: Dataset, results: Results, iou_type: IouType) -> Scores:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import msgspec
@@ -61,6 +61,13 @@ class ObjectReader:
             self.faults.add("every object is marked as a crowd", 'set "iscrowd" to 0, as crowds are never scored')
         kept_masks = None if masks is None else list(compress(masks, keep))
         return Objects(self.image[keep], self.labels[keep], self.boxes[keep], self.areas[keep], crowd[keep], kept_masks)
+
+    def advise_on_masks(self) -> None:
+        """After `read`, and if the file has masks, note what would matter to a mask task."""
+        if any(len(record.segmentation) > len("[[0, 0, 0, 0]]") for record in self.records):
+            found, first = self.faults.found, len(self.faults.found)
+            self._masks()
+            found[first:] = [replace(f, fatal=False, remedy=f"for masks only, {f.remedy}") for f in found[first:]]
 
     def _drop(self, rows: np.ndarray, field: str, problem: str, remedy: str, *, fatal: bool = True) -> None:
         """`problem` has a place for the value of the record's `field`."""

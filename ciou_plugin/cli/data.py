@@ -1,0 +1,109 @@
+"""`ciou data`: check, split and download data sets."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from dataclasses import asdict
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from ciou_plugin.cli import options, output
+
+if TYPE_CHECKING:
+    from ciou_plugin.coco.check import Survey
+
+COCO_ADDRESS = "http://images.cocodataset.org"
+
+app = Typer(help="Check, split and download COCO-format data sets.", no_args_is_help=True)
+
+
+class Part(str, Enum):
+    all = "all"
+    train = "train"
+    val = "val"
+
+
+@app.command()
+def check(
+    folder: Annotated[Path | None, Argument(metavar="DIR", help="A COCO-format folder.")] = None,
+    train_annotations: options.TrainAnnotations = None,
+    train_images: options.TrainImages = None,
+    val_annotations: options.ValAnnotations = None,
+    val_images: options.ValImages = None,
+    as_json: options.Json = False,
+) -> None:
+    """List a data set's faults and class counts. Ends with status 1 if a fault would stop a run."""
+    from ciou_plugin.coco.check import survey
+
+    with output.working():
+        report = survey(options.data_spec(folder, train_annotations, train_images, val_annotations, val_images))
+    if as_json:
+        output.print_json({"ok": report.ok, **json.loads(json.dumps(asdict(report), default=str))})
+    else:
+        _print_counts(report)
+        _print_faults(report)
+    if not report.ok:
+        raise Exit(1)
+
+
+def _print_counts(report: Survey) -> None:
+    if not report.splits:
+        return
+    rows = [
+        [each.split, str(each.file), *(f"{n:,}" for n in (each.images, each.empty_images, each.objects, each.crowds))]
+        for each in report.splits
+    ]
+    output.print_table("Splits", ["Split", "File", "Images", "Empty", "Objects", "Crowds"], rows, text_columns=2)
+    names = dict.fromkeys(name for each in report.splits for name in each.classes)
+    rows = [[name, *(f"{s.classes[name]:,}" if name in s.classes else "-" for s in report.splits)] for name in names]
+    output.print_table("Objects by class", ["Class", *(each.split for each in report.splits)], rows)
+
+
+def _print_faults(report: Survey) -> None:
+    for sentence in report.unreadable:
+        output.print_line(f"\nFault: {sentence}")
+    for fault in sorted(report.faults, key=lambda fault: not fault.fatal):
+        output.print_line(f"\n{'Fault' if fault.fatal else 'Note'}: {fault}")
+        for example in fault.examples[1:]:
+            output.print_line(f"  {example}")
+    for sentence in report.advice[-1:]:
+        output.print_line(f"\nNote: {sentence}")
+    output.print_line("\nNo fault in these files stops a run." if report.ok else "\nMend these faults before a run.")
+
+
+@app.command()
+def split(
+    export: Annotated[Path, Argument(metavar="EXPORT", help="A folder with one split, or its annotation file.")],
+    folder: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where to write train.json and val.json.")],
+    val_fraction: Annotated[float, Option(help="The share of the images that is kept for validation.")] = 0.2,
+    seed: Annotated[int, Option(min=0, help="Fixes the choice of images.")] = 0,
+    images: Annotated[
+        Path | None, Option("--images", "--train-images", metavar="DIR", help="The folder of the images.")
+    ] = None,
+) -> None:
+    """Divide an export with one split into a training split and a validation split."""
+    from ciou_plugin.coco.divide import divide
+
+    with output.working():
+        sizes = divide(export, folder, images=images, val_fraction=val_fraction, seed=seed)
+    for path, count in sizes.items():
+        output.print_line(f"{path}: {count:,} images")
+    output.print_line(f"Use it with --data {shlex.quote(str(folder))}. The images stay where they are.")
+
+
+@app.command()
+def download(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where to put it.")] = Path("data/coco"),
+    part: Annotated[Part, Option("--split", help="val is about 1 GB, and train 18 GB.")] = Part.all,
+    mirror: Annotated[str, Option(metavar="URL", help="A server with COCO's zips/ and annotations/.")] = COCO_ADDRESS,
+) -> None:
+    """Get COCO 2017. Run it again to resume a broken download."""
+    from ciou_plugin.coco.download import download as fetch
+
+    with output.working():
+        fetch(folder, ["val", "train"] if part is Part.all else [part.value], mirror)
+    output.print_line(f"COCO 2017 is in {folder}. Use it with --data {shlex.quote(str(folder))}.")

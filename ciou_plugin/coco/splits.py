@@ -1,0 +1,64 @@
+"""What must hold between a training split and a validation split."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ciou_plugin.coco.categories import listed
+from ciou_plugin.coco.faults import Faults
+
+if TYPE_CHECKING:
+    from ciou_plugin.coco.dataset import Dataset
+
+
+def compare_splits(train: Dataset, val: Dataset, *, strict: bool) -> Faults:
+    """Training images in `val` are fatal if `strict`, unless they are a few copies, which most real data sets have."""
+    faults = Faults(val.path)
+    in_use = [val.classes[label] for label in np.unique(val.objects.labels)]
+    if unknown := sorted(set(in_use) - set(train.classes)):
+        faults.add(
+            f"there are objects of the classes {listed(unknown)}, which {train.path} does not list",
+            "spell each class alike in both files, or add it to that file's categories",
+        )
+    twins = _twins([image.path for image in train.images], [image.path for image in val.images])
+    same_files = any(twin == val.images[row].path for row, twin in twins.items())
+    fatal = strict and (same_files or len(twins) > max(1, 0.05 * len(val.images)))
+    remedy = "remove it from one of the splits, or accept this by naming the file with --val-annotations"
+    faults.add_each(
+        list(twins),
+        lambda row: f"image {val.image_ids[row]!r} is the same picture as the training image {twins[row]}",
+        remedy if fatal else "AP will be higher than on new images",
+        fatal=fatal,
+    )
+    return faults
+
+
+def _twins(train: list[Path], val: list[Path]) -> dict[int, Path]:
+    """For positions in `val`, a training file with the same bytes. Only files of equal length are read."""
+    train_lengths, val_lengths = _lengths(train), _lengths(val)
+    common = set(train_lengths.values()) & set(val_lengths.values())
+    originals = {digest(path): path for path, length in train_lengths.items() if length in common}
+    return {
+        row: twin
+        for row, path in enumerate(val)
+        if val_lengths.get(path) in common and (twin := path if path in train_lengths else originals.get(digest(path)))
+    }
+
+
+def _lengths(paths: Iterable[Path]) -> dict[Path, int]:
+    lengths = {}
+    for path in paths:
+        try:
+            lengths[path] = path.stat().st_size
+        except (OSError, ValueError):  # a missing image is a fault of its own
+            continue
+    return lengths
+
+
+def digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
