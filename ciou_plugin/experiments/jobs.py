@@ -127,7 +127,10 @@ def train(
                 amp,
             )
             checkpoint = open_host(job.config).train(job, training)
-        detections = monitor.detections or detect_all(load_detector(job, checkpoint, val_set.classes), val_set)
+        checkpoint = processes.gather(checkpoint)[0]  # the first process has now written it
+        detections = monitor.detections
+        if detections is None or processes.count() > 1:  # each process validated with its own batch-norm statistics
+            detections = detect_all(load_detector(job, checkpoint, val_set.classes), val_set)
         return _finish(checkpoint, detections, val_set, about.iou_types, folder)
 
 

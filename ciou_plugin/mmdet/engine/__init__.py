@@ -1,0 +1,1 @@
+"""Training and predicting with MMDetection, behind the host protocol."""

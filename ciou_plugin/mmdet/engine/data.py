@@ -1,0 +1,95 @@
+"""The data side of a config: what it reads, and pointing it at other files and classes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config, ConfigDict
+
+from ciou_plugin.coco.records import IouType, Source
+from ciou_plugin.errors import UserError
+
+# Parts of a model whose `num_classes`, if any, counts something else than the objects' classes.
+_OTHER_COUNTS = {"backbone", "neck", "rpn_head", "semantic_head", "teacher_config"}
+_COCO = ("CocoDataset", "mmdet.CocoDataset")
+
+
+def leaves(dataset: ConfigDict) -> list[ConfigDict]:
+    """The data sets that read files, under any wrappers that repeat, mix or join them."""
+    inner = [dataset.dataset] if "dataset" in dataset else dataset.get("datasets", [])
+    return [leaf for each in inner for leaf in leaves(each)] if inner else [dataset]
+
+
+def own_source(loader: ConfigDict | None) -> Source | None:
+    found = leaves(loader.dataset) if loader else []
+    if len(found) != 1 or getattr(found[0].type, "__name__", found[0].type) not in _COCO:
+        return None
+    root = Path(found[0].get("data_root") or "")
+    return Source(root / found[0].get("ann_file", ""), root / found[0].get("data_prefix", {}).get("img", ""))
+
+
+def own_classes(cfg: Config) -> tuple[str, ...] | None:
+    for key in ("train_dataloader", "val_dataloader", "test_dataloader"):
+        for leaf in leaves(cfg[key].dataset) if cfg.get(key) else []:
+            if classes := (leaf.get("metainfo") or {}).get("classes"):
+                return (classes,) if isinstance(classes, str) else tuple(classes)
+    return None
+
+
+def _parts(node: Any) -> Iterator[ConfigDict]:
+    if isinstance(node, Mapping):
+        yield node
+        node = [value for key, value in node.items() if key not in _OTHER_COUNTS]
+    if isinstance(node, list | tuple):
+        for item in node:
+            yield from _parts(item)
+
+
+def iou_types(cfg: Config) -> tuple[IouType, ...]:
+    parts = list(_parts(cfg.model))
+    if any(part.get("mask_iou_head") or part.get("panoptic_fusion_head") for part in parts):
+        raise UserError("This model scores masks apart from boxes: run it with MMDetection's own tools.")
+    return ("bbox", "segm") if any(part.get("mask_head") or part.get("loss_mask") for part in parts) else ("bbox",)
+
+
+def class_count(cfg: Config) -> int | None:
+    return next((part.num_classes for part in _parts(cfg.model) if "num_classes" in part), None)
+
+
+def set_class_count(cfg: Config, count: int) -> None:
+    for part in _parts(cfg.model):
+        if "num_classes" in part:
+            part.num_classes = count
+
+
+def set_data(cfg: Config, train: Path, val: Path, classes: Sequence[str]) -> None:
+    """Make the config read these clean files, so that its dump also works in MMDetection's own tools."""
+    set_class_count(cfg, len(classes))
+    for split, path in (("train", train), ("val", val), ("test", val)):
+        if loader := cfg.get(f"{split}_dataloader"):
+            loader.dataset = _reading(loader.dataset, path, classes)
+        if cfg.get(f"{split}_evaluator"):
+            cfg[f"{split}_evaluator"] = {"type": "CocoMetric", "ann_file": str(path), "metric": list(iou_types(cfg))}
+
+
+def _reading(dataset: ConfigDict, path: Path, classes: Sequence[str]) -> ConfigDict:
+    if "datasets" in dataset:
+        return _reading(dataset.datasets[0], path, classes)
+    if "dataset" in dataset:
+        return ConfigDict({**dataset, "dataset": _reading(dataset.dataset, path, classes)})
+    kept = ("pipeline", "filter_cfg", "test_mode", "indices", "max_refetch", "serialize_data", "return_classes")
+    return ConfigDict(
+        {key: dataset[key] for key in kept if key in dataset},
+        type="CocoDataset",
+        ann_file=str(path),
+        data_prefix={"img": ""},
+        metainfo={"classes": tuple(classes)},
+    )
+
+
+def test_loader(cfg: Config) -> ConfigDict:
+    if loader := cfg.get("test_dataloader") or cfg.get("val_dataloader"):
+        return loader
+    raise UserError("The config does not say how to prepare images for testing: give it a test_dataloader.")

@@ -1,0 +1,105 @@
+"""The parts that we put into MMEngine's runner: reports to the monitor, and checkpoints that survive a crash."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mmengine.dist import is_main_process
+from mmengine.fileio import LocalBackend
+from mmengine.hooks import CheckpointHook, Hook
+from mmengine.model import is_model_wrapper
+from mmengine.runner import Runner, ValLoop
+
+from ciou_plugin.mmdet.engine.predict import Predictor
+from ciou_plugin.runs.checkpoints import mark_last
+from ciou_plugin.runs.protocol import Monitor
+
+# MMDetection's names, which `save_best` and schedulers refer to.
+_METRIC_NAMES = {"AP": "mAP", "AP50": "mAP_50", "AP75": "mAP_75", "APs": "mAP_s", "APm": "mAP_m", "APl": "mAP_l"}
+
+
+class MonitorHook(Hook):
+    priority = "HIGH"
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.started = False
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        self.started = True
+
+    def after_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        losses = {name: value.item() for name, value in outputs.items() if "loss" in name}
+        self.monitor.step(runner.iter + 1, runner.max_iters, losses)
+
+
+class MonitoredValLoop(ValLoop):
+    """Validation by the monitor, between the usual hooks, which swap in averaged weights and keep the best model."""
+
+    def __init__(self, runner: Runner, monitor: Monitor, classes: Sequence[str]) -> None:
+        loader = runner.cfg.val_dataloader
+        super().__init__(runner, loader, evaluator=[])
+        model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+        self._monitor, self._predictor = (
+            monitor,
+            Predictor(model, loader, classes, runner.cfg.val_cfg.get("fp16", False)),
+        )
+
+    def run(self) -> dict[str, float]:
+        self.runner.call_hook("before_val")
+        self.runner.call_hook("before_val_epoch")
+        metrics = {}
+        for key, value in self._monitor.validate(self.runner.iter, self._predictor).items():
+            kind, name = key.split("/")
+            metrics[f"coco/{kind}_{_METRIC_NAMES.get(name, name)}"] = value
+        self.runner.call_hook("after_val_epoch", metrics=metrics)
+        self.runner.call_hook("after_val")
+        return metrics
+
+
+class _PutOffRemovals(LocalBackend):
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
+
+    def remove(self, filepath: str | Path) -> None:
+        self.paths.append(Path(filepath))
+
+
+class CarefulCheckpointHook(CheckpointHook):
+    """MMEngine removes an old checkpoint before it writes the new one, and rewrites `last_checkpoint` in place."""
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        # The log's running averages are pickled classes and NumPy arrays, which other versions may refuse to load.
+        checkpoint["message_hub"]["log_scalars"] = {}
+
+    @contextmanager
+    def _removing_afterwards(self) -> Iterator[_PutOffRemovals]:
+        removals, backend = _PutOffRemovals(), self.file_backend  # type: ignore[has-type]
+        self.file_backend = removals
+        yield removals
+        self.file_backend = backend
+        for path in removals.paths:
+            if is_main_process() and path.parent == Path(self.out_dir):  # not those of a run that we resumed from
+                path.unlink(missing_ok=True)
+
+    def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, float]) -> None:
+        with self._removing_afterwards():
+            super()._save_best_checkpoint(runner, metrics)
+
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
+        folder, name = Path(self.out_dir), self.filename_tmpl.format(step)
+        with self._removing_afterwards() as removals:
+            if self.max_keep_ckpts > 0 and step not in self.keep_ckpt_ids:
+                if len(self.keep_ckpt_ids) == self.max_keep_ckpts:
+                    oldest = self.filename_tmpl.format(self.keep_ckpt_ids.popleft())
+                    removals.paths += [folder / oldest] if oldest != name else []
+                self.keep_ckpt_ids.append(step)
+                runner.message_hub.update_info("keep_ckpt_ids", list(self.keep_ckpt_ids))
+            self.last_ckpt = str(folder / name)
+            saving = {key: getattr(self, key) for key in ("save_optimizer", "save_param_scheduler", "by_epoch")}
+            runner.save_checkpoint(self.out_dir, name, meta=meta, **saving, **self.args)
+            if is_main_process():
+                mark_last(folder, folder / name)

@@ -1,0 +1,85 @@
+"""MMDetection behind the host protocol."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import mmcv
+import mmdet
+import mmengine
+import torch
+from mmengine import Config
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.adapt import apply_swap, stock_nms_threshold, write_adapted
+from ciou_plugin.mmdet.config import SETTINGS, config_path, flatten, load_config
+from ciou_plugin.mmdet.engine import data, runner, weights
+from ciou_plugin.runs.protocol import Description, Detector, Job, Swap, Training
+
+# We score with our own evaluator, always by class, on the data set's own annotation file.
+_HARMLESS_EVALUATOR_KEYS = ("ann_file", "classwise")
+
+
+def _prepared(job: Job) -> tuple[Config, list[str]]:
+    """The job's config, which the caller may change, and what the swap did to it."""
+    return copy.deepcopy(_prepare(job, config_path(job.config).read_bytes()))
+
+
+@functools.lru_cache(maxsize=16)
+def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str]]:
+    for key in (option.partition("=")[0] for option in job.options):
+        if key.startswith(("val_evaluator", "test_evaluator")) and not key.endswith(_HARMLESS_EVALUATOR_KEYS):
+            raise UserError(
+                f"--cfg-options {key} would have no effect, as ciou scores with its own evaluator: drop it."
+            )
+    cfg = load_config(job.config, job.options)
+    if job.tta:
+        _complete_tta(cfg)
+    return cfg, apply_swap(cfg, job.swap) if job.swap != Swap() else []
+
+
+def _complete_tta(cfg: Config) -> None:
+    """Where the config defines no test-time augmentation, take a mirror image, as MMDetection's test script does."""
+    if "segm" in data.iou_types(cfg):
+        raise UserError("MMDetection has no test-time augmentation for masks: drop --tta.")
+    merging = {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": 100}
+    cfg.tta_model = cfg.get("tta_model", {"type": "DetTTAModel", "tta_cfg": merging})
+    if "tta_pipeline" not in cfg:
+        *steps, _ = data.leaves(data.test_loader(cfg).dataset)[0].pipeline
+        flips = [{"type": "RandomFlip", "prob": probability} for probability in (1.0, 0.0)]
+        keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "flip", "flip_direction")
+        pack = [{"type": "PackDetInputs", "meta_keys": keys}]
+        cfg.tta_pipeline = [*steps, {"type": "TestTimeAug", "transforms": [flips, pack]}]
+
+
+def describe(job: Job) -> Description:
+    cfg, changes = _prepared(job)
+    read = {key: value for key, value in cfg.to_dict().items() if key in SETTINGS - {"work_dir"}}
+    return Description(
+        text="".join(sorted(f"{key} = {value!r}\n" for key, value in flatten(read) if not key.endswith("_scope_"))),
+        iou_types=data.iou_types(cfg),
+        train=data.own_source(cfg.get("train_dataloader")),
+        val=data.own_source(cfg.get("val_dataloader")),
+        test=data.own_source(cfg.get("test_dataloader")),
+        classes=data.own_classes(cfg),
+        seed=cfg.get("randomness", {}).get("seed"),
+        work_dir=Path(cfg.work_dir) if cfg.get("work_dir") else None,
+        nms_threshold=stock_nms_threshold(cfg),
+        versions={package.__name__: str(package.__version__) for package in (mmdet, mmcv, mmengine, torch)},
+        changes=changes,
+    )
+
+
+def adapt(job: Job, output: Path) -> list[str]:
+    return write_adapted(job, output)
+
+
+def train(job: Job, training: Training) -> Path:
+    return runner.train(_prepared(job)[0], training)
+
+
+def load(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
+    return weights.load_predictor(_prepared(job)[0], checkpoint, classes, job.tta)
