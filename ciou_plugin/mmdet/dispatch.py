@@ -14,6 +14,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.candidates import watcher
 from ciou_plugin.mmdet.nms import from_config, is_ours
 
 WriteBack = Literal["nothing", "boxes", "boxes and scores"]
@@ -51,6 +52,8 @@ class Dispatcher:
     def __call__(
         self, boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: dict[str, Any] | None, class_agnostic: bool = False
     ) -> tuple[Tensor, Tensor]:
+        if watcher.report is not None:
+            watcher.report(boxes, scores, idxs, nms_cfg, class_agnostic)
         if nms_cfg is None or not is_ours(nms_cfg):
             return self.stock(boxes, scores, idxs, nms_cfg, class_agnostic)
         nms = from_config(nms_cfg)

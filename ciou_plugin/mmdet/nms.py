@@ -1,4 +1,4 @@
-"""`ClusterNMS`: Cluster-NMS in the calling convention of mmcv's `batched_nms`."""
+"""`ClusterNMS`, in the calling convention of mmcv's `batched_nms`, and a way to watch what enters a model's NMS."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import NMSOptions
+
+__all__ = ["ClusterNMS", "from_config", "is_ours", "recording"]
 
 SETTINGS = (*(field.name for field in fields(NMSOptions)), "class_agnostic")
 PLUMBING = ("type", "_scope_", "_delete_", "split_thr")  # keys of the config system and of mmcv that change no result

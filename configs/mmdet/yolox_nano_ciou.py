@@ -5,6 +5,7 @@ model = dict(
     bbox_head=dict(loss_bbox=dict(_delete_=True, type="CompleteIoULoss", reduction="sum", loss_weight=5.0)),
     test_cfg=dict(
         nms=dict(_delete_=True, type="ClusterNMS", decay="distance", merge_threshold=0.8),
-        stock_nms=dict(type="nms", iou_threshold=0.65),
+        stock_nms=_base_.model.test_cfg.nms,
     ),
 )
+tta_model = dict(tta_cfg=dict(nms=dict(type="ClusterNMS", merge_threshold=0.8), stock_nms=_base_.tta_model.tta_cfg.nms))

@@ -1,0 +1,112 @@
+"""Recording the boxes that enter a model's final NMS, so that other settings can be tried without the network."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from mmdet.models.dense_heads import YOLACTHead
+from torch import Tensor, nn
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
+from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead
+from ciou_plugin.runs.protocol import Candidates
+
+# Every head with an NMS calls one of these for each image, and skips the NMS itself when it has no candidates.
+PER_IMAGE = ("_predict_by_feat_single", "_bbox_post_process")
+NOTHING = Candidates(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
+
+
+class _Watcher(threading.local):
+    report: Callable[..., None] | None = None  # while set, the dispatchers pass it the arguments of batched_nms
+
+
+watcher = _Watcher()
+
+
+@contextmanager
+def recording(model: nn.Module) -> Iterator[list[Candidates]]:
+    """Collect a `Candidates` for each image that `model` predicts, from the stock NMS or ours, never the RPN's.
+
+    Raises UserError where the detections do not follow from one final NMS.
+    """
+    head, family, test_cfg = _final_head(model)
+    limits = [test_cfg.get("max_per_img") if family.capped else None, test_cfg["nms"].get("max_num")]
+    max_num = min((limit for limit in limits if limit is not None and limit > 0), default=None)
+    calls: list[Candidates] = []
+
+    def report(scale: tuple, boxes: Tensor, scores: Tensor, labels: Tensor, nms_cfg: Any, agnostic: bool) -> None:
+        if agnostic or nms_cfg.get("class_agnostic"):
+            raise UserError("The candidates of a class-agnostic NMS cannot be replayed: set class_agnostic=False.")
+        calls[-1] = Candidates(_copy(boxes), _copy(scores), _copy(labels, torch.int64), max_num, scale)
+
+    def one_image(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if watcher.report is not None:  # one of these methods has called the other
+            return method(*args, **kwargs)
+        given = inspect.signature(method).bind(*args, **kwargs)
+        given.apply_defaults()
+        # Detectors with masks run the NMS at the network's scale, and map boxes to the image afterwards.
+        x, y = (1, 1) if given.arguments["rescale"] else given.arguments["img_meta"].get("scale_factor", (1, 1))
+        calls.append(NOTHING)
+        watcher.report = partial(report, (1 / float(x), 1 / float(y)))
+        try:
+            return method(*args, **kwargs)
+        finally:
+            watcher.report = None
+
+    def one_batch(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before, samples = len(calls), method(*args, **kwargs)
+        if len(calls) == before and not any(len(sample.pred_instances) for sample in samples):
+            calls.extend([NOTHING] * len(samples))  # with no proposals in the batch, the head is never reached
+        if len(calls) != before + len(samples):
+            raise UserError(f"{type(head).__name__} does not run one NMS for each image: choose another detector.")
+        return samples
+
+    with ExitStack() as stack:
+        stack.enter_context(_wrapped(model, "predict", one_batch))
+        for name in PER_IMAGE:
+            if hasattr(head, name):
+                stack.enter_context(_wrapped(head, name, one_image))
+        yield calls
+
+
+def _copy(values: Tensor, dtype: torch.dtype = torch.float32) -> np.ndarray:
+    return values.detach().to("cpu", dtype, copy=True).numpy()
+
+
+@contextmanager
+def _wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    setattr(module, name, partial(wrapper, getattr(module, name)))
+    try:
+        yield
+    finally:
+        delattr(module, name)
+
+
+def _final_head(model: Any) -> tuple[Any, Family, Any]:
+    def refusal(part: Any, reason: str, fix: str = "choose a detector that ends in one NMS") -> UserError:
+        return UserError(f"The NMS cannot be replayed, as {type(part).__name__} {reason}: {fix}.")
+
+    owner = getattr(model, "roi_head", model)
+    for part in (model, owner):
+        if (rules := family_of(type(part), OWNERS)) and (reason := rules.no_nms or rules.no_replay):
+            raise refusal(part, reason)
+    head = getattr(owner, "bbox_head", None)
+    head = head[-1] if isinstance(head, nn.ModuleList) else head
+    if (family := family_of(type(head), HEADS)) is None:
+        raise refusal(model, "has no box head")
+    if family.no_nms:
+        raise refusal(head, family.no_nms)
+    if getattr(head, "with_score_voting", False):
+        raise refusal(head, "moves its boxes after the NMS", "set model.bbox_head.score_voting=False")
+    test_cfg = (head if owner is model else owner).test_cfg or {}
+    if not test_cfg.get("nms") or (isinstance(head, YOLACTHead) and not isinstance(head, CompleteIoUYOLACTHead)):
+        raise refusal(head, "does not run test_cfg.nms", "write a config that does with `ciou adapt --nms-only`")
+    return head, family, test_cfg

@@ -1,0 +1,95 @@
+"""What each family of heads can take. A head belongs to the first family among its base classes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mmdet.models import dense_heads as dense
+from mmdet.models import roi_heads as roi
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
+from mmdet.models.detectors import Detectron2Wrapper, SemiBaseDetector
+from mmdet.models.mot import BaseMOTModel
+from mmdet.models.roi_heads.bbox_heads import MultiInstanceBBoxHead, SABLHead
+
+
+class Weight(NamedTuple):
+    """A published weight for an IoU loss, for where it replaces a loss on another scale."""
+
+    value: float
+    source: str
+
+
+ROI = Weight(12.0, "MMDetection's own Faster R-CNN CIoU config")
+DENSE = Weight(2.0, "the IoU loss of ATSS and GFL")
+PROPOSALS = Weight(10.0, "the IoU loss of Cascade RPN")
+MULTIBOX = Weight(5.0, "the CIoU authors' SSD")
+YOLO = Weight(5.0, "the IoU loss of YOLOX")
+
+
+@dataclass(frozen=True)
+class Family:
+    """Each `no_` field, where set, is the reason, worded to follow the class's name."""
+
+    losses: tuple[str, ...] = ("loss_bbox",)  # the keys of its box losses
+    needs_flag: bool = False  # its loss sees boxes only with reg_decoded_bbox=True
+    weight: Weight = DENSE
+    matches: bool = False  # it pairs predictions with objects by a cost that mirrors the loss
+    capped: bool = True  # it keeps at most max_per_img boxes
+    no_loss: str = ""
+    no_nms: str = ""
+    no_decay: str = ""
+    no_replay: str = ""  # why its detections do not follow from the candidates of one NMS
+
+
+ENCODED = "regresses encoded offsets one by one, which an IoU loss cannot replace"
+NO_NMS = "predicts without NMS"
+FOR_PROPOSALS = "makes proposals, whose NMS is left alone"
+MASKS_ONLY = Family(no_loss="predicts masks without boxes", no_nms="predicts masks without boxes")
+SET_PREDICTION = Family(("loss_iou",), matches=True, no_nms=NO_NMS)
+
+HEADS: dict[type, Family] = {
+    BaseDenseHead: Family(),
+    BaseMaskHead: MASKS_ONLY,
+    dense.AnchorHead: Family(needs_flag=True),
+    dense.CascadeRPNHead: Family(no_nms=FOR_PROPOSALS),
+    dense.CenterNetHead: Family(no_loss="regresses sizes and offsets apart", no_nms=NO_NMS),
+    dense.CornerHead: Family(no_loss="regresses corners, not boxes"),
+    dense.DDODHead: Family(),  # decodes its own targets, so the flag must stay off
+    dense.DETRHead: SET_PREDICTION,
+    dense.FoveaHead: Family(no_loss=ENCODED),
+    dense.FreeAnchorRetinaHead: Family(no_loss=ENCODED),
+    dense.GARPNHead: Family(needs_flag=True, weight=PROPOSALS, no_nms=FOR_PROPOSALS),
+    dense.GFLHead: Family(),
+    dense.MaskFormerHead: MASKS_ONLY,
+    dense.PISARetinaHead: Family(no_loss=ENCODED),
+    dense.PISASSDHead: Family(no_loss=ENCODED),
+    dense.RepPointsHead: Family(("loss_bbox_refine",)),  # its first boxes start as points, where IoU has no slope
+    dense.RPNHead: Family(needs_flag=True, weight=PROPOSALS, no_nms=FOR_PROPOSALS),
+    dense.SABLRetinaHead: Family(no_loss=ENCODED),
+    dense.SSDHead: Family(needs_flag=True, weight=MULTIBOX),
+    dense.VFNetHead: Family(("loss_bbox", "loss_bbox_refine")),
+    dense.YOLACTHead: Family(needs_flag=True, weight=MULTIBOX),
+    dense.YOLOV3Head: Family(weight=YOLO),
+    dense.YOLOXHead: Family(weight=YOLO, capped=False),
+    roi.BBoxHead: Family(needs_flag=True, weight=ROI),
+    roi.DIIHead: SET_PREDICTION,
+    MultiInstanceBBoxHead: Family(no_loss=ENCODED, no_nms="runs a set NMS of its own"),
+    SABLHead: Family(no_loss=ENCODED),
+}
+
+# What a part around the head rules out. Only the `no_` fields count here.
+OWNERS: dict[type, Family] = {
+    BaseMOTModel: Family(no_decay="would start tracks from the duplicates that decay keeps", no_replay="tracks"),
+    Detectron2Wrapper: Family(no_loss="wraps a Detectron2 model", no_nms="wraps a Detectron2 model"),
+    SemiBaseDetector: Family(no_nms="also makes its training labels with that NMS"),
+    roi.DynamicRoIHead: Family(no_loss="tunes smooth L1's beta as it trains, and takes no other loss"),
+    roi.GridRoIHead: Family(no_replay="moves its boxes after the NMS"),
+    roi.PISARoIHead: Family(no_loss=ENCODED),
+    roi.TridentRoIHead: Family(no_decay="runs the NMS twice", no_replay="runs the NMS twice"),
+}
+
+
+def family_of(part: type, table: dict[type, Family]) -> Family | None:
+    return next((table[base] for base in part.__mro__ if base in table), None)

@@ -1,0 +1,148 @@
+"""The three heads of the CIoU papers that have no seam: SSD and YOLOv3 for the loss, and YOLACT for the NMS.
+
+They add no parameters, so the stock heads' checkpoints load unchanged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
+from mmdet.models.layers import multiclass_nms
+from mmdet.registry import MODELS
+from mmdet.structures.bbox import get_box_tensor
+from mmengine import ConfigDict
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from ciou_plugin.errors import UserError
+
+MAX_LOG_SIZE = 10.0  # YOLO's coder has no limit of its own, and exp() of a wild prediction overflows
+
+
+@MODELS.register_module()
+class CompleteIoUSSDHead(SSDHead):
+    """`SSDHead` with any registered `loss_bbox` in place of its fixed smooth L1."""
+
+    def __init__(self, *args: Any, loss_bbox: dict, reg_decoded_bbox: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, reg_decoded_bbox=reg_decoded_bbox, **kwargs)
+        self.loss_bbox = MODELS.build(loss_bbox)
+
+    def loss_by_feat_single(
+        self,
+        cls_score: Tensor,
+        bbox_pred: Tensor,
+        anchor: Tensor,
+        labels: Tensor,
+        label_weights: Tensor,
+        bbox_targets: Tensor,
+        bbox_weights: Tensor,
+        avg_factor: int,
+    ) -> tuple[Tensor, Tensor]:
+        positive = bbox_weights.any(-1).nonzero().squeeze(1)
+        pred, anchor, targets, weights = (rows[positive] for rows in (bbox_pred, anchor, bbox_targets, bbox_weights))
+        loss_cls, _ = super().loss_by_feat_single(
+            cls_score, pred.detach(), anchor, labels, label_weights, targets, weights, avg_factor
+        )
+        if self.reg_decoded_bbox:
+            pred = get_box_tensor(self.bbox_coder.decode(anchor, pred))
+        return loss_cls, self.loss_bbox(pred, targets, weights, avg_factor=avg_factor)
+
+
+@MODELS.register_module()
+class CompleteIoUYOLOV3Head(YOLOV3Head):
+    """`YOLOV3Head` with any registered `loss_bbox` on decoded boxes. `loss_xy` and `loss_wh` count only if given."""
+
+    def __init__(
+        self, *args: Any, loss_bbox: dict, loss_xy: dict | None = None, loss_wh: dict | None = None, **kwargs: Any
+    ) -> None:
+        encoded = {name: loss for name, loss in (("loss_xy", loss_xy), ("loss_wh", loss_wh)) if loss is not None}
+        super().__init__(*args, **encoded, **kwargs)
+        self.loss_bbox = MODELS.build(loss_bbox)
+        self._reported = ("loss_cls", "loss_conf", *encoded)
+
+    def loss_by_feat(
+        self,
+        pred_maps: Sequence[Tensor],
+        batch_gt_instances: list[InstanceData],
+        batch_img_metas: list[dict],
+        batch_gt_instances_ignore: list[InstanceData] | None = None,
+    ) -> dict[str, list[Tensor]]:
+        sizes, device = [pred_map.shape[-2:] for pred_map in pred_maps], pred_maps[0].device
+        anchors = self.prior_generator.grid_priors(sizes, device=device)
+        flags = [self.responsible_flags(sizes, truth.bboxes, device) for truth in batch_gt_instances]
+        target_maps, negative_maps = self.get_targets([anchors] * len(flags), flags, batch_gt_instances)
+        losses: dict[str, list[Tensor]] = {name: [] for name in (*self._reported, "loss_bbox")}
+        for level, (pred_map, target_map) in enumerate(zip(pred_maps, target_maps, strict=True)):
+            stock = self.loss_by_feat_single(pred_map, target_map, negative_maps[level])
+            terms = dict(zip(("loss_cls", "loss_conf", "loss_xy", "loss_wh"), stock, strict=True))
+            terms["loss_bbox"] = self._box_loss(pred_map, target_map, anchors[level], self.featmap_strides[level])
+            for name, levels in losses.items():
+                levels.append(terms[name])
+        return losses
+
+    def _box_loss(self, pred_map: Tensor, target_map: Tensor, anchors: Tensor, stride: int) -> Tensor:
+        image, anchor = target_map[..., 4].nonzero(as_tuple=True)
+        raw = pred_map.permute(0, 2, 3, 1).reshape(target_map.shape)[image, anchor, :4].float()
+        encoded = torch.cat((raw[:, :2].sigmoid(), raw[:, 2:].clamp(max=MAX_LOG_SIZE)), 1)
+        pred, target = (
+            get_box_tensor(self.bbox_coder.decode(anchors[anchor], rows, stride))
+            for rows in (encoded, target_map[image, anchor, :4])
+        )
+        # This head's other losses take their mean over all anchors, not over the positive ones.
+        is_mean = getattr(self.loss_bbox, "reduction", None) == "mean"
+        return self.loss_bbox(pred, target, avg_factor=target_map[..., 4].numel() if is_mean else None)
+
+
+@MODELS.register_module()
+class CompleteIoUYOLACTHead(YOLACTHead):
+    """`YOLACTHead` that runs `test_cfg.nms`, where there is one, in place of Fast NMS and its `iou_thr`."""
+
+    def _bbox_post_process(
+        self,
+        multi_bboxes: Tensor,
+        multi_scores: Tensor,
+        multi_coeffs: Tensor,
+        cfg: ConfigDict,
+        rescale: bool = False,
+        img_meta: Any = None,
+        **kwargs: Any,
+    ) -> InstanceData:
+        if cfg.get("nms") is None:
+            return super()._bbox_post_process(
+                multi_bboxes, multi_scores, multi_coeffs, cfg, rescale=rescale, img_meta=img_meta, **kwargs
+            )
+        if rescale:
+            multi_bboxes = multi_bboxes / multi_bboxes.new_tensor(img_meta["scale_factor"]).repeat(2)
+        best, rows = multi_scores[:, : self.num_classes].topk(min(cfg.top_k, len(multi_scores)), dim=0)
+        scores = best.new_zeros(len(multi_scores), self.num_classes + 1).scatter_(0, rows, best)  # last: background
+        found, labels, pairs = multiclass_nms(
+            multi_bboxes, scores, cfg.score_thr, cfg.nms, cfg.max_per_img, return_inds=True
+        )
+        coeffs = multi_coeffs[pairs // self.num_classes]
+        return InstanceData(bboxes=found[:, :4], scores=found[:, 4], labels=labels, coeffs=coeffs)
+
+
+EXTENSIONS = {SSDHead: CompleteIoUSSDHead, YOLOV3Head: CompleteIoUYOLOV3Head, YOLACTHead: CompleteIoUYOLACTHead}
+
+
+@cache
+def extended(head: type) -> type:
+    """The class that has both `head`'s behaviour and that of our subclass of the same stock head."""
+    for stock, ours in EXTENSIONS.items():
+        if issubclass(head, ours):
+            return head
+        if issubclass(head, stock):
+            return ours if head is stock else type(f"CompleteIoU{head.__name__}", (ours, head), {})
+    raise UserError(f"{head.__name__} is no subclass of SSDHead, YOLOV3Head or YOLACTHead: name it as `type` itself.")
+
+
+@MODELS.register_module()
+def CompleteIoUHead(head: str, **settings: Any) -> torch.nn.Module:
+    """Builds `head`, a registered subclass of one of the three stock heads, with the same addition."""
+    if (found := MODELS.get(head)) is None:
+        raise UserError(f"No head is registered as {head!r}: add its module to custom_imports.")
+    return extended(found)(**settings)

@@ -1,0 +1,10 @@
+# GFL R50-FPN on COCO, with the CIoU loss and Cluster-NMS.
+_base_ = "mmdet::gfl/gfl_r50_fpn_1x_coco.py"
+custom_imports = dict(imports=["ciou_plugin.mmdet"])
+model = dict(
+    bbox_head=dict(loss_bbox=dict(type="CompleteIoULoss")),
+    test_cfg=dict(
+        nms=dict(_delete_=True, type="ClusterNMS", decay="distance", merge_threshold=0.8),
+        stock_nms=_base_.model.test_cfg.nms,
+    ),
+)

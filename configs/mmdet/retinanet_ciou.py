@@ -1,0 +1,11 @@
+# RetinaNet R50-FPN on COCO, with the CIoU loss and Cluster-NMS.
+_base_ = "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py"
+custom_imports = dict(imports=["ciou_plugin.mmdet"])
+model = dict(
+    bbox_head=dict(reg_decoded_bbox=True, loss_bbox=dict(type="CompleteIoULoss", loss_weight=2.0)),
+    test_cfg=dict(
+        nms=dict(_delete_=True, type="ClusterNMS", decay="distance", merge_threshold=0.8),
+        stock_nms=_base_.model.test_cfg.nms,
+    ),
+)
+tta_model = dict(tta_cfg=dict(nms=dict(type="ClusterNMS", merge_threshold=0.8), stock_nms=_base_.tta_model.tta_cfg.nms))

@@ -1,0 +1,11 @@
+# RTMDet-s on COCO, with the CIoU loss and Cluster-NMS.
+_base_ = "mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py"
+custom_imports = dict(imports=["ciou_plugin.mmdet"])
+model = dict(
+    bbox_head=dict(loss_bbox=dict(type="CompleteIoULoss")),
+    test_cfg=dict(
+        nms=dict(_delete_=True, type="ClusterNMS", decay="distance", merge_threshold=0.8),
+        stock_nms=_base_.model.test_cfg.nms,
+    ),
+)
+tta_model = dict(tta_cfg=dict(nms=dict(type="ClusterNMS", merge_threshold=0.8), stock_nms=_base_.tta_model.tta_cfg.nms))

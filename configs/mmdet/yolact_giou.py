@@ -1,0 +1,3 @@
+# YOLACT R50-FPN on COCO, with the GIoU loss and Cluster-NMS.
+_base_ = "yolact_ciou.py"
+model = dict(bbox_head=dict(loss_bbox=dict(type="GIoULoss")))

@@ -1,0 +1,3 @@
+# YOLOX-s on COCO, with the GIoU loss and Cluster-NMS.
+_base_ = "yolox_ciou.py"
+model = dict(bbox_head=dict(loss_bbox=dict(type="GIoULoss")))
