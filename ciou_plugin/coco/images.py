@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from unicodedata import normalize
 from urllib.parse import unquote
 
 import numpy as np
@@ -39,10 +40,11 @@ def find_files(source: Source, names: Sequence[str]) -> tuple[Path, list[Path | 
 
 def _find(folder: Path, name: str) -> tuple[int, Path] | None:
     """Exporters put their own folders or addresses before a name, so leading parts are dropped until it is found."""
-    for spelling in dict.fromkeys([name, unquote(name)]):
-        parts = re.split(r"[\\/]|\?d=", spelling)
-        for start in range(len(parts)):
-            path = folder / "/".join(parts[start:])
+    parts = re.split(r"[\\/]|\?d=", name)
+    for start in range(len(parts)):
+        rest = "/".join(parts[start:])
+        for spelling in (rest, unquote(rest), normalize("NFC", rest), normalize("NFD", rest)):  # macOS has its own
+            path = folder / spelling
             if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
                 return start, path
     return None

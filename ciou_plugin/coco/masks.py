@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import msgspec
@@ -53,7 +54,7 @@ def _parse_polygons(polygons: list[Any], width: int, height: int) -> Mask | None
         if not isinstance(polygon, list) or len(polygon) % 2:
             raise MaskError("has a polygon that is not a flat list of x, y pairs")
     whole = [polygon for polygon in polygons if len(polygon) >= 6]
-    if not all(-reach <= min(polygon) and max(polygon) <= reach for polygon in whole):
+    if not all(math.hypot(*polygon) <= reach * len(polygon) ** 0.5 for polygon in whole):  # which NaN fails too
         raise MaskError("has a polygon that reaches far beyond its image")
     return whole
 

@@ -59,9 +59,9 @@ def _scene(random: np.random.Generator, size: int) -> tuple[Image.Image, list[di
         centre = np.clip(centre, extent / 2, size - 1 - extent / 2)
         outline, hue = list(CLASSES.values())[label]
         points = (centre + (outline - 0.5) * extent).round().ravel().tolist()
-        stencil = Image.new("1", (size, size))
-        ImageDraw.Draw(stencil).polygon(points, fill=1, outline=1)
-        covered = np.asarray(stencil)
+        stencil = Image.new("L", (size, size))
+        ImageDraw.Draw(stencil).polygon(points, fill=1, outline=2)
+        covered = np.asarray(stencil) > 0
         visible = np.bincount(owner[~covered], minlength=len(labels) + 1)[1:]
         if (visible < MIN_VISIBLE * np.array(areas)).any():
             continue
