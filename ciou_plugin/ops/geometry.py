@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torch import atan, detach, exp, maximum, minimum, where
+from torch import atan, detach, div, exp, maximum, minimum, where
 from torch import pow as power
 
 from ciou_plugin.ops.options import CIOU, DIOU, DISTANCE_DECAY, GIOU, IOU
@@ -31,12 +31,19 @@ NMS_ASPECT_GATE = 0.5
 def ratio(part: Values, whole: Values) -> Values:
     """part / whole, or 0 where the whole is empty. The inner `where` keeps 0 / 0 out of autograd."""
     empty = whole < TINY
-    return where(empty, 0.0, part / where(empty, 1.0, whole))
+    return where(empty, 0.0, div(part, where(empty, 1.0, whole)))
 
 
 def not_negative(x: Values) -> Values:
     """Keeps NaN, and passes the gradient at 0, so that a flat box can grow."""
     return where(x < 0.0, 0.0, x)
+
+
+def atan_series(t: Values) -> Values:
+    """atan from 0 to 1, within 2e-8, for float32 kernels (Abramowitz and Stegun, 4.4.49)."""
+    s = t * t
+    tail = 0.1065626393 + s * (-0.0752896400 + s * (0.0429096138 + s * (-0.0161657367 + s * 0.0028662257)))
+    return t + t * s * (-0.3333314528 + s * (0.1999355085 + s * (-0.1420889944 + s * tail)))
 
 
 def upright(a: Box) -> Box:

@@ -29,3 +29,8 @@ def check_box_list(name: str, boxes: Any, beside: Tensor | None = None) -> None:
 def working_dtype(first: Tensor, second: Tensor) -> torch.dtype:
     """At least float32: the area of a 256 px box is already infinite in float16."""
     return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
+
+
+def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous and of `dtype`, as the kernels read it."""
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.ops.inputs import check_tensor, working_dtype
+from ciou_plugin.ops import backends
+from ciou_plugin.ops.inputs import check_tensor, packed, working_dtype
 from ciou_plugin.ops.options import KINDS, check_choice, check_fraction
 from ciou_plugin.ops.plain import loss as plain
 
@@ -65,24 +69,78 @@ def box_loss(
     check_tensor("pred", pred)
     check_tensor("target", target, pred)
     shape = pred.shape
-    if shape[-1:] != (4,):
+    if not shape or shape[-1] != 4:
         raise UserError(f"pred has shape {tuple(shape)}, but must be (..., 4): x1, y1, x2, y2 for each box.")
     if target.shape != shape:
         raise UserError(f"target has shape {tuple(target.shape)} and pred {tuple(shape)}: give each box one target.")
     dtype = working_dtype(pred, target)
+    pred, target = packed(pred, dtype), packed(target, dtype)
+    if len(shape) != 2:
+        pred, target = pred.view(-1, 4), target.view(-1, 4)
     if weight is not None:
-        check_tensor("weight", weight, pred)
-        if weight.shape == shape:
-            weight = weight.reshape(-1, 4).to(dtype)
-        elif weight.shape in (shape[:-1], (*shape[:-1], 1)):
-            weight = weight.reshape(-1).to(dtype)
-        else:
-            raise UserError(
-                f"weight has shape {tuple(weight.shape)}, but must be {tuple(shape[:-1])} or {tuple(shape)}: "
-                "one weight for each box, or one for each coordinate."
-            )
-    pred, target = pred.reshape(-1, 4).to(dtype), target.reshape(-1, 4).to(dtype)
+        weight = _row_weights(weight, pred, shape)
     if reduction == "mean":
-        scale = scale / max(len(pred), 1)
-    result = plain.loss(pred, target, weight, KINDS[kind], gate, scale, reduction != "none")
-    return result.reshape(shape[:-1]) if reduction == "none" else result
+        scale = scale / max(pred.shape[0], 1)
+
+    settings = KINDS[kind], gate, float(scale), reduction != "none"
+    kernel = None if weight is not None and weight.requires_grad else backends.choose("loss", pred)
+    if kernel is None:
+        result = plain.loss(pred, target, weight, *settings)
+    elif torch.is_grad_enabled() and (pred.requires_grad or target.requires_grad):
+        result = _Fused.apply(pred, target, weight, (kernel, settings))
+    else:
+        result = kernel(pred, target, weight, *settings, False)[0]
+    return result.view(shape[:-1]) if reduction == "none" and len(shape) != 2 else result
+
+
+def _row_weights(weight: Tensor, rows: Tensor, shape: torch.Size) -> Tensor:
+    """As (N,) or (N, 4), for the (N, 4) `rows` of boxes that came in `shape`."""
+    check_tensor("weight", weight, rows)
+    given, weight = weight.shape, packed(weight, rows.dtype)
+    if given == shape:
+        return weight if len(given) == 2 else weight.view(-1, 4)
+    if given in (shape[:-1], (*shape[:-1], 1)):
+        return weight if len(given) == 1 else weight.view(-1)
+    raise UserError(
+        f"weight has shape {tuple(given)}, but must be {tuple(shape[:-1])} or {tuple(shape)}: "
+        "one weight for each box, or one for each coordinate."
+    )
+
+
+class _Fused(torch.autograd.Function):
+    """A kernel finds the gradient along with the value, so the backward pass only scales it."""
+
+    @staticmethod
+    def forward(ctx: Any, pred: Tensor, target: Tensor, weight: Tensor | None, how: Any) -> Tensor:
+        kernel, ctx.settings = how
+        for_pred, for_target, _, _ = ctx.needs_input_grad
+        value, by_pred = kernel(pred, target, weight, *ctx.settings, for_pred)
+        ctx.slopes = by_pred, kernel(target, pred, weight, *ctx.settings, True)[1] if for_target else None
+        ctx.save_for_backward(pred, target, weight)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        slopes, ctx.slopes = ctx.slopes, None  # scaled in place and given away, so they serve once
+        if slopes is None or torch.is_grad_enabled() or not backends.is_ordinary(upstream):
+            return (*_by_autograd(ctx, upstream), None, None)
+        upstream = upstream.unsqueeze(1) if upstream.ndim else upstream
+        by_pred, by_target = slopes
+        return (
+            None if by_pred is None else by_pred.mul_(upstream),
+            None if by_target is None else by_target.mul_(upstream),
+            None,
+            None,
+        )
+
+
+def _by_autograd(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
+    """For a second backward pass, a batch of them, or a gradient that is to be differentiated in turn."""
+    pred, target, weight = ctx.saved_tensors
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        boxes = pred.view_as(pred), target.view_as(target)  # distinct nodes, though one may be computed from the other
+        value = plain.loss(*boxes, weight, *ctx.settings)
+    wanted = [each for each in boxes if each.requires_grad]
+    found = iter(torch.autograd.grad(value, wanted, upstream, create_graph=differentiable))
+    return [next(found) if each.requires_grad else None for each in boxes]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.ops.inputs import check_box_list, check_tensor, working_dtype
+from ciou_plugin.ops import backends
+from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, working_dtype
 from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.ops.plain import nms as plain
+
+MAX_BOXES = 16_000_000  # the CPU kernel counts ranks in float32
 
 
 class NMSResult(NamedTuple):
@@ -36,27 +41,86 @@ def cluster_nms(
     merge_threshold: float | None = None,
     max_num: int | None = None,
 ) -> NMSResult:
-    """Cluster-NMS and its variants (arXiv 2005.03572)."""
-    options = NMSOptions(
-        iou_threshold=iou_threshold,
-        criterion=criterion,
-        beta=beta,
-        decay=decay,
-        sigma=sigma,
-        decay_beta=decay_beta,
-        min_score=min_score,
-        merge_threshold=merge_threshold,
-        max_num=max_num,
-    )
+    """Greedy NMS within each label, which is the fixed point of Cluster-NMS, and its variants (arXiv 2005.03572).
+
+    Boxes are taken in order of falling score, with ties to the lower index. A row that holds NaN or an infinity is left
+    out. The inputs are not changed, and the outputs carry no gradient.
+
+    Args:
+        boxes: (N, 4), as x1, y1, x2, y2.
+        scores: (N,). Decay and merging refuse negative scores.
+        labels: (N,) numbers of any size. Boxes act only on those of the same label. None is one label for all.
+        iou_threshold: A box survives unless its X with an earlier survivor is above this.
+        criterion: X is IoU ("iou"), IoU − D^beta ("diou") or IoU − D^beta − α·V ("ciou").
+        beta: See `criterion`.
+        decay: Instead of dropping boxes, each survivor multiplies the later scores by exp(−IoU² / sigma) ("overlap"),
+            or by that plus D^decay_beta, up to 1 ("distance").
+        sigma: See `decay`.
+        decay_beta: See `decay`.
+        min_score: With decay, the output is every box whose new score is above this.
+        merge_threshold: Each survivor becomes the mean of itself and the later boxes whose X is above this, weighted by
+            score times X.
+        max_num: The most boxes to return.
+
+    Returns:
+        `boxes`, `scores` and `keep`, sorted by final score, with ties to the lower index.
+    """
+    values = iou_threshold, criterion, beta, decay, sigma, decay_beta, min_score, merge_threshold, max_num
+    try:
+        options = _options(*values)
+    except TypeError:  # a list, say, which the cache cannot take and the check will name
+        options = _options.__wrapped__(*values)
     return suppress(boxes, scores, labels, options)
+
+
+@lru_cache(typed=True)
+def _options(*values: Any) -> NMSOptions:
+    """Remembered, as the check takes longer than a small NMS."""
+    return NMSOptions(**{field.name: value for field, value in zip(fields(NMSOptions), values, strict=True)})
 
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     """`cluster_nms` with options that are already checked."""
+    if backends.is_compiling():  # the output's size depends on the data, so the graph ends here
+        return torch.compiler.disable(suppress)(boxes, scores, labels, options)
+    if torch.jit.is_tracing():
+        raise UserError("A trace would fix cluster_nms to one image's result: trace the model up to the NMS only.")
     check_box_list("boxes", boxes)
-    check_tensor("scores", scores, boxes)
+    if boxes.shape[0] > MAX_BOXES:
+        raise UserError(f"{len(boxes):,} boxes are more than the NMS takes ({MAX_BOXES:,}): drop the lowest scores.")
+    _check_column("scores", scores, boxes)
+    if labels is not None:
+        _check_column("labels", labels, boxes)
+        if labels.is_floating_point():  # equal numbers have equal bits, once -0.0 is 0.0
+            labels = labels.detach() + 0.0
+            labels = labels.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[labels.element_size()])
+        labels = packed(labels, torch.int64)
+    if boxes.requires_grad or scores.requires_grad:
+        boxes, scores = boxes.detach(), scores.detach()
+
     dtype = working_dtype(boxes, scores)
-    found = plain.nms(boxes.detach().to(dtype), scores.detach().to(dtype), labels, options)
+    rows = packed(boxes, dtype)
+    found = (backends.choose("nms", rows) or plain.nms)(rows, packed(scores, dtype), labels, options)
     if found is None:
-        raise UserError("scores has negative values, which decay and merging cannot weigh: pass probabilities.")
-    return NMSResult(found[0].to(boxes.dtype), found[1].to(scores.dtype), found[2].to(torch.int64))
+        raise UserError(
+            "scores has negative values, which decay and merging cannot weigh: pass probabilities, not logits."
+        )
+    kept, final, keep = found
+    if boxes.dtype is not dtype:
+        kept = _like(boxes, kept, keep, changed=options.merge_threshold is not None)
+    if scores.dtype is not dtype:
+        final = _like(scores, final, keep, changed=options.decay is not None)
+    return NMSResult(kept, final, keep)
+
+
+def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
+    check_tensor(name, column, boxes)
+    if column.ndim != 1 or column.shape[0] != boxes.shape[0]:
+        raise UserError(f"{name} has shape {tuple(column.shape)}, but must be ({len(boxes)},): one for each box.")
+
+
+def _like(given: Tensor, result: Tensor, keep: Tensor, changed: bool) -> Tensor:
+    """`result` in the caller's dtype, unless that would cut fractions off."""
+    if not changed:
+        return given[keep]
+    return result.to(given.dtype) if given.is_floating_point() else result

@@ -13,6 +13,7 @@ from ciou_plugin.errors import UserError
 # The kernels take each choice as a number.
 IOU, GIOU, DIOU, CIOU = range(4)
 NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY = range(3)
+NO_MERGE = 2.0  # a merge_threshold that no pair passes
 KINDS = {"iou": IOU, "giou": GIOU, "diou": DIOU, "ciou": CIOU}
 CRITERIA = {"iou": IOU, "diou": DIOU, "ciou": CIOU}
 DECAYS = {None: NO_DECAY, "overlap": OVERLAP_DECAY, "distance": DISTANCE_DECAY}
@@ -25,7 +26,7 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    return type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
 
 
 def check_fraction(name: str, value: Any) -> float:
@@ -74,6 +75,12 @@ class NMSOptions:
     def weighs_scores(self) -> bool:
         """Whether scores are multiplied or used as weights, so that a negative one has no meaning."""
         return self.decay is not None or self.merge_threshold is not None
+
+    def numbers(self) -> tuple[float, int, float, int, float, float, float]:
+        """For the kernels: iou_threshold, criterion, beta, decay, sigma, decay_beta and merge_threshold."""
+        merge = NO_MERGE if self.merge_threshold is None else self.merge_threshold
+        criterion, decay = CRITERIA[self.criterion], DECAYS[self.decay]
+        return self.iou_threshold, criterion, self.beta, decay, self.sigma, self.decay_beta, merge
 
 
 RECIPE_NMS = NMSOptions(decay="distance", merge_threshold=0.8)

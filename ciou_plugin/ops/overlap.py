@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from ciou_plugin.ops import geometry
-from ciou_plugin.ops.inputs import check_box_list, working_dtype
+from ciou_plugin.ops import backends, geometry
+from ciou_plugin.ops.inputs import check_box_list, packed, working_dtype
 from ciou_plugin.ops.options import KINDS, check_choice
 
 
@@ -18,5 +19,9 @@ def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou") -> Tensor:
     check_box_list("boxes1", boxes1)
     check_box_list("boxes2", boxes2, boxes1)
     dtype = working_dtype(boxes1, boxes2)
-    boxes1, boxes2 = boxes1.to(dtype), boxes2.to(dtype)
+    boxes1, boxes2 = packed(boxes1, dtype), packed(boxes2, dtype)
+    differentiated = torch.is_grad_enabled() and (boxes1.requires_grad or boxes2.requires_grad)
+    kernel = None if differentiated else backends.choose("overlap", boxes1)
+    if kernel is not None:
+        return kernel(boxes1, boxes2, KINDS[kind])
     return geometry.similarity(boxes1[:, None].unbind(2), boxes2[None].unbind(2), KINDS[kind])

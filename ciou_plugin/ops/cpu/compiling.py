@@ -1,0 +1,103 @@
+"""How functions are compiled and cached, and the geometry as Numba sees it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from ciou_plugin.ops.binding import bind
+from ciou_plugin.ops.cpu import lanes
+
+_HERE = Path(__file__).parent
+_SOURCES = [
+    *(_HERE.parent / name for name in ("geometry.py", "gradient.py", "options.py")),
+    *sorted(_HERE.glob("*.py")),
+]
+_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+
+# Callable from kernels only: the wrappers for Python would double the time to compile.
+helper: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# The same, always inlined, and without counting references to arrays, so it must not allocate or return one.
+inlined: Any = numba.njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False
+)
+
+
+def kernel(function: Any) -> Any:
+    """Compile on first use, and keep the result beside the source or, where that is read-only, in the user's cache."""
+    function.__qualname__ += f"_{_DIGEST}"  # names the cache's files: Numba itself watches only the kernel's own file
+    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
+        compiled.enable_caching()
+    return compiled
+
+
+@inlined
+def index(number: int) -> int:
+    """`number`, now known not to be negative, which spares Numba's test for counting from an array's end."""
+    return number & 0xFFFFFFFF
+
+
+LN2 = math.log(2)
+ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves no bits for the fraction
+
+
+@inlined
+def _two_to(x: Any) -> Any:
+    """Of float32 lanes up to 0, by Taylor's series around the nearest whole number. Below 2 ** -126 it is 0."""
+    x = lanes.maximum(x, -127.0)
+    whole = (x + ROUNDER) - ROUNDER
+    t = (x - whole) * LN2
+    s = t * t
+    series = (1.0 + t) + s * ((1 / 2 + t * (1 / 6)) + s * ((1 / 24 + t * (1 / 120)) + s * (1 / 720)))
+    return series * lanes.two_to_whole(whole)
+
+
+@inlined
+def _log2(x: Any) -> Any:
+    """Of positive float32 lanes, by the series of atanh around the nearest power of two."""
+    whole = lanes.binary_exponent(x * math.sqrt(2.0))
+    nearest = lanes.two_to_whole(whole)
+    t = (x - nearest) / (x + nearest)
+    s = t * t
+    return whole + t * (2 / LN2) * ((1.0 + s * (1 / 3)) + s * s * (1 / 5 + s * (1 / 7)))
+
+
+@inlined
+def _atan(t: Any) -> Any:
+    return lanes.exact_atan(t) if lanes.is_double(t) else geometry.atan_series(t)
+
+
+@inlined
+def _exp(x: Any) -> Any:
+    return lanes.exact_exp(x) if lanes.is_double(x) else _two_to(x * (1 / LN2))
+
+
+@inlined
+def _power(x: Any, exponent: float) -> Any:
+    """For x from 0 to 1."""
+    if exponent == 1.0:
+        return x
+    if lanes.is_double(x):
+        return lanes.exact_power(x, exponent)
+    return lanes.where(x > 0.0, _two_to(_log2(x) * exponent), 0.0)
+
+
+geometry = bind(
+    inlined,
+    constant=lambda value: value,
+    atan=_atan,
+    detach=lanes.same,
+    div=operator.truediv,
+    exp=_exp,
+    maximum=lanes.maximum,
+    minimum=lanes.minimum,
+    power=_power,
+    where=lanes.where,
+)

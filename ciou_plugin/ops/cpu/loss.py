@@ -1,0 +1,59 @@
+"""The loss and its gradient in one pass, eight rows at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ciou_plugin.ops.cpu.compiling import geometry, kernel
+from ciou_plugin.ops.cpu.lanes import WIDTH, bits, load_boxes, load_column, store_rows, total, where
+
+
+@kernel
+def _loss(pred: Any, target: Any, weight: Any, kind: int, gate: float, scale: float, rows: Any, gradient: Any) -> float:
+    """Return the sum, and fill `rows` and `gradient`. Those two and the flat `weight` are each empty where unused."""
+    count, result = len(pred), 0.0
+    ones = np.ones(WIDTH, pred.dtype)
+    for row in range(0, count, WIDTH):
+        if len(weight) == count:
+            factor = load_column(weight, row)[0]
+        elif len(weight):
+            each = load_boxes(weight, 4 * row)
+            factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
+        else:
+            factor = load_column(ones, max(row + WIDTH - count, 0))[0]  # 0 past the last row
+        used = factor != 0.0
+        value, slope = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
+        if bits(used):
+            a, b = load_boxes(pred, 4 * row), load_boxes(target, 4 * row)
+            factor = factor * scale
+            value = where(used, geometry.loss(a, b, kind, gate) * factor, 0.0)
+            result += total(value)
+            if len(gradient):
+                x1, y1, x2, y2 = geometry.loss_gradient(a, b, kind, gate)
+                slope = (
+                    where(used, x1 * factor, 0.0),
+                    where(used, y1 * factor, 0.0),
+                    where(used, x2 * factor, 0.0),
+                    where(used, y2 * factor, 0.0),
+                )
+        if len(rows):
+            store_rows(rows, row, (value,))
+        if len(gradient):
+            store_rows(gradient, 4 * row, slope)
+    return result
+
+
+def loss(
+    pred: Tensor, target: Tensor, weight: Tensor | None, kind: int, gate: float, scale: float, total: bool, slope: bool
+) -> tuple[Tensor, Tensor | None]:
+    """What `plain.loss.loss` gives and, if `slope`, each row's gradient by `pred`. The tensors are contiguous."""
+    boxes = pred.numpy()
+    count, dtype = len(boxes), boxes.dtype
+    rows, gradient = np.empty(0 if total else count, dtype), np.empty((count if slope else 0, 4), dtype)
+    weights = rows[:0] if weight is None else weight.numpy().ravel()
+    result = _loss(boxes, target.numpy(), weights, kind, gate, scale, rows, gradient)
+    return torch.from_numpy(np.array(result, dtype) if total else rows), torch.from_numpy(gradient) if slope else None

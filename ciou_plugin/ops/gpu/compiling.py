@@ -1,0 +1,68 @@
+"""The geometry as Triton sees it, and what the kernels share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ciou_plugin.ops.binding import bind
+
+Pointer = Tile = tl.tensor  # for annotations, which Triton evaluates
+
+# A fused multiply-add rounds otherwise than the CPU, which would decide a box exactly at a threshold otherwise.
+OPTIONS = {"enable_fp_fusion": False}
+
+
+@triton.jit
+def _atan(t: Tile) -> Tile:
+    return geometry.atan_series(t)
+
+
+@triton.jit
+def _power(x: Tile, exponent: Tile) -> Tile:
+    return tl.where(exponent == 1.0, x, tl.exp2(tl.log2(x) * exponent))
+
+
+@triton.jit
+def _same(x: Tile) -> Tile:
+    return x
+
+
+@triton.jit
+def load_boxes(boxes: Pointer, rows: Tile, mask: Tile) -> Tile:
+    """The four edges of each of `rows`, which has any shape. Masked rows are empty boxes."""
+    first = boxes + 4 * rows
+    return (
+        tl.load(first, mask, 0.0),
+        tl.load(first + 1, mask, 0.0),
+        tl.load(first + 2, mask, 0.0),
+        tl.load(first + 3, mask, 0.0),
+    )
+
+
+geometry = bind(
+    triton.jit,
+    constant=tl.constexpr,
+    tl=tl,  # Triton's interpreter looks for it
+    Values=Tile,
+    Box=Tile,
+    abs=tl.abs,
+    atan=_atan,
+    detach=_same,
+    div=tl.div_rn,  # `/` is approximate
+    exp=tl.exp,
+    maximum=tl.maximum,
+    minimum=tl.minimum,
+    power=_power,
+    where=tl.where,
+)
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any) -> None:
+    """Run `kernel` on the device of its `first` argument."""
+    with torch.cuda.device_of(first):
+        kernel[(programs,)](first, *arguments, **OPTIONS)
