@@ -1,0 +1,21 @@
+"""The backbone of the small recipes. Detectron2's YAML configs offer no ResNet that is both shallow and narrow."""
+
+from __future__ import annotations
+
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, ResNet
+from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem
+
+
+@BACKBONE_REGISTRY.register()
+def build_small_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    """A ResNet of one basic block a stage, cut after the last of `OUT_FEATURES`, under an FPN with no extra level."""
+    resnet, fpn = cfg.MODEL.RESNETS, cfg.MODEL.FPN
+    widths = [resnet.STEM_OUT_CHANNELS, *(resnet.RES2_OUT_CHANNELS * 2**stage for stage in range(4))]
+    stages = [
+        [BasicBlock(widths[stage], widths[stage + 1], stride=2 if stage else 1, norm=resnet.NORM)] for stage in range(4)
+    ]
+    stem = BasicStem(input_shape.channels, widths[0], resnet.NORM)
+    body = ResNet(stem, stages, out_features=resnet.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT)
+    return FPN(body, fpn.IN_FEATURES, fpn.OUT_CHANNELS, norm=fpn.NORM, fuse_type=fpn.FUSE_TYPE)

@@ -1,0 +1,78 @@
+"""Our config keys, and model-zoo names (`detectron2::COCO-Detection/...`) as bases of both kinds of config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import detectron2
+from detectron2.config import CfgNode, LazyCall, LazyConfig
+from detectron2.layers import ShapeSpec
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from ciou_plugin.detectron2.losses import ASPECT_GATE
+from ciou_plugin.errors import UserError
+from ciou_plugin.ops.options import NMSOptions
+
+ZOO = "detectron2::"
+
+
+def config_path(name: str | os.PathLike[str]) -> Path:
+    """The file that a path or a model-zoo name stands for."""
+    _, in_zoo, rest = os.fspath(name).rpartition(ZOO)  # Detectron2 puts a config's folder in front of its base
+    package = Path(detectron2.__file__).parent
+    path = package / "model_zoo" / "configs" / rest if in_zoo else Path(rest)
+    if path.is_file():
+        return path
+    if in_zoo:
+        raise UserError(f"Detectron2's model zoo has no {rest}: name a file under {package / 'model_zoo' / 'configs'}.")
+    raise UserError(f"The config {path} does not exist: check its path.")
+
+
+class _ZooAwareCfgNode(CfgNode):
+    @classmethod
+    def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
+        return super().load_yaml_with_base(str(config_path(filename)), allow_unsafe)
+
+    # yacs merges nodes of one exact type only, and the nodes below the root are plain ones.
+    _decode_cfg_value = CfgNode._decode_cfg_value
+
+
+def add_ciou_config(cfg: CfgNode) -> None:
+    """Add our keys to a config from `get_cfg()`, and let its `merge_from_file` follow `_BASE_: detectron2::...`."""
+    nms = {"enabled": True, **asdict(NMSOptions()), "iou_threshold": None}
+    cfg.MODEL.CIOU = CfgNode({"ASPECT_GATE": ASPECT_GATE, "NMS": {key.upper(): value for key, value in nms.items()}})
+    cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT = 1.0
+    if type(cfg) is CfgNode:
+        object.__setattr__(cfg, "__class__", _ZooAwareCfgNode)  # this one object becomes the subclass
+
+
+def load_lazy_config(name: str | os.PathLike[str], beside: str = "") -> DictConfig:
+    """`LazyConfig.load` for a model-zoo name or a path, which starts from the folder of the file `beside`."""
+    cfg = LazyConfig.load(str(config_path(Path(beside).parent / name)))
+    for _, node in walk(cfg):
+        if "input_shape" in node and not OmegaConf.is_interpolation(node, "input_shape"):
+            node.input_shape = _restore_shapes(node.input_shape)
+    return cfg
+
+
+def _restore_shapes(value: Any) -> Any:
+    """Detectron2 0.6's ShapeSpec is a named tuple, which OmegaConf 2.2 and later turn into a bare list."""
+    if not isinstance(value, ListConfig):
+        return value
+    if len(value) == 4 and isinstance(value[0], int):
+        return LazyCall(ShapeSpec)(**dict(zip(("channels", "height", "width", "stride"), value, strict=True)))
+    return [_restore_shapes(item) for item in value]
+
+
+def walk(node: Any, key: str = "") -> Iterator[tuple[str, DictConfig]]:
+    """Every mapping in a LazyConfig, parents first, with its dotted key. Interpolations are not followed."""
+    if isinstance(node, DictConfig):
+        yield key, node
+    if isinstance(node, DictConfig | ListConfig):
+        for name in list(node) if isinstance(node, DictConfig) else range(len(node)):
+            if not OmegaConf.is_interpolation(node, name) and not OmegaConf.is_missing(node, name):
+                yield from walk(node[name], f"{key}.{name}".lstrip("."))

@@ -1,0 +1,154 @@
+"""The parts that predict a box at every anchor: RetinaNet, FCOS and the RPN.
+
+Their `losses` methods are all of a piece, so each subclass calls its parent and replaces the box entry. The parent's
+own box loss is then computed on detached deltas, with no backward pass, and dropped.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import META_ARCH_REGISTRY, PROPOSAL_GENERATOR_REGISTRY, RetinaNet
+from detectron2.modeling.meta_arch.fcos import FCOS
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from ciou_plugin.detectron2.losses import ASPECT_GATE, BoxLoss, choose_loss
+from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
+
+
+def _loss_of_positives(
+    loss: BoxLoss, transform: Any, anchors: list[Boxes], deltas: list[Tensor], targets: list[Any], positive: Tensor
+) -> Tensor:
+    """The summed loss where `positive` (images x anchors) holds. Only those anchors are decoded."""
+    images, rows = torch.where(positive)
+    boxes = transform.apply_deltas(torch.cat(deltas, dim=1)[images, rows], Boxes.cat(anchors).tensor[rows])
+    truth = torch.stack([each.tensor if isinstance(each, Boxes) else each for each in targets])  # FCOS passes Boxes
+    return loss(boxes, truth[images, rows])
+
+
+class _Detector:
+    """What RetinaNet and FCOS share. It comes before the stock class among the bases."""
+
+    box_entry: str  # the box loss's key among the losses
+
+    def losses(
+        self: Any,
+        anchors: list[Boxes],
+        pred_logits: list[Tensor],
+        gt_labels: list[Tensor],
+        pred_anchor_deltas: list[Tensor],
+        gt_boxes: list[Any],
+        *rest: Any,
+    ) -> dict[str, Tensor]:
+        deltas = pred_anchor_deltas if self.box_loss is None else [each.detach() for each in pred_anchor_deltas]
+        losses = super().losses(anchors, pred_logits, gt_labels, deltas, gt_boxes, *rest)  # type: ignore[misc]
+        if self.box_loss is not None:
+            labels = torch.stack(gt_labels)
+            positive = (labels >= 0) & (labels != self.num_classes)
+            total = _loss_of_positives(
+                self.box_loss, self.box2box_transform, anchors, pred_anchor_deltas, gt_boxes, positive
+            )
+            losses[self.box_entry] = total / self.loss_normalizer  # the running mean that the parent has just updated
+        losses[self.box_entry] = losses[self.box_entry] * self.box_reg_loss_weight
+        return losses
+
+    def inference_single_image(
+        self: Any, anchors: list[Boxes], box_cls: list[Tensor], box_delta: list[Tensor], image_size: tuple[int, int]
+    ) -> Instances:
+        if self.nms is None:
+            return super().inference_single_image(anchors, box_cls, box_delta, image_size)  # type: ignore[misc]
+        candidates = self._decode_multi_level_predictions(
+            anchors, box_cls, box_delta, self.test_score_thresh, self.test_topk_candidates, image_size
+        )
+        return self.nms(candidates, self.test_nms_thresh, self.max_detections_per_image)[0]
+
+
+@META_ARCH_REGISTRY.register()
+class CIoURetinaNet(_Detector, RetinaNet):
+    """`RetinaNet` in which the "ciou", "diou" and "iou" losses are ours, and any box loss takes a weight."""
+
+    box_entry = "loss_box_reg"
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        box_reg_loss_type: str = "smooth_l1",
+        box_reg_loss_weight: float = 1.0,
+        aspect_gate: float = ASPECT_GATE,
+        nms: ClusterNMS | None = None,
+        **stock: Any,
+    ) -> None:
+        loss = choose_loss(box_reg_loss_type, aspect_gate)
+        super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
+        self.box_loss, self.box_reg_loss_weight, self.nms = loss, box_reg_loss_weight, nms
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return super().from_config(cfg) | {
+            "box_reg_loss_weight": cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT,
+            "aspect_gate": cfg.MODEL.CIOU.ASPECT_GATE,
+            "nms": nms_from_config(cfg),
+        }
+
+
+class CIoUFCOS(_Detector, FCOS):
+    """`FCOS` with a choice of box loss and a weight for it. Like the stock class, it is for LazyConfig alone."""
+
+    box_entry = "loss_fcos_loc"
+
+    def __init__(
+        self,
+        *,
+        box_reg_loss_type: str = "giou",
+        box_reg_loss_weight: float = 1.0,
+        aspect_gate: float = ASPECT_GATE,
+        nms: ClusterNMS | None = None,
+        **stock: Any,
+    ) -> None:
+        super().__init__(**stock)
+        self.box_loss = choose_loss(box_reg_loss_type, aspect_gate, host_losses=("giou",))
+        self.box_reg_loss_weight, self.nms = box_reg_loss_weight, nms
+
+
+@PROPOSAL_GENERATOR_REGISTRY.register()
+class CIoURPN(RPN):
+    """`RPN` in which the "ciou", "diou" and "iou" losses are ours. Its NMS is stock: its scores are logits."""
+
+    @configurable
+    def __init__(self, *, box_reg_loss_type: str = "smooth_l1", aspect_gate: float = ASPECT_GATE, **stock: Any) -> None:
+        loss = choose_loss(box_reg_loss_type, aspect_gate)
+        super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
+        self.box_loss = loss
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        return super().from_config(cfg, input_shape) | {"aspect_gate": cfg.MODEL.CIOU.ASPECT_GATE}
+
+    def losses(
+        self,
+        anchors: list[Boxes],
+        pred_objectness_logits: list[Tensor],
+        gt_labels: list[Tensor],
+        pred_anchor_deltas: list[Tensor],
+        gt_boxes: list[Tensor],
+    ) -> dict[str, Tensor]:
+        deltas = pred_anchor_deltas if self.box_loss is None else [each.detach() for each in pred_anchor_deltas]
+        losses = super().losses(anchors, pred_objectness_logits, gt_labels, deltas, gt_boxes)
+        if self.box_loss is not None:
+            total = _loss_of_positives(
+                self.box_loss,
+                self.box2box_transform,
+                anchors,
+                pred_anchor_deltas,
+                gt_boxes,
+                torch.stack(gt_labels) == 1,
+            )
+            weight = self.loss_weight.get("loss_rpn_loc", 1.0)
+            losses["loss_rpn_loc"] = total * (weight / (self.batch_size_per_image * len(gt_labels)))
+        return losses

@@ -1,0 +1,1 @@
+"""Detectron2's two kinds of config, YAML and LazyConfig, behind one interface."""

@@ -1,0 +1,1 @@
+"""Training and predicting with Detectron2's own trainers, loaders and checkpoints."""

@@ -1,0 +1,107 @@
+"""Reading checkpoints with a check that they fit, and writing them whole or not at all."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.utils.file_io import PathManager
+from torch import nn
+
+from ciou_plugin.detectron2.adapt import blaming
+from ciou_plugin.errors import UserError
+from ciou_plugin.files import replacing
+from ciou_plugin.progress import note
+from ciou_plugin.runs.checkpoints import mark_last
+
+FORMAT = 1
+OURS = "ciou_plugin"  # the entry that we add to Detectron2's checkpoints
+OPTIONAL_HEADS = ("roi_heads.mask_head.", "roi_heads.keypoint_head.")  # boxes are right without them
+
+
+class WholeCheckpointer(DetectionCheckpointer):
+    """Saves what Detectron2's does, and the class names."""
+
+    def __init__(self, model: nn.Module, work_dir: Path, classes: Sequence[str], **checkpointables: Any) -> None:
+        super().__init__(model, str(work_dir), **checkpointables)
+        self._ours = {"format": FORMAT, "classes": list(classes)}
+
+    def save(self, name: str, **extra: Any) -> None:
+        if not self.save_to_disk:
+            return
+        states = {key: each.state_dict() for key, each in {"model": self.model, **self.checkpointables}.items()}
+        content = io.BytesIO()  # writing a file, torch.save reports a full disk as a RuntimeError
+        torch.save({**states, **extra, OURS: self._ours}, content)
+        path = Path(self.save_dir, f"{name}.pth")
+        with replacing(path) as draft:
+            draft.write_bytes(content.getbuffer())
+        mark_last(path.parent, path)
+        self.logger.info("Saved %s", path)
+
+
+class _Reader(DetectionCheckpointer):
+    """`load` returns the file's whole content, in any of the formats that Detectron2 knows."""
+
+    def _load_model(self, checkpoint: dict[str, Any]) -> None:
+        self._convert_ndarray_to_tensor(checkpoint["model"])
+
+
+class Checkpoint:
+    """A checkpoint's content. It is read before the model is built, as it says how many classes there are."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with blaming(f"{path} is not a whole Detectron2 checkpoint", "give one that was made for this config"):
+            self.content = _Reader(nn.Module()).load(str(path))
+        ours = self.content.get(OURS, {"format": FORMAT, "classes": ()})
+        if ours["format"] != FORMAT:
+            raise UserError(f"{path} was written by a newer ciou-plugin: upgrade this one.")
+        self.classes: tuple[str, ...] = tuple(ours["classes"])
+
+    def _load(self, model: nn.Module) -> Any:
+        return DetectionCheckpointer(model)._load_model(self.content)
+
+    def _misfit(self, cause: str) -> UserError:
+        return UserError(
+            f"{self.path} does not fit the model, as {cause}: give the config and the classes it was made for."
+        )
+
+    def _wrong_shape(self, key: str, theirs: tuple[int, ...], ours: tuple[int, ...]) -> UserError:
+        return self._misfit(f"its {key} has the shape {theirs} and the model's {ours}")
+
+    def load_exactly(self, model: nn.Module) -> None:
+        """For predicting and resuming, where a layer that is missing or left over would give wrong results."""
+        report = self._load(model)
+        parts = tuple(f"{name}." for name, _ in model.named_children())
+        extra = [key for key in report.unexpected_keys if key.startswith(parts) and not key.startswith(OPTIONAL_HEADS)]
+        if report.incorrect_shapes:
+            raise self._wrong_shape(*report.incorrect_shapes[0])
+        if report.missing_keys:
+            raise self._misfit(f"it lacks {len(report.missing_keys)} of its tensors, such as {report.missing_keys[0]}")
+        if extra:
+            raise self._misfit(f"it has {len(extra)} tensors too many, such as {extra[0]}")
+
+    def load_as_start(self, model: nn.Module) -> None:
+        """For initial weights, which may be a backbone alone, or have other classes."""
+        report = self._load(model)
+        for key, theirs, ours in report.incorrect_shapes:
+            if key.startswith("backbone."):
+                raise self._wrong_shape(key, theirs, ours)
+        if {name for name, _ in model.named_parameters()} <= set(report.missing_keys):
+            raise self._misfit("it has none of its tensors")
+        if layers := sorted({key.rpartition(".")[0] for key, _, _ in report.incorrect_shapes}):
+            note(f"These layers have another shape in {self.path.name}, and start afresh: {', '.join(layers)}")
+
+
+def fetch(weights: str, key: str) -> Path:
+    """The file of a config's initial weights, which Detectron2 downloads if they are not on this disk."""
+    fix = f"set {key} to a file on this disk, or to '' to train from scratch"
+    with blaming(f"The initial weights {weights} cannot be downloaded", fix):
+        path = Path(PathManager.get_local_path(weights))
+    if not path.is_file():
+        raise UserError(f"The initial weights {weights} do not exist: {fix}.")
+    return path

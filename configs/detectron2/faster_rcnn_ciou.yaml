@@ -1,0 +1,9 @@
+# Faster R-CNN R50-FPN 1x on COCO, with CIoU
+_BASE_: detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml
+MODEL:
+  PROPOSAL_GENERATOR: {NAME: CIoURPN}
+  RPN: {BBOX_REG_LOSS_TYPE: ciou, BBOX_REG_LOSS_WEIGHT: 2.0}
+  ROI_HEADS: {NAME: CIoUStandardROIHeads}
+  ROI_BOX_HEAD: {BBOX_REG_LOSS_TYPE: ciou, BBOX_REG_LOSS_WEIGHT: 10.0}
+  CIOU:
+    NMS: {DECAY: distance, MERGE_THRESHOLD: 0.8}

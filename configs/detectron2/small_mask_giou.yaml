@@ -1,0 +1,5 @@
+# A small Mask R-CNN that trains from scratch on a CPU in a few minutes, with GIoU
+_BASE_: small_mask_ciou.yaml
+MODEL:
+  RPN: {BBOX_REG_LOSS_TYPE: giou}
+  ROI_BOX_HEAD: {BBOX_REG_LOSS_TYPE: giou}
