@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from ciou_plugin.cli import compare, configs, data, demo, detect, detector, evaluate, tune
+from ciou_plugin.cli import compare, configs, data, demo, detect, detector, evaluate, simulate, tune
 from ciou_plugin.cli.failures import explain
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command()(configs.adapt)
 app.command()(compare.compare)
 app.command()(tune.tune_nms)
 app.command()(detect.detect)
+app.command()(simulate.simulate)
 app.command()(configs.recipes)
 app.add_typer(data.app, name="data")
 

@@ -1,0 +1,28 @@
+"""`ciou demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciou_plugin.cli import options, output
+from ciou_plugin.cli.compare import Jobs, Seeds, print_findings
+
+
+def demo(
+    work_dir: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Where to save. Finished runs there are reused.", show_default="work_dirs/demo"),
+    ] = None,
+    seeds: Seeds = 3,
+    jobs: Jobs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train a small detector with GIoU and with CIoU on generated shapes, and compare losses and NMS."""
+    from ciou_plugin.experiments import demo
+
+    with output.working():
+        findings = demo.demo(work_dir, seeds, jobs)
+    print_findings(findings, as_json)

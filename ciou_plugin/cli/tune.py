@@ -1,0 +1,40 @@
+"""`ciou tune-nms`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ciou_plugin.cli import options, output
+from ciou_plugin.cli.compare import print_table
+
+
+def tune_nms(
+    config: options.Config,
+    checkpoint: options.Checkpoint,
+    tuned_config: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="The config to write.", show_default="in the work folder"),
+    ] = None,
+    work_dir: options.WorkDir = None,
+    cfg_options: options.CfgOptions = None,
+    as_json: options.Json = False,
+    data: options.Data = None,
+    val_annotations: options.ValAnnotations = None,
+    val_images: options.ValImages = None,
+) -> None:
+    """Find the NMS settings with the best box AP, from one pass of the network, and write them as a config."""
+    from ciou_plugin.experiments.tune import run, summary
+
+    job = options.make_job(config, cfg_options)
+    spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
+    with output.working():
+        tuning = run.tune(job, checkpoint, spec, work_dir, tuned_config)
+    if as_json:
+        output.print_json(tuning.as_json())
+        return
+    for table in summary.tables(tuning.found):
+        print_table(table)
+    output.print_line(f"\n{summary.verdict(tuning.found)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")

@@ -1,0 +1,117 @@
+"""Running a comparison's tasks side by side, in processes that each import the host once.
+
+Every task runs in a worker, with a fixed number of threads, so its result does not depend on how many run beside it.
+"""
+
+from __future__ import annotations
+
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ciou_plugin import progress
+from ciou_plugin.errors import UserError
+from ciou_plugin.runs.workdir import METRICS
+
+if TYPE_CHECKING:
+    from ciou_plugin.coco.dataset import Dataset
+    from ciou_plugin.experiments.compare.plan import Design, Task
+
+
+def visible_gpus() -> list[str]:
+    import torch
+
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _is_scored(folder: Path) -> bool:
+    return (folder / METRICS).exists()
+
+
+def _is_finished(task: Task, root: Path) -> bool:
+    return all(_is_scored(root / folder) for folder in (task.folder, task.ours_folder) if folder)
+
+
+class _Prefixed(io.StringIO):
+    """Standard error, with the task's name before each line."""
+
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self._prefix = prefix
+
+    def write(self, text: str) -> int:
+        print("".join(f"[{self._prefix}] {line}\n" for line in text.splitlines()), end="", file=sys.stderr, flush=True)
+        return len(text)
+
+
+def _start_worker(lifeline: Connection, gpus: SimpleQueue[str | None], threads: int) -> None:
+    def leave_with_parent() -> None:
+        lifeline.poll(None)  # returns when the parent closes its end, or dies
+        os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    multiprocessing.set_start_method(None, force=True)  # data loaders start as they would under `ciou train`
+    os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))  # torch is not imported yet
+    if (gpu := gpus.get()) is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+
+
+def _run(task: Task, splits: tuple[Dataset, Dataset], root: Path, amp: bool) -> None:
+    from ciou_plugin.experiments import jobs
+
+    progress.console.file = _Prefixed(task.title)
+    trained = jobs.train(task.model.stock, splits, root / task.folder, seed=task.seed, resume=True, amp=amp)
+    if task.model.ours and task.ours_folder and not _is_scored(root / task.ours_folder):
+        jobs.test(task.model.ours, trained.checkpoint, splits[1], root / task.ours_folder)
+
+
+def run_tasks(
+    tasks: Sequence[Task], splits: tuple[Dataset, Dataset], root: Path, design: Design, at_once: int | None
+) -> None:
+    """Run those that have not finished: one on each GPU or as many as the cores allow, unless `at_once` says."""
+    waiting = [task for task in tasks if not _is_finished(task, root)]
+    if len(waiting) < len(tasks):
+        progress.note(f"{len(tasks) - len(waiting)} of {len(tasks)} runs are already finished, and are kept.")
+    if not waiting:
+        return
+    gpus = visible_gpus()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = min(at_once or len(gpus) or max(cores // design.threads, 1), len(waiting))
+    progress.note(f"Runs to do: {len(waiting)}, {count} at a time, in {root}")
+
+    context = multiprocessing.get_context("spawn")
+    places: SimpleQueue[str | None] = context.SimpleQueue()
+    for worker in range(count):
+        places.put(gpus[worker % len(gpus)] if gpus else None)
+    lifeline, held = context.Pipe(duplex=False)
+    with ProcessPoolExecutor(count, context, _start_worker, (lifeline, places, design.threads)) as pool:
+        futures = {pool.submit(_run, task, splits, root, design.amp): task for task in waiting}
+        try:
+            for done, future in enumerate(as_completed(futures), start=1):
+                task = futures[future]
+                try:
+                    future.result()
+                except UserError as error:
+                    raise UserError(f"{task.title}: {error}") from None
+                except BrokenProcessPool:
+                    raise UserError(
+                        "A training process was killed, most often for want of memory: repeat the command with a "
+                        "lower --jobs, and it goes on from where it stopped."
+                    ) from None
+                progress.note(f"Finished {done} of {len(waiting)}: {task.title}")
+        except BaseException:
+            held.close()  # or the pool would wait for the other runs to end
+            raise

@@ -1,0 +1,30 @@
+"""The whole job on generated images: a comparison of a detector that is small enough for a CPU."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ciou_plugin.coco import shapes
+from ciou_plugin.coco.layout import DataSpec
+from ciou_plugin.experiments import folders, jobs
+from ciou_plugin.experiments.compare.analysis import Findings
+from ciou_plugin.experiments.compare.plan import Design
+from ciou_plugin.experiments.compare.run import train_and_compare
+from ciou_plugin.experiments.hosts import host_name, open_host, resolve
+from ciou_plugin.progress import note
+from ciou_plugin.runs.protocol import Job
+
+RECIPE = "small_ciou"
+OPTIONS: dict[str, tuple[str, ...]] = {"mmdet": (), "detectron2": ()}
+
+
+def demo(work_dir: Path | None, seeds: int, at_once: int | None) -> Findings:
+    config, design = resolve(RECIPE), Design(seeds=seeds)
+    open_host(config)  # before any file is written, in case no host is installed
+    folder = work_dir or jobs.WORK_DIRS / "demo"
+    data = folder / "shapes"
+    with folders.claiming(folder):
+        if not (data / "val.json").exists():  # it is written last
+            note(f"Generating images of crowded shapes in {data}")
+            shapes.generate(data)
+    return train_and_compare(Job(config, OPTIONS[host_name(config)]), DataSpec(data), design, folder, at_once)

@@ -1,0 +1,113 @@
+"""What a search of NMS settings found: in words, in tables, as JSON and as a plot."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from ciou_plugin.experiments import plots
+from ciou_plugin.experiments.tables import DIFFERENCE_COLUMNS, Table, difference_cells, in_words, points
+from ciou_plugin.experiments.tune.search import FOLDS, Search, is_plain
+from ciou_plugin.files import replacing
+from ciou_plugin.ops.options import NMSOptions
+
+TITLES = {
+    "stock": "stock NMS",
+    "plain": "tuned plain NMS",
+    "recipe": "recipes' Cluster-NMS",
+    "tuned": "tuned Cluster-NMS",
+}
+
+
+def _question(after: str, before: str) -> str:
+    return f"{TITLES[after]} against {TITLES[before]}"
+
+
+def in_force(options: NMSOptions) -> dict[str, Any]:
+    """The settings that bear on the result."""
+    names = ["criterion", "iou_threshold"]
+    names += ["beta"] * (options.criterion != "iou") + ["decay", "sigma"] * (options.decay is not None)
+    names += ["merge_threshold"] * (options.merge_threshold is not None)
+    return {name: getattr(options, name) for name in names}
+
+
+def verdict(found: Search) -> str:
+    stock, plain = (in_words(found.gains["tuned", other]["AP"], "box AP") for other in ("stock", "plain"))
+    return f"On held-out images, against stock NMS: {stock}.\nAgainst tuned plain NMS: {plain}."
+
+
+def tables(found: Search) -> list[Table]:
+    metrics = ("AP", "AP75", "AR100")
+    settings = [
+        [
+            TITLES[name],
+            " ".join(f"{key}={value}" for key, value in in_force(options).items()),
+            *(points(found.scores[name].summary[metric]) for metric in metrics),
+        ]
+        for name, options in found.settings.items()
+    ]
+    gains = [
+        [_question(*pair) if metric == "AP" else "", metric, *difference_cells(difference)]
+        for pair, differences in found.gains.items()
+        for metric, difference in differences.items()
+    ]
+    return [
+        Table(
+            f"The best of {len(found.tried)} settings, on all images", ["NMS", "Settings", *metrics], settings, "llrrr"
+        ),
+        Table(
+            f"Gains on images that had no part in the choice ({FOLDS} folds)",
+            ["Comparison", "Metric", *DIFFERENCE_COLUMNS],
+            gains,
+            "llrrl",
+        ),
+    ]
+
+
+def as_json(found: Search) -> dict[str, Any]:
+    return {
+        "bbox": found.scores["tuned"].summary,
+        "nms": in_force(found.settings["tuned"]),
+        "settings_tried": len(found.tried),
+        "all_images": {
+            name: {"nms": in_force(options), "bbox": found.scores[name].summary}
+            for name, options in found.settings.items()
+        },
+        "held_out": {
+            f"{after}_against_{before}": {metric: each and asdict(each) for metric, each in differences.items()}
+            for (after, before), differences in found.gains.items()
+        },
+        "tried": [{"nms": in_force(options), "AP": ap} for options, ap in found.tried.items()],
+    }
+
+
+def _family(options: NMSOptions) -> str:
+    parts = ["decay"] * (options.decay is not None) + ["merge"] * (options.merge_threshold is not None)
+    return "plain NMS" if is_plain(options) else " and ".join(parts) or "DIoU or CIoU criterion"
+
+
+def plot(found: Search, path: Path) -> None:
+    best: dict[str, dict[float, float]] = {}
+    for options, ap in found.tried.items():
+        curve = best.setdefault(_family(options), {})
+        curve[options.iou_threshold] = max(curve.get(options.iou_threshold, 0), 100 * ap)
+    with plots.styled(), replacing(path) as draft:
+        figure = Figure((2 * plots.WIDTH, 3.4), layout="constrained")
+        left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+        for colour, (family, curve) in zip(plots.COLOURS, best.items(), strict=False):
+            left.plot(*zip(*sorted(curve.items()), strict=True), ".-", color=colour, label=family)
+        stock = found.settings["stock"]
+        left.plot(stock.iou_threshold, 100 * found.tried[stock], "ko", fillstyle="none", label=TITLES["stock"])
+        top, bottom = 100 * max(found.tried.values()), min(min(best[each].values()) for each in best)
+        span = max(min(top - bottom, 3 * (top - 100 * found.tried[stock]) + 1), 0.1)  # poor thresholds run off the foot
+        left.set(xlabel="iou_threshold", ylabel="Box AP", ylim=(top - 1.05 * span, top + 0.05 * span))
+        left.set_title("The best setting of each kind, on all images")
+        left.grid(alpha=0.25)
+        left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3)
+        rows = [(_question(*pair), gain) for pair, gains in found.gains.items() if (gain := gains["AP"])]
+        plots.draw_intervals(right, rows, "box AP, with 95% interval")
+        right.set_title("On held-out images")
+        figure.savefig(draft, format="png", dpi=130)
