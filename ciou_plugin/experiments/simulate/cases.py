@@ -1,0 +1,92 @@
+"""The regression cases of Zheng et al., "Distance-IoU Loss" (arXiv 1911.08287), run for each loss."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ciou_plugin.experiments.simulate.descent import descend
+from ciou_plugin.ops.options import CIOU, DIOU, GIOU, IOU
+from ciou_plugin.progress import track
+
+
+class Loss(NamedTuple):
+    title: str
+    kind: int
+    gate: float = 0.0
+
+
+LOSSES = {
+    "iou": Loss("IoU", IOU),
+    "giou": Loss("GIoU", GIOU),
+    "diou": Loss("DIoU", DIOU),
+    "ciou": Loss("CIoU", CIOU, 0.5),
+    "ciou_ungated": Loss("CIoU, ungated", CIOU),
+}
+CENTRE, RADIUS = 10.0, 3.0
+ASPECTS = (1 / 4, 1 / 3, 1 / 2, 1, 2, 3, 4)
+AREAS = (0.5, 0.67, 0.75, 1, 1.33, 1.5, 2)
+START_SIDES = np.sqrt([(area * aspect, area / aspect) for area in AREAS for aspect in ASPECTS])
+TARGETS = np.array([(CENTRE, CENTRE, aspect**0.5, aspect**-0.5) for aspect in ASPECTS])
+RATES = np.repeat([0.1, 0.01, 0.001], [160, 20, 20])
+POINTS_AT_ONCE = 200
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """An error is |x − x'| + |y − y'| + |w − w'| + |h − h'| between a box and its target."""
+
+    published: bool
+    points: np.ndarray  # the centres at which boxes start
+    curves: dict[str, np.ndarray]  # for each loss, the total error at the start and after each step
+    surfaces: dict[str, np.ndarray]  # for each loss, the final error of all cases that start at each point
+
+    @property
+    def cases(self) -> int:
+        return len(self.points) * len(START_SIDES) * len(TARGETS)
+
+
+def start_points(count: int) -> np.ndarray:
+    """Spread evenly over the disc, like a sunflower's seeds. The paper draws them at random, with no stated seed."""
+    numbers = np.arange(count) + 0.5
+    radius, angle = RADIUS * np.sqrt(numbers / count), numbers * np.pi * (3 - np.sqrt(5))
+    return CENTRE + np.column_stack([radius * np.cos(angle), radius * np.sin(angle)])
+
+
+def simulate(count: int, published: bool) -> Simulation:
+    """Run every case that starts at `count` points. The result does not depend on the number of cores."""
+    points = start_points(count)
+    work = [(name, slice(at, at + POINTS_AT_ONCE)) for name in LOSSES for at in range(0, count, POINTS_AT_ONCE)]
+    curves = {name: np.zeros(len(RATES) + 1) for name in LOSSES}
+    surfaces = {name: np.zeros(count) for name in LOSSES}
+    pool = ThreadPoolExecutor()
+    try:
+        done = pool.map(lambda part: _run(points[part[1]], LOSSES[part[0]], published), work)
+        for (curve, final), (name, rows) in zip(track(done, len(work), "Simulating"), work, strict=True):
+            curves[name] += curve
+            surfaces[name][rows] = final
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return Simulation(published, points, curves, surfaces)
+
+
+def _run(points: np.ndarray, loss: Loss, published: bool) -> tuple[np.ndarray, np.ndarray]:
+    starts = np.hstack([np.repeat(points, len(START_SIDES), axis=0), np.tile(START_SIDES, (len(points), 1))])
+    curve, final = np.zeros(len(RATES) + 1), np.zeros(len(points))
+    for target in TARGETS:
+        boxes = starts.copy()
+        curve += descend(boxes, target, RATES, loss.kind, loss.gate, published)
+        final += np.abs(boxes - target).reshape(len(points), -1).sum(axis=1)
+    return curve, final
+
+
+def trace(start: np.ndarray, target: np.ndarray, loss: Loss, published: bool) -> np.ndarray:
+    """One box at the start and after each step."""
+    path = [np.array([start], np.float64)]
+    for rate in RATES[:, None]:
+        path.append(path[-1].copy())
+        descend(path[-1], target, rate, loss.kind, loss.gate, published)
+    return np.vstack(path)

@@ -1,0 +1,28 @@
+"""Running the simulation, and saving its figures and pictures."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ciou_plugin.experiments import folders
+from ciou_plugin.experiments.simulate.cases import simulate
+from ciou_plugin.experiments.simulate.pictures import draw_all
+from ciou_plugin.runs.workdir import write_stored
+
+
+def run(points: int, published: bool, work_dir: Path | None) -> dict[str, Any]:
+    """Returns what simulation.json holds. `mean_error` has a value for the start and one for each step."""
+    folders.refuse_if_used(work_dir)
+    simulation = simulate(points, published)
+    folder = folders.fresh(work_dir, Path("work_dirs/simulate"))
+    summary = {
+        "gradients": "published" if published else "true",
+        "cases": simulation.cases,
+        "total_error": {name: float(curve[-1]) for name, curve in simulation.curves.items()},
+        "mean_error": {name: (curve / simulation.cases).tolist() for name, curve in simulation.curves.items()},
+        "work_dir": str(folder),
+        "pictures": [path.name for path in draw_all(simulation, folder)],
+    }
+    write_stored(folder / "simulation.json", summary)
+    return summary
