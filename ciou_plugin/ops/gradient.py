@@ -32,7 +32,10 @@ def if_beyond(edge: Values, other: Values, beyond: Values, short: Values) -> Val
 
 
 def to_edges(
-    edges: tuple[Values, Values, Values, Values],
+    low: Values,
+    high: Values,
+    target_low: Values,
+    target_high: Values,
     inverted: Values,
     by_side: Values,
     by_shared: Values,
@@ -43,7 +46,6 @@ def to_edges(
 
     An edge beyond the target's moves the enclosing box, and one short of it moves the intersection.
     """
-    low, high, target_low, target_high = edges
     by_low = 0.5 * by_centre - by_side - if_beyond(target_low, low, by_enclosing, by_shared)
     by_high = 0.5 * by_centre + by_side + if_beyond(high, target_high, by_enclosing, by_shared)
     by_midpoint = 0.5 * (by_low + by_high)
@@ -84,6 +86,6 @@ def loss_gradient(pred: Box, target: Box, kind: int, gate: Values) -> Box:
     by_shared_w = where(shared_w < 0.0, 0.0, by_intersection * not_negative(shared_h))
     by_shared_h = where(shared_h < 0.0, 0.0, by_intersection * not_negative(shared_w))
     by_w, by_h = by_w + by_union * h + zero, by_h + by_union * w + zero
-    x1, x2 = to_edges((a[0], a[2], b[0], b[2]), pred[2] < pred[0], by_w, by_shared_w, by_enclosing_w, by_x)
-    y1, y2 = to_edges((a[1], a[3], b[1], b[3]), pred[3] < pred[1], by_h, by_shared_h, by_enclosing_h, by_y)
+    x1, x2 = to_edges(a[0], a[2], b[0], b[2], pred[2] < pred[0], by_w, by_shared_w, by_enclosing_w, by_x)
+    y1, y2 = to_edges(a[1], a[3], b[1], b[3], pred[3] < pred[1], by_h, by_shared_h, by_enclosing_h, by_y)
     return x1, y1, x2, y2

@@ -70,9 +70,9 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any
         block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
         b = box_at(table, block)
         X = geometry.closeness(a, b, iou, criterion, beta)
-        store(table, block + ALIVE, where(X > threshold, 0.0, load(table, block + ALIVE)))
+        store(table, block + ALIVE, where(threshold < X, 0.0, load(table, block + ALIVE)))
         if merge_threshold != NO_MERGE:
-            weight = where(X > merge_threshold, X * load(table, block + SCORE), 0.0)
+            weight = where(merge_threshold < X, X * load(table, block + SCORE), 0.0)
             mass = mass + weight
             x1, y1 = x1 + weight * (b[0] - a[0]), y1 + weight * (b[1] - a[1])
             x2, y2 = x2 + weight * (b[2] - a[2]), y2 + weight * (b[3] - a[3])

@@ -27,6 +27,37 @@ def _power(x: Tile, exponent: Tile) -> Tile:
     return tl.where(exponent == 1.0, x, tl.exp2(tl.log2(x) * exponent))
 
 
+# Triton's interpreter swaps the contents of `tl` while it runs, so these cannot be bound directly.
+@triton.jit
+def _abs(x: Tile) -> Tile:
+    return tl.abs(x)
+
+
+@triton.jit
+def _div(a: Tile, b: Tile) -> Tile:
+    return tl.div_rn(a, b)  # `/` is approximate
+
+
+@triton.jit
+def _exp(x: Tile) -> Tile:
+    return tl.exp(x)
+
+
+@triton.jit
+def _maximum(a: Tile, b: Tile) -> Tile:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _minimum(a: Tile, b: Tile) -> Tile:
+    return tl.minimum(a, b)
+
+
+@triton.jit
+def _where(mask: Tile, a: Tile, b: Tile) -> Tile:
+    return tl.where(mask, a, b)
+
+
 @triton.jit
 def _same(x: Tile) -> Tile:
     return x
@@ -50,15 +81,15 @@ geometry = bind(
     tl=tl,  # Triton's interpreter looks for it
     Values=Tile,
     Box=Tile,
-    abs=tl.abs,
+    abs=_abs,
     atan=_atan,
     detach=_same,
-    div=tl.div_rn,  # `/` is approximate
-    exp=tl.exp,
-    maximum=tl.maximum,
-    minimum=tl.minimum,
+    div=_div,
+    exp=_exp,
+    maximum=_maximum,
+    minimum=_minimum,
     power=_power,
-    where=tl.where,
+    where=_where,
 )
 
 

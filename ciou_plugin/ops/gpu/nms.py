@@ -163,7 +163,7 @@ def _merge(
         iou = tl.where(paired, geometry.overlap(own, other)[0], 0.0)
         if _any(iou > threshold, None):
             X = geometry.closeness(own, other, iou, CRITERION, beta)
-            weight = tl.where(X > threshold, X * later[1][None, :], 0.0)
+            weight = tl.where(threshold < X, X * later[1][None, :], 0.0)
             mass += tl.sum(weight, 1)
             x1 += tl.sum(weight * (other[0] - own[0]), 1)
             y1 += tl.sum(weight * (other[1] - own[1]), 1)

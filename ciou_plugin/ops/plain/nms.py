@@ -46,7 +46,7 @@ def nms(
             paired = (labels[rows, None] == labels[columns]) & (rank[rows, None] < rank[columns])
             iou = torch.where(paired, geometry.overlap(a, b)[0], 0.0)
             X = geometry.closeness(a, b, iou, CRITERIA[options.criterion], options.beta)
-            suppresses = X > options.iou_threshold
+            suppresses = options.iou_threshold < X
             if left == top:
                 alive[rows] = _settle(suppresses[:, :ROWS], alive[rows])
             acting = alive[rows, None]
@@ -55,7 +55,7 @@ def nms(
                 factor = geometry.decay_factor(a, b, iou, DECAYS[options.decay], options.sigma, options.decay_beta)
                 final[columns] *= torch.where(acting, factor, 1.0).prod(0)
             if options.merge_threshold is not None:
-                merges = acting & (X > options.merge_threshold)
+                merges = acting & (options.merge_threshold < X)
                 weights = torch.where(merges, X * scores[columns], 0.0)
                 mass[rows] += weights.sum(1)
                 pull[rows] += (weights[..., None] * (boxes[columns] - boxes[rows, None])).sum(1)

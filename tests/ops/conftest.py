@@ -1,0 +1,33 @@
+import importlib.util
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from ciou_plugin.ops import backends
+from tests.ops.helpers import read_candidates
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+@pytest.fixture(params=["numba", "torch", "triton"])
+def device(request, monkeypatch):
+    """Where to put tensors so that each back end in turn serves them. With no GPU, Triton's interpreter stands in."""
+    if request.param == "torch":
+        monkeypatch.setattr(backends, "choose", lambda job, boxes: None)
+    elif request.param == "triton" and torch.cuda.is_available():
+        yield "cuda"
+        return
+    elif request.param == "triton":
+        if importlib.util.find_spec("triton") is None:
+            pytest.skip("Triton is in the core environment")
+        monkeypatch.setattr(backends, "choose", lambda job, boxes: backends.kernel("gpu", job))
+    with np.errstate(all="ignore"):  # the interpreter computes in NumPy, which warns of NaN in masked lanes
+        yield "cpu"
+
+
+@pytest.fixture(scope="session")
+def candidates(data):
+    return read_candidates(data)

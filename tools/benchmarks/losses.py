@@ -1,0 +1,73 @@
+"""The loss functions and `box_overlap`."""
+
+from __future__ import annotations
+
+import importlib.util
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision import ops
+
+from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
+
+from . import inputs
+from .formulas import plain_ciou_loss
+from .harness import Case, Context
+
+
+def step(loss: Callable[..., Tensor], pred: Tensor, *arguments: Any, **keywords: Any) -> Callable[[], None]:
+    """Forward and backward. It has run once, so that whatever compiles has done so."""
+
+    def run() -> None:
+        pred.grad = None
+        loss(pred, *arguments, **keywords).backward()
+
+    run()
+    return run
+
+
+def cases(context: Context) -> Iterator[Case]:
+    on_cpu = context.device == "cpu"
+    hosts = {}
+    if importlib.util.find_spec("mmdet"):
+        hosts["MMDetection"] = importlib.import_module("mmdet.models.losses").CIoULoss(reduction="sum")
+    if importlib.util.find_spec("detectron2"):
+        hosts["Detectron2"] = partial(importlib.import_module("detectron2.layers").ciou_loss, reduction="sum")
+    peers = {**hosts, "torchvision": partial(ops.complete_box_iou_loss, reduction="sum")}
+    if shutil.which("g++") and not hosts:  # beside the hosts, torch is too old to do it justice
+        peers["`torch.compile`"] = torch.compile(plain_ciou_loss, dynamic=True)
+
+    for count in (16, 256, 4096, 200_000):
+        rows = inputs.loss_rows(context, count)
+        targets = {} if count == 16 else dict.fromkeys(("MMDetection", "torchvision"), 10 if on_cpu else 5)
+        steps = {name: step(peer, *rows) for name, peer in peers.items()}
+        yield Case(f"`ciou_loss`, {count:,} rows", step(ciou_loss, *rows, reduction="sum"), steps, targets)
+
+    pred, target = inputs.loss_rows(context, 200_000)
+    weight = inputs.sparse_weights(context, 200_000)
+
+    def on_positives(pred: Tensor) -> Tensor:
+        positive = weight[:, 0].nonzero()[:, 0]
+        return ops.complete_box_iou_loss(pred[positive], target[positive], reduction="sum")
+
+    steps = {"torchvision, on the weighted rows": step(on_positives, pred)}
+    if "MMDetection" in hosts:
+        steps["MMDetection"] = step(hosts["MMDetection"], pred, target, weight)
+    ours = step(ciou_loss, pred, target, weight, "sum")
+    yield Case("`ciou_loss`, 200,000 rows, 1% weighted", ours, steps, {"MMDetection": 30})
+
+    rows = inputs.loss_rows(context, 4096)
+    for loss, peer in ((giou_loss, ops.generalized_box_iou_loss), (diou_loss, ops.distance_box_iou_loss)):
+        steps = {"torchvision": step(peer, *rows, reduction="sum")}
+        yield Case(f"`{loss.__name__}`, 4,096 rows", step(loss, *rows, reduction="sum"), steps)
+
+    for first, second in ((20, 100), (20, 100_000)):
+        boxes = target[:first], target[-second:]
+        for kind, peer in (("ciou", ops.complete_box_iou), ("iou", ops.box_iou)):
+            box_overlap(*boxes, kind)
+            name = f'`box_overlap`, "{kind}", {first} × {second:,}, no backward'
+            yield Case(name, partial(box_overlap, *boxes, kind), {"torchvision": partial(peer, *boxes)})
