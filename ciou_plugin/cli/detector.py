@@ -108,6 +108,12 @@ def test(
     config: options.Config,
     checkpoint: options.Checkpoint,
     work_dir: options.WorkDir = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Also save the predictions here: COCO .json, or MMDetection's .pkl.")
+    ] = None,
+    show_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Draw each image's detections into this folder.")
+    ] = None,
     tta: Annotated[bool, Option("--tta", help="Use test-time augmentation.")] = False,
     cfg_options: options.CfgOptions = None,
     as_json: options.Json = False,
@@ -125,7 +131,7 @@ def test(
     local_rank: LocalRank = 0,
 ) -> None:
     """Report the AP and AR of a checkpoint."""
-    from ciou_plugin.experiments import jobs
+    from ciou_plugin.experiments import exports, jobs
     from ciou_plugin.runs import processes
     from ciou_plugin.runs.protocol import Swap
 
@@ -134,11 +140,17 @@ def test(
     swap = configs.make_swap(None, None, nms_only=True) if adapt else Swap(nms="stock" if stock_nms else None)
     job = options.make_job(config, cfg_options, swap, tta)
     jobs.existing_checkpoint(checkpoint)
+    exports.check_destinations(out, show_dir)
     spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
     _launch(context, gpus, launcher)
     with processes.joined():
         with output.working():
             jobs.announce_changes(job)
-            outcome = jobs.test(job, checkpoint, jobs.load_val(job, spec), work_dir or jobs.default_folder(job))
+            val = jobs.load_val(job, spec)
+            outcome = jobs.test(job, checkpoint, val, work_dir or jobs.default_folder(job))
         if processes.rank() == 0:
+            if out is not None:
+                exports.write_predictions(outcome, val, out)
+            if show_dir is not None:
+                exports.write_pictures(outcome, val, show_dir)
             _report(outcome, as_json)

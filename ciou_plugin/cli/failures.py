@@ -16,7 +16,11 @@ _BROKEN_HOSTS = (
         "This MMDetection does not accept the installed mmcv",
         "install mmcv 2.1, or the maintained fork with `pip install onedl-mmdetection onedl-mmengine`",
     ),
-    (r"No module named 'mmcv\._ext'", "The installed mmcv is mmcv-lite, which has no compiled operators", _BUILD_MMCV),
+    (
+        r"(No module named '|import of )mmcv\._ext",
+        "The installed mmcv is mmcv-lite, which has no compiled operators",
+        _BUILD_MMCV,
+    ),
     (r"No module named 'mmcv'", "MMDetection needs mmcv", _BUILD_MMCV),
     (r"No module named 'mmengine'", "MMDetection needs MMEngine", "run `pip install mmengine`"),
     (r"mmcv/_ext\S*: undefined symbol", "The installed mmcv was built for another torch", _BUILD_MMCV),
@@ -26,7 +30,7 @@ _BROKEN_HOSTS = (
         "build it again, or use `conda install -c conda-forge detectron2`",
     ),
     (
-        r"No module named '(pkg_resources|distutils)'",
+        r"(No module named '|import of )(pkg_resources|distutils)",
         "The host needs pkg_resources and distutils, which come with setuptools before version 82",
         'run `pip install "setuptools<81"`',
     ),

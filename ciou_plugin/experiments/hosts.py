@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import importlib.util
+import warnings
 from pathlib import Path
 from typing import cast
 
@@ -16,6 +17,8 @@ _HOW_TO_INSTALL = {
     "mmdet": "MMDetection, which is not installed: get it with `conda install -c conda-forge mmdet=3.3 mmcv=2.1`",
     "detectron2": "Detectron2, which is not installed: get it with `conda install -c conda-forge detectron2`",
 }
+# Warnings about the hosts' own code, on which a user can do nothing.
+_HOST_NOISE = "pkg_resources is deprecated|torch.meshgrid: in an upcoming|.* instance named of .* has been created"
 
 
 def installed(host: str) -> bool:
@@ -62,4 +65,5 @@ def open_host(config: str) -> Host:
             f"{Path(config).name} needs {_HOW_TO_INSTALL[name]}, "
             "or put `python tools/run.py` before this command in a checkout of ciou-plugin."
         )
+    warnings.filterwarnings("ignore", _HOST_NOISE)
     return cast(Host, importlib.import_module(f"ciou_plugin.{name}.host"))

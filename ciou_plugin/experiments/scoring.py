@@ -19,7 +19,8 @@ from ciou_plugin.runs.protocol import Detector
 
 def label_map(detector: Detector, dataset: Dataset) -> np.ndarray:
     """For each of the detector's labels, the data set's label of that name, or -1 where it has no such class."""
-    if unknown := [name for name in dataset.classes if name not in detector.classes]:
+    present = [dataset.classes[label] for label in np.unique(dataset.objects.labels)]
+    if unknown := [name for name in present if name not in detector.classes]:
         raise UserError(
             f"The checkpoint was trained on other classes ({_some(detector.classes)}) than {dataset.path} has "
             f"({_some(unknown)}): give the data that it was trained for, or train on these classes first."

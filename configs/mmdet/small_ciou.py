@@ -1,30 +1,19 @@
 # A small FCOS that trains from scratch on a CPU in about a minute, with the CIoU loss
-_base_ = ["mmdet::_base_/datasets/coco_detection.py", "mmdet::_base_/default_runtime.py"]
-custom_imports = dict(imports=["ciou_plugin.mmdet"])
+_base_ = "./_small.py"
 
 model = dict(
     type="FCOS",
-    data_preprocessor=dict(type="DetDataPreprocessor", mean=[128] * 3, std=[64] * 3, pad_size_divisor=16),
-    backbone=dict(
-        type="ResNet",
-        depth=18,
-        stem_channels=16,
-        base_channels=16,
-        num_stages=3,
-        strides=(1, 2, 2),
-        dilations=(1, 1, 1),
-        out_indices=(1, 2),
-        norm_eval=False,
-    ),
-    neck=dict(type="FPN", in_channels=[32, 64], out_channels=32, num_outs=2),
+    data_preprocessor=_base_.preprocessor,
+    backbone=_base_.backbone,
+    neck=_base_.neck,
     bbox_head=dict(
         type="FCOSHead",
         num_classes=80,
-        in_channels=32,
-        feat_channels=32,
+        in_channels=24,
+        feat_channels=24,
         stacked_convs=1,
-        strides=[8, 16],
-        regress_ranges=((-1, 48), (48, 1e8)),
+        strides=[4, 8, 16],
+        regress_ranges=((-1, 16), (16, 40), (40, 1e8)),
         center_sampling=True,
         norm_on_bbox=True,
         centerness_on_reg=True,
@@ -48,37 +37,3 @@ model = dict(
         max_per_img=100,
     ),
 )
-
-resize = dict(type="Resize", scale=(256, 256), keep_ratio=True)
-train_pipeline = [
-    dict(type="LoadImageFromFile"),
-    dict(type="LoadAnnotations"),
-    resize,
-    dict(type="RandomFlip", prob=0.5),
-    dict(type="PackDetInputs"),
-]
-test_pipeline = [dict(type="LoadImageFromFile"), resize, dict(type="PackDetInputs")]
-train_dataloader = dict(
-    batch_size=8,
-    num_workers=0,
-    persistent_workers=False,
-    sampler=dict(type="InfiniteSampler"),
-    batch_sampler=None,
-    dataset=dict(pipeline=train_pipeline),
-)
-val_dataloader = dict(batch_size=8, num_workers=0, persistent_workers=False, dataset=dict(pipeline=test_pipeline))
-test_dataloader = val_dataloader
-
-# Counted in iterations, so the time does not depend on the size of the data. The cosine follows max_iters.
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=500, val_interval=100)
-val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")
-optim_wrapper = dict(
-    type="OptimWrapper", optimizer=dict(type="AdamW", lr=0.006, weight_decay=0.05), clip_grad=dict(max_norm=10)
-)
-param_scheduler = [
-    dict(type="LinearLR", start_factor=0.05, by_epoch=False, end=30),
-    dict(type="CosineAnnealingLR", eta_min_ratio=0.01, by_epoch=False),
-]
-default_hooks = dict(checkpoint=dict(by_epoch=False, interval=100, max_keep_ckpts=1))
-log_processor = dict(by_epoch=False)

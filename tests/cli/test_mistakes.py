@@ -1,0 +1,101 @@
+import errno
+import subprocess
+import sys
+
+import pytest
+
+from ciou_plugin.cli import main
+from ciou_plugin.cli.failures import explain
+from ciou_plugin.errors import UserError
+from ciou_plugin.experiments.hosts import host_name, installed, resolve
+from ciou_plugin.runs import recipes
+
+MMDET = pytest.mark.host("mmdet")
+
+
+def refusal(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train smal_ciou", "did you mean small_ciou"),
+        ("train nowhere/mine.py", "neither a file nor a shipped recipe"),
+        ("test small_ciou gone.pth", "gone.pth is not a file"),
+        ("test weights.pth small_ciou", "not a config"),
+        ("train broken.py", "line 1"),
+        ("train small_ciou --cfg-options lr", "KEY=VALUE"),
+        ("train small_ciou --nms-only --loss giou", "--nms-only leaves the loss alone"),
+        ("train small_ciou --loss-weight -1", "above 0"),
+        ("train small_ciou --launcher slurm", "started alone"),
+        ("test small_ciou weights.pth --adapt --stock-nms", "drop one"),
+        ("test small_ciou weights.pth --out results.txt", ".json"),
+        ("test small_ciou weights.pth --show-dir .", "not empty"),
+        ("adapt small_ciou -o broken.py", "--force"),
+        ("adapt broken.py -o broken.py --force", "cannot replace it"),
+        pytest.param("train small_ciou", "--data DIR", marks=MMDET),
+        pytest.param("train small_ciou --data nowhere", "nowhere", marks=MMDET),
+        pytest.param("train mmdet::atss/atss_r50_fpn_1x.py", "atss_r50_fpn_1x_coco.py", marks=MMDET),
+        pytest.param("train small_ciou --cfg-options seed=1 x=2", "no effect", marks=MMDET),
+        pytest.param("train yolox_nano_ciou --cfg-options max_epochs=1", "train_cfg.max_epochs", marks=MMDET),
+        pytest.param("train small_ciou --cfg-options model.test_cfg.score_thrs=1", "mean score_thr", marks=MMDET),
+        pytest.param("train small_ciou --cfg-options val_evaluator.metric=segm", "no effect", marks=MMDET),
+    ],
+)
+def test_a_mistake_gets_one_sentence(arguments, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights.pth").touch()
+    (tmp_path / "broken.py").write_text("model = dict(")
+    assert words in refusal(*arguments.split())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.py", "weights.pth"]
+
+
+@pytest.mark.parametrize("host", recipes.HOSTS)
+def test_a_missing_host_is_named_with_the_way_to_install_it(host):
+    if installed(host):
+        pytest.skip(f"{host} is installed in this environment")
+    assert "conda install" in refusal("train", f"{host}/small_ciou")
+
+
+@pytest.mark.parametrize("recipe", recipes.shipped(), ids=lambda recipe: recipe.name)
+def test_each_recipe_is_found_by_name_and_given_to_its_host(recipe):
+    assert host_name(resolve(recipe.name)) == recipe.host
+    assert recipe.path.read_text().startswith("# ")
+
+
+@pytest.mark.parametrize(
+    ("breakage", "fix"),
+    [
+        ("sys.modules['mmcv._ext'] = None", "full mmcv"),
+        ("import mmcv; mmcv.__version__ = '2.2.0'", "install mmcv 2.1"),
+        ("sys.modules['pkg_resources'] = None", "setuptools<81"),
+    ],
+)
+@MMDET
+def test_a_broken_host_is_named_with_its_fix(breakage, fix, tmp_path):
+    import mmdet
+
+    if mmdet.__version__ != "3.3.0":
+        pytest.skip("the maintained fork does not break in these ways")
+    program = f"import sys; {breakage}; from ciou_plugin.cli import main; main(['train', 'mmdet/small_ciou'])"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
+    assert fix in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_cause_behind_another_error_is_found():
+    error = UserError("The config does not load.")
+    error.__cause__ = OSError(errno.ENOSPC, "No space left on device")
+    assert "disk is full" in explain(error)
+
+
+def test_a_fault_of_ours_keeps_its_traceback():
+    assert explain(ZeroDivisionError()) is None
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys, ciou_plugin.cli.app; print({'torch', 'numpy', 'numba', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -1,0 +1,131 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ciou_plugin.cli import main
+from ciou_plugin.coco.layout import DataSpec
+from ciou_plugin.coco.shapes import generate
+from ciou_plugin.errors import UserError
+from ciou_plugin.experiments import jobs
+from ciou_plugin.experiments.hosts import resolve
+from ciou_plugin.mmdet.config import ZOO
+from ciou_plugin.runs.protocol import Job, Swap
+
+SHORT = ("train_cfg.max_iters=40", "train_dataloader.batch_size=2", "model.test_cfg.score_thr=0.001")
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    generate(folder, train=16, val=5)
+    return folder
+
+
+def train(recipe, options, folder, work_dir, **keywords):
+    job = Job(resolve(f"mmdet/{recipe}"), options)
+    return jobs.train(job, jobs.load_splits(job, DataSpec(folder)), work_dir, **keywords)
+
+
+def score(job, checkpoint, folder):
+    return jobs.test(job, checkpoint, jobs.load_val(job, DataSpec(folder)), None)
+
+
+@pytest.fixture(scope="module")
+def trained(shapes, tmp_path_factory):
+    best = ("train_cfg.val_interval=20", "default_hooks.checkpoint.save_best=coco/bbox_mAP")
+    return train("small_ciou", SHORT + best, shapes, tmp_path_factory.mktemp("run"))
+
+
+def test_yolox_nano_gains_ap_and_ar_on_real_coco_images(data, tmp_path, capfd):
+    checkpoint = data / "yolox_nano" / "yolox_nano_coco.pth"
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            ["test", "yolox_nano_ciou", str(checkpoint), f"--data={data / 'coco'}", f"--work-dir={tmp_path}", "--json"]
+        )
+    metrics = json.loads(capfd.readouterr().out)["bbox"]
+    assert metrics["AP"] >= 0.287 and metrics["AR100"] >= 0.45
+
+
+@pytest.mark.slow
+def test_yolox_nano_trains_for_an_epoch_on_real_coco_images(data, tmp_path):
+    options = ("train_cfg.max_epochs=1", f"load_from={data / 'yolox_nano' / 'yolox_nano_coco.pth'}")
+    assert train("yolox_nano_ciou", options, data / "coco", tmp_path).scores["bbox"].summary["AP"] > 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "folder", "kind", "least"),
+    [("small_ciou", "bccd", "bbox", 0.45), ("small_mask_ciou", "nuclei", "segm", 0.25)],
+)
+def test_the_small_detectors_learn_real_data(recipe, folder, kind, least, data, tmp_path):
+    assert train(recipe, (), data / folder, tmp_path).scores[kind].summary["AP"] >= least
+
+
+def test_mmdetections_own_test_script_gives_our_ap_from_the_dumped_config(trained, tmp_path):
+    script, config = ZOO.parent / "tools" / "test.py", trained.work_dir / "resolved_config.py"
+    subprocess.run([sys.executable, script, config, trained.checkpoint, "--work-dir", tmp_path], check=True)
+    theirs = json.loads(next(tmp_path.glob("2*/2*.json")).read_text())
+    assert theirs["coco/bbox_mAP_50"] == round(trained.scores["bbox"].summary["AP50"], 3) > 0
+
+
+def test_checkpoints_hold_only_plain_values_so_that_any_torch_loads_them(trained):
+    assert len(torch.load(trained.checkpoint, weights_only=True)["meta"]["dataset_meta"]["classes"]) == 3
+
+
+def test_the_best_checkpoint_is_chosen_by_mmdetections_name_for_ap(trained):
+    assert len(list(trained.work_dir.glob("best_coco_bbox_mAP_iter_*.pth"))) == 1
+
+
+def test_augmentation_and_stock_nms_each_change_the_detections(trained, shapes):
+    config = resolve("mmdet/small_ciou")
+    variants = [Job(config, SHORT), Job(config, SHORT, tta=True), Job(config, SHORT, Swap(nms="stock"))]
+    outcomes = [score(job, trained.checkpoint, shapes) for job in variants]
+    assert len({outcome.results.scores.sum() for outcome in outcomes}) == 3
+    assert all(outcome.scores["bbox"].summary["AR100"] > 0 for outcome in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("model.bbox_head.stacked_convs=2", "lacks"),
+        ("model.backbone.stem_channels=8", "another model"),
+        ("model.bbox_head.colour=red", "colour"),
+    ],
+)
+def test_a_model_that_the_checkpoint_does_not_fit_is_refused(option, words, trained, shapes):
+    with pytest.raises(UserError, match=words):
+        score(Job(resolve("mmdet/small_ciou"), (option,)), trained.checkpoint, shapes)
+
+
+def test_bare_weights_for_another_number_of_classes_are_refused(trained, data, tmp_path):
+    torch.save(torch.load(trained.checkpoint)["state_dict"], tmp_path / "bare.pth")
+    with pytest.raises(UserError, match="other classes than these 80"):
+        score(Job(resolve("mmdet/small_ciou")), tmp_path / "bare.pth", data / "coco")
+
+
+@pytest.mark.parametrize("option", ["train_cfg.max_iter=3", "optim_wrapper.optimizer.type=Adom", "load_from=gone.pth"])
+def test_a_setting_that_the_runner_rejects_is_the_users_error(option, shapes, tmp_path):
+    with pytest.raises(UserError, match=r"max_iter|Adom|gone\.pth"):
+        train("small_ciou", (option,), shapes, tmp_path)
+
+
+def test_mixed_precision_trains(shapes, tmp_path):
+    options = ("train_cfg.max_iters=2", "train_dataloader.batch_size=1")
+    outcomes = [train("small_ciou", options, shapes, tmp_path / str(amp), amp=amp) for amp in (False, True)]
+    full, mixed = (torch.load(each.checkpoint)["state_dict"]["backbone.conv1.weight"] for each in outcomes)
+    assert not torch.equal(full, mixed) and torch.allclose(full, mixed, atol=0.01)
+
+
+def test_masks_are_scored_exported_and_drawn(shapes, tmp_path, capfd):
+    checkpoint = train("small_mask_ciou", ("train_cfg.max_iters=3",), shapes, tmp_path).checkpoint
+    outputs = [f"--work-dir={tmp_path}", f"--out={tmp_path / 'out.pkl'}", f"--show-dir={tmp_path / 'pictures'}"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["test", "mmdet/small_mask_ciou", str(checkpoint), f"--data={shapes}", *outputs])
+    assert "Masks by class" in capfd.readouterr().out
+    found = pickle.loads((tmp_path / "out.pkl").read_bytes())[0]["pred_instances"]
+    assert len(found["masks"]) == len(found["bboxes"]) > 0
+    assert len(list((tmp_path / "pictures").iterdir())) == 5
