@@ -53,7 +53,6 @@ HEADS: dict[type, Family] = {
     BaseDenseHead: Family(),
     BaseMaskHead: MASKS_ONLY,
     dense.AnchorHead: Family(needs_flag=True),
-    dense.CascadeRPNHead: Family(no_nms=FOR_PROPOSALS),
     dense.CenterNetHead: Family(no_loss="regresses sizes and offsets apart", no_nms=NO_NMS),
     dense.CornerHead: Family(no_loss="regresses corners, not boxes"),
     dense.DDODHead: Family(),  # decodes its own targets, so the flag must stay off

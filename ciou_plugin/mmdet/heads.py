@@ -25,11 +25,16 @@ MAX_LOG_SIZE = 10.0  # YOLO's coder has no limit of its own, and exp() of a wild
 
 @MODELS.register_module()
 class CompleteIoUSSDHead(SSDHead):
-    """`SSDHead` with any registered `loss_bbox` in place of its fixed smooth L1."""
+    """`SSDHead` with any registered `loss_bbox` in place of its smooth L1, on decoded boxes unless the flag is off."""
 
-    def __init__(self, *args: Any, loss_bbox: dict, reg_decoded_bbox: bool = True, **kwargs: Any) -> None:
-        super().__init__(*args, reg_decoded_bbox=reg_decoded_bbox, **kwargs)
-        self.loss_bbox = MODELS.build(loss_bbox)
+    def __init__(
+        self, *args: Any, loss_bbox: dict | None = None, reg_decoded_bbox: bool | None = None, **kwargs: Any
+    ) -> None:
+        decoded = loss_bbox is not None if reg_decoded_bbox is None else reg_decoded_bbox
+        super().__init__(*args, reg_decoded_bbox=decoded, **kwargs)
+        self.loss_bbox = None if loss_bbox is None else MODELS.build(loss_bbox)
+        if not hasattr(self, "loss_cls"):  # MMDetection 3.3.0 reads this to predict, and its SSDHead lacks it
+            self.loss_cls = None
 
     def loss_by_feat_single(
         self,
@@ -42,6 +47,10 @@ class CompleteIoUSSDHead(SSDHead):
         bbox_weights: Tensor,
         avg_factor: int,
     ) -> tuple[Tensor, Tensor]:
+        if self.loss_bbox is None:
+            return super().loss_by_feat_single(
+                cls_score, bbox_pred, anchor, labels, label_weights, bbox_targets, bbox_weights, avg_factor
+            )
         positive = bbox_weights.any(-1).nonzero().squeeze(1)
         pred, anchor, targets, weights = (rows[positive] for rows in (bbox_pred, anchor, bbox_targets, bbox_weights))
         loss_cls, _ = super().loss_by_feat_single(

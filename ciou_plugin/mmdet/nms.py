@@ -35,6 +35,8 @@ class ClusterNMS:
                 f"ClusterNMS has no setting {unknown[0]!r}: choose from {', '.join(SETTINGS)}, and write "
                 "_delete_=True in the nms dict if the key comes from a base config."
             )
+        if class_agnostic not in (None, True, False):
+            raise UserError(f"class_agnostic is {class_agnostic!r}, but must be True or False.")
         if settings.get("max_num") == -1:  # mmcv's way to say that there is no limit
             settings["max_num"] = None
         self.options, self.class_agnostic = NMSOptions(**settings), class_agnostic
@@ -58,7 +60,11 @@ def is_ours(nms_cfg: Mapping[str, Any] | None) -> bool:
 
 def from_config(nms_cfg: dict[str, Any]) -> ClusterNMS:
     """Heads copy their config for every image, so settings are checked once for each value, not each object."""
-    return _build(tuple(dict.items(nms_cfg)))
+    items = tuple(dict.items(nms_cfg))
+    try:
+        return _build(items)
+    except TypeError:  # a list cannot be a key of the cache, and the constructor says what is wrong with it
+        return _build.__wrapped__(items)
 
 
 @lru_cache(maxsize=64)

@@ -56,10 +56,12 @@ class Part:
         """The value in the config, or else the constructor's default, or else None."""
         if key in self.settings:
             return self.settings[key]
-        for base in self.cls.__mro__:
-            parameter = inspect.signature(vars(base).get("__init__", lambda: None)).parameters.get(key)
-            if parameter is not None and parameter.default is not parameter.empty:
-                return parameter.default
+        for constructor in (vars(base)["__init__"] for base in self.cls.__mro__ if "__init__" in vars(base)):
+            parameters = inspect.signature(constructor).parameters
+            if key in parameters:
+                return None if parameters[key].default is inspect.Parameter.empty else parameters[key].default
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                break  # it passes nothing on to its base class
         return None
 
     def children(self, key: str) -> list[Part]:

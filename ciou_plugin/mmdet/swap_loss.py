@@ -56,8 +56,10 @@ def swap_loss(anatomy: Anatomy, loss: LossName | None, weight: float | None) -> 
 
 
 def _set_type(head: Part, loss: LossName, explain_weight: bool) -> Iterator[str]:
-    family = head.family
-    on_deltas = family.needs_flag and not head.get("reg_decoded_bbox")
+    family, flag = head.family, head.get("reg_decoded_bbox")
+    if flag is None and issubclass(head.cls, SSDHead):  # our SSD head decodes for any loss that it is given
+        flag = bool(head.get("loss_bbox"))
+    on_deltas = family.needs_flag and not flag
     for key in family.losses:
         old = head.get(key) or (head.get("loss_xy") if issubclass(head.cls, YOLOV3Head) else {"type": "SmoothL1Loss"})
         new = {"type": "GIoULoss"} if loss == "giou" else {"type": "CompleteIoULoss", **KEYWORDS[loss]}
@@ -70,7 +72,7 @@ def _set_type(head: Part, loss: LossName, explain_weight: bool) -> Iterator[str]
             head.settings[key] = new
             yield f"{head.path}.{key}: {was}{literal(new)}."
         if other_scale and explain_weight:
-            yield f"The weight {family.weight.value:g} is that of {family.weight.source}: the old loss had another scale."
+            yield f"The weight {family.weight.value:g} follows {family.weight.source}: the old loss had another scale."
     if on_deltas:
         head.settings.reg_decoded_bbox = True
         yield f"{head.path}.reg_decoded_bbox: True, so that the loss sees boxes, not encoded deltas."

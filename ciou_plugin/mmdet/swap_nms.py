@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from functools import reduce
 from typing import Any
 
-from mmdet.models.dense_heads import YOLACTHead
+from mmdet.models.dense_heads import SSDHead, YOLACTHead
 from mmengine import Config
 
 from ciou_plugin.mmdet.nms import from_config, is_ours
@@ -33,7 +33,7 @@ def swap_nms(cfg: Config, anatomy: Anatomy, options: NMSOptions) -> Iterator[str
     """Change the final NMS and that of test-time augmentation, and yield a line for each change."""
     final, *others = _sites(cfg, anatomy)
     head, is_default = anatomy.heads[-1], options == RECIPE_NMS
-    if _is_yolact(anatomy):
+    if issubclass(head.cls, YOLACTHead | SSDHead):  # one ignores `nms`, and the other cannot predict in release 3.3.0
         yield from head.extend()
     if is_default and 0 < (floor := final.settings.get("score_thr", 0)) < options.min_score:
         options = replace(options, min_score=floor)
@@ -94,8 +94,9 @@ def _set(cfg: Config, site: Part, options: NMSOptions) -> Iterator[str]:
 def _stock(cfg: Config, site: Part) -> dict[str, Any] | None:
     """The host's NMS: the site's own, the one noted beside ours, a base config's, or plain NMS at our threshold."""
     settings = site.settings
-    if not is_ours(settings.get("nms")):
-        return settings.get("nms")
+    if not is_ours(nms := settings.get("nms")):
+        # mmcv looks a name up among its own functions, so a function must not be written out as a dotted path.
+        return {**nms, "type": nms["type"].__name__} if nms and callable(nms.get("type")) else nms
     if "stock_nms" in settings:
         return settings.stock_nms
     for base in _bases(cfg):

@@ -39,7 +39,7 @@ def statements(base: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[s
 
 
 def _is_name(key: Any) -> bool:
-    return isinstance(key, str) and key.isidentifier() and not iskeyword(key)
+    return isinstance(key, str) and key.isascii() and key.isidentifier() and not iskeyword(key)
 
 
 def _step(key: Any) -> str:

@@ -1,0 +1,142 @@
+"""Every family of heads that `adapt` accepts, shrunken, trains through our loss and predicts through our NMS."""
+
+import numpy as np
+import pytest
+import torch
+from mmdet.models.losses import GIoULoss
+
+from ciou_plugin import cluster_nms
+from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss
+from ciou_plugin.mmdet.families import HEADS
+from ciou_plugin.mmdet.nms import recording
+from ciou_plugin.mmdet.parts import dissect
+from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.runs.protocol import Swap
+from tests.mmdet.shrunken import batch, build, losses, predict, shrink, stock
+
+NMS = dict(decay="distance", merge_threshold=0.3, min_score=0.0)  # low, so that untrained boxes merge
+BOTH = [
+    "atss/atss_r50_fpn_1x_coco",
+    "autoassign/autoassign_r50-caffe_fpn_1x_coco",
+    "cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco",
+    "centernet/centernet-update_r50-caffe_fpn_ms-1x_coco",
+    "condinst/condinst_r50_fpn_ms-poly-90k_coco_instance",
+    "ddod/ddod_r50_fpn_1x_coco",
+    "double_heads/dh-faster-rcnn_r50_fpn_1x_coco",
+    "faster_rcnn/faster-rcnn_r50_fpn_ohem_1x_coco",
+    "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco",
+    "fsaf/fsaf_r50_fpn_1x_coco",
+    "gfl/gfl_r50_fpn_1x_coco",
+    "guided_anchoring/ga-retinanet_r50_fpn_1x_coco",
+    "htc/htc-without-semantic_r50_fpn_1x_coco",
+    "mask_rcnn/mask-rcnn_r50_fpn_1x_coco",
+    "paa/paa_r50_fpn_1x_coco",
+    "reppoints/reppoints-moment_r50_fpn_1x_coco",
+    "retinanet/retinanet_r50_fpn_1x_coco",
+    "rtmdet/rtmdet-ins_tiny_8xb32-300e_coco",
+    "rtmdet/rtmdet_tiny_8xb32-300e_coco",
+    "scnet/scnet_r50_fpn_1x_coco",
+    "ssd/ssd300_coco",
+    "tood/tood_r50_fpn_1x_coco",
+    "tridentnet/tridentnet_r50-caffe_1x_coco",
+    "vfnet/vfnet_r50_fpn_1x_coco",
+    "yolact/yolact_r50_1xb8-55e_coco",
+    "yolo/yolov3_d53_8xb8-320-273e_coco",
+    "yolof/yolof_r50-c5_8xb8-1x_coco",
+    "yolox/yolox_nano_8xb8-300e_coco",
+]
+LOSS_ONLY = [
+    "cascade_rpn/cascade-rpn_r50-caffe_fpn_1x_coco",
+    "conditional_detr/conditional-detr_r50_8xb2-50e_coco",
+    "dab_detr/dab-detr_r50_8xb2-50e_coco",
+    "ddq/ddq-detr-4scale_r50_8xb2-12e_coco",
+    "deformable_detr/deformable-detr_r50_16xb2-50e_coco",
+    "detr/detr_r50_8xb2-150e_coco",
+    "dino/dino-4scale_r50_8xb2-12e_coco",
+    "guided_anchoring/ga-rpn_r50_fpn_1x_coco",
+    "rpn/rpn_r50_fpn_1x_coco",
+    "sparse_rcnn/sparse-rcnn_r50_fpn_1x_coco",
+]
+NMS_ONLY = [
+    "cornernet/cornernet_hourglass104_8xb6-210e-mstest_coco",
+    "dynamic_rcnn/dynamic-rcnn_r50_fpn_1x_coco",
+    "foveabox/fovea_r50_fpn_4xb4-1x_coco",
+    "free_anchor/freeanchor_r50_fpn_1x_coco",
+    "grid_rcnn/grid-rcnn_r50_fpn_gn-head_1x_coco",
+    "pisa/faster-rcnn_r50_fpn_pisa_1x_coco",
+    "pisa/retinanet-r50_fpn_pisa_1x_coco",
+    "pisa/ssd300_pisa_coco",
+    "sabl/sabl-faster-rcnn_r50_fpn_1x_coco",
+    "sabl/sabl-retinanet_r50_fpn_1x_coco",
+]
+NOT_REPLAYED = ("paa", "tridentnet", "grid_rcnn")  # these go on changing the boxes after the NMS
+
+
+def adapted(name):
+    return build(shrink(stock(name, Swap("ciou", nms=NMSOptions(**NMS)))))
+
+
+def test_these_configs_cover_every_family_that_takes_something():
+    covered = {id(dissect(stock(name)).heads[-1].family) for name in BOTH + LOSS_ONLY + NMS_ONLY}
+    missing = [
+        cls for cls, family in HEADS.items() if id(family) not in covered and not (family.no_loss and family.no_nms)
+    ]
+    assert missing == []
+
+
+@pytest.mark.parametrize("name", BOTH + LOSS_ONLY)
+def test_training_step_reaches_the_box_branch_through_our_loss(name):
+    model, results, reached = adapted(name), {}, set()
+
+    def watch(module, args, kwargs, result):
+        assert args[0].dim() == 2
+        if result.requires_grad:
+            results.setdefault(module, []).append(result.sum())
+            result.register_hook(lambda gradient: reached.add(module))
+        if len(args[0]) and result.dim() == 0:  # the head's call means the same to us as to the host's own loss
+            settings = dict(reduction=module.reduction, loss_weight=module.loss_weight)
+            ours, theirs = CompleteIoULoss("giou", **settings), GIoULoss(eps=1e-12, **settings)
+            torch.testing.assert_close(ours(*args, **kwargs), theirs(*args, **kwargs), rtol=1e-3, atol=1e-5)
+
+    ours = [module for module in model.modules() if isinstance(module, CompleteIoULoss)]
+    for module in ours:
+        module.register_forward_hook(watch, with_kwargs=True)
+    total, _ = model.parse_losses(losses(model, batch()))
+    assert ours and set(results) == set(ours)
+
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for module in ours:
+        gradients = torch.autograd.grad(sum(results[module]), weights, retain_graph=True, allow_unused=True)
+        assert any(gradient is not None and gradient.abs().sum() > 0 for gradient in gradients)
+    reached.clear()
+    total.backward()
+    assert reached == set(ours)
+    assert total.isfinite() and all(weight.grad.isfinite().all() for weight in weights if weight.grad is not None)
+
+
+@pytest.mark.parametrize("name", [name for name in BOTH + NMS_ONLY if not name.startswith(NOT_REPLAYED)])
+def test_detections_are_those_of_cluster_nms_on_the_candidates(name):
+    model = adapted(name)
+    with recording(model) as calls:
+        found = predict(model, batch(scale=0.75))
+    moved = 0
+    for detections, candidates in zip(found, calls, strict=True):
+        inputs = [torch.from_numpy(column) for column in candidates[:3]]
+        boxes, scores, keep = cluster_nms(*inputs, **NMS, max_num=candidates.max_num)
+        torch.testing.assert_close(detections.bboxes, boxes * torch.tensor(candidates.scale).repeat(2))
+        assert torch.equal(detections.scores, scores)
+        assert np.array_equal(detections.labels, candidates.labels[keep.numpy()])
+        moved += int((torch.cdist(boxes, inputs[0], p=1).amin(1) > 0.01).sum())
+    assert moved > 0, "no output differs from every candidate, so lost merges would pass unseen"
+
+
+@pytest.mark.parametrize("name", [name for name in BOTH + NMS_ONLY if name.startswith(NOT_REPLAYED)])
+def test_heads_that_go_on_after_the_nms_predict_through_it_and_refuse_replay(name, monkeypatch):
+    model, kept, run = adapted(name), [], ClusterNMS.__call__
+    monkeypatch.setattr(ClusterNMS, "__call__", lambda *args: kept.append(run(*args)) or kept[-1])
+    found = predict(model, batch())[-1]
+    assert len(found) > 0
+    assert torch.equal(found.scores.sort(descending=True).values, kept[-1][0][: len(found), 4])
+    with pytest.raises(UserError, match="cannot be replayed"), recording(model):
+        pass

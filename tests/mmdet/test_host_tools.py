@@ -1,0 +1,103 @@
+"""A config of ours in MMDetection's own tools, and recording from real models."""
+
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from mmdet.apis import DetInferencer, inference_detector, init_detector
+from mmdet.registry import MODELS
+
+from ciou_plugin import cluster_nms
+from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.config import ZOO, load_config
+from ciou_plugin.mmdet.nms import recording
+from ciou_plugin.ops.options import RECIPE_NMS
+from ciou_plugin.runs.protocol import Swap
+from tests.mmdet.shrunken import SIZE, batch, build, predict, shrink, stock
+
+RECIPE = str(Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_ciou.py")
+FASTER, RETINA = "faster_rcnn/faster-rcnn_r50_fpn_1x_coco", "retinanet/retinanet_r50_fpn_1x_coco"
+
+
+def test_the_hosts_test_script_and_both_inference_apis_give_the_same_detections(data, tmp_path):
+    checkpoint = str(data / "yolox_nano" / "yolox_nano_coco.pth")
+    truth = json.loads((data / "coco" / "annotations" / "instances_val2017.json").read_bytes())
+    truth["images"] = truth["images"][:3]
+    (tmp_path / "val.json").write_text(json.dumps(truth))
+    options = {
+        "test_dataloader.dataset.data_root": data / "coco",
+        "test_dataloader.dataset.ann_file": tmp_path / "val.json",
+        "test_dataloader.batch_size": 1,
+        "test_dataloader.num_workers": 0,
+        "test_dataloader.persistent_workers": False,
+        "test_evaluator.ann_file": tmp_path / "val.json",
+    }
+    command = [sys.executable, ZOO.parent / "tools" / "test.py", RECIPE, checkpoint, "--out", tmp_path / "out.pkl"]
+    command += ["--work-dir", tmp_path, "--cfg-options", *(f"{key}={value}" for key, value in options.items())]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    results = pickle.loads((tmp_path / "out.pkl").read_bytes())
+    assert len(results) == 3
+
+    model = init_detector(RECIPE, checkpoint, device="cpu")
+    inferencer = DetInferencer(str(tmp_path / "yolox_nano_ciou.py"), checkpoint, device="cpu", show_progress=False)
+    for result in results:
+        with recording(model) as calls:
+            direct = inference_detector(model, result["img_path"]).pred_instances
+        inferred = inferencer(result["img_path"], return_datasamples=True)["predictions"][0].pred_instances
+        expected = cluster_nms(*map(torch.from_numpy, calls[0][:3]), decay="distance", merge_threshold=0.8)
+        for found in (result["pred_instances"], direct, inferred):
+            torch.testing.assert_close(found["bboxes"], expected.boxes, atol=1e-2, rtol=0)
+            torch.testing.assert_close(found["scores"], expected.scores, atol=1e-4, rtol=0)
+
+
+def test_augmented_views_are_merged_by_our_nms_after_a_dump(tmp_path):
+    (tmp_path / "dump.py").write_text(shrink(stock(RETINA, Swap("ciou", nms=RECIPE_NMS))).pretty_text)
+    cfg = load_config(str(tmp_path / "dump.py"))
+    model, views = build(cfg), [batch(1), batch(1)]
+    views[1]["inputs"][0] = views[1]["inputs"][0].flip(-1)
+    for view, flip in zip(views, (False, True), strict=True):
+        view["data_samples"][0].set_metainfo(dict(flip=flip, flip_direction="horizontal"))
+    plain, flipped = (predict(model, view)[0] for view in views)
+    flipped.bboxes = torch.tensor([SIZE, 0, SIZE, 0]) + flipped.bboxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
+    both = plain.cat([plain, flipped])
+    expected = cluster_nms(both.bboxes, both.scores, both.labels, merge_threshold=0.8, max_num=100)
+    found = predict(MODELS.build(dict(cfg.tta_model, module=model)), {key: [v[key] for v in views] for key in views[0]})
+    torch.testing.assert_close(found[0].bboxes, expected.boxes)
+    assert not torch.equal(expected.boxes, both.bboxes[expected.keep])
+
+
+@pytest.mark.parametrize("name", [FASTER, RETINA])
+def test_recording_sees_the_same_candidates_under_the_stock_nms_and_ours(name):
+    recorded = []
+    for swap in (None, Swap(nms=RECIPE_NMS)):
+        model = build(shrink(stock(name, swap)))
+        with recording(model) as calls:
+            predict(model, batch())
+        predict(model, batch())
+        recorded.append(calls)
+    assert [len(calls) for calls in recorded] == [2, 2]
+    for first, second in zip(*recorded, strict=True):
+        assert (first.boxes == second.boxes).all() and first.max_num == 100 and set(first.labels) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [(RETINA, "score_thr"), (FASTER, "rcnn.score_thr"), (FASTER, "rpn.min_bbox_size")]
+)
+def test_images_with_no_candidates_keep_their_place(name, key):
+    cfg = shrink(stock(name))
+    cfg.merge_from_dict({f"model.test_cfg.{key}": 1000})
+    model = build(cfg)
+    with recording(model) as calls:
+        predict(model, batch())
+    assert [candidates.boxes.shape for candidates in calls] == [(0, 4)] * 2
+
+
+def test_recording_refuses_fast_nms():
+    model = build(shrink(stock("yolact/yolact_r50_1xb8-55e_coco")))
+    with pytest.raises(UserError, match="--nms-only"), recording(model):
+        pass

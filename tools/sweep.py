@@ -1,0 +1,106 @@
+"""Run `ciou adapt` on every config that ships with the installed MMDetection, and count the outcomes.
+
+    python tools/run.py python tools/sweep.py [--every N] [--list]
+
+Each written config is read back and checked. The exit status is 1 if any config crashes or is silently left as it was.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmengine import Config
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.adapt import apply_swap, write_adapted
+from ciou_plugin.mmdet.config import ZOO, flatten, load_config, one_line
+from ciou_plugin.ops.options import RECIPE_NMS
+from ciou_plugin.progress import track
+from ciou_plugin.runs.protocol import Job, Swap
+
+SWAP = Swap(loss="ciou", nms=RECIPE_NMS)
+ADAPTED = {(True, True): "loss and NMS", (True, False): "loss only", (False, True): "NMS only"}
+KINDS = (*ADAPTED.values(), "refused", "does not load, or has no model", "FAULT")
+BOX_KEYS = {"loss_bbox", "loss_bbox_refine", "loss_iou", "loss_wh", "nms"}
+
+
+class Outcome(NamedTuple):
+    kind: str
+    counts: bool = False  # a COCO box or instance-mask config that has a box loss or an NMS
+    detail: str = ""
+
+
+def settings(cfg: Config) -> dict[str, Any]:
+    return {key: value for key, value in flatten(cfg.to_dict()) if not key.endswith("._scope_")}
+
+
+def counts(stock: dict[str, Any]) -> bool:
+    """Judged from the config's own words, not from what `adapt` makes of it."""
+    scoring = {str(value) for key, value in stock.items() if key.startswith(("test_evaluator", "test_dataloader"))}
+    is_coco = {"CocoMetric", "CocoDataset"} <= scoring and any("bbox" in text or "segm" in text for text in scoring)
+    return is_coco and any(key.startswith("model.") and BOX_KEYS & set(key.split(".")) for key in stock)
+
+
+def examine(path: Path, output: Path) -> Outcome:
+    try:
+        cfg = load_config(str(path))
+    except UserError as error:
+        return Outcome(KINDS[4], detail=str(error))
+    stock = settings(cfg)
+    try:
+        lines = write_adapted(Job(str(path), swap=SWAP), output)
+    except UserError as error:
+        return Outcome("refused", counts(stock), str(error))
+    written = settings(load_config(str(output)))
+    apply_swap(cfg, SWAP)
+    if written != settings(cfg):
+        return Outcome("FAULT", counts(stock), "the written config differs from the one adapted in memory")
+    types = [value for key, value in written.items() if key.startswith("model.") and key.endswith(".type")]
+    took = ("CompleteIoULoss" in types, "ClusterNMS" in types)
+    reasons = [line for line in lines if "stays as it is" in line]
+    if not any(took) or len(reasons) != took.count(False):
+        return Outcome("FAULT", counts(stock), "a part was left as it was, with no reason given")
+    return Outcome(ADAPTED[took], counts(stock), " ".join(reasons))
+
+
+def sweep(every: int = 1) -> dict[str, Outcome]:
+    paths, outcomes = sorted(ZOO.rglob("*.py"))[::every], {}
+    with tempfile.TemporaryDirectory() as folder:
+        for path in track(paths, len(paths), "Adapting"):
+            try:
+                outcome = examine(path, Path(folder) / "adapted.py")
+            except Exception as error:
+                outcome = Outcome("FAULT", detail=one_line(error))
+            outcomes[path.relative_to(ZOO).as_posix()] = outcome
+    return outcomes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth config")
+    parser.add_argument("--list", action="store_true", help="print each config's outcome, not only the faults")
+    args = parser.parse_args()
+    if args.every < 1:
+        parser.error("--every must be 1 or more")
+    outcomes = sweep(args.every)
+    for name, outcome in outcomes.items():
+        if args.list or outcome.kind == "FAULT":
+            print(f"{name}: {outcome.kind}. {outcome.detail}".rstrip())
+    everything = Counter(outcome.kind for outcome in outcomes.values())
+    coco = Counter(outcome.kind for outcome in outcomes.values() if outcome.counts)
+    print(f"{'':32}{'all':>6}  COCO, with a box loss or an NMS")
+    for kind in KINDS:
+        print(f"{kind:32}{everything[kind]:6}{coco[kind]:6}")
+    print(f"{'total':32}{everything.total():6}{coco.total():6}")
+    if coco:
+        print(f"Adapted: {sum(coco[kind] for kind in ADAPTED.values()) / coco.total():.1%} of the second column.")
+    sys.exit(1 if everything["FAULT"] else 0)
+
+
+if __name__ == "__main__":
+    main()
