@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 from ciou_plugin.coco import schema
 from ciou_plugin.coco.categories import listed
@@ -65,13 +67,12 @@ def _only_file(export: Path) -> Path:
 
 def _groups(dataset: Dataset) -> np.ndarray:
     """A number for each image, shared by copies of one picture: those must not end up on both sides."""
-    first_with: dict[bytes | str, int] = {}
-    groups = np.arange(len(dataset.images))
-    for row, image in enumerate(dataset.images):
-        for key in (digest(image.path), ROBOFLOW_COPY.sub("", str(image.path))):
-            if (other := first_with.setdefault(key, row)) != row:
-                groups[groups == groups[row]] = groups[other]
-    return np.unique(groups, return_inverse=True)[1]
+    rows = np.arange(len(dataset.images))
+    by_bytes = [digest(image.path).hex() for image in dataset.images]
+    by_name = [ROBOFLOW_COPY.sub("", str(image.path)) for image in dataset.images]
+    keys = np.unique(by_bytes + by_name, return_inverse=True)[1]
+    links = coo_matrix((np.ones(len(rows)), (keys[rows], keys[len(rows) + rows])), shape=(keys.max() + 1,) * 2)
+    return connected_components(links, directed=False)[1][keys[rows]]
 
 
 def _draw(dataset: Dataset, val_fraction: float, seed: int) -> np.ndarray:

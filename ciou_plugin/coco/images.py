@@ -30,9 +30,9 @@ def find_files(source: Source, names: Sequence[str]) -> tuple[Path, list[Path | 
     sample = names[:: len(names) // SAMPLE + 1]
 
     def fit(folder: Path) -> tuple[int, int]:
-        """How many of the names are found there, and with how few changes."""
+        """Whether most names are found there, and with how few changes. A missing file does not change the choice."""
         changes = [found[0] for name in sample if (found := _find(folder, name))]
-        return len(changes), -sum(changes)
+        return min(len(changes), (len(sample) + 1) // 2), -min(changes, default=0)
 
     folder = (source.images or max(image_folders(source.annotations), key=fit)).resolve()
     return folder, [found[1] if (found := _find(folder, name)) else None for name in names]
@@ -43,7 +43,7 @@ def _find(folder: Path, name: str) -> tuple[int, Path] | None:
     parts = re.split(r"[\\/]|\?d=", name)
     for start in range(len(parts)):
         rest = "/".join(parts[start:])
-        for spelling in (rest, unquote(rest), normalize("NFC", rest), normalize("NFD", rest)):  # macOS has its own
+        for spelling in (rest, unquote(rest), rest.strip(), normalize("NFC", rest), normalize("NFD", rest)):
             path = folder / spelling
             if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
                 return start, path
@@ -60,7 +60,7 @@ def check_files(
     for row, path in enumerate(track(paths, len(paths), "Checking images")):
         image = f"image {ids[row]!r} ({names[row]!r})"
         if path is None:
-            missing.append(f"{image} is not in {folder}")
+            missing.append(f"{image} is not in {folder}" if names[row] else f'image {ids[row]!r} has no "file_name"')
             continue
         if names[other := first_user.setdefault(path, row)] != names[row]:
             shared.append(f"{image} and image {ids[other]!r} ({names[other]!r}) both lead to {path}")

@@ -116,8 +116,10 @@ def image_folders(annotations: Path) -> list[Path]:
     """Where the images of an annotation file may be, the most specific first."""
     here = annotations.absolute().parent
     subset = re.sub(r"^(instances?|annotations?)_|[_.](annotations?|coco)$", "", annotations.stem)
-    folders = []
+    split, folders = _split_of((annotations.stem,)), []
     for base in (here, here.parent):
         folders += [base / subset, base / subset / "images", base / "images" / subset, base / "images" / here.name]
-        folders += [base / "images", base / "data", base / "JPEGImages", base]
+        folders += [base / name for name in ("images", "data", "JPEGImages", "imgs", "img", "")]
+        alike = [path for path in base.glob("*/") if split and _split_of((path.name,)) == split and path.is_dir()]
+        folders += alike if len(alike) == 1 else []
     return [folder for folder in folders if folder.is_dir()]

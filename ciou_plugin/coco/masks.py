@@ -19,7 +19,9 @@ class _Encoded(msgspec.Struct):
     counts: str | list[int] | None = None
 
 
-_SEGMENTATION = msgspec.json.Decoder(list[list[float] | float] | _Encoded | str | None, strict=False)
+_SEGMENTATION: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
+    list[list[float] | float] | _Encoded | str | None, strict=False
+)
 
 
 class MaskError(ValueError):

@@ -11,8 +11,9 @@ import numpy as np
 from hotcoco import mask as rle
 
 from ciou_plugin.coco import masks as mask_forms
+from ciou_plugin.coco.boxes import REMEDY, box_array, other_convention
 from ciou_plugin.coco.faults import Faults
-from ciou_plugin.coco.schema import AnnotationRecord, box_array
+from ciou_plugin.coco.schema import AnnotationRecord
 
 FLAGS: dict[object, int] = {None: 0, 0: 0, 1: 1, "": 0, "0": 0, "1": 1}
 FLAGS |= {"false": 0, "False": 0, "FALSE": 0, "true": 1, "True": 1, "TRUE": 1}
@@ -52,13 +53,10 @@ class ObjectReader:
 
     def read(self, with_masks: bool) -> Objects:
         self._fill_in_from_masks()
-        self._check_box_format()
         self._check_boxes()
         crowd = self._crowd_flags()
         masks = self._masks() if with_masks else None
         keep = self.keep
-        if keep.any() and crowd[keep].all():
-            self.faults.add("every object is marked as a crowd", 'set "iscrowd" to 0, as crowds are never scored')
         kept_masks = None if masks is None else list(compress(masks, keep))
         return Objects(self.image[keep], self.labels[keep], self.boxes[keep], self.areas[keep], crowd[keep], kept_masks)
 
@@ -99,26 +97,12 @@ class ObjectReader:
                     self.boxes[row] = rle.to_bbox(encoded)
         self.areas = np.where(self.areas > 0, self.areas, self.boxes[:, 2] * self.boxes[:, 3])
 
-    def _check_box_format(self) -> None:
-        """Boxes in another convention are valid one by one, and show only as a whole."""
-        rows = self.keep & (self.sizes.min(axis=1) > 1) & (self.boxes[:, 2:] > 0).all(axis=1)
-        boxes, sizes = self.boxes[rows], self.sizes[rows]
-        if not len(boxes):
-            return
-        remedy = "write every box as [x, y, width, height] in pixels"
-        near, far = boxes[:, :2], boxes[:, 2:]
-        if boxes.max() <= 1:
-            self._drop(rows, "bbox", "has the box {}, in fractions of the image", remedy)
-        elif len(boxes) >= 10 and ((near < far) & (far <= sizes + 1)).all():
-            overhanging = (near + far > 1.1 * sizes).any(axis=1)
-            if overhanging.mean() > 0.2:
-                self._drop(rows, "bbox", "has the box {}, which looks like [x1, y1, x2, y2]", remedy)
-
     def _check_boxes(self) -> None:
         corner, extent = self.boxes[:, :2], self.boxes[:, 2:]
-        remedy = "write it as four numbers, [x, y, width, height] in pixels"
-        self._drop(np.isnan(corner[:, 0]), "bbox", "has the bbox {}", remedy)
-        self._drop((extent < 0).any(axis=1), "bbox", "has the box {}, of negative size", remedy)
+        if convention := other_convention(self.boxes, self.sizes):
+            self.faults.add(convention, REMEDY)
+        self._drop(np.isnan(corner[:, 0]), "bbox", "has the bbox {}", REMEDY)
+        self._drop((extent < 0).any(axis=1), "bbox", "has the box {}, of negative size", REMEDY)
         self._drop((extent == 0).any(axis=1), "bbox", "has the empty box {}", "it is left out", fatal=False)
         outside = self.keep & ((self.sizes > 0) & ((corner >= self.sizes) | (corner + extent <= 0))).any(axis=1)
         common = bool(outside.sum() > max(1, 0.05 * self.keep.sum()))  # then the cause is no slip of the mouse
@@ -135,6 +119,12 @@ class ObjectReader:
             'it counts like any other, as in COCO\'s own scoring, unless you set "iscrowd" to 1',
             fatal=False,
         )
+        crowds, objects = int((flags[self.keep] == 1).sum()), int(self.keep.sum())
+        remedy = 'crowds are neither learnt nor scored, so set "iscrowd" to 0 for single objects'
+        if crowds and crowds == objects:
+            self.faults.add("every object is marked as a crowd", remedy)
+        elif crowds > 0.1 * objects:  # COCO has 1%. CVAT marks every painted mask so.
+            self.faults.add(f"{crowds:,} of {objects:,} objects are marked as crowds", remedy, fatal=False)
         return flags == 1
 
     def _masks(self) -> list[msgspec.Raw]:

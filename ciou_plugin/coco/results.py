@@ -13,6 +13,7 @@ from hotcoco import mask as rle
 
 from ciou_plugin.coco import masks as mask_forms
 from ciou_plugin.coco import schema
+from ciou_plugin.coco.boxes import REMEDY, box_array, other_convention
 from ciou_plugin.coco.dataset import Dataset
 from ciou_plugin.coco.faults import Faults
 from ciou_plugin.coco.records import Detections
@@ -76,7 +77,7 @@ def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None) -> 
     faults = Faults(path)
     image, labels = _positions(records, dataset, faults)
     scores = np.array([record.score for record in records], np.float64)
-    boxes = schema.box_array([record.bbox for record in records])
+    boxes = box_array([record.bbox for record in records])
     no_boxes = bool(records) and not any(record.bbox for record in records)
     if masks is None:
         masks = dataset.objects.masks is not None
@@ -88,8 +89,10 @@ def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None) -> 
     faults.add_each(
         np.flatnonzero(np.isnan(boxes[:, 0])),
         lambda row: f"detection [{row}] has " + (f"the bbox {list(box)}" if (box := records[row].bbox) else "no bbox"),
-        "write it as four numbers, [x, y, width, height] in pixels",
+        REMEDY,
     )
+    if not faults.fatal and (convention := other_convention(boxes, dataset.sizes[image])):
+        faults.add(convention, REMEDY)
     faults.add_each(
         np.flatnonzero(~np.isfinite(scores)),
         lambda row: f"detection [{row}] has the score {scores[row]}",

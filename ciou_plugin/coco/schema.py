@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +21,6 @@ Id = int | float | str
 MAX_FILE_BYTES = 8 * 2**30  # COCO train2017 has 0.44 GiB
 MAX_CLASSES = 20_000  # LVIS has 1,203
 MAX_IMAGE_SIDE = 65_535  # so that a mask's pixels can be counted in 32 bits
-MAX_COORDINATE = 1e9
 
 
 class ImageRecord(msgspec.Struct, gc=False):
@@ -125,11 +123,3 @@ def look_up(references: Sequence[Id], positions: dict[Id, int]) -> np.ndarray:
     loosely = {canonical(identifier): position for identifier, position in positions.items()}
     table = {each: positions.get(each, loosely.get(canonical(each), -1)) for each in set(references)}
     return np.fromiter(map(table.__getitem__, references), np.int64, len(references))
-
-
-def box_array(boxes: Sequence[tuple[float, ...] | None]) -> np.ndarray:
-    """N x 4, with a row of NaN for whatever is not four numbers within the limit."""
-    rows = [box if box is not None and len(box) == 4 else (np.nan,) * 4 for box in boxes]
-    array = np.fromiter(chain.from_iterable(rows), np.float64, 4 * len(rows)).reshape(-1, 4)
-    array[np.flatnonzero(~(np.abs(array) <= MAX_COORDINATE)) // 4] = np.nan
-    return array

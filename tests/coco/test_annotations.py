@@ -113,8 +113,8 @@ def test_a_fault_names_the_file_and_the_record(tmp_path, section, change, messag
 @pytest.mark.parametrize(
     ("convert", "message"),
     [
-        (lambda x, y, w, h: [x / WIDTH, y / HEIGHT, w / WIDTH, h / HEIGHT], "in fractions of the image"),
-        (lambda x, y, w, h: [x, y, x + w, y + h], r"looks like \[x1, y1, x2, y2\]"),
+        (lambda x, y, w, h: [x / WIDTH, y / HEIGHT, w / WIDTH, h / HEIGHT], "in fractions of their images"),
+        (lambda x, y, w, h: [x, y, x + w, y + h], r"look like \[x1, y1, x2, y2\]"),
     ],
 )
 def test_boxes_in_another_convention_are_refused(tmp_path, convert, message):
@@ -123,6 +123,16 @@ def test_boxes_in_another_convention_are_refused(tmp_path, convert, message):
         record["bbox"] = convert(*record["bbox"])
     with pytest.raises(UserError, match=message):
         read(tmp_path, contents)
+    found = save(tmp_path / "found.json", [record | {"score": 1} for record in contents["annotations"]])
+    with pytest.raises(UserError, match=f"found.json.*{message}"):
+        read_results(found, read(tmp_path, sample("abcde")))
+
+
+def test_many_crowds_are_pointed_out(tmp_path, capsys):
+    contents = sample()
+    contents["annotations"][0]["iscrowd"] = True
+    assert read(tmp_path, contents).objects.crowd.tolist() == [True, False, False, False]
+    assert "1 of 4 objects are marked as crowds" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

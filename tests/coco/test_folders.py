@@ -19,6 +19,7 @@ LAYOUTS = {
     "fiftyone": "train/labels.json train/data validation/labels.json validation/data",
     "label studio": "train/result.json train/images val/result.json val/images",
     "in a wrapper": "set/train/_annotations.coco.json set/train set/valid/_annotations.coco.json set/valid",
+    "folders named alike": "train.json train_images val.json valid",
     "train and test": "train.json train test.json test",
 }
 SINGLE = {
@@ -119,6 +120,14 @@ def test_an_exporters_own_folders_are_seen_through(tmp_path, name):
     picture = paint(tmp_path / "images/day 1/é.jpg")
     paint(tmp_path / "images/é.jpg")
     assert read_dataset(Source(save(tmp_path / "result.json", sample([name])))).images[0].path == picture
+
+
+def test_a_missing_image_does_not_send_the_reader_to_another_folder(tmp_path):
+    source = export(tmp_path / "mine", sample())
+    export(tmp_path, sample())
+    (tmp_path / "mine/images/a.jpg").unlink()
+    with pytest.raises(UserError, match=r"image 1 .* is not in .*mine/images"):
+        read_dataset(source)
 
 
 def test_two_names_may_not_collapse_into_one_file(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -95,15 +96,15 @@ def final_errors(simulation: Simulation) -> Figure:
 
 
 def loss_surfaces() -> Figure:
-    figure = Figure((10, 4.6), layout="constrained")
+    figure = Figure((10, 5), layout="constrained")
     figure.suptitle(
         "Loss against a unit square: by the place of a box of its size, and by the size of one at its centre"
     )
     offsets, sides = np.meshgrid(*[np.linspace(-3, 3, 121)] * 2), np.meshgrid(*[np.linspace(0.05, 3, 119)] * 2)
     one, centre = np.ones_like(offsets[0]), np.full_like(sides[0], CENTRE)
-    views = [
+    views: list[tuple[Any, ...]] = [
         (offsets, [CENTRE + offsets[0], CENTRE + offsets[1], one, one], "x from the target", "y from the target", 2.0),
-        (sides, [centre, centre, *sides], "Width", "Height", 1.2),
+        (sides, [centre, centre, *sides], "Width", "Height", 1.9),
     ]
     for panels, (grid, boxes, across, up, top) in zip(
         figure.subplots(2, len(LOSSES), sharey="row"), views, strict=True
