@@ -18,7 +18,7 @@ _HOW_TO_INSTALL = {
     "detectron2": "Detectron2, which is not installed: get it with `conda install -c conda-forge detectron2`",
 }
 # Warnings about the hosts' own code, on which a user can do nothing.
-_HOST_NOISE = "pkg_resources is deprecated|torch.meshgrid: in an upcoming|.* instance named of .* has been created"
+_HOST_NOISE = "pkg_resources is deprecated|torch.meshgrid: in an upcoming"
 
 
 def installed(host: str) -> bool:
@@ -30,19 +30,19 @@ def resolve(config: str) -> str:
     """An absolute path, or a model-zoo name. A recipe that both hosts have is MMDetection's, if that is installed."""
     if config.partition("::")[0] in recipes.HOSTS and "::" in config:
         return config
-    if Path(config).expanduser().is_file():
-        return str(Path(config).expanduser().absolute())
-    return str(min(recipes.named(config), key=lambda recipe: not installed(recipe.host)).path)
+    path = Path(config).expanduser()
+    if not path.is_file():
+        return str(min(recipes.named(config), key=lambda recipe: not installed(recipe.host)).path)
+    if path.suffix not in (".py", ".yaml", ".yml"):
+        raise UserError(f"{config} is not a config: give a .py or .yaml file, before any checkpoint.")
+    return str(path.absolute())
 
 
 def host_name(config: str) -> str:
     """Which host a resolved config is for."""
     if not Path(config).is_file():
         return config.partition("::")[0]
-    suffix = Path(config).suffix
-    if suffix not in (".py", ".yaml", ".yml"):
-        raise UserError(f"{config} is not a config: give a .py or .yaml file, before any checkpoint.")
-    return "detectron2" if suffix != ".py" or _is_lazy_config(Path(config)) else "mmdet"
+    return "detectron2" if Path(config).suffix != ".py" or _is_lazy_config(Path(config)) else "mmdet"
 
 
 def _is_lazy_config(path: Path) -> bool:

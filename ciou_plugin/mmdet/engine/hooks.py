@@ -73,7 +73,9 @@ class CarefulCheckpointHook(CheckpointHook):
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         # The log's running averages are pickled classes and NumPy arrays, which other versions may refuse to load.
-        checkpoint["message_hub"]["log_scalars"] = {}
+        hub = checkpoint["message_hub"]
+        hub["log_scalars"] = {}
+        hub["resumed_keys"] = {key: True for key in hub["runtime_info"]}
 
     @contextmanager
     def _removing_afterwards(self) -> Iterator[_PutOffRemovals]:

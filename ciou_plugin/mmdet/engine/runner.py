@@ -31,6 +31,7 @@ from ciou_plugin.runs.checkpoints import find_last
 from ciou_plugin.runs.protocol import Training
 
 _RUN_NUMBERS = itertools.count(1)
+_NOISE = ("will be deprecated in future", "metainfo from the resumed checkpoint", "Advance dataloader")
 
 
 class CpuAmpOptimWrapper(OptimWrapper):
@@ -55,6 +56,10 @@ class PluginRunner(Runner):
                 handler.setLevel(max(handler.level, logging.WARNING))
                 handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
         return logger
+
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        """Visualizers are shared by name too, and an earlier run's would write into that run's folder."""
+        return super().build_visualizer(visualizer and {**visualizer, "name": self.experiment_name})
 
     @master_only
     def dump_config(self) -> None:
@@ -90,9 +95,6 @@ class PluginRunner(Runner):
     def save_checkpoint(self, out_dir: str, filename: str, *arguments: Any, **keywords: Any) -> None:
         with replacing(Path(out_dir) / filename) as draft:
             super().save_checkpoint(out_dir, draft.name, *arguments, **keywords)
-
-
-_NOISE = ("will be deprecated in future", "metainfo from the resumed checkpoint", "Advance dataloader")
 
 
 def _configure(cfg: Config, training: Training) -> Config:
