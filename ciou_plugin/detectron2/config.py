@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import detectron2
-from detectron2.config import CfgNode, LazyCall, LazyConfig
-from detectron2.layers import ShapeSpec
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from detectron2.config import CfgNode, LazyConfig
+from omegaconf import DictConfig
 
 from ciou_plugin.detectron2.losses import ASPECT_GATE
 from ciou_plugin.errors import UserError
@@ -52,27 +50,4 @@ def add_ciou_config(cfg: CfgNode) -> None:
 
 def load_lazy_config(name: str | os.PathLike[str], beside: str = "") -> DictConfig:
     """`LazyConfig.load` for a model-zoo name or a path, which starts from the folder of the file `beside`."""
-    cfg = LazyConfig.load(str(config_path(Path(beside).parent / name)))
-    for _, node in walk(cfg):
-        if "input_shape" in node and not OmegaConf.is_interpolation(node, "input_shape"):
-            node.input_shape = _restore_shapes(node.input_shape)
-    return cfg
-
-
-def _restore_shapes(value: Any) -> Any:
-    """Detectron2 0.6's ShapeSpec is a named tuple, which OmegaConf 2.2 and later turn into a bare list."""
-    if not isinstance(value, ListConfig):
-        return value
-    if len(value) == 4 and isinstance(value[0], int):
-        return LazyCall(ShapeSpec)(**dict(zip(("channels", "height", "width", "stride"), value, strict=True)))
-    return [_restore_shapes(item) for item in value]
-
-
-def walk(node: Any, key: str = "") -> Iterator[tuple[str, DictConfig]]:
-    """Every mapping in a LazyConfig, parents first, with its dotted key. Interpolations are not followed."""
-    if isinstance(node, DictConfig):
-        yield key, node
-    if isinstance(node, DictConfig | ListConfig):
-        for name in list(node) if isinstance(node, DictConfig) else range(len(node)):
-            if not OmegaConf.is_interpolation(node, name) and not OmegaConf.is_missing(node, name):
-                yield from walk(node[name], f"{key}.{name}".lstrip("."))
+    return LazyConfig.load(str(config_path(Path(beside).parent / name)))

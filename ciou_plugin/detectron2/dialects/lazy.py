@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,10 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers
 from detectron2.solver import LRMultiplier
 from detectron2.utils.registry import locate
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 import ciou_plugin.detectron2 as plugin
-from ciou_plugin.detectron2.config import walk
 from ciou_plugin.detectron2.dialects.base import Config, Role, Settings, Site, derives, find_ours, flatten
 from ciou_plugin.detectron2.losses import ASPECT_GATE
 from ciou_plugin.errors import UserError
@@ -39,6 +38,16 @@ SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
 OPTIONAL_KEYS = ("train.seed", "train.cudnn_benchmark")  # read by Detectron2, but in none of its configs
 
 
+def _walk(node: Any, key: str = "") -> Iterator[tuple[str, DictConfig]]:
+    """Every mapping in a LazyConfig, parents first, with its dotted key. Interpolations are not followed."""
+    if isinstance(node, DictConfig):
+        yield key, node
+    if isinstance(node, DictConfig | ListConfig):
+        for name in list(node) if isinstance(node, DictConfig) else range(len(node)):
+            if not OmegaConf.is_interpolation(node, name) and not OmegaConf.is_missing(node, name):
+                yield from _walk(node[name], f"{key}.{name}".lstrip("."))
+
+
 def _target(node: Any) -> Any:
     target = node.get("_target_") if isinstance(node, DictConfig) else None
     return locate(target) if isinstance(target, str) else target
@@ -46,9 +55,16 @@ def _target(node: Any) -> Any:
 
 def _defaults(target: Any) -> dict[str, Any]:
     """The arguments that `target` takes, through all its bases, with their defaults."""
-    functions = [base.__init__ for base in reversed(target.__mro__)] if isinstance(target, type) else [target]
+    functions = [base.__init__ for base in reversed(target.__mro__)] if hasattr(target, "__mro__") else [target]
     functions += [NMSOptions] if target is plugin.ClusterNMS else []
     return {name: each.default for call in functions for name, each in inspect.signature(call).parameters.items()}
+
+
+def _takes(target: Any, name: str) -> bool:
+    """A function with ** takes any name here, and refuses a wrong one itself when it is called."""
+    if inspect.isfunction(target) and inspect.getfullargspec(target).varkw:
+        return True
+    return target is not None and name in _defaults(target)
 
 
 class LazySite(Site):
@@ -136,7 +152,7 @@ class PythonConfig(Config):
         parent_key, _, name = key.rpartition(".")
         parent = self.get(parent_key) if parent_key else self.cfg
         if isinstance(parent, DictConfig):  # Detectron2 would add a misspelt key, which nothing then reads
-            known = name in parent.keys() or name in _defaults(_target(parent) or object)  # noqa: SIM118
+            known = name in list(parent) or _takes(_target(parent), name)
         else:
             known = OmegaConf.is_list(parent) and name.isdigit() and int(name) < len(parent)
         if not known and key not in OPTIONAL_KEYS:
@@ -147,11 +163,11 @@ class PythonConfig(Config):
             self.set(full_key, None if leaf == "None" else leaf)
 
     def sites(self) -> list[Site]:
-        nodes = [(key, _target(node)) for key, node in walk(self.cfg.model, "model")]
+        nodes = [(key, _target(node)) for key, node in _walk(self.cfg.model, "model")]
         return [LazySite(self, key, ROLES[base]) for key, target in nodes for base in ROLES if derives(target, base)]
 
     def check(self) -> None:
-        for key, node in walk(self.cfg.model, "model"):
+        for key, node in _walk(self.cfg.model, "model"):
             if _target(node) is plugin.ClusterNMS:
                 instantiate(node)
             if _target(node) is CascadeROIHeads and node.box_predictors[-1].get("nms"):
@@ -161,7 +177,7 @@ class PythonConfig(Config):
         """The keys that say how many kinds of object there are."""
         return [
             f"{key}.num_classes"
-            for key, node in walk(self.cfg.model, "model")
+            for key, node in _walk(self.cfg.model, "model")
             if "sem_seg" not in key and "num_classes" in node and not OmegaConf.is_interpolation(node, "num_classes")
         ]
 
@@ -175,7 +191,7 @@ class PythonConfig(Config):
             architecture=_target(model),
             masks=self.get("model.roi_heads.mask_head") is not None,
             keypoints=self.get("model.roi_heads.keypoint_head") is not None,
-            needs_proposals="proposal_generator" in model.keys() and model.proposal_generator is None,  # noqa: SIM118
+            needs_proposals="proposal_generator" in list(model) and model.proposal_generator is None,
             num_classes=next(map(self.get, self._class_count_keys()), None),
             train_sets=names("train"),
             test_sets=names("test"),

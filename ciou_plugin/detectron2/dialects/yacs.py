@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
+import yaml  # type: ignore[import-untyped]
 from detectron2 import modeling
 from detectron2.config import get_cfg
 from detectron2.data import DatasetMapper, build_detection_train_loader

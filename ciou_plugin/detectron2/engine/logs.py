@@ -31,7 +31,7 @@ def logging_to(path: Path | None) -> Iterator[None]:
         logger.propagate = False
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: loggers[-1].warning("%s", message)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: loggers[-1].warning("%s", message)
             yield
     finally:
         for logger, (level, propagate) in zip(loggers, before, strict=True):

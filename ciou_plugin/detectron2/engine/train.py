@@ -108,7 +108,9 @@ def train(job: Job, training: Training) -> Path:
             with blaming(f"{resumed.path} holds no state that this run can go on from", _NEW_RUN.format(config)):
                 trainer.load_state_dict(resumed.content["trainer"])
         if start < settings.max_iter:
-            trainer.train(start, settings.max_iter)
+            # TorchScript rewrites the focal loss after a few calls, so a process's first run would round differently.
+            with torch.jit.optimized_execution(device.type == "cuda"):
+                trainer.train(start, settings.max_iter)
         else:
             checkpointer.save(FINAL, iteration=start - 1)  # the run may have ended between its last two checkpoints
     validate(max(start, settings.max_iter))
