@@ -166,10 +166,30 @@ def test_a_run_that_ended_before_its_final_checkpoint_gets_one_on_resuming(scene
 
 
 def test_a_lazy_config_trains_and_leaves_a_config_that_fits_its_checkpoint(scenes, tmp_path):
-    outcome = train(models.job("fcos", ADAPT), scenes, tmp_path)
+    sampler = "{_target_:detectron2.data.samplers.TrainingSampler,size:6}"
+    outcome = train(models.job("fcos", ADAPT, f"dataloader.train.sampler={sampler}"), scenes, tmp_path)
     saved = Job(str(tmp_path / "config.py"))
     assert f"model.num_classes = {len(outcome.scores['bbox'].per_class)}\n" in host.describe(saved).text
     assert host.load(saved, outcome.checkpoint, None).classes == tuple(outcome.scores["bbox"].per_class)
+
+
+def test_the_saved_config_replaces_a_failed_runs_but_never_the_users(scenes, tmp_path):
+    with pytest.raises(UserError, match="data loader"):
+        train(small("DATALOADER.SAMPLER_TRAIN=mine"), scenes, tmp_path / "failed")
+    (tmp_path / "config.yaml").write_text("mine")
+    for folder in (tmp_path / "failed", tmp_path):
+        train(small(iterations=1), scenes, folder)
+    assert "SAMPLER_TRAIN: TrainingSampler" in (tmp_path / "failed" / "config.yaml").read_text()
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_precise_batch_norm_is_applied_before_the_checkpoint(scenes, tmp_path):
+    precise = ("TEST.PRECISE_BN.ENABLED=True", "TEST.PRECISE_BN.NUM_ITER=2")
+    plain, found = (
+        weights(train(small(*each), scenes, tmp_path / str(len(each))).checkpoint) for each in ((), precise)
+    )
+    assert torch.equal(plain["head.bbox_pred.weight"], found["head.bbox_pred.weight"])
+    assert not torch.equal(*(each["backbone.bottom_up.stem.conv1.norm.running_mean"] for each in (plain, found)))
 
 
 def test_masks_train_from_real_polygons_with_crowds_through_loader_processes(data, tmp_path):
@@ -242,9 +262,10 @@ def test_a_stock_checkpoint_in_the_model_zoos_format_loads_with_the_configs_clas
     state = {key: tensor.numpy() for key, tensor in stock.state_dict().items()}
     state |= {"pixel_mean": np.zeros((3, 1, 1)), "anchor_generator.cell_anchors.0": np.zeros((3, 4))}
     (tmp_path / "zoo.pkl").write_bytes(pickle.dumps({"model": state, "__author__": "a test"}))
-    assert host.load(models.job(name, ADAPT), tmp_path / "zoo.pkl", None).classes[:2] == ("person", "bicycle")
+    for given in (None, ["dog", "person"]):
+        assert host.load(models.job(name, ADAPT), tmp_path / "zoo.pkl", given).classes[:2] == ("person", "bicycle")
     with pytest.raises(UserError, match=r"does not fit the model, as its .*cls_score.weight has the shape"):
-        host.load(models.job(name, ADAPT), tmp_path / "zoo.pkl", ["cat", "dog"])
+        host.load(models.job(name, ADAPT), tmp_path / "zoo.pkl", ["cell", "dog"])
 
 
 def test_weights_that_do_not_fit_are_refused(learned, scenes, tmp_path):

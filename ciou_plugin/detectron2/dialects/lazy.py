@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -143,7 +145,7 @@ class PythonConfig(Config):
         if isinstance(value, dict) and "_target_" in value:
             keywords = ", ".join(f"{name}={self._show(item)}" for name, item in value.items() if name != "_target_")
             return f"L({self._show(value['_target_'])})({keywords})"
-        if getattr(value, "__name__", "") == "<lambda>":
+        if inspect.isfunction(value) and value.__module__ not in sys.modules:  # defined in the config itself
             return " ".join(inspect.getsource(value).split())
         return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
@@ -159,8 +161,11 @@ class PythonConfig(Config):
             raise KeyError(key)
         scratch = LazyConfig.apply_overrides(OmegaConf.create(), [f"value={text or repr(text)}"])
         value = OmegaConf.to_container(scratch)["value"]  # type: ignore[index, call-overload]
-        for full_key, leaf in flatten(value, key).items() if isinstance(value, dict) else [(key, value)]:
-            self.set(full_key, None if leaf == "None" else leaf)
+        if isinstance(value, dict) and "_target_" not in value and isinstance(self.get(key), DictConfig):
+            for name, item in value.items():  # merged, as Detectron2 does
+                self.set(f"{key}.{name}", item)
+        else:
+            self.set(key, None if value == "None" else value)
 
     def sites(self) -> list[Site]:
         nodes = [(key, _target(node)) for key, node in _walk(self.cfg.model, "model")]
@@ -186,11 +191,18 @@ class PythonConfig(Config):
             given = self.get(f"dataloader.{split}.dataset.names", [])
             return [given] if isinstance(given, str) else list(given)
 
+        def has(part: str) -> bool:
+            heads = self.get("model.roi_heads", {})
+            switch = (
+                f"{part}_in_features" if "box_in_features" in heads else f"{part}_head"
+            )  # C4 heads have no features
+            return heads.get(switch) is not None
+
         model = self.cfg.model
         return Settings(
             architecture=_target(model),
-            masks=self.get("model.roi_heads.mask_head") is not None,
-            keypoints=self.get("model.roi_heads.keypoint_head") is not None,
+            masks=has("mask"),
+            keypoints=has("keypoint"),
             needs_proposals="proposal_generator" in list(model) and model.proposal_generator is None,
             num_classes=next(map(self.get, self._class_count_keys()), None),
             train_sets=names("train"),
@@ -220,7 +232,7 @@ class PythonConfig(Config):
         edits = [re.sub(r"\.(\d+)", r"[\1]", key) + f" = {self._show(value)}" for key, value in self.edits.items()]
         used = [name for name in plugin.__all__ if re.search(rf"\b{name}\b", "\n".join(edits))]
         lines = [
-            *(["from detectron2.config import LazyCall as L", ""] if "ClusterNMS" in used else []),
+            *(["from detectron2.config import LazyCall as L", ""] if any(" = L(" in edit for edit in edits) else []),
             f"from ciou_plugin.detectron2 import {', '.join([*used, 'load_lazy_config'])}",
             "",
             f"_base = load_lazy_config({self.base_as_seen_from(output)!r}, beside=__file__)",
@@ -248,6 +260,7 @@ class PythonConfig(Config):
         return instantiate(self.cfg.dataloader["train" if training else "test"].mapper)
 
     def build_train_loader(self, records: list[dict[str, Any]], mapper: Any) -> Iterable[Any]:
-        loader = self.cfg.dataloader.train
-        others = {name: instantiate(loader[name]) for name in loader if name not in ("_target_", "dataset", "mapper")}
-        return _target(loader)(dataset=records, mapper=mapper, **others)
+        cfg = copy.deepcopy(self.cfg)  # whole, since a sampler may refer to the data set by interpolation
+        cfg.dataloader.train.dataset = LazyCall(lambda: records)()
+        cfg.dataloader.train.mapper = LazyCall(lambda: mapper)()
+        return instantiate(cfg.dataloader.train)

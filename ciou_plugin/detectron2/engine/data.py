@@ -40,7 +40,8 @@ def choose_mask_format(mapper: Any, records: list[Record]) -> None:
     """Have the mapper use bit masks where polygons cannot serve: its default format takes no run-length encoding."""
     if not getattr(mapper, "use_instance_mask", False):
         return
-    objects = [(record, each) for record in records for each in record["annotations"] if not each["iscrowd"]]
+    objects = [(record, each) for record in records for each in record["annotations"]]
+    objects = [(record, each) for record, each in objects if "segmentation" in each and not each["iscrowd"]]
     if _polygons_work() and not any(isinstance(each["segmentation"], dict) for _, each in objects):
         return
     mapper.instance_mask_format = "bitmask"

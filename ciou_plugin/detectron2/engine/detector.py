@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from ciou_plugin.coco.records import Detections, Image
 from ciou_plugin.detectron2.adapt import blaming, open_config
-from ciou_plugin.detectron2.dialects.base import Config, derives
+from ciou_plugin.detectron2.dialects.base import Config, Settings, derives
 from ciou_plugin.detectron2.dialects.yacs import YamlConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
 from ciou_plugin.detectron2.engine.data import catalog_classes
@@ -49,12 +49,18 @@ def build_model(config: Config, num_classes: int) -> nn.Module:
 def load(job: Job, path: Path, classes: Sequence[str] | None) -> ModelDetector:
     config, checkpoint = open_config(job), Checkpoint(path)
     settings = config.settings()
-    names = checkpoint.classes or classes or catalog_classes(settings.test_sets) or ()
-    if not (checkpoint.classes or classes) and len(names) != settings.num_classes:
-        names = [str(label) for label in range(settings.num_classes or 0)]
+    names = checkpoint.classes or _classes_of_unnamed(settings, classes or ())
     model = build_model(config, len(names))
     checkpoint.load_exactly(model)
     return ModelDetector(job, config, model, tuple(names), job.tta or settings.tta)
+
+
+def _classes_of_unnamed(settings: Settings, given: Sequence[str]) -> Sequence[str]:
+    """For a checkpoint with no class names. A COCO model keeps COCO's order, also on data that list some in another."""
+    own = catalog_classes(settings.test_sets) or ()
+    if len(own) == settings.num_classes and set(given) <= set(own):
+        return own
+    return given or [str(label) for label in range(settings.num_classes or 0)]
 
 
 class ModelDetector:
@@ -94,7 +100,7 @@ class ModelDetector:
             yield Candidates(*_arrays(found.to("cpu")), limit if limit >= 0 else None, scale, clip=True)
 
     def _twin_with_our_nms(self) -> nn.Module:
-        """The stock NMS is a plain function call, whose input cannot be watched."""
+        """The stock NMS cannot be watched. This twin keeps no box, so it draws no mask."""
         with logging_to(None):
             config = open_config(replace(self._job, swap=replace(self._job.swap, nms=NMSOptions(max_num=0))))
             twin = build_model(config, len(self.classes))

@@ -18,6 +18,7 @@ from detectron2.utils.events import CommonMetricPrinter, TensorboardXWriter
 from torch import Tensor, nn
 
 from ciou_plugin.detectron2.adapt import blaming, open_config
+from ciou_plugin.detectron2.config import config_path
 from ciou_plugin.detectron2.dialects.base import Config, Settings, derives
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, fetch
 from ciou_plugin.detectron2.engine.data import choose_mask_format, read_records
@@ -30,6 +31,8 @@ from ciou_plugin.runs.checkpoints import find_last
 from ciou_plugin.runs.protocol import Job, Monitor, Training
 
 FINAL = "model_final"
+HEADING = "# The config as `ciou train` ran it\n"  # a file without this line is the user's, and is left alone
+NEW_RUN = "start a new run from its weights with --cfg-options {0.key_of_weights}=FILE"
 
 
 class _Monitored:
@@ -105,7 +108,7 @@ def train(job: Job, training: Training) -> Path:
         trainer.register_hooks(first if comm.is_main_process() else [])
         trainer.register_hooks([hooks.CallbackHook(after_step=validate_at_intervals)])
         if resumed:
-            with blaming(f"{resumed.path} holds no state that this run can go on from", _NEW_RUN.format(config)):
+            with blaming(f"{resumed.path} holds no state that this run can go on from", NEW_RUN.format(config)):
                 trainer.load_state_dict(resumed.content["trainer"])
         if start < settings.max_iter:
             # TorchScript rewrites the focal loss after a few calls, so a process's first run would round differently.
@@ -115,9 +118,6 @@ def train(job: Job, training: Training) -> Path:
             checkpointer.save(FINAL, iteration=start - 1)  # the run may have ended between its last two checkpoints
     validate(max(start, settings.max_iter))
     return training.work_dir / f"{FINAL}.pth"
-
-
-_NEW_RUN = "start a new run from its weights with --cfg-options {0.key_of_weights}=FILE"
 
 
 def _seed(*keys: int) -> None:
@@ -167,7 +167,7 @@ def _load_weights(config: Config, model: nn.Module, training: Training) -> Check
     if training.resume and (last := find_last(training.work_dir)):
         checkpoint = Checkpoint(last)
         if "trainer" not in checkpoint.content or checkpoint.classes not in ((), training.classes):
-            raise UserError(f"{last} is not from a run on these classes: {_NEW_RUN.format(config)}.")
+            raise UserError(f"{last} is not from a run on these classes: {NEW_RUN.format(config)}.")
         checkpoint.load_exactly(model)
         return checkpoint
     if weights := config.settings().weights:
@@ -178,8 +178,10 @@ def _load_weights(config: Config, model: nn.Module, training: Training) -> Check
 def _save_config(config: Config, work_dir: Path) -> None:
     """The config as it runs, with the data's number of classes: what Detectron2's own tools need beside the weights."""
     path = work_dir / f"config{config.suffixes[0]}"
-    if not path.exists():  # it is a resumed run's own, or the very config that the user gave
-        write_text(path, config.saved_text(path))
+    if not path.exists() or (
+        path.read_bytes().startswith(HEADING.encode()) and not path.samefile(config_path(config.source))
+    ):
+        write_text(path, HEADING + config.saved_text(path))
 
 
 def _batches(config: Config, training: Training) -> Generator[Any, None, None]:
