@@ -14,9 +14,9 @@ def check_tensor(name: str, value: Any, beside: Tensor | None = None) -> None:
     """`value` must be a dense tensor of real numbers, on the device of `beside`."""
     if not isinstance(value, Tensor):
         raise UserError(f"{name} is a {type(value).__name__}, but must be a tensor: use torch.as_tensor({name}).")
-    if value.is_complex() or value.layout != torch.strided:
+    if value.dtype.is_complex or value.layout is not torch.strided:
         raise UserError(f"{name} is sparse or complex, but must be a dense tensor of real numbers.")
-    if beside is not None and value.device != beside.device:
+    if beside is not None and not (value.is_cpu and beside.is_cpu) and value.device != beside.device:
         raise UserError(f"{name} is on {value.device} and the other boxes on {beside.device}: move them to one device.")
 
 
@@ -28,7 +28,7 @@ def check_box_list(name: str, boxes: Any, beside: Tensor | None = None) -> None:
 
 def working_dtype(first: Tensor, second: Tensor) -> torch.dtype:
     """At least float32: the area of a 256 px box is already infinite in float16."""
-    return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
+    return torch.float64 if first.dtype is torch.float64 or second.dtype is torch.float64 else torch.float32
 
 
 def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

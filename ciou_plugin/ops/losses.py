@@ -87,7 +87,7 @@ def box_loss(
     if kernel is None:
         result = plain.loss(pred, target, weight, *settings)
     elif torch.is_grad_enabled() and (pred.requires_grad or target.requires_grad):
-        result = _Fused.apply(pred, target, weight, (kernel, settings))
+        result = _apply_fused(pred, target, weight, (kernel, settings))
     else:
         result = kernel(pred, target, weight, *settings, False)[0]
     return result.view(shape[:-1]) if reduction == "none" and len(shape) != 2 else result
@@ -124,14 +124,14 @@ class _Fused(torch.autograd.Function):
         slopes, ctx.slopes = ctx.slopes, None  # scaled in place and given away, so they serve once
         if slopes is None or torch.is_grad_enabled() or not backends.is_ordinary(upstream):
             return (*_by_autograd(ctx, upstream), None, None)
-        upstream = upstream.unsqueeze(1) if upstream.ndim else upstream
-        by_pred, by_target = slopes
-        return (
-            None if by_pred is None else by_pred.mul_(upstream),
-            None if by_target is None else by_target.mul_(upstream),
-            None,
-            None,
-        )
+        if upstream.ndim or not upstream.is_cpu or upstream.item() != 1:  # looking is free on the CPU only
+            upstream = upstream.unsqueeze(1) if upstream.ndim else upstream
+            slopes = [None if slope is None else slope.mul_(upstream) for slope in slopes]
+        return (*slopes, None, None)
+
+
+# `_Fused.apply` without its Python wrapper, which is there for the transforms that `backends.choose` has ruled out.
+_apply_fused = super(torch.autograd.Function, _Fused).apply  # type: ignore[misc]
 
 
 def _by_autograd(ctx: Any, upstream: Tensor) -> list[Tensor | None]:

@@ -83,7 +83,7 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
     """`cluster_nms` with options that are already checked."""
     if backends.is_compiling():  # the output's size depends on the data, so the graph ends here
         return torch.compiler.disable(suppress)(boxes, scores, labels, options)
-    if torch.jit.is_tracing():
+    if torch._C._is_tracing():
         raise UserError("A trace would fix cluster_nms to one image's result: trace the model up to the NMS only.")
     check_box_list("boxes", boxes)
     if boxes.shape[0] > MAX_BOXES:

@@ -1,1 +1,1 @@
-"""Numba kernels. Each runs on the calling thread with the GIL released, so torch's threads and `fork` are undisturbed."""
+"""Numba kernels. Each runs on the calling thread, without the GIL, and so leaves torch's threads and `fork` alone."""

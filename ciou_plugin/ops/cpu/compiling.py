@@ -21,17 +21,17 @@ _SOURCES = [
 ]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
-# Callable from kernels only: the wrappers for Python would double the time to compile.
-helper: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-# The same, always inlined, and without counting references to arrays, so it must not allocate or return one.
+# Callable from kernels only, which halves the time to compile. They count no references, so they allocate no array.
+helper: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 inlined: Any = numba.njit(
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False
 )
 
 
-def kernel(function: Any) -> Any:
+def kernel(function: Any, variant: int = 0) -> Any:
     """Compile on first use, and keep the result beside the source or, where that is read-only, in the user's cache."""
-    function.__qualname__ += f"_{_DIGEST}"  # names the cache's files: Numba itself watches only the kernel's own file
+    # This names the cache's files. Numba itself would notice a change in the kernel's own source file only.
+    function.__qualname__ += f"_{variant}_{_DIGEST}"
     compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         compiled.enable_caching()

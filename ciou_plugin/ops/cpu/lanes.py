@@ -127,6 +127,7 @@ maximum = _primitive(2)(lambda builder, a, b: builder.select(builder.fcmp_ordere
 minimum = _primitive(2)(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 same = _primitive(1)(lambda builder, x: x)
 spread = _primitive(2)(lambda builder, scalar, like: scalar)
+numbered = _primitive(1)(lambda builder, like: like.type([float(lane) for lane in range(WIDTH)]))
 is_double = _primitive(1, types.boolean)(lambda builder, x: ir.IntType(1)(isinstance(x.type.element, ir.DoubleType)))
 
 
@@ -167,6 +168,13 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, count: int
 
 
 @intrinsic
+def zeros(typing: Any, array: Any) -> Any:
+    """Lanes of the array's dtype."""
+    lanes = Lanes(array.dtype)
+    return lanes(array), lambda context, builder, signature, values: context.get_value_type(lanes)(None)
+
+
+@intrinsic
 def load(typing: Any, array: Any, start: Any) -> Any:
     """Eight numbers from a flat position in a contiguous array, which must hold them all."""
 
@@ -182,6 +190,19 @@ def store(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
         builder.store(values[2], _address(context, builder, signature, values, WIDTH)[0], align=1)
 
     return types.none(array, start, lanes), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, position: Any) -> Any:
+    """Ask for a flat position's cache line, to be read soon."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, values, 1)[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, into every cache, data
+
+    return types.none(array, position), emit
 
 
 def _copy(context: Any, builder: Any, destination: Any, source: Any, available: Any) -> None:

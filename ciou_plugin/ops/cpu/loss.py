@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ciou_plugin.ops.cpu.compiling import geometry, kernel
-from ciou_plugin.ops.cpu.lanes import WIDTH, bits, load_boxes, load_column, store_rows, total, where
+from ciou_plugin.ops.cpu.compiling import geometry, inlined, kernel
+from ciou_plugin.ops.cpu.lanes import (
+    WIDTH,
+    bits,
+    load_boxes,
+    load_column,
+    numbered,
+    spread,
+    store_rows,
+    total,
+    where,
+    zeros,
+)
 
 
-@kernel
+@inlined
 def _loss(pred: Any, target: Any, weight: Any, kind: int, gate: float, scale: float, rows: Any, gradient: Any) -> float:
     """Return the sum, and fill `rows` and `gradient`. Those two and the flat `weight` are each empty where unused."""
-    count, result = len(pred), 0.0
-    ones = np.ones(WIDTH, pred.dtype)
+    count, result, zero = len(pred), 0.0, zeros(pred)
     for row in range(0, count, WIDTH):
         if len(weight) == count:
             factor = load_column(weight, row)[0]
@@ -24,7 +35,7 @@ def _loss(pred: Any, target: Any, weight: Any, kind: int, gate: float, scale: fl
             each = load_boxes(weight, 4 * row)
             factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
         else:
-            factor = load_column(ones, max(row + WIDTH - count, 0))[0]  # 0 past the last row
+            factor = where(numbered(zero) < count - row, spread(1.0, zero), 0.0)
         used = factor != 0.0
         value, slope = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
         if bits(used):
@@ -47,6 +58,16 @@ def _loss(pred: Any, target: Any, weight: Any, kind: int, gate: float, scale: fl
     return result
 
 
+@cache
+def _kernel_for(kind: int) -> Any:
+    """With the kind fixed, the compiler sees which terms value and gradient share."""
+
+    def run(pred: Any, target: Any, weight: Any, gate: float, scale: float, rows: Any, gradient: Any) -> float:
+        return _loss(pred, target, weight, kind, gate, scale, rows, gradient)
+
+    return kernel(run, variant=kind)
+
+
 def loss(
     pred: Tensor, target: Tensor, weight: Tensor | None, kind: int, gate: float, scale: float, total: bool, slope: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -55,5 +76,5 @@ def loss(
     count, dtype = len(boxes), boxes.dtype
     rows, gradient = np.empty(0 if total else count, dtype), np.empty((count if slope else 0, 4), dtype)
     weights = rows[:0] if weight is None else weight.numpy().ravel()
-    result = _loss(boxes, target.numpy(), weights, kind, gate, scale, rows, gradient)
+    result = _kernel_for(kind)(boxes, target.numpy(), weights, gate, scale, rows, gradient)
     return torch.from_numpy(np.array(result, dtype) if total else rows), torch.from_numpy(gradient) if slope else None

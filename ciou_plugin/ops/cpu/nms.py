@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.ops.cpu.compiling import geometry, index, inlined, kernel
-from ciou_plugin.ops.cpu.lanes import WIDTH, bits, load, spread, store, total, where
-from ciou_plugin.ops.cpu.sorting import sort_by, sort_by_falling_score
+from ciou_plugin.ops.cpu.lanes import WIDTH, bits, load, prefetch, spread, store, total, where, zeros
+from ciou_plugin.ops.cpu.sorting import position_in, score_key, sort, sorting_space
 from ciou_plugin.ops.cpu.table import (
-    ALIVE,
     BLOCK,
     FINAL,
     RANK,
+    ROW,
     SCORE,
     X1,
     X2,
@@ -39,8 +39,8 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any
     A first loop lists the blocks that need more than an IoU. It has no branch, as none here could be predicted.
     """
     threshold, criterion, beta, decay, sigma, decay_beta, merge_threshold = settings
-    queue, close, touched = lists
-    zero = spread(0.0, load(table, 0))
+    queue, close, touched = lists[0], lists[1], lists[2]
+    zero = zeros(table)
     a = (
         spread(table[here + X1], zero),
         spread(table[here + Y1], zero),
@@ -70,7 +70,8 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any
         block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
         b = box_at(table, block)
         X = geometry.closeness(a, b, iou, criterion, beta)
-        store(table, block + ALIVE, where(threshold < X, 0.0, load(table, block + ALIVE)))
+        rows = load(table, block + ROW)
+        store(table, block + ROW, where(threshold < X, -abs(rows), rows))
         if merge_threshold != NO_MERGE:
             weight = where(merge_threshold < X, X * load(table, block + SCORE), 0.0)
             mass = mass + weight
@@ -82,65 +83,81 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any
     return total(x1) * share, total(y1) * share, total(x2) * share, total(y2) * share
 
 
+@inlined
+def _finite_rows(boxes: Any, scores: Any, rows: Any) -> tuple[int, bool]:
+    """List them. Return their number, and whether one has a negative score."""
+    count, negative = 0, False
+    for i in range(len(scores)):
+        x1, y1, x2, y2, score = boxes[i, 0], boxes[i, 1], boxes[i, 2], boxes[i, 3], scores[i]
+        finite = (x1 - x1) + (y1 - y1) + (x2 - x2) + (y2 - y2) == score - score
+        rows[index(count)] = i
+        count += finite
+        negative |= finite & (score < 0)
+    return count, negative
+
+
 @kernel
 def _nms(boxes: Any, scores: Any, labels: Any, min_score: float, limit: int, *settings: Any) -> Any:
     """Return whether a score is negative, then the kept boxes, scores and indices. `labels` may be empty."""
-    size, decay = len(scores), settings[3]
-    space = np.empty((4, size), np.int64)
-    order, keys, cells, ranks = space[0], space[1], space[2], space[3]
-    final, moved = np.empty(size, scores.dtype), np.empty((size, 4), boxes.dtype)
-    count, negative = 0, False
-    for i in range(size):
-        final[i] = np.nan  # until it is kept
-        order[index(count)] = i
-        finite = boxes[i, 0] * 0.0 + boxes[i, 1] * 0.0 + boxes[i, 2] * 0.0 + boxes[i, 3] * 0.0 + scores[i] * 0.0 == 0.0
-        count += finite
-        negative |= finite & (scores[i] < 0)
-    sort_by_falling_score(scores, order, count, keys)
-    for position in range(count):
-        keys[position] = labels[index(order[position])] if len(labels) else 0
-    sort_by(keys, order, count)
+    size, decays, merges = len(scores), settings[3] != NO_DECAY, settings[6] != NO_MERGE
+    columns, space = np.empty((4, size), np.int64), np.empty(sorting_space(size), np.int64)
+    rows, keys, grouped, ranks = columns[0], columns[1], columns[2], columns[3]
+    count, negative = _finite_rows(boxes, scores, rows)
+    for i in range(count):
+        keys[i] = labels[index(rows[i])] if len(labels) else 0
+    order = index(sort(keys, count, space))
+    for i in range(count):
+        grouped[i] = rows[position_in(space[order + i])]
 
-    blocks = table_size(count)
+    blocks, cells = table_size(count), rows
     table, ious = np.empty(blocks * BLOCK, boxes.dtype), np.empty(blocks * WIDTH, boxes.dtype)
-    lists = np.empty(blocks, np.int64), np.empty(blocks, np.int64), np.empty(blocks, np.int64)
-    floor = spread(min_score, load(table, 0))
+    lists = np.empty((3, blocks), np.int64)
+    final = np.empty(size, scores.dtype)
+    for i in range(size):
+        final[i] = np.nan  # until the box is kept
+    moved = boxes.copy() if merges else boxes
+    floor = spread(min_score, zeros(table))  # rounded as the scores are
     end = 0
     while end < count:
-        start = end
-        while end < count and keys[index(end)] == keys[index(start)]:
+        start, end = end, end + 1 if len(labels) else count
+        while end < count and labels[index(grouped[index(end)])] == labels[index(grouped[index(start)])]:
             end += 1
-        members = order[start:end]
-        root, leaves, survivors = fill(table, boxes, scores, members, cells, ranks), blocks_for(end - start), 0
-        for rank in range(end - start):
-            here, member = index(cells[rank]), index(members[rank])
-            shift = 0.0, 0.0, 0.0, 0.0
-            if table[here + ALIVE]:
-                shift = _act(table, here, rank, root, leaves, settings, lists, ious)
-                survivors += 1
-            elif decay == NO_DECAY:
+        members = end - start
+        root, survivors = fill(table, boxes, scores, grouped[start:end], cells, ranks, keys, space), 0
+        for rank in range(members):
+            here = index(cells[rank])
+            if root:  # the cells lie far apart
+                ahead = cells[index(min(rank + 8, members - 1))]
+                for field in (X1, X2, ROW, FINAL):
+                    prefetch(table, ahead + field)
+            row, score = index(int(abs(table[here + ROW])) - 1), table[here + FINAL]
+            alive = table[here + ROW] > 0
+            if decays:
+                final[row] = score if bits(floor < score) else np.nan
+            if not alive:
                 continue
-            moved[member, 0], moved[member, 1] = table[here + X1] + shift[0], table[here + Y1] + shift[1]
-            moved[member, 2], moved[member, 3] = table[here + X2] + shift[2], table[here + Y2] + shift[3]
-            score = table[here + FINAL]
-            final[member] = score if (decay == NO_DECAY) | (bits(floor < score) != 0) else np.nan
-            if decay == NO_DECAY and survivors >= limit:
-                break
+            shift = _act(table, here, rank, root, blocks_for(members), settings, lists, ious)
+            if merges:
+                for edge in range(4):
+                    moved[row, edge] += shift[edge]
+            if not decays:
+                final[row], survivors = score, survivors + 1
+                if survivors >= limit:
+                    break
 
     count = 0
     for i in range(size):
-        order[index(count)] = i
+        rows[index(count)] = i
         count += not np.isnan(final[i])
-    sort_by_falling_score(final, order, count, keys)
-    count = min(count, limit)
-    kept_boxes, kept_scores = np.empty((count, 4), boxes.dtype), np.empty(count, scores.dtype)
-    keep = np.empty(count, np.int64)
-    for position in range(count):
-        member = keep[position] = index(order[position])
-        kept_scores[position] = final[member]
-        for edge in range(4):
-            kept_boxes[position, edge] = moved[member, edge]
-    return negative, kept_boxes, kept_scores, keep
+    for i in range(count):
+        keys[i] = score_key(final, index(rows[i]))
+    order, count = index(sort(keys, count, space)), min(count, limit)
+    kept, kept_scores, keep = np.empty((count, 4), boxes.dtype), np.empty(count, final.dtype), np.empty(count, np.int64)
+    for i in range(count):
+        row = keep[i] = index(rows[position_in(space[order + i])])
+        kept_scores[i] = final[row]
+        kept[i, 0], kept[i, 1], kept[i, 2], kept[i, 3] = moved[row, 0], moved[row, 1], moved[row, 2], moved[row, 3]
+    return negative, kept, kept_scores, keep
 
 
 def nms(

@@ -9,55 +9,80 @@ from numba.cpython.unsafe.numbers import leading_zeros
 
 from ciou_plugin.ops.cpu.compiling import helper, index, inlined
 
+# What moves is one word for each key: its position in the low bits, and as much of the key as fits above.
+POSITION_BITS, KEY_BITS, DIGIT_BITS = 24, 39, 11
+FEW = 48  # keys, for which counting the smaller ones is faster
+
 
 @inlined
-def bit_length(number: int) -> int:
+def sorting_space(count: int) -> int:
+    return 2 * count + min(1 << DIGIT_BITS, 2 * count)
+
+
+@inlined
+def position_in(word: int) -> int:
+    return word & (1 << POSITION_BITS) - 1
+
+
+@inlined
+def score_key(scores: Any, row: int) -> int:
+    """Falls as the score rises. The bits of a positive float rise with it."""
+    score = scores[row]
+    if scores.itemsize == 4:
+        magnitude = np.int64(np.float32(abs(score)).view(np.int32))
+    else:
+        magnitude = np.float64(abs(score)).view(np.int64)
+    return magnitude if score < 0 else -magnitude
+
+
+@inlined
+def _bit_length(number: int) -> int:
     return 64 - np.int64(leading_zeros(np.uint64(number)))
 
 
+@inlined
+def _pass(words: Any, spare: Any, starts: Any, shift: int, width: int) -> None:
+    mask = (1 << width) - 1
+    for digit in range(mask + 1):
+        starts[digit] = 0
+    for i in range(len(words)):
+        starts[index(words[i] >> shift & mask)] += 1
+    before = 0
+    for digit in range(mask + 1):
+        starts[digit], before = before, before + starts[digit]
+    for i in range(len(words)):
+        bucket = index(words[i] >> shift & mask)
+        place = index(starts[bucket])
+        starts[bucket] = place + 1
+        spare[place] = words[i]
+
+
 @helper
-def sort_by(keys: Any, items: Any, count: int) -> None:
-    """Put the first `count` of both int64 arrays in order of rising key. Equal keys keep their order."""
+def sort(keys: Any, count: int, space: Any) -> int:
+    """Order the first `count` int64 keys, equal ones by position. Return where in `space` their words start."""
     low, high = np.iinfo(np.int64).max, np.iinfo(np.int64).min
     for i in range(count):
-        low, high = min(low, keys[i]), max(high, keys[i])
-    if low >= high:
-        return
-    span = bit_length(high - low)  # read as unsigned, so an overflow does no harm
-    passes = -(-span // min(max(bit_length(count) + 1, 4), 11))
-    width = -(-span // passes)
-    mask = (1 << width) - 1
-    space = np.empty(2 * count + mask + 1, np.int64)
-    spare_keys, spare_items, starts = space[:count], space[count : 2 * count], space[2 * count :]
-    for shift in range(0, passes * width, width):
-        for digit in range(mask + 1):
-            starts[digit] = 0
+        low, high, space[i] = min(low, keys[i]), max(high, keys[i]), i
+    span = _bit_length(high - low) if count else 0  # read as unsigned, so an overflow does no harm
+    here = 0
+    if count <= FEW and span <= KEY_BITS:
         for i in range(count):
-            starts[index((keys[i] - low) >> shift & mask)] += 1
-        before = 0
-        for digit in range(mask + 1):
-            starts[digit], before = before, before + starts[digit]
+            space[count + i] = keys[i] - low << POSITION_BITS | i
         for i in range(count):
-            key = keys[i]
-            bucket = index((key - low) >> shift & mask)
-            place = index(starts[bucket])
-            starts[bucket] += 1
-            spare_keys[place], spare_items[place] = key, items[i]
-        keys, spare_keys, items, spare_items = spare_keys, keys, spare_items, items
-    if passes % 2:
-        for i in range(count):
-            spare_keys[i], spare_items[i] = keys[i], items[i]
-
-
-@helper
-def sort_by_falling_score(scores: Any, items: Any, count: int, keys: Any) -> None:
-    """Sort the first `count` of `items`, which index `scores`. `keys` is space to work in."""
-    for i in range(count):
-        score = scores[index(items[i])]
-        # The bits of a positive float rise with it. Those of a float32 make a shorter key.
-        if scores.itemsize == 4:
-            magnitude = np.int64(np.float32(abs(score)).view(np.int32))
-        else:
-            magnitude = np.float64(abs(score)).view(np.int64)
-        keys[i] = magnitude if score < 0 else -magnitude
-    sort_by(keys, items, count)
+            smaller = 0
+            for j in range(count):
+                smaller += space[count + j] < space[count + i]
+            space[index(smaller)] = i
+        return here
+    for done in range(0, span, KEY_BITS):
+        bits = min(span - done, KEY_BITS)
+        for i in range(here, here + count):
+            position = position_in(space[index(i)])
+            space[index(i)] = (keys[position] - low >> done & (1 << bits) - 1) << POSITION_BITS | position
+        passes = -(-bits // min(_bit_length(count), DIGIT_BITS))
+        width = -(-bits // passes)
+        for shift in range(POSITION_BITS, POSITION_BITS + bits, width):
+            there = count - here
+            _pass(space[here : here + count], space[there : there + count], space[2 * count :], shift, width)
+            here = there
+    return here

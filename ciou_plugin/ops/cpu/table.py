@@ -14,10 +14,11 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ciou_plugin.ops.cpu.compiling import helper, index, inlined
 from ciou_plugin.ops.cpu.lanes import WIDTH, bits, load
-from ciou_plugin.ops.cpu.sorting import sort_by
+from ciou_plugin.ops.cpu.sorting import position_in, score_key, sort
 
-X1, Y1, X2, Y2, RANK, ALIVE, SCORE, FINAL, BLOCK = range(0, 9 * WIDTH, WIDTH)
-CHILD = ALIVE  # in a node, the number of the block below
+# ROW is the box's row in the input, from 1, and is made negative to suppress the box. FINAL is its score so far.
+X1, Y1, X2, Y2, RANK, ROW, SCORE, FINAL, BLOCK = range(0, 9 * WIDTH, WIDTH)
+CHILD = ROW  # in a node, the number of the block below
 TREE_FROM = 512  # boxes of one label; below this, looking at every block is faster
 
 
@@ -46,17 +47,22 @@ def _spaced(number: int) -> int:
     return (number | number << 1) & 0x55555555
 
 
-@helper
-def _order_along_curve(boxes: Any, members: Any, ranks: Any, keys: Any) -> None:
+@inlined
+def _centre(boxes: Any, member: int) -> tuple[float, float]:
+    box = index(member)
+    return 0.5 * boxes[box, 0] + 0.5 * boxes[box, 2], 0.5 * boxes[box, 1] + 0.5 * boxes[box, 3]
+
+
+@inlined
+def _curve_keys(boxes: Any, members: Any, keys: Any) -> None:
     left, top, right, bottom = np.inf, np.inf, -np.inf, -np.inf
-    for member in members:
-        x, y = 0.5 * boxes[member, 0] + 0.5 * boxes[member, 2], 0.5 * boxes[member, 1] + 0.5 * boxes[member, 3]
+    for i in range(len(members)):
+        x, y = _centre(boxes, members[i])
         left, top, right, bottom = min(left, x), min(top, y), max(right, x), max(bottom, y)
     scale = 65535 / max(right - left, bottom - top, 1e-30)
-    for rank, member in enumerate(members):
-        x, y = 0.5 * boxes[member, 0] + 0.5 * boxes[member, 2], 0.5 * boxes[member, 1] + 0.5 * boxes[member, 3]
-        keys[rank] = _spaced(int((x - left) * scale)) | _spaced(int((y - top) * scale)) << 1
-    sort_by(keys, ranks, len(members))
+    for i in range(len(members)):
+        x, y = _centre(boxes, members[i])
+        keys[i] = _spaced(int((x - left) * scale)) | _spaced(int((y - top) * scale)) << 1
 
 
 @inlined
@@ -89,22 +95,26 @@ def _add_level(table: Any, first: int, count: int) -> None:
 
 
 @helper
-def fill(table: Any, boxes: Any, scores: Any, members: Any, cells: Any, ranks: Any) -> int:
-    """Lay out the boxes that `members` lists by rank, and note each one's cell. Return the tree's root, or 0 for none."""
+def fill(table: Any, boxes: Any, scores: Any, members: Any, cells: Any, ranks: Any, keys: Any, space: Any) -> int:
+    """Lay out the boxes that `members` lists, and note the cell of each rank. Return the tree's root, or 0 for none."""
     count = len(members)
+    for i in range(count):
+        keys[i] = score_key(scores, index(members[i]))
+    order = index(sort(keys, count, space))
     for rank in range(count):
-        ranks[rank] = rank
+        ranks[position_in(space[order + rank])] = rank
     if count >= TREE_FROM:
-        _order_along_curve(boxes, members, ranks, cells)
+        _curve_keys(boxes, members, keys)
+        order = index(sort(keys, count, space))
     first, blocks = 0, blocks_for(count)
     _clear(table, blocks - 1)
     for position in range(count):
-        rank, here = index(ranks[position]), cell(position)
-        member = index(members[rank])
+        i, here = position_in(space[order + position]), cell(position)
+        rank, member = index(ranks[i]), index(members[i])
         cells[rank] = here
         table[here + X1], table[here + Y1] = boxes[member, 0], boxes[member, 1]
         table[here + X2], table[here + Y2] = boxes[member, 2], boxes[member, 3]
-        table[here + RANK], table[here + ALIVE] = rank, 1.0
+        table[here + RANK], table[here + ROW] = rank, member + 1
         table[here + SCORE] = table[here + FINAL] = scores[member]
     while count >= TREE_FROM and blocks > 1:
         _add_level(table, first, blocks)

@@ -24,7 +24,7 @@ KEPT, NEGATIVE, TICKET, VERDICTS = (tl.constexpr(word) for word in range(4))
 
 @triton.jit
 def _load_tile(inputs: Tile, places: Tile) -> Tile:
-    """The boxes at `places` in the order. One that is past the end or not finite is an empty box, which meets no other."""
+    """The boxes at `places` in the order. One that is past the end or not finite is empty, so it meets no other."""
     boxes, scores, labels, order, count = inputs
     inside = places < count
     rows = tl.load(order + places, inside, 0)
