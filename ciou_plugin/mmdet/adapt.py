@@ -45,6 +45,8 @@ def apply_swap(cfg: Config, swap: Swap) -> list[str]:
         lines += swap_nms.swap_nms(cfg, anatomy, swap.nms)
     if swap.nms == "stock" and not swap_nms.obstacle(anatomy):
         lines += swap_nms.restore_nms(cfg, anatomy)
+    if lines and obstacles and anatomy.detector.children("rpn_head") and anatomy.detector.children("roi_head"):
+        lines.append("The RPN keeps its own loss and NMS.")
     if obstacles:
         _import_plugin(cfg)
     return list(dict.fromkeys(lines)) or ["Nothing to change: the config already has what was asked for."]

@@ -47,16 +47,18 @@ ENCODED = "regresses encoded offsets one by one, which an IoU loss cannot replac
 NO_NMS = "predicts without NMS"
 FOR_PROPOSALS = "makes proposals, whose NMS is left alone"
 MASKS_ONLY = Family(no_loss="predicts masks without boxes", no_nms="predicts masks without boxes")
+OTHER_DENSE = Family()  # takes an IoU loss only where it has one already, which shows that it regresses boxes
 SET_PREDICTION = Family(("loss_iou",), matches=True, no_nms=NO_NMS)
 
 HEADS: dict[type, Family] = {
-    BaseDenseHead: Family(),
+    BaseDenseHead: OTHER_DENSE,
     BaseMaskHead: MASKS_ONLY,
     dense.AnchorHead: Family(needs_flag=True),
     dense.CenterNetHead: Family(no_loss="regresses sizes and offsets apart", no_nms=NO_NMS),
     dense.CornerHead: Family(no_loss="regresses corners, not boxes"),
     dense.DDODHead: Family(),  # decodes its own targets, so the flag must stay off
     dense.DETRHead: SET_PREDICTION,
+    dense.FCOSHead: Family(),
     dense.FoveaHead: Family(no_loss=ENCODED),
     dense.FreeAnchorRetinaHead: Family(no_loss=ENCODED),
     dense.GARPNHead: Family(needs_flag=True, weight=PROPOSALS, no_nms=FOR_PROPOSALS),

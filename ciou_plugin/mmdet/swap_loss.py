@@ -10,6 +10,7 @@ from mmdet.models.dense_heads import SSDHead, YOLOV3Head
 from mmdet.models.task_modules import IoUCost
 from mmdet.registry import TASK_UTILS
 
+from ciou_plugin.mmdet.families import OTHER_DENSE
 from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoUCost
 from ciou_plugin.mmdet.parts import Anatomy, Part, is_a
@@ -40,6 +41,8 @@ def obstacle(anatomy: Anatomy, loss: LossName | None) -> str:
                 return f"{head.name} has a loss_by_feat of its own, with no place for a box loss"
         elif missing := [key for key in head.family.losses if not head.get(key)]:
             return f"{head.name} has no {missing[0]}"
+        elif head.family is OTHER_DENSE and is_a(head.get("loss_bbox"), COORDINATE_LOSSES):
+            return f"{head.name} is of no known family, and its L1-like loss may be given offsets, not boxes"
     return ""
 
 

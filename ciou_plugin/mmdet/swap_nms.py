@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from mmdet.models.dense_heads import SSDHead, YOLACTHead
@@ -108,5 +109,5 @@ def _stock(cfg: Config, site: Part) -> dict[str, Any] | None:
 
 
 def _bases(cfg: Config) -> Iterator[Config]:
-    for name in Config._get_base_files(cfg.filename) if cfg.filename else ():
+    for name in Config._get_base_files(cfg.filename) if cfg.filename and Path(cfg.filename).is_file() else ():
         yield Config.fromfile(Config._get_cfg_path(name, cfg.filename)[0], import_custom_modules=False)

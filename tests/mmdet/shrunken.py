@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import torch
+from mmdet.models.backbones.trident_resnet import TridentConv
 from mmdet.models.dense_heads import CenterNetUpdateHead, FCOSHead, GuidedAnchorHead, RTMDetHead, YOLOXHead
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -104,6 +105,9 @@ def build(cfg, seed=0):
     with DefaultScope.overwrite_default_scope("mmdet"):
         model = revert_sync_batchnorm(MODELS.build(cfg.model))
     model.init_weights()
+    for part in model.modules():
+        if isinstance(part, TridentConv):  # the host leaves these to a checkpoint
+            torch.nn.init.kaiming_normal_(part.weight)
     head = getattr(model, "bbox_head", None)
     if isinstance(head, FCOSHead | CenterNetUpdateHead | RTMDetHead | YOLOXHead):
         for name, bias in head.named_parameters():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mmdet.models.dense_heads import RetinaHead, SSDHead
+from mmdet.models.dense_heads import AnchorFreeHead, RetinaHead, SSDHead
 from mmdet.registry import MODELS
 from mmengine import Config
 
@@ -134,12 +134,14 @@ def test_a_detector_that_takes_nothing_is_refused_unchanged(name, swap, reason):
 def test_a_head_is_judged_by_its_base_classes():
     MODELS.register_module(module=type("Mine", (RetinaHead,), {}), force=True)
     MODELS.register_module(module=type("OwnLoss", (SSDHead,), dict(loss_by_feat=lambda self: None)), force=True)
+    MODELS.register_module(module=type("Novel", (AnchorFreeHead,), {}), force=True)
     cfg = stock(RETINA)
     cfg.model.bbox_head.type = "Mine"
     del cfg.model.bbox_head["loss_bbox"]  # the constructor's default counts
     apply_swap(cfg, SWAP)
     assert cfg.model.bbox_head.reg_decoded_bbox and cfg.model.bbox_head.loss_bbox.loss_weight == 2.0
-    for name, reason in [("OwnLoss", "loss_by_feat of its own"), ("Unknown", "custom_imports")]:
+    for name, reason in [("OwnLoss", "loss_by_feat of its own"), ("Novel", "offsets"), ("Unknown", "custom_imports")]:
+        cfg = stock(RETINA)
         cfg.model.bbox_head.type = name
         with pytest.raises(UserError, match=reason):
             apply_swap(cfg, Swap("ciou"))
@@ -198,7 +200,7 @@ def test_a_config_that_imports_its_classes_is_written_out_whole(tmp_path):
     source = tmp_path / "lazy.py"
     source.write_text(
         "from mmcv.ops import nms\n"
-        "from mmdet.models import RetinaHead, RetinaNet\n"
+        "from mmdet.models import AnchorFreeHead, RetinaHead, RetinaNet\n"
         "head = dict(type=RetinaHead, num_classes=2, in_channels=8)\n"
         "model = dict(type=RetinaNet, bbox_head=head, test_cfg=dict(nms=dict(type=nms, iou_threshold=0.5)))\n"
     )

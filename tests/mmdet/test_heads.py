@@ -96,11 +96,10 @@ def test_masks_stay_with_their_boxes_through_decay_and_merging(name):
         cfg.model.test_cfg.get("rpn", {}).update(max_per_img=20)
         model = build(cfg)
         for part in model.modules():
-            if isinstance(part, torch.nn.BatchNorm2d):  # untrained statistics would give every box the same mask
+            if hasattr(part, "running_mean"):  # untrained statistics would give every box the same mask
                 part.running_mean = part.running_var = None
-        if name == RTMDET_INS:
-            for layer in model.bbox_head.rtm_kernel:
-                torch.nn.init.normal_(layer.weight, std=0.3)
+        for layer in model.bbox_head.rtm_kernel if name == RTMDET_INS else []:
+            torch.nn.init.normal_(layer.weight, std=0.3)
         with recording(model) as calls:
             found = predict(model, batch(scale=0.75))[0]
         return found, cluster_nms(*map(torch.from_numpy, calls[0][:3]), **nms).keep

@@ -10,9 +10,13 @@ import pytest
 import torch
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 from mmdet.registry import MODELS
+from mmengine import Config
+from mmengine.runner import Runner
 
 from ciou_plugin import cluster_nms
+from ciou_plugin.coco import shapes
 from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config import ZOO, load_config
 from ciou_plugin.mmdet.nms import recording
 from ciou_plugin.ops.options import RECIPE_NMS
@@ -53,6 +57,31 @@ def test_the_hosts_test_script_and_both_inference_apis_give_the_same_detections(
         for found in (result["pred_instances"], direct, inferred):
             torch.testing.assert_close(found["bboxes"], expected.boxes, atol=1e-2, rtol=0)
             torch.testing.assert_close(found["scores"], expected.scores, atol=1e-4, rtol=0)
+
+
+def test_an_adapted_config_survives_the_hosts_dump_resume_and_checkpoint(tmp_path):
+    shapes.generate(tmp_path, train=2, val=1, size=SIZE)
+    cfg = shrink(stock(RETINA, Swap("ciou", nms=RECIPE_NMS)))
+    for loader in (cfg.train_dataloader, cfg.test_dataloader):
+        loader.update(num_workers=0, persistent_workers=False)
+        loader.dataset.update(
+            data_root=str(tmp_path), ann_file="train.json", metainfo=dict(classes=tuple(shapes.CLASSES))
+        )
+        loader.dataset.data_prefix.img = "images"
+        next(step for step in loader.dataset.pipeline if step.type == "Resize").scale = (SIZE, SIZE)
+    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+    cfg.work_dir, cfg.train_cfg.max_epochs = str(tmp_path / "run"), 1
+    Runner.from_cfg(cfg).train()
+
+    dumped = Config.fromfile(tmp_path / "run" / Path(cfg.filename).name)
+    dumped.resume, dumped.train_cfg.max_epochs = True, 2
+    runner = Runner.from_cfg(dumped)
+    runner.train()
+    assert runner.iter == 2 and isinstance(runner.model.bbox_head.loss_bbox, CompleteIoULoss)
+
+    from_weights = DetInferencer(weights=str(tmp_path / "run" / "epoch_2.pth"), device="cpu", show_progress=False)
+    assert from_weights.cfg.model.test_cfg.nms.type == "ClusterNMS"
+    assert from_weights(str(tmp_path / "images" / "val_00001.png"))["predictions"][0]["scores"]
 
 
 def test_augmented_views_are_merged_by_our_nms_after_a_dump(tmp_path):
