@@ -8,6 +8,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import matplotlib
 import numpy as np
@@ -50,7 +51,7 @@ def new_axes(height: float = 3.2) -> Axes:
 def as_address(axes: Axes) -> str:
     """The figure as SVG, in a data address for a page's `img`."""
     buffer = io.BytesIO()
-    axes.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    cast(Figure, axes.figure).savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

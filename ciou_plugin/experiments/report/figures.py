@@ -22,6 +22,7 @@ from ciou_plugin.experiments.stats.bootstrap import RECALLS
 MOST_CLASSES = 20  # in a plot; the table has all
 EXAMPLES_EACH_WAY = 3
 PICTURE_SIDE = 480
+MOST_CAPTIONS = 10  # more would hide the boxes
 
 
 class Shown(NamedTuple):
@@ -94,8 +95,9 @@ def _picture(findings: Findings, results: Results, image: int, cut: float) -> st
     masks = None if results.masks is None else [results.masks[row] for row in rows]
     found = Detections(_corners(results.boxes[rows]), results.scores[rows], results.labels[rows], masks)
     truth = _corners(dataset.objects.boxes[(dataset.objects.image == image) & ~dataset.objects.crowd])
+    captions = len(truth) <= MOST_CAPTIONS
     picture = drawing.draw(
-        dataset.images[image], found, dataset.classes, truth=truth, side=PICTURE_SIDE, captions=len(rows) <= 12
+        dataset.images[image], found, dataset.classes, truth=truth, side=PICTURE_SIDE, captions=captions
     )
     buffer = io.BytesIO()
     picture.save(buffer, "JPEG", quality=85, subsampling=0)

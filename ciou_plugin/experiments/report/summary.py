@@ -23,6 +23,8 @@ def question(findings: Findings, contrast: Contrast) -> str:
         return f"{candidate.model} against {baseline.model}"
     if contrast.topic == "NMS":
         return f"{candidate.nms} against {baseline.nms}, on {candidate.model}"
+    if contrast.topic == "Loss and NMS":
+        return f"{candidate.model} with {candidate.nms} against {baseline.model} with {baseline.nms}"
     return f"{candidate.name} against {baseline.name}"
 
 

@@ -56,4 +56,4 @@ def difference(baseline: np.ndarray, candidate: np.ndarray, images: int) -> Diff
     margin = float(weighted / np.sqrt(variance)) if variance > 0 else 0.0
     mean = float(observed.mean())
     verdict: Verdict = "better" if mean > margin else "worse" if mean < -margin else "no clear difference"
-    return Difference(mean, mean - margin, mean + margin, verdict, tuple(observed.tolist()))
+    return Difference(mean, max(mean - margin, -1.0), min(mean + margin, 1.0), verdict, tuple(observed.tolist()))

@@ -19,22 +19,23 @@ from ciou_plugin.runs.protocol import Candidates
 class Replay:
     def __init__(self, dataset: Dataset, candidates: Sequence[Candidates], labels: np.ndarray) -> None:
         """`labels` holds the data set's label for each of the detector's, or -1."""
-        self.dataset, self._labels = dataset, labels
+        self.dataset, self.labels = dataset, labels
         self._inputs = [[torch.from_numpy(np.array(column)) for column in each[:3]] for each in candidates]
         self._limits = [each.max_num for each in candidates]
         self._scales = np.tile(np.array([each.scale for each in candidates], np.float32), 2)
         self._clipped = np.array([each.clip for each in candidates])
 
-    def results(self, settings: Sequence[NMSOptions]) -> Results:
-        """The detections with these settings, one for each image."""
-        keys = list(zip(settings, self._limits, strict=True))
+    def results(self, settings: NMSOptions | Sequence[NMSOptions]) -> Results:
+        """The detections with one setting, or with one for each image."""
+        each = [settings] * len(self._limits) if isinstance(settings, NMSOptions) else settings
+        keys = list(zip(each, self._limits, strict=True))
         limited = {(options, limit): replace(options, max_num=limit) for options, limit in set(keys)}
         return collect(self.dataset, [self._detect(image, limited[key]) for image, key in enumerate(keys)])
 
     def _detect(self, image: int, options: NMSOptions) -> Detections:
         candidates, confidences, classes = self._inputs[image]
         boxes, scores, keep = (column.numpy() for column in suppress(candidates, confidences, classes, options))
-        boxes, labels = boxes * self._scales[image], self._labels[classes.numpy()[keep]]
+        boxes, labels = boxes * self._scales[image], self.labels[classes.numpy()[keep]]
         wanted = labels >= 0
         if self._clipped[image]:
             boxes = boxes.clip(0, np.tile(self.dataset.sizes[image], 2))

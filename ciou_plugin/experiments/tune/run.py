@@ -9,20 +9,22 @@ from typing import Any
 import numpy as np
 
 from ciou_plugin.coco.layout import DataSpec
+from ciou_plugin.coco.results import Results, collect
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments import folders, jobs
 from ciou_plugin.experiments.hosts import open_host
 from ciou_plugin.experiments.nms_choice import stock_threshold, with_nms
-from ciou_plugin.experiments.scoring import label_map
+from ciou_plugin.experiments.scoring import detect_all, label_map
 from ciou_plugin.experiments.tune import summary
 from ciou_plugin.experiments.tune.replay import Replay
-from ciou_plugin.experiments.tune.search import FOLDS, Search, search
-from ciou_plugin.ops.options import RECIPE_NMS
-from ciou_plugin.progress import track
+from ciou_plugin.experiments.tune.search import FOLDS, Search, grid, plain, search
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from ciou_plugin.progress import note, track
 from ciou_plugin.runs.protocol import Job
 from ciou_plugin.runs.workdir import write_stored
 
 FEWEST_IMAGES = 2 * FOLDS
+PROBE = 8  # images
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Tuning:
 
     def as_json(self) -> dict[str, Any]:
         return {"config": str(self.config), "plot": str(self.plot), **summary.as_json(self.found)}
+
+
+def _stock(job: Job, checkpoint: Path, replay: Replay, threshold: float) -> NMSOptions | Results:
+    """Plain NMS, if that is what the host does on the first images. Soft-NMS or Fast NMS takes a pass of its own."""
+    dataset = replay.dataset
+    detector = jobs.load_detector(with_nms(job, "stock"), checkpoint, dataset.classes)
+    real = [found.scores[replay.labels[found.labels] >= 0] for found in detector.predict(dataset.images[:PROBE])]
+    replayed = replay.results(plain(threshold))
+    ours, theirs = np.sort(replayed.scores[replayed.image < PROBE]), np.sort(np.concatenate(real))
+    if 0 < len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-3):
+        return plain(threshold)
+    note("The config's own NMS is not plain NMS, so the network runs once more to score it.")
+    return collect(dataset, detect_all(detector, dataset))
 
 
 def tune(job: Job, checkpoint: Path, spec: DataSpec, work_dir: Path | None, output: Path | None) -> Tuning:
@@ -54,7 +69,8 @@ def tune(job: Job, checkpoint: Path, spec: DataSpec, work_dir: Path | None, outp
     candidates = list(track(detector.candidates(dataset.images), len(dataset.images), "Running the network"))
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{checkpoint} finds no box in any image, so there is nothing to tune: train it for longer.")
-    found = search(Replay(dataset, candidates, labels), threshold)
+    replay = Replay(dataset, candidates, labels)
+    found = search(replay, grid(threshold), _stock(job, checkpoint, replay, threshold))
 
     folder = folders.fresh(work_dir, jobs.WORK_DIRS / f"tune_{config.stem}")
     tuning = Tuning(found, output or folder / f"{config.stem}_tuned{config.suffix}", folder / "tuning.png")

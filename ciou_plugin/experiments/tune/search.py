@@ -13,12 +13,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ciou_plugin.coco.dataset import Dataset
 from ciou_plugin.coco.metrics import ALL, Scores, evaluate, evaluator
+from ciou_plugin.coco.results import Results
 from ciou_plugin.experiments.stats.bootstrap import class_scores, mean_of_classes, resample_counts
 from ciou_plugin.experiments.stats.interval import Difference, difference
 from ciou_plugin.experiments.stats.matches import match
 from ciou_plugin.experiments.tune.replay import Replay
-from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.progress import track
 
 FOLDS = 5
@@ -53,7 +55,7 @@ def grid(stock_threshold: float) -> list[NMSOptions]:
 
 @dataclass(frozen=True)
 class Search:
-    """Settings go by the names "stock", "plain" (the best plain NMS), "recipe" and "tuned" (the best of all)."""
+    """Settings go by the names "stock", "plain" (the best plain NMS) and "tuned" (the best of all)."""
 
     tried: dict[NMSOptions, float]  # box AP on all images
     settings: dict[str, NMSOptions]  # as chosen on all images
@@ -62,24 +64,21 @@ class Search:
 
 
 def _box_ap(replay: Replay, options: NMSOptions, subsets: dict[str, list[int]]) -> list[float]:
-    scorer = evaluator(replay.dataset, replay.results([options] * len(replay.dataset.image_ids)), "bbox")
+    scorer = evaluator(replay.dataset, replay.results(options), "bbox")
     scorer.params.area_rng = [scorer.params.area_rng[ALL]]
     scorer.params.area_rng_lbl = [scorer.params.area_rng_lbl[ALL]]
+    scorer.params.max_dets = scorer.params.max_dets[-1:]
     scorer.evaluate()
     sliced = scorer.slice_by(subsets)
     return [sliced[name]["AP"] for name in ("_overall", *subsets)]
 
 
-def _held_out_gains(
-    replay: Replay, chosen: dict[str, Sequence[NMSOptions]]
-) -> dict[tuple[str, str], dict[str, Difference | None]]:
-    counts = resample_counts(len(replay.dataset.image_ids))
+def _gains(dataset: Dataset, results: dict[str, Results]) -> dict[tuple[str, str], dict[str, Difference | None]]:
+    counts = resample_counts(len(dataset.image_ids))
     resampled = {}
-    for name, settings in chosen.items():
-        [matches] = match(replay.dataset, replay.results(settings), "bbox")
-        resampled[name] = {
-            metric: mean_of_classes(each)[None] for metric, each in class_scores(matches, counts).items()
-        }
+    for name, each in results.items():
+        [matches] = match(dataset, each, "bbox")
+        resampled[name] = {metric: mean_of_classes(by)[None] for metric, by in class_scores(matches, counts).items()}
     images = int(matches.objects.any(axis=0).sum())
     return {
         (after, before): {
@@ -89,20 +88,23 @@ def _held_out_gains(
     }
 
 
-def search(replay: Replay, stock_threshold: float) -> Search:
-    images = len(replay.dataset.image_ids)
-    fold = np.random.default_rng(0).permutation(images) % FOLDS
+def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Results) -> Search:
+    """`stock` is the setting that gives the host's own detections, or those themselves where none does."""
+    dataset = replay.dataset
+    fold = np.random.default_rng(0).permutation(len(dataset.image_ids)) % FOLDS
     others = {str(left_out): (np.flatnonzero(fold != left_out) + 1).tolist() for left_out in range(FOLDS)}
-    options = grid(stock_threshold)
     ap = np.array([_box_ap(replay, each, others) for each in track(options, len(options), "Trying settings")])
-
     plain_ap = np.where([[is_plain(each)] for each in options], ap, -np.inf)
-    best = {"stock": np.zeros(1 + FOLDS, int), "plain": plain_ap.argmax(axis=0), "tuned": ap.argmax(axis=0)}
-    gains = _held_out_gains(replay, {name: [options[at] for at in rows[1 + fold]] for name, rows in best.items()})
+    best = {"plain": plain_ap.argmax(axis=0), "tuned": ap.argmax(axis=0)}  # on all images, then without each fold
 
-    on_all = {name: options[rows[0]] for name, rows in best.items()}
-    settings = {"stock": on_all["stock"], "plain": on_all["plain"], "recipe": RECIPE_NMS, "tuned": on_all["tuned"]}
-    scores = {
-        name: evaluate(replay.dataset, replay.results([each] * images), "bbox") for name, each in settings.items()
-    }
-    return Search(dict(zip(options, ap[:, 0].tolist(), strict=True)), settings, scores, gains)
+    settings = {name: options[rows[0]] for name, rows in best.items()}
+    if isinstance(stock, NMSOptions):
+        settings["stock"], stock = stock, replay.results(stock)
+    on_all = {"stock": stock, **{name: replay.results(settings[name]) for name in best}}
+    held_out = {name: replay.results([options[at] for at in rows[1 + fold]]) for name, rows in best.items()}
+    return Search(
+        tried=dict(zip(options, ap[:, 0].tolist(), strict=True)),
+        settings=settings,
+        scores={name: evaluate(dataset, results, "bbox") for name, results in on_all.items()},
+        gains=_gains(dataset, {"stock": stock, **held_out}),
+    )

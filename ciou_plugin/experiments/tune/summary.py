@@ -10,14 +10,13 @@ from matplotlib.figure import Figure
 
 from ciou_plugin.experiments import plots
 from ciou_plugin.experiments.tables import DIFFERENCE_COLUMNS, Table, difference_cells, in_words, points
-from ciou_plugin.experiments.tune.search import FOLDS, Search, is_plain
+from ciou_plugin.experiments.tune.search import Search, is_plain
 from ciou_plugin.files import replacing
 from ciou_plugin.ops.options import NMSOptions
 
 TITLES = {
     "stock": "stock NMS",
     "plain": "tuned plain NMS",
-    "recipe": "recipes' Cluster-NMS",
     "tuned": "tuned Cluster-NMS",
 }
 
@@ -26,8 +25,10 @@ def _question(after: str, before: str) -> str:
     return f"{TITLES[after]} against {TITLES[before]}"
 
 
-def in_force(options: NMSOptions) -> dict[str, Any]:
+def in_force(options: NMSOptions | None) -> dict[str, Any]:
     """The settings that bear on the result."""
+    if options is None:
+        return {}
     names = ["criterion", "iou_threshold"]
     names += ["beta"] * (options.criterion != "iou") + ["decay", "sigma"] * (options.decay is not None)
     names += ["merge_threshold"] * (options.merge_threshold is not None)
@@ -39,32 +40,28 @@ def verdict(found: Search) -> str:
     return f"On held-out images, against stock NMS: {stock}.\nAgainst tuned plain NMS: {plain}."
 
 
-def tables(found: Search) -> list[Table]:
+def settings_table(found: Search) -> Table:
     metrics = ("AP", "AP75", "AR100")
-    settings = [
+    rows = [
         [
             TITLES[name],
-            " ".join(f"{key}={value}" for key, value in in_force(options).items()),
-            *(points(found.scores[name].summary[metric]) for metric in metrics),
+            " ".join(f"{key}={value}" for key, value in in_force(found.settings.get(name)).items()),
+            *(points(scores.summary[metric]) for metric in metrics),
         ]
-        for name, options in found.settings.items()
+        for name, scores in found.scores.items()
     ]
-    gains = [
+    return Table(
+        f"On all images, after trying {len(found.tried)} settings", ["NMS", "Settings", *metrics], rows, "llrrr"
+    )
+
+
+def gains_table(found: Search) -> Table:
+    rows = [
         [_question(*pair) if metric == "AP" else "", metric, *difference_cells(difference)]
         for pair, differences in found.gains.items()
         for metric, difference in differences.items()
     ]
-    return [
-        Table(
-            f"The best of {len(found.tried)} settings, on all images", ["NMS", "Settings", *metrics], settings, "llrrr"
-        ),
-        Table(
-            f"Gains on images that had no part in the choice ({FOLDS} folds)",
-            ["Comparison", "Metric", *DIFFERENCE_COLUMNS],
-            gains,
-            "llrrl",
-        ),
-    ]
+    return Table("On held-out images", ["Comparison", "Metric", *DIFFERENCE_COLUMNS], rows, "llrrl")
 
 
 def as_json(found: Search) -> dict[str, Any]:
@@ -73,8 +70,8 @@ def as_json(found: Search) -> dict[str, Any]:
         "nms": in_force(found.settings["tuned"]),
         "settings_tried": len(found.tried),
         "all_images": {
-            name: {"nms": in_force(options), "bbox": found.scores[name].summary}
-            for name, options in found.settings.items()
+            name: {"nms": in_force(found.settings.get(name)), "bbox": scores.summary}
+            for name, scores in found.scores.items()
         },
         "held_out": {
             f"{after}_against_{before}": {metric: each and asdict(each) for metric, each in differences.items()}
@@ -99,10 +96,10 @@ def plot(found: Search, path: Path) -> None:
         left, right = figure.subplots(1, 2, width_ratios=[3, 2])
         for colour, (family, curve) in zip(plots.COLOURS, best.items(), strict=False):
             left.plot(*zip(*sorted(curve.items()), strict=True), ".-", color=colour, label=family)
-        stock = found.settings["stock"]
-        left.plot(stock.iou_threshold, 100 * found.tried[stock], "ko", fillstyle="none", label=TITLES["stock"])
-        top, bottom = 100 * max(found.tried.values()), min(min(best[each].values()) for each in best)
-        span = max(min(top - bottom, 3 * (top - 100 * found.tried[stock]) + 1), 0.1)  # poor thresholds run off the foot
+        stock = 100 * (found.scores["stock"].summary["AP"] or 0)
+        left.axhline(stock, color="black", linestyle=":", linewidth=1, label=TITLES["stock"])
+        top, bottom = max(100 * max(found.tried.values()), stock), 100 * min(found.tried.values())
+        span = max(min(top - bottom, 3 * (top - stock) + 1), 0.1)  # poor thresholds run off the foot
         left.set(xlabel="iou_threshold", ylabel="Box AP", ylim=(top - 1.05 * span, top + 0.05 * span))
         left.set_title("The best setting of each kind, on all images")
         left.grid(alpha=0.25)

@@ -1,0 +1,118 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ciou_plugin.coco.dataset import read_dataset
+from ciou_plugin.coco.metrics import evaluate
+from ciou_plugin.coco.records import Source
+from ciou_plugin.experiments.tune.replay import Replay
+from ciou_plugin.experiments.tune.search import grid, plain, search
+from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.runs.protocol import Candidates
+from tests.experiments.simulated import noisy_detections
+
+
+def replay_of(shapes, seed=0, noise=0.06, **fields):
+    dataset = read_dataset(Source(shapes / "train.json"))
+    found = noisy_detections(dataset, seed, noise)
+    candidates = [Candidates(b.astype(np.float32), s.astype(np.float32), labels, **fields) for b, s, labels, _ in found]
+    return Replay(dataset, candidates, np.arange(len(dataset.classes)))
+
+
+def test_the_grid_varies_every_setting_and_tunes_plain_nms_too():
+    settings = grid(0.47)
+    assert len(settings) >= 200
+    assert settings[0] == plain(0.47)
+    assert {plain(0.3), plain(0.85)} < set(settings)
+    for name in ("criterion", "iou_threshold", "beta", "decay", "sigma", "merge_threshold"):
+        assert len({getattr(each, name) for each in settings}) > 1
+
+
+def test_merging_is_found_to_help_where_duplicates_scatter_around_the_truth(shapes):
+    replay, merging = replay_of(shapes), NMSOptions(criterion="iou", merge_threshold=0.5)
+    found = search(replay, [plain(0.5), plain(0.9), merging], plain(0.9))
+    assert (found.settings["tuned"], found.settings["plain"]) == (merging, plain(0.5))
+    assert found.gains["tuned", "plain"]["AP"].verdict == "better"
+    for options, ap in found.tried.items():
+        assert ap == pytest.approx(evaluate(replay.dataset, replay.results(options), "bbox").summary["AP"], abs=1e-12)
+
+
+def test_a_setting_that_wins_on_one_fold_alone_gains_nothing_on_held_out_images(shapes):
+    """Merging mends the boxes of the first image, and changes no other."""
+    dataset = read_dataset(Source(shapes / "train.json"))
+    candidates = []
+    for image, (boxes, _, labels, _) in enumerate(noisy_detections(dataset, 0, 0.0)):
+        shift = (
+            np.tile([0.12, -0.12, 0.0], len(boxes) // 3)[:, None]
+            * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+            * [1, 0, 1, 0]
+        )
+        scores = np.tile(np.float32([0.9, 0.89, 0.88]), len(boxes) // 3)
+        rows = slice(None) if image == 0 else slice(2, None, 3)
+        candidates.append(Candidates(np.float32(boxes + shift)[rows], scores[rows], labels[rows]))
+    replay = Replay(dataset, candidates, np.arange(len(dataset.classes)))
+    merging = NMSOptions(criterion="iou", iou_threshold=0.75, merge_threshold=0.75)
+    found = search(replay, [plain(0.75), merging], plain(0.75))
+    assert found.scores["tuned"].summary["AP"] > found.scores["stock"].summary["AP"]
+    assert found.gains["tuned", "stock"]["AP"].mean == 0
+
+
+def test_a_replay_caps_scales_and_clips_as_the_host_would(shapes):
+    whole, cut = replay_of(shapes).results(plain(0.5)), replay_of(shapes, max_num=2, scale=(3, 1), clip=True)
+    cut = cut.results(plain(0.5))
+    assert np.bincount(cut.image).max() == 2 < np.bincount(whole.image).max()
+    assert (cut.boxes[:, 0] + cut.boxes[:, 2]).max() == 128
+    assert cut.boxes[:, 2:].min() > 0
+
+
+def check_prediction(command, config, checkpoint, data, options, folder):
+    common = [checkpoint, "--data", data, "--json"]
+    tuned = json.loads(command("tune-nms", config, *common, "--work-dir", folder, *options))
+    tested = json.loads(command("test", tuned["config"], *common, "--work-dir", folder / "tuned"))
+    stock = json.loads(command("test", config, *common, "--stock-nms", "--work-dir", folder / "stock", *options))
+    assert tuned["bbox"]["AP"] > stock["bbox"]["AP"] > 0
+    assert tested["bbox"] == pytest.approx(tuned["bbox"], abs=1e-6)
+    assert stock["bbox"] == pytest.approx(tuned["all_images"]["stock"]["bbox"], abs=1e-6)
+    return tuned
+
+
+def test_the_written_config_gives_the_predicted_ap(small, checkpoint, command, tmp_path):
+    config, _, data, *options = small.arguments()
+    tuned = check_prediction(command, config, checkpoint, data, options, tmp_path)
+    assert tuned["all_images"]["stock"]["nms"]["criterion"] == "iou"
+    assert Image.open(tuned["plot"]).width > 1000
+
+
+@pytest.mark.host("mmdet")
+@pytest.mark.parametrize("small", ["mmdet"], indirect=True)
+def test_a_configs_soft_nms_is_the_stock_baseline(small, checkpoint, command, tmp_path):
+    _, _, data, *options = small.arguments()
+    soft = "{'_delete_':True,'type':'soft_nms','iou_threshold':0.3,'min_score':0.001}"
+    written = tmp_path / "soft.py"
+    written.write_text(f"_base_ = {small.job().config!r}\nmodel = dict(test_cfg=dict(nms={soft}))")
+    assert (
+        check_prediction(command, written, checkpoint, data, options, tmp_path / "out")["all_images"]["stock"]["nms"]
+        == {}
+    )
+
+
+@pytest.mark.slow
+def test_the_predicted_ap_holds_for_a_two_stage_detector(small, command, tmp_path):
+    config, options = (
+        f"{small.host}/small_mask_ciou",
+        [each for each in small.options(steps=100, save_every=100) if "score_thr" not in each.lower()],
+    )
+    trained = command(
+        "train", config, "--data", small.folder, "--work-dir", tmp_path / "run", "--json", "--cfg-options", *options
+    )
+    check_prediction(command, config, json.loads(trained)["checkpoint"], small.folder, [], tmp_path / "out")
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+def test_tuning_yolox_nano_gains_on_held_out_coco_images(data, command, tmp_path):
+    weights = data / "yolox_nano/yolox_nano_coco.pth"
+    tuned = check_prediction(command, "yolox_nano_ciou", weights, data / "coco", [], tmp_path)
+    assert tuned["held_out"]["tuned_against_plain"]["AP"]["verdict"] == "better"
