@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.torch_version import TorchVersion
 
 OLDEST_TRITON = "3.3"  # the first to pass tuples between functions
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
@@ -22,7 +23,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is safe to read its memory: no tracer, transform or subclass is following the operations."""
     return not (
         is_compiling()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or type(tensor) not in _PLAIN
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
@@ -31,9 +32,9 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def choose(job: str, boxes: Tensor) -> Callable[..., Any] | None:
-    """The kernel for "loss", "overlap" or "nms" on float32 or float64 `boxes`, or None for plain torch."""
-    if not is_ordinary(boxes):
+def choose(job: str, boxes: Tensor, second: Tensor, third: Tensor | None = None) -> Callable[..., Any] | None:
+    """The "loss", "overlap" or "nms" kernel for float32 or float64 `boxes` and the other inputs, or None for plain torch."""
+    if not is_ordinary(boxes) or type(second) not in _PLAIN or (third is not None and type(third) not in _PLAIN):
         return None
     if boxes.is_cpu:
         return kernel("cpu", job)

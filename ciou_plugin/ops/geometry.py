@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torch import atan, detach, div, exp, maximum, minimum, where
+from torch import absolute, atan, detach, div, exp, maximum, minimum, where
 from torch import pow as power
 
 from ciou_plugin.ops.options import CIOU, DIOU, DISTANCE_DECAY, GIOU, IOU
@@ -75,8 +75,9 @@ def aspect_angle(a: Box, b: Box) -> Values:
     wa, ha = sides(a)
     wb, hb = sides(b)
     cross, dot = wa * hb - wb * ha, wa * wb + ha * hb
-    steep = abs(cross) > dot  # then take the complement, so that atan is needed from 0 to 1 only
-    angle = atan(ratio(where(steep, dot, abs(cross)), where(steep, abs(cross), dot))) * (1.0 / RIGHT_ANGLE)
+    size = absolute(cross)
+    steep = size > dot  # then take the complement, so that atan is needed from 0 to 1 only
+    angle = atan(ratio(where(steep, dot, size), where(steep, size, dot))) * (1.0 / RIGHT_ANGLE)
     angle = where(steep, 1.0 - angle, angle)
     return where(cross < 0.0, -angle, angle)
 

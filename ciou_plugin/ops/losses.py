@@ -79,11 +79,10 @@ def box_loss(
         pred, target = pred.view(-1, 4), target.view(-1, 4)
     if weight is not None:
         weight = _row_weights(weight, pred, shape)
-    if reduction == "mean":
-        scale = scale / max(pred.shape[0], 1)
+    scale = float(scale) / (max(pred.shape[0], 1) if reduction == "mean" else 1)
 
-    settings = KINDS[kind], gate, float(scale), reduction != "none"
-    kernel = None if weight is not None and weight.requires_grad else backends.choose("loss", pred)
+    settings = KINDS[kind], gate, scale, reduction != "none"
+    kernel = None if weight is not None and weight.requires_grad else backends.choose("loss", pred, target, weight)
     if kernel is None:
         result = plain.loss(pred, target, weight, *settings)
     elif torch.is_grad_enabled() and (pred.requires_grad or target.requires_grad):

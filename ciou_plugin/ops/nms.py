@@ -99,8 +99,8 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
         boxes, scores = boxes.detach(), scores.detach()
 
     dtype = working_dtype(boxes, scores)
-    rows = packed(boxes, dtype)
-    found = (backends.choose("nms", rows) or plain.nms)(rows, packed(scores, dtype), labels, options)
+    rows, values = packed(boxes, dtype), packed(scores, dtype)
+    found = (backends.choose("nms", rows, values, labels) or plain.nms)(rows, values, labels, options)
     if found is None:
         raise UserError(
             "scores has negative values, which decay and merging cannot weigh: pass probabilities, not logits."

@@ -21,7 +21,7 @@ def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou") -> Tensor:
     dtype = working_dtype(boxes1, boxes2)
     boxes1, boxes2 = packed(boxes1, dtype), packed(boxes2, dtype)
     differentiated = torch.is_grad_enabled() and (boxes1.requires_grad or boxes2.requires_grad)
-    kernel = None if differentiated else backends.choose("overlap", boxes1)
+    kernel = None if differentiated else backends.choose("overlap", boxes1, boxes2)
     if kernel is not None:
         return kernel(boxes1, boxes2, KINDS[kind])
     return geometry.similarity(boxes1[:, None].unbind(2), boxes2[None].unbind(2), KINDS[kind])

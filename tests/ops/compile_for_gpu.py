@@ -1,6 +1,6 @@
 """Compile the Triton kernels down to machine code, with no GPU, and print what was built as JSON.
 
-    python -m tests.ops.compile_for_gpu 80 90
+    python -m tests.ops.compile_for_gpu 90
 
 The real launchers run on CPU tensors, so each kernel is compiled for the arguments that it really gets.
 """
@@ -43,4 +43,4 @@ def compile_for(architecture):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: compile_for(int(name)) for name in sys.argv[1:]}))
+    print(json.dumps(compile_for(int(sys.argv[1]))))

@@ -16,14 +16,14 @@ if not torch.cuda.is_available():
 def device(request, monkeypatch):
     """Where to put tensors so that each back end in turn serves them. With no GPU, Triton's interpreter stands in."""
     if request.param == "torch":
-        monkeypatch.setattr(backends, "choose", lambda job, boxes: None)
+        monkeypatch.setattr(backends, "choose", lambda job, *tensors: None)
     elif request.param == "triton" and torch.cuda.is_available():
         yield "cuda"
         return
     elif request.param == "triton":
         if importlib.util.find_spec("triton") is None:
             pytest.skip("Triton is in the core environment")
-        monkeypatch.setattr(backends, "choose", lambda job, boxes: backends.kernel("gpu", job))
+        monkeypatch.setattr(backends, "choose", lambda job, *tensors: backends.kernel("gpu", job))
     with np.errstate(all="ignore"):  # the interpreter computes in NumPy, which warns of NaN in masked lanes
         yield "cpu"
 

@@ -45,9 +45,9 @@ def read_candidates(data):
     return list(zip(*columns, strict=True))
 
 
-def value_and_gradient(loss, pred, target, *arguments, **keywords):
+def value_and_gradient(loss, pred, *arguments, **keywords):
     pred = pred.detach().requires_grad_()
-    value = loss(pred, target, *arguments, **keywords)
+    value = loss(pred, *arguments, **keywords)
     value.sum().backward()
     return value.detach(), pred.grad
 

@@ -10,9 +10,9 @@ from typing import Any
 from torchvision.ops import batched_nms
 
 from ciou_plugin import cluster_nms
+from tests.ops.matrix_iteration import matrix_nms
 
 from . import inputs
-from .formulas import matrix_nms
 from .harness import Case, Context
 from .inputs import Scene
 

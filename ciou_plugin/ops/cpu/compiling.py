@@ -5,11 +5,15 @@ from __future__ import annotations
 import hashlib
 import math
 import operator
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
+import torch
+from numba.extending import intrinsic
 
 from ciou_plugin.ops.binding import bind
 from ciou_plugin.ops.cpu import lanes
@@ -28,14 +32,25 @@ inlined: Any = numba.njit(
 )
 
 
-def kernel(function: Any, variant: int = 0) -> Any:
+NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+
+def kernel(function: Any, *variant: object) -> Any:
     """Compile on first use, and keep the result beside the source or, where that is read-only, in the user's cache."""
     # This names the cache's files. Numba itself would notice a change in the kernel's own source file only.
-    function.__qualname__ += f"_{variant}_{_DIGEST}"
+    function.__qualname__ += "_" + re.sub(r"\W", "", f"{variant}_{_DIGEST}")
     compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         compiled.enable_caching()
     return compiled
+
+
+@intrinsic
+def pointer(typing: Any, address: Any) -> Any:
+    """For `numba.carray`, from a tensor's `data_ptr()`. Going through `numpy()` would take longer than a small kernel."""
+    return numba.types.voidptr(address), lambda context, builder, signature, values: builder.inttoptr(
+        values[0], context.get_value_type(numba.types.voidptr)
+    )
 
 
 @inlined
@@ -92,6 +107,7 @@ def _power(x: Any, exponent: float) -> Any:
 geometry = bind(
     inlined,
     constant=lambda value: value,
+    absolute=abs,
     atan=_atan,
     detach=lanes.same,
     div=operator.truediv,

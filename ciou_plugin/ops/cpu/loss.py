@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import carray
 from torch import Tensor
 
-from ciou_plugin.ops.cpu.compiling import geometry, inlined, kernel
+from ciou_plugin.ops.cpu.compiling import NUMPY_TYPES, geometry, inlined, kernel, pointer
 from ciou_plugin.ops.cpu.lanes import (
     WIDTH,
     bits,
@@ -59,22 +60,33 @@ def _loss(pred: Any, target: Any, weight: Any, kind: int, gate: float, scale: fl
 
 
 @cache
-def _kernel_for(kind: int) -> Any:
-    """With the kind fixed, the compiler sees which terms value and gradient share."""
+def _kernel_for(dtype: torch.dtype, kind: int) -> tuple[Any, Any]:
+    """With NumPy's name for the dtype. Once the kind is fixed, the compiler sees what value and gradient share."""
+    real = NUMPY_TYPES[dtype]
 
-    def run(pred: Any, target: Any, weight: Any, gate: float, scale: float, rows: Any, gradient: Any) -> float:
-        return _loss(pred, target, weight, kind, gate, scale, rows, gradient)
+    def run(
+        pred: int,
+        target: int,
+        count: int,
+        weight: int,
+        weights: int,
+        gate: float,
+        scale: float,
+        rows: Any,
+        gradient: Any,
+    ) -> float:
+        a, b = carray(pointer(pred), (count, 4), real), carray(pointer(target), (count, 4), real)
+        return _loss(a, b, carray(pointer(weight), weights, real), kind, gate, scale, rows, gradient)
 
-    return kernel(run, variant=kind)
+    return kernel(run, dtype, kind), real
 
 
 def loss(
     pred: Tensor, target: Tensor, weight: Tensor | None, kind: int, gate: float, scale: float, total: bool, slope: bool
 ) -> tuple[Tensor, Tensor | None]:
     """What `plain.loss.loss` gives and, if `slope`, each row's gradient by `pred`. The tensors are contiguous."""
-    boxes = pred.numpy()
-    count, dtype = len(boxes), boxes.dtype
-    rows, gradient = np.empty(0 if total else count, dtype), np.empty((count if slope else 0, 4), dtype)
-    weights = rows[:0] if weight is None else weight.numpy().ravel()
-    result = _kernel_for(kind)(boxes, target.numpy(), weights, gate, scale, rows, gradient)
-    return torch.from_numpy(np.array(result, dtype) if total else rows), torch.from_numpy(gradient) if slope else None
+    (run, real), count = _kernel_for(pred.dtype, kind), pred.shape[0]
+    rows, gradient = np.empty(0 if total else count, real), np.empty((count if slope else 0, 4), real)
+    weights = (0, 0) if weight is None else (weight.data_ptr(), weight.numel())
+    result = run(pred.data_ptr(), target.data_ptr(), count, *weights, gate, scale, rows, gradient)
+    return torch.from_numpy(np.array(result, real) if total else rows), torch.from_numpy(gradient) if slope else None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from numba import carray
 from torch import Tensor
 
-from ciou_plugin.ops.cpu.compiling import geometry, index, inlined, kernel
+from ciou_plugin.ops.cpu.compiling import NUMPY_TYPES, geometry, helper, index, inlined, kernel, pointer
 from ciou_plugin.ops.cpu.lanes import WIDTH, bits, load, prefetch, spread, store, total, where, zeros
 from ciou_plugin.ops.cpu.sorting import position_in, score_key, sort, sorting_space
 from ciou_plugin.ops.cpu.table import (
@@ -29,16 +31,15 @@ from ciou_plugin.ops.cpu.table import (
 )
 from ciou_plugin.ops.options import NO_DECAY, NO_MERGE, NMSOptions
 
-_NO_LABELS = np.empty(0, np.int64)
-
 
 @inlined
-def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any, lists: Any, ious: Any) -> Any:
+def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any, scratch: Any) -> Any:
     """Let the survivor in the cell `here` suppress, decay and merge. Return how far the merge moves its edges.
 
     A first loop lists the blocks that need more than an IoU. It has no branch, as none here could be predicted.
     """
     threshold, criterion, beta, decay, sigma, decay_beta, merge_threshold = settings
+    lists, ious = scratch
     queue, close, touched = lists[0], lists[1], lists[2]
     zero = zeros(table)
     a = (
@@ -84,90 +85,113 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any
 
 
 @inlined
-def _finite_rows(boxes: Any, scores: Any, rows: Any) -> tuple[int, bool]:
-    """List them. Return their number, and whether one has a negative score."""
+def _finite_rows(boxes: Any, scores: Any, rows: Any, final: Any) -> tuple[int, bool]:
+    """List them, and mark every row as dropped so far. Return their number, and whether one has a negative score."""
     count, negative = 0, False
     for i in range(len(scores)):
         x1, y1, x2, y2, score = boxes[i, 0], boxes[i, 1], boxes[i, 2], boxes[i, 3], scores[i]
         finite = (x1 - x1) + (y1 - y1) + (x2 - x2) + (y2 - y2) == score - score
-        rows[index(count)] = i
+        rows[index(count)], final[i] = i, -np.inf
         count += finite
         negative |= finite & (score < 0)
     return count, negative
 
 
-@kernel
-def _nms(boxes: Any, scores: Any, labels: Any, min_score: float, limit: int, *settings: Any) -> Any:
-    """Return whether a score is negative, then the kept boxes, scores and indices. `labels` may be empty."""
-    size, decays, merges = len(scores), settings[3] != NO_DECAY, settings[6] != NO_MERGE
-    columns, space = np.empty((4, size), np.int64), np.empty(sorting_space(size), np.int64)
-    rows, keys, grouped, ranks = columns[0], columns[1], columns[2], columns[3]
-    count, negative = _finite_rows(boxes, scores, rows)
+@helper
+def _group(labels: Any, rows: Any, keys: Any, space: Any, grouped: Any, ends: Any) -> tuple[int, int]:
+    """Put `rows` in order of label, and list where each label `ends`. Return how many there are, and the largest size."""
+    count = len(rows)
     for i in range(count):
         keys[i] = labels[index(rows[i])] if len(labels) else 0
     order = index(sort(keys, count, space))
+    groups = 0
     for i in range(count):
-        grouped[i] = rows[position_in(space[order + i])]
+        position, following = position_in(space[order + i]), position_in(space[order + min(i + 1, count - 1)])
+        grouped[i], ends[index(groups)] = rows[position], i + 1
+        groups += (keys[position] != keys[following]) | (i == count - 1)
+    largest = 0
+    for group in range(groups):
+        largest = max(largest, ends[group] - (ends[group - 1] if group else 0))
+    return groups, largest
 
-    blocks, cells = table_size(count), rows
-    table, ious = np.empty(blocks * BLOCK, boxes.dtype), np.empty(blocks * WIDTH, boxes.dtype)
-    lists = np.empty((3, blocks), np.int64)
-    final = np.empty(size, scores.dtype)
-    for i in range(size):
-        final[i] = np.nan  # until the box is kept
-    moved = boxes.copy() if merges else boxes
-    floor = spread(min_score, zeros(table))  # rounded as the scores are
-    end = 0
-    while end < count:
-        start, end = end, end + 1 if len(labels) else count
-        while end < count and labels[index(grouped[index(end)])] == labels[index(grouped[index(start)])]:
-            end += 1
-        members = end - start
-        root, survivors = fill(table, boxes, scores, grouped[start:end], cells, ranks, keys, space), 0
-        for rank in range(members):
-            here = index(cells[rank])
-            if root:  # the cells lie far apart
-                ahead = cells[index(min(rank + 8, members - 1))]
-                for field in (X1, X2, ROW, FINAL):
-                    prefetch(table, ahead + field)
-            row, score = index(int(abs(table[here + ROW])) - 1), table[here + FINAL]
-            alive = table[here + ROW] > 0
-            if decays:
-                final[row] = score if bits(floor < score) else np.nan
-            if not alive:
-                continue
-            shift = _act(table, here, rank, root, blocks_for(members), settings, lists, ious)
+
+@inlined
+def _sweep(table: Any, root: int, cells: Any, settings: Any, limit: int, scratch: Any, final: Any, moved: Any) -> None:
+    """Take one label's boxes by rank. Write their `final` scores, and shift the merged ones in `moved`."""
+    count, decays, merges, survivors = len(cells), settings[3] != NO_DECAY, settings[6] != NO_MERGE, 0
+    for rank in range(count):
+        here = index(cells[rank])
+        if root:  # the cells lie far apart
+            for field in (X1, X2, ROW, FINAL):
+                prefetch(table, cells[index(min(rank + 8, count - 1))] + field)
+        row, alive = index(int(abs(table[here + ROW])) - 1), table[here + ROW] > 0
+        final[row] = table[here + FINAL] if alive | decays else -np.inf
+        if alive:
+            shift = _act(table, here, rank, root, blocks_for(count), settings, scratch)
             if merges:
                 for edge in range(4):
                     moved[row, edge] += shift[edge]
-            if not decays:
-                final[row], survivors = score, survivors + 1
-                if survivors >= limit:
-                    break
+            survivors += 1
+            if survivors >= limit and not decays:
+                return
 
-    count = 0
-    for i in range(size):
-        rows[index(count)] = i
-        count += not np.isnan(final[i])
-    for i in range(count):
-        keys[i] = score_key(final, index(rows[i]))
-    order, count = index(sort(keys, count, space)), min(count, limit)
-    kept, kept_scores, keep = np.empty((count, 4), boxes.dtype), np.empty(count, final.dtype), np.empty(count, np.int64)
-    for i in range(count):
-        row = keep[i] = index(rows[position_in(space[order + i])])
-        kept_scores[i] = final[row]
-        kept[i, 0], kept[i, 1], kept[i, 2], kept[i, 3] = moved[row, 0], moved[row, 1], moved[row, 2], moved[row, 3]
-    return negative, kept, kept_scores, keep
+
+@cache
+def _kernel_for(dtype: torch.dtype) -> Any:
+    real = NUMPY_TYPES[dtype]
+
+    def run(size: int, boxes_at: int, scores_at: int, labels_at: int, floor: float, limit: int, *settings: Any) -> Any:
+        """Return whether a score is negative, then the boxes, scores and indices of at most `limit` above `floor`."""
+        boxes, scores = carray(pointer(boxes_at), (size, 4), real), carray(pointer(scores_at), size, real)
+        labels = carray(pointer(labels_at), size if labels_at else 0, np.int64)
+        words = np.empty(
+            5 * size + sorting_space(size), np.int64
+        )  # few and large, which malloc keeps for the next call
+        rows, keys, grouped = words[:size], words[size : 2 * size], words[2 * size : 3 * size]
+        ends, ranks, space = words[3 * size : 4 * size], words[4 * size : 5 * size], words[5 * size :]
+        final = np.empty(size, real)
+        count, negative = _finite_rows(boxes, scores, rows, final)
+        groups, largest = _group(labels, rows[:count], keys, space, grouped, ends)
+
+        blocks = table_size(largest)
+        table, scratch = (
+            np.empty(blocks * BLOCK, real),
+            (np.empty((3, blocks), np.int64), np.empty(blocks * WIDTH, real)),
+        )
+        moved = boxes if settings[6] == NO_MERGE else boxes.copy()
+        for group in range(groups):
+            members = grouped[ends[group - 1] if group else 0 : ends[group]]
+            cells = rows[: len(members)]
+            root = fill(table, boxes, scores, members, cells, ranks, keys, space)
+            _sweep(table, root, cells, settings, limit, scratch, final, moved)
+
+        count = 0
+        for i in range(size):
+            rows[index(count)] = i
+            count += final[i] > real(floor)
+        for i in range(count):
+            keys[i] = score_key(final, index(rows[i]))
+        order, count = index(sort(keys, count, space)), min(count, limit)
+        kept, kept_scores, keep = np.empty((count, 4), real), np.empty(count, real), np.empty(count, np.int64)
+        for i in range(count):
+            row = keep[i] = index(rows[position_in(space[order + i])])
+            kept_scores[i] = final[row]
+            kept[i, 0], kept[i, 1], kept[i, 2], kept[i, 3] = moved[row, 0], moved[row, 1], moved[row, 2], moved[row, 3]
+        return negative, kept, kept_scores, keep
+
+    return kernel(run, dtype)
 
 
 def nms(
     boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """What `plain.nms.nms` gives. The tensors are contiguous."""
-    values = scores.numpy()
-    limit = len(values) if options.max_num is None else min(options.max_num, len(values))
-    groups = _NO_LABELS if labels is None else labels.numpy()
-    negative, kept, final, keep = _nms(boxes.numpy(), values, groups, options.min_score, limit, *options.numbers())
+    size, labels_at = scores.numel(), 0 if labels is None else labels.data_ptr()
+    floor = -np.inf if options.decay is None else options.min_score
+    limit = size if options.max_num is None else min(options.max_num, size)
+    negative, kept, final, keep = _kernel_for(boxes.dtype)(
+        size, boxes.data_ptr(), scores.data_ptr(), labels_at, floor, limit, *options.numbers()
+    )
     if negative and options.weighs_scores:
         return None
     return torch.from_numpy(kept), torch.from_numpy(final), torch.from_numpy(keep)

@@ -10,7 +10,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ciou_plugin.ops.cpu.compiling import helper, index, inlined
 from ciou_plugin.ops.cpu.lanes import WIDTH, bits, load
@@ -127,13 +126,13 @@ def near(table: Any, root: int, leaves: int, a: Any, rank: int, queue: Any) -> t
     """The span of `queue` that, on return, lists the blocks where a box after `rank` may overlap `a`."""
     head, tail = 0, 1
     queue[0] = root
-    while head < tail and queue[head] >= leaves:  # breadth first, so the leaves come last
-        node = queue[head] * BLOCK
+    while head < tail and queue[index(head)] >= leaves:  # breadth first, so the leaves come last
+        node = queue[index(head)] * BLOCK
         head += 1
         b = box_at(table, node)
         found = bits((b[0] < a[2]) & (b[1] < a[3]) & (b[2] > a[0]) & (b[3] > a[1]) & (load(table, node + RANK) > rank))
-        while found:
-            queue[tail] = int(table[node + CHILD + trailing_zeros(found)])
-            tail += 1
-            found &= found - 1
+        child = int(table[index(node + CHILD)])
+        for lane in range(WIDTH):  # with no branch to mispredict
+            queue[index(tail)] = child + lane
+            tail += found >> lane & 1
     return head, tail

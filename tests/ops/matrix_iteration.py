@@ -1,25 +1,8 @@
-"""Peers that no library ships: the paper's formulas, as a user would write them in torch."""
-
-from __future__ import annotations
-
-import math
+"""The paper's own form of the NMS, for the tests and the benchmark."""
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou
-
-
-def plain_ciou_loss(pred: Tensor, target: Tensor) -> Tensor:
-    """Summed. It is here to be given to `torch.compile`."""
-    px1, py1, px2, py2 = pred.unbind(1)
-    tx1, ty1, tx2, ty2 = target.unbind(1)
-    shared = (px2.minimum(tx2) - px1.maximum(tx1)).clamp(min=0) * (py2.minimum(ty2) - py1.maximum(ty1)).clamp(min=0)
-    iou = shared / ((px2 - px1) * (py2 - py1) + (tx2 - tx1) * (ty2 - ty1) - shared + 1e-7)
-    diagonal = (px2.maximum(tx2) - px1.minimum(tx1)) ** 2 + (py2.maximum(ty2) - py1.minimum(ty1)) ** 2
-    centres = ((px1 + px2 - tx1 - tx2) ** 2 + (py1 + py2 - ty1 - ty2) ** 2) / 4
-    v = 4 / math.pi**2 * (((tx2 - tx1) / (ty2 - ty1)).atan() - ((px2 - px1) / (py2 - py1)).atan()) ** 2
-    alpha = ((iou >= 0.5) * v / (1 - iou + v + 1e-7)).detach()
-    return (1 - iou + centres / (diagonal + 1e-7) + alpha * v).sum()
 
 
 def matrix_nms(boxes: Tensor, scores: Tensor, labels: Tensor, decay_and_merge: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,174 @@
+"""The losses beside other libraries and under torch's own machinery, and what they refuse."""
+
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import forward_ad
+from torchvision import ops
+
+from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
+from ciou_plugin.ops.losses import box_loss
+from ciou_plugin.ops.options import KINDS
+from ciou_plugin.ops.plain import loss as plain
+from tests.ops import reference
+from tests.ops.helpers import LOSSES, assert_close, pairs, refuses, value_and_gradient
+
+PRED, TARGET = pairs(12)
+
+
+def test_values_and_gradients_match_torchvision():
+    pred, target = pairs(2000)
+    for ours, options, theirs in [
+        (ciou_loss, {"aspect_gate": 0}, ops.complete_box_iou_loss),
+        (diou_loss, {}, ops.distance_box_iou_loss),
+        (giou_loss, {}, ops.generalized_box_iou_loss),
+    ]:
+        for found, right in zip(
+            value_and_gradient(ours, pred, target, **options), value_and_gradient(theirs, pred, target), strict=True
+        ):
+            assert_close(found, right)
+
+
+@pytest.mark.host("mmdet")
+def test_value_and_gradient_match_mmdetection_off_the_gate():
+    from mmdet.models.losses.iou_loss import ciou_loss as theirs
+
+    pred, target = pairs(2000)
+    off_edge = (LOSSES["iou"](pred, target) - 0.5).abs() > 1e-4
+    pred, target = pred[off_edge], target[off_edge]
+    for found, right in zip(
+        value_and_gradient(ciou_loss, pred, target),
+        value_and_gradient(theirs, pred, target, reduction="none"),
+        strict=True,
+    ):
+        assert_close(found, right)
+
+
+def test_float64_boxes_keep_their_precision():
+    pred, target = (each.double() for each in pairs(100))
+    value, gradient = value_and_gradient(ciou_loss, pred, target.float())
+    right, slope, _ = reference.losses("ciou", pred, target)
+    assert value.dtype == gradient.dtype == torch.float64
+    assert_close(value, right, 1e-14)
+    assert_close(gradient, slope, 1e-8)  # as near as the reference's differences come
+
+
+@given(st.lists(st.integers(-3, 3), min_size=8, max_size=8), st.sampled_from(list(KINDS)))
+def test_kernel_agrees_with_autograd_where_edges_coincide_or_boxes_are_empty_or_inverted(edges, kind):
+    pred, target = torch.tensor([edges], dtype=torch.float32).split(4, 1)
+    found = value_and_gradient(lambda *boxes: box_loss(kind, *boxes, aspect_gate=0), pred, target)
+    right = value_and_gradient(plain.loss, pred, target, None, KINDS[kind], 0.0, 1.0, False)
+    assert_close(found[0], right[0])
+    assert_close(found[1], right[1])
+
+
+def test_scale_and_an_upstream_factor_multiply_the_gradient():
+    value, slope = value_and_gradient(ciou_loss, PRED, TARGET, reduction="sum")
+    scaled = value_and_gradient(lambda *boxes: 3 * box_loss("ciou", *boxes, reduction="sum", scale=0.5), PRED, TARGET)
+    assert_close(scaled[0], 1.5 * value)
+    assert_close(scaled[1], 1.5 * slope)
+
+
+def test_second_derivatives_match_finite_differences():
+    boxes = [each[:4].double().requires_grad_() for each in (PRED, TARGET)]
+    assert torch.autograd.gradgradcheck(diou_loss, boxes)  # CIoU's α is not differentiated, by definition
+
+
+def test_gradient_that_is_itself_differentiable_has_the_same_value():
+    pred = PRED.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(ciou_loss(pred, TARGET, reduction="sum"), pred, create_graph=True)
+    assert_close(gradient, value_and_gradient(ciou_loss, PRED, TARGET)[1])
+    (curvature,) = torch.autograd.grad(gradient.square().sum(), pred)
+    assert curvature.isfinite().all() and curvature.any()
+
+
+def test_second_backward_pass_gives_the_same_gradient_when_the_target_comes_from_the_prediction():
+    pred = PRED.clone().requires_grad_()
+    value = ciou_loss(pred, pred * 1.1, reduction="mean") * 2
+    (first,) = torch.autograd.grad(value, pred, retain_graph=True)
+    assert_close(torch.autograd.grad(value, pred)[0], first)
+
+
+def test_target_alone_or_the_weight_may_require_a_gradient():
+    slope = value_and_gradient(lambda target: ciou_loss(PRED, target), TARGET)[1]
+    assert_close(slope, reference.losses("ciou", PRED, TARGET)[2])
+    slope = value_and_gradient(lambda weight: ciou_loss(PRED, TARGET, weight), torch.ones(12))[1]
+    assert_close(slope, ciou_loss(PRED, TARGET))
+
+
+def test_transforms_and_forward_mode_work():
+    value, slope = value_and_gradient(ciou_loss, PRED, TARGET)
+    assert_close(torch.vmap(ciou_loss)(PRED, TARGET), value)
+    assert_close(torch.func.grad(ciou_loss)(PRED, TARGET, reduction="sum"), slope)
+    jacobian = torch.autograd.functional.jacobian(lambda pred: ciou_loss(pred, TARGET), PRED, vectorize=True)
+    assert_close(jacobian.sum(0), slope)
+    with forward_ad.dual_level():
+        dual = ciou_loss(forward_ad.make_dual(PRED, torch.ones_like(PRED)), TARGET)
+        assert_close(forward_ad.unpack_dual(dual).tangent, slope.sum(1))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_traced_loss_follows_new_inputs_of_another_size():
+    traced = torch.jit.trace(lambda pred, target: ciou_loss(pred, target, reduction="mean"), (PRED, TARGET))
+    assert_close(traced(*pairs(30, seed=1)), ciou_loss(*pairs(30, seed=1), reduction="mean"))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_loss_is_one_graph_with_the_same_result(backend):
+    if backend == "inductor" and not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    compiled = torch.compile(ciou_loss, backend=backend, fullgraph=True)
+    arguments = PRED, TARGET, torch.arange(12.0) % 3, "mean"
+    for found, right in zip(
+        value_and_gradient(compiled, *arguments), value_and_gradient(ciou_loss, *arguments), strict=True
+    ):
+        assert_close(found, right)
+
+
+def test_autocast_and_inference_mode_change_nothing():
+    right = ciou_loss(PRED, TARGET)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(value_and_gradient(ciou_loss, PRED, TARGET)[0], right)
+    with torch.inference_mode():
+        assert torch.equal(ciou_loss(PRED.clone(), TARGET), right)
+
+
+def test_device_with_no_kernel_is_served_by_torch():
+    value = ciou_loss(PRED.to("meta"), TARGET.to("meta"))
+    assert value.is_meta and value.shape == (12,)
+
+
+def test_box_overlap_is_differentiable():
+    slope = value_and_gradient(lambda *boxes: box_overlap(*boxes).diagonal(), PRED, TARGET)[1]
+    assert_close(slope, -reference.losses("ciou", PRED, TARGET)[1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pred": PRED.numpy()}, "pred is a ndarray.*torch.as_tensor"),
+        ({"pred": torch.zeros(12, 5)}, r"pred has shape \(12, 5\).*\(\.\.\., 4\)"),
+        ({"pred": torch.tensor(1.0)}, r"pred has shape \(\)"),
+        ({"pred": PRED.to_sparse()}, "pred is sparse"),
+        ({"target": TARGET[:1]}, r"target has shape \(1, 4\) and pred \(12, 4\)"),
+        ({"target": TARGET.to("meta")}, "target is on meta"),
+        ({"weight": torch.ones(4)}, r"weight has shape \(4,\).*\(12,\) or \(12, 4\)"),
+        ({"weight": "sum"}, "weight is a str"),
+        ({"reduction": "average"}, "reduction is 'average'.*'none', 'mean' or 'sum'"),
+        ({"aspect_gate": 1.5}, "aspect_gate is 1.5.*from 0 to 1"),
+        ({"aspect_gate": None}, "aspect_gate is None"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with refuses(message):
+        ciou_loss(**{"pred": PRED, "target": TARGET, **change})
+
+
+def test_box_overlap_names_bad_input():
+    with refuses("kind is 'CIoU'.*'ciou'"):
+        box_overlap(PRED, TARGET, "CIoU")
+    with refuses(r"boxes2 has shape \(4,\)"):
+        box_overlap(PRED, TARGET[0])

@@ -1,0 +1,182 @@
+"""The NMS on real and large inputs, beside other implementations, and what it refuses."""
+
+import dataclasses
+import inspect
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision import ops
+
+from ciou_plugin import cluster_nms
+from ciou_plugin.ops import backends
+from ciou_plugin.ops.nms import MAX_BOXES, suppress
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from ciou_plugin.ops.plain import nms as plain
+from tests.ops import reference
+from tests.ops.helpers import assert_close, assert_nms_matches_reference, crowd, refuses
+from tests.ops.matrix_iteration import matrix_nms
+
+RECIPE = dataclasses.asdict(RECIPE_NMS)
+BOXES, SCORES, LABELS = crowd(40)
+
+
+def torchvision_per_class(boxes, scores, labels, threshold):
+    """Its ties are in no stated order, so it gets ranks for scores."""
+    order = scores.argsort(descending=True, stable=True)
+    ranks, kept = -order.argsort().to(boxes.dtype), torch.zeros(len(scores), dtype=torch.bool)
+    for label in labels.unique():
+        rows = (labels == label).nonzero()[:, 0]
+        kept[rows[ops.nms(boxes[rows], ranks[rows], threshold)]] = True
+    return order[kept[order]]
+
+
+@pytest.mark.parametrize("threshold", [0.5, 0.65])
+def test_plain_criterion_keeps_what_torchvision_keeps_on_every_real_image(candidates, threshold):
+    assert len(candidates) == 1500
+    for scene in candidates:
+        keep = cluster_nms(*scene, criterion="iou", iou_threshold=threshold).keep
+        assert torch.equal(keep, torchvision_per_class(*scene, threshold))
+
+
+def test_recipe_matches_the_reference_on_real_images(candidates):
+    for scene in candidates[::100]:
+        assert_nms_matches_reference("cpu", scene, **RECIPE)
+
+
+@pytest.mark.parametrize("decay_and_merge", [False, True])
+def test_result_is_that_of_the_papers_matrix_iteration(decay_and_merge):
+    boxes, scores, labels = crowd(600)
+    right = matrix_nms(boxes.double(), scores.double(), labels, decay_and_merge)
+    found = cluster_nms(boxes, scores, labels, **{**(RECIPE if decay_and_merge else {}), "criterion": "diou"})
+    for ours, theirs in zip(found, right, strict=True):
+        assert_close(ours, theirs, 2e-5)
+
+
+def test_many_boxes_of_one_label_match_the_reference():
+    """Enough for the kernel's tree, with one box over all the rest and one far away."""
+    boxes, scores, _ = crowd(900, extent=500)
+    boxes[0], boxes[1] = torch.tensor([-9.0, -9, 600, 600]), torch.tensor([3e4, 3e4, 3.1e4, 3.1e4])
+    scores[0] = 1
+    for options in ({}, RECIPE, {"max_num": 30, "merge_threshold": 0.6}):
+        assert_nms_matches_reference("cpu", (boxes, scores), **options)
+
+
+@pytest.mark.parametrize("count", [511, 512, 513, 4097, 9999, 10_001])
+def test_meaning_does_not_change_with_the_number_of_boxes(count):
+    boxes, scores, labels = crowd(count, labels=1, extent=10 * math.isqrt(count))
+    scores = scores.round(decimals=2)  # many ties
+    assert torch.equal(
+        cluster_nms(boxes, scores, criterion="iou").keep, torchvision_per_class(boxes, scores, labels, 0.5)
+    )
+
+
+def test_torch_path_agrees_with_the_kernel_across_its_tiles(monkeypatch):
+    monkeypatch.setattr(plain, "ROWS", 16)
+    monkeypatch.setattr(plain, "COLUMNS", 48)
+    scene = crowd(250, labels=3)
+    for options in (NMSOptions(), RECIPE_NMS):
+        for ours, right in zip(plain.nms(*scene, options), suppress(*scene, options), strict=True):
+            assert_close(ours, right, 2e-5)
+
+
+def test_route_for_a_gpu_with_no_triton_gives_the_same_result():
+    found = backends.nms_by_way_of_cpu(BOXES, SCORES, LABELS, RECIPE_NMS)
+    assert all(map(torch.equal, found, suppress(BOXES, SCORES, LABELS, RECIPE_NMS)))
+    assert backends.nms_by_way_of_cpu(BOXES, -SCORES, None, RECIPE_NMS) is None
+
+
+def test_float64_keeps_its_precision_in_scores_and_boxes():
+    boxes, scores = BOXES.double() + 1e9, 0.5 + 1e-12 * SCORES.double()
+    found = cluster_nms(boxes, scores, LABELS, **RECIPE)
+    for ours, right in zip(found, reference.nms(boxes, scores, LABELS, **RECIPE), strict=True):
+        assert_close(ours, right, 1e-12)
+
+
+ROW = st.tuples(
+    st.integers(0, 6), st.integers(0, 6), st.integers(1, 9), st.integers(1, 9), st.integers(-2, 3), st.integers(0, 1)
+)
+
+
+@given(st.lists(ROW, min_size=1, max_size=70), st.sampled_from([0.0, 0.25, 0.5]))
+def test_boxes_on_a_grid_with_tied_scores_match_the_reference(rows, threshold):
+    rows = torch.tensor(rows)
+    scene = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:4]], 1), rows[:, 4], rows[:, 5]
+    assert_nms_matches_reference("cpu", scene, criterion="iou", iou_threshold=threshold)
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=60))
+def test_each_label_keeps_its_first_copy_of_one_box(labels):
+    labels = labels + labels[::-1]
+    keep = cluster_nms(BOXES[:1].expand(len(labels), 4), torch.ones(len(labels)), torch.tensor(labels)).keep
+    assert keep.tolist() == sorted({labels.index(label) for label in labels})
+
+
+def test_threads_do_not_disturb_each_other():
+    scenes = [crowd(700, seed=seed) for seed in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda scene: suppress(*scene, RECIPE_NMS), scenes))
+    for scene, result in zip(scenes, found, strict=True):
+        assert all(map(torch.equal, result, suppress(*scene, RECIPE_NMS)))
+
+
+def test_compiled_model_may_end_in_the_nms():
+    compiled = torch.compile(
+        lambda boxes, scores: cluster_nms(boxes + 1, scores, decay="overlap").keep, backend="eager"
+    )
+    for count in (40, 20):
+        right = cluster_nms(BOXES[:count] + 1, SCORES[:count], decay="overlap").keep
+        assert torch.equal(compiled(BOXES[:count], SCORES[:count]), right)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused_as_it_would_freeze_the_result():
+    with refuses("trace"):
+        torch.jit.trace(lambda boxes, scores: cluster_nms(boxes, scores).keep, (BOXES, SCORES))
+
+
+def test_function_and_options_have_the_same_keywords_and_defaults():
+    assert list(inspect.getfullargspec(cluster_nms).kwonlydefaults.items()) == list(
+        dataclasses.asdict(NMSOptions()).items()
+    )
+
+
+def test_options_store_numpy_numbers_as_python_numbers():
+    options = NMSOptions(iou_threshold=np.float32(0.25), beta=2, max_num=np.int64(3))
+    assert [type(each) for each in (options.iou_threshold, options.beta, options.max_num)] == [float, float, int]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"boxes": BOXES.tolist()}, "boxes is a list"),
+        ({"boxes": torch.zeros(40, 5)}, r"boxes has shape \(40, 5\).*\(N, 4\)"),
+        ({"boxes": BOXES[None]}, r"boxes has shape \(1, 40, 4\)"),
+        ({"boxes": BOXES[:1].expand(MAX_BOXES + 1, 4)}, "16,000,001 boxes are more"),
+        ({"scores": SCORES[:, None]}, r"scores has shape \(40, 1\).*\(40,\)"),
+        ({"scores": SCORES.to("meta")}, "scores is on meta"),
+        ({"labels": LABELS[1:]}, r"labels has shape \(39,\)"),
+        ({"labels": 0.5}, "labels is a float"),
+        ({"criterion": "giou"}, "criterion is 'giou'.*'iou', 'diou' or 'ciou'"),
+        ({"decay": "gaussian"}, "decay is 'gaussian'.*None, 'overlap' or 'distance'"),
+        ({"decay": False}, "decay is False"),
+        ({"iou_threshold": 50}, "iou_threshold is 50.*from 0 to 1"),
+        ({"iou_threshold": [0.5]}, r"iou_threshold is \[0.5\]"),
+        ({"iou_threshold": "0.5"}, "iou_threshold is '0.5'"),
+        ({"merge_threshold": math.nan}, "merge_threshold is nan"),
+        ({"merge_threshold": True}, "merge_threshold is True"),
+        ({"sigma": 0}, "sigma is 0.*positive"),
+        ({"beta": -1}, "beta is -1"),
+        ({"decay_beta": math.inf}, "decay_beta is inf"),
+        ({"min_score": -0.1}, "min_score is -0.1"),
+        ({"max_num": -1}, "max_num is -1.*None for no limit"),
+        ({"max_num": 10.5}, "max_num is 10.5"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with refuses(message):
+        cluster_nms(**{"boxes": BOXES, "scores": SCORES, "labels": LABELS, **change})
