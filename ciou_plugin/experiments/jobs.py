@@ -62,7 +62,8 @@ def load_splits(job: Job, spec: DataSpec) -> tuple[Dataset, Dataset]:
     """The checked training and validation data: those of `spec`, or the config's own where that is empty."""
     about = describe(job)
     sources = _source(job, spec, "train", about.train), _source(job, spec, "val", about.val)
-    return read_splits(*sources, classes=about.classes if spec == DataSpec() else None, masks="segm" in about.iou_types)
+    masks = about.trains_on_masks or "segm" in about.iou_types
+    return read_splits(*sources, classes=about.classes if spec == DataSpec() else None, masks=masks)
 
 
 def load_val(job: Job, spec: DataSpec) -> Dataset:
@@ -117,14 +118,15 @@ def train(
             monitor = TrainingMonitor(folder, val_set, about.iou_types, bar, amp)
             clean = folder.resolve() / "clean_data"
             training = Training(
-                clean.parent,
-                clean / "train.json",
-                clean / "val.json",
-                train_set.classes,
-                seed,
-                monitor,
-                bool(resume),
-                amp,
+                work_dir=clean.parent,
+                train=clean / "train.json",
+                val=clean / "val.json",
+                classes=train_set.classes,
+                seed=seed,
+                monitor=monitor,
+                resume=bool(resume),
+                amp=amp,
+                polygons=_all_polygons(train_set),
             )
             checkpoint = open_host(job.config).train(job, training)
         checkpoint = processes.gather(checkpoint)[0]  # the first process has now written it
@@ -132,6 +134,12 @@ def train(
         if detections is None or processes.count() > 1:  # each process validated with its own batch-norm statistics
             detections = detect_all(load_detector(job, checkpoint, val_set.classes), val_set)
         return _finish(checkpoint, detections, val_set, about.iou_types, folder)
+
+
+def _all_polygons(dataset: Dataset) -> bool:
+    """Crowds aside, which are never trained on. Masks are held as JSON, in which polygons are a list."""
+    pairs = zip(dataset.objects.masks or (), dataset.objects.crowd, strict=False)
+    return all(crowd or memoryview(mask)[:1] == b"[" for mask, crowd in pairs)
 
 
 def default_folder(job: Job) -> Path:

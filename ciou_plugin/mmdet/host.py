@@ -31,7 +31,7 @@ def _prepared(job: Job) -> tuple[Config, list[str]]:
 @functools.lru_cache(maxsize=16)
 def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str]]:
     for key in (option.partition("=")[0] for option in job.options):
-        if key.startswith(("val_evaluator", "test_evaluator")) and not key.endswith(_HARMLESS_EVALUATOR_KEYS):
+        if key.startswith(("val_evaluator.", "test_evaluator.")) and not key.endswith(_HARMLESS_EVALUATOR_KEYS):
             raise UserError(
                 f"--cfg-options {key} would have no effect, as ciou scores with its own evaluator: drop it."
             )
@@ -69,6 +69,7 @@ def describe(job: Job) -> Description:
         work_dir=Path(cfg.work_dir) if cfg.get("work_dir") else None,
         nms_threshold=stock_nms_threshold(cfg),
         versions={package.__name__: str(package.__version__) for package in (mmdet, mmcv, mmengine, torch)},
+        trains_on_masks=bool(data.mask_loaders(cfg)),
         changes=changes,
     )
 

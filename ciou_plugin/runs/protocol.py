@@ -53,6 +53,7 @@ class Description:
     nms_threshold: float | None  # the IoU threshold of the host's own final NMS; None where there is no NMS
     versions: Mapping[str, str]  # of the host's packages
     test: Source | None = None  # where the config tests on other data than it validates on
+    trains_on_masks: bool = False  # though it may predict none, as with copy-and-paste augmentation
     changes: Sequence[str] = ()  # what the job's swap changed, and what it could not
 
 
@@ -102,6 +103,7 @@ class Training:
     monitor: Monitor
     resume: bool = False  # from `checkpoints.find_last`, or from the start if there is none
     amp: bool = False
+    polygons: bool = True  # False where some masks to train on are run-length encodings
 
 
 class Host(Protocol):

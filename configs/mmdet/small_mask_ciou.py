@@ -1,4 +1,4 @@
-# A small Mask R-CNN that trains from scratch on a CPU in a few minutes, with the CIoU loss
+# A small Mask R-CNN that trains from scratch on a CPU in about two minutes, with the CIoU loss
 _base_ = ["mmdet::_base_/models/mask-rcnn_r50_fpn.py", "./_small.py"]
 
 strides = [4, 8, 16]
@@ -39,4 +39,5 @@ test_pipeline = [dict(type="LoadImageFromFile"), resize, dict(type="PackDetInput
 train_dataloader = dict(batch_size=2, dataset=dict(pipeline=train_pipeline))
 val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 val_evaluator = test_evaluator = dict(metric=["bbox", "segm"])
+train_cfg = dict(max_iters=400, val_interval=100)
 optim_wrapper = dict(optimizer=dict(lr=0.002))

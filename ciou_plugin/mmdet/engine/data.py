@@ -54,6 +54,11 @@ def iou_types(cfg: Config) -> tuple[IouType, ...]:
     return ("bbox", "segm") if any(part.get("mask_head") or part.get("loss_mask") for part in parts) else ("bbox",)
 
 
+def mask_loaders(cfg: Config) -> list[ConfigDict]:
+    """The steps of the training pipeline that read masks."""
+    return [step for step in _parts(cfg.get("train_dataloader")) if step.get("with_mask")]
+
+
 def class_count(cfg: Config) -> int | None:
     return next((part.num_classes for part in _parts(cfg.model) if "num_classes" in part), None)
 

@@ -99,6 +99,8 @@ class PluginRunner(Runner):
 
 def _configure(cfg: Config, training: Training) -> Config:
     data.set_data(cfg, training.train, training.val, training.classes)
+    for step in () if training.polygons else data.mask_loaders(cfg):
+        step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
     cfg.work_dir = str(training.work_dir)
     cfg.launcher = "pytorch" if processes.count() > 1 else "none"
     cfg.randomness = {**cfg.get("randomness", {}), "seed": training.seed}

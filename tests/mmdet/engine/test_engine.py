@@ -120,6 +120,13 @@ def test_mixed_precision_trains(shapes, tmp_path):
     assert not torch.equal(full, mixed) and torch.allclose(full, mixed, atol=0.01)
 
 
+def test_a_config_for_polygons_trains_on_run_length_masks(shapes, tmp_path):
+    options = ("train_cfg.max_iters=1", "default_hooks.logger.interval=1", "val_cfg=None", "val_dataloader=None")
+    polygons = ("val_evaluator=None", "train_dataloader.dataset.pipeline.1.poly2mask=False")
+    train("small_mask_ciou", options + polygons, shapes, tmp_path)
+    assert json.loads(next(tmp_path.glob("2*/vis_data/scalars.json")).read_text())["loss_mask"] > 0
+
+
 def test_masks_are_scored_exported_and_drawn(shapes, tmp_path, capfd):
     checkpoint = train("small_mask_ciou", ("train_cfg.max_iters=3",), shapes, tmp_path).checkpoint
     outputs = [f"--work-dir={tmp_path}", f"--out={tmp_path / 'out.pkl'}", f"--show-dir={tmp_path / 'pictures'}"]
