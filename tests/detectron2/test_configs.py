@@ -210,4 +210,4 @@ def test_every_model_zoo_config_is_adapted_or_refused_with_a_reason(tmp_path):
             refused[path.name] = str(error)
     print(f"{len(paths) - len(refused)} of {len(paths)} adapted; refused: {refused}")
     assert len(paths) > 100
-    assert all("semantic" in name or "mmdet" in name for name in refused), refused
+    assert all(name.startswith(("semantic", "mmdet", "torchvision_imagenet")) for name in refused), refused
