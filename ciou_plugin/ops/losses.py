@@ -130,7 +130,7 @@ class _Fused(torch.autograd.Function):
 
 
 # `_Fused.apply` without its Python wrapper, which is there for the transforms that `backends.choose` has ruled out.
-_apply_fused = super(torch.autograd.Function, _Fused).apply  # type: ignore[misc]
+_apply_fused = super(torch.autograd.Function, _Fused).apply
 
 
 def _by_autograd(ctx: Any, upstream: Tensor) -> list[Tensor | None]:

@@ -1,6 +1,7 @@
 """The losses beside other libraries and under torch's own machinery, and what they refuse."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 from torchvision import ops
 
 from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
+from ciou_plugin.ops import backends
 from ciou_plugin.ops.losses import box_loss
 from ciou_plugin.ops.options import KINDS
 from ciou_plugin.ops.plain import loss as plain
@@ -120,6 +122,7 @@ def test_traced_loss_follows_new_inputs_of_another_size():
 def test_compiled_loss_is_one_graph_with_the_same_result(backend):
     if backend == "inductor" and not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
+    torch.compiler.reset()
     compiled = torch.compile(ciou_loss, backend=backend, fullgraph=True)
     arguments = PRED, TARGET, torch.arange(12.0) % 3, "mean"
     for found, right in zip(
@@ -139,6 +142,13 @@ def test_autocast_and_inference_mode_change_nothing():
 def test_device_with_no_kernel_is_served_by_torch():
     value = ciou_loss(PRED.to("meta"), TARGET.to("meta"))
     assert value.is_meta and value.shape == (12,)
+
+
+def test_route_for_a_gpu_with_no_triton_gives_the_same_result(monkeypatch):
+    right = value_and_gradient(ciou_loss, PRED, TARGET, torch.arange(12), "mean")
+    monkeypatch.setattr(backends, "choose", lambda job, *tensors: partial(backends.by_way_of_cpu, job))
+    assert all(map(torch.equal, value_and_gradient(ciou_loss, PRED, TARGET, torch.arange(12), "mean"), right))
+    assert torch.equal(ciou_loss(PRED, TARGET, torch.arange(12), "mean"), right[0])
 
 
 def test_box_overlap_is_differentiable():

@@ -85,9 +85,9 @@ def test_torch_path_agrees_with_the_kernel_across_its_tiles(monkeypatch):
 
 
 def test_route_for_a_gpu_with_no_triton_gives_the_same_result():
-    found = backends.nms_by_way_of_cpu(BOXES, SCORES, LABELS, RECIPE_NMS)
+    found = backends.by_way_of_cpu("nms", BOXES, SCORES, LABELS, RECIPE_NMS)
     assert all(map(torch.equal, found, suppress(BOXES, SCORES, LABELS, RECIPE_NMS)))
-    assert backends.nms_by_way_of_cpu(BOXES, -SCORES, None, RECIPE_NMS) is None
+    assert backends.by_way_of_cpu("nms", BOXES, -SCORES, None, RECIPE_NMS) is None
 
 
 def test_float64_keeps_its_precision_in_scores_and_boxes():
@@ -125,6 +125,7 @@ def test_threads_do_not_disturb_each_other():
 
 
 def test_compiled_model_may_end_in_the_nms():
+    torch.compiler.reset()
     compiled = torch.compile(
         lambda boxes, scores: cluster_nms(boxes + 1, scores, decay="overlap").keep, backend="eager"
     )

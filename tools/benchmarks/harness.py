@@ -20,7 +20,7 @@ import torch
 TURN = 0.02  # seconds: a quick call is repeated to fill a turn
 BUDGET = 1.0  # seconds for one contender, once it has had FEWEST_TURNS
 FEWEST_TURNS, MOST_TURNS = 3, 15
-SLOW = 3.0  # seconds: a first call that takes longer is the measurement
+SLOW = 1.5  # seconds: a first call that takes longer is the measurement
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,10 @@ class Command:
             self.output = output.read()
 
 
+class Phase(Command):
+    """A process of which only a part counts. It prints that part's wall and CPU seconds."""
+
+
 def wall_clock() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -92,6 +96,8 @@ def _turn(call: Callable[[], object], repeats: int, clock: Callable[[], float]) 
     start = clock()
     for _ in range(repeats):
         call()
+    if isinstance(call, Phase):
+        return float(call.output.split()[clock is cpu_clock])
     return (clock() - start) / repeats
 
 

@@ -14,6 +14,7 @@ from tests.ops.helpers import crowd, pairs, read_candidates
 
 from .harness import Context
 
+CHECKPOINT = "yolox_nano/yolox_nano_coco.pth"  # in the real data
 PITCH = 800  # pixels between the images of a tiled scene
 
 
@@ -68,3 +69,10 @@ def sparse_weights(context: Context, count: int) -> Tensor:
     """As RetinaNet's: (N, 4), and 0 for all but 1% of the rows."""
     positive = torch.rand(count, 1, generator=torch.Generator().manual_seed(0)) < 0.01
     return positive.float().repeat(1, 4).to(context.device)
+
+
+def batch() -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Four images of noise for the small detectors, each with the boxes and labels of twelve objects."""
+    images = torch.randint(256, (4, 3, 192, 192), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    boxes = (0.6 * (pairs(48)[1] + 45)).view(4, 12, 4)
+    return [(image, objects, torch.arange(12) % 3) for image, objects in zip(images, boxes, strict=True)]

@@ -34,7 +34,8 @@ def rows(case: Case, timings: list[Timing]) -> Iterator[str]:
     ours, *others = timings
     start = f"| {case.name} | {_cells(ours)}"
     if case.limit is not None or not others:
-        yield f"{start} | | | | | {_verdict(f'under {case.limit:g} s', ours.seconds < case.limit) if case.limit else ''} |"
+        verdict = _verdict(f"under {case.limit:g} s", ours.seconds < case.limit) if case.limit else ""
+        yield f"{start} | | | | | {verdict} |"
         start = "| | |"
     for name, peer in zip(case.peers, others, strict=True):
         ratio, target = peer.seconds / ours.seconds, case.targets.get(name)

@@ -20,7 +20,7 @@ from ciou_plugin.ops.cpu import lanes
 
 _HERE = Path(__file__).parent
 _SOURCES = [
-    *(_HERE.parent / name for name in ("geometry.py", "gradient.py", "options.py")),
+    *(_HERE.parent / name for name in ("binding.py", "geometry.py", "gradient.py", "options.py")),
     *sorted(_HERE.glob("*.py")),
 ]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
@@ -47,7 +47,7 @@ def kernel(function: Any, *variant: object) -> Any:
 
 @intrinsic
 def pointer(typing: Any, address: Any) -> Any:
-    """For `numba.carray`, from a tensor's `data_ptr()`. Going through `numpy()` would take longer than a small kernel."""
+    """For `numba.carray`, from a tensor's `data_ptr()`. Going through `numpy()` takes longer than a small kernel."""
     return numba.types.voidptr(address), lambda context, builder, signature, values: builder.inttoptr(
         values[0], context.get_value_type(numba.types.voidptr)
     )

@@ -99,7 +99,7 @@ def _finite_rows(boxes: Any, scores: Any, rows: Any, final: Any) -> tuple[int, b
 
 @helper
 def _group(labels: Any, rows: Any, keys: Any, space: Any, grouped: Any, ends: Any) -> tuple[int, int]:
-    """Put `rows` in order of label, and list where each label `ends`. Return how many there are, and the largest size."""
+    """Put `rows` in order of label, and list where each group `ends`. Return their number and the largest size."""
     count = len(rows)
     for i in range(count):
         keys[i] = labels[index(rows[i])] if len(labels) else 0

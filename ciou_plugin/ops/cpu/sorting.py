@@ -25,7 +25,7 @@ def position_in(word: int) -> int:
 
 
 @inlined
-def score_key(scores: Any, row: int) -> int:
+def score_key(scores: Any, row: int) -> Any:
     """Falls as the score rises. The bits of a positive float rise with it."""
     score = scores[row]
     if scores.itemsize == 4:
@@ -36,7 +36,7 @@ def score_key(scores: Any, row: int) -> int:
 
 
 @inlined
-def _bit_length(number: int) -> int:
+def _bit_length(number: int) -> Any:
     return 64 - np.int64(leading_zeros(np.uint64(number)))
 
 

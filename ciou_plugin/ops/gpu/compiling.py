@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ciou_plugin.ops.binding import bind
 
-Pointer = Tile = tl.tensor  # for annotations, which Triton evaluates
+# For annotations, which Triton evaluates. A Tile may also be a tuple of them.
+Pointer: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
-# A fused multiply-add rounds otherwise than the CPU, which would decide a box exactly at a threshold otherwise.
+# A fused multiply-add rounds differently from the CPU, which could change the fate of a box at a threshold.
 OPTIONS = {"enable_fp_fusion": False}
 
 
