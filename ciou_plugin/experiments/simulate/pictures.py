@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -26,7 +25,7 @@ TARGET = np.array([CENTRE, CENTRE, 1, 1])
 ANIMATED_START = np.array([CENTRE + 2.2, CENTRE + 1.7, 0.6, 1.3])
 STEPS_IN_A_FRAME = 4
 # For each factor, two boxes that differ in it and are alike in the factors before it.
-FACTORS = {
+FACTORS: dict[str, list[tuple[float, ...]]] = {
     "Overlap S": [(0, 0, 0.9, 0.9), (0, 0, 0.5, 0.5)],
     "Centre distance D": [(0, 0, 0.5, 0.5), (0.24, 0.24, 0.5, 0.5)],
     "Aspect ratio V": [(0, 0, 0.3**0.5, 0.3**0.5), (0, 0, 0.96, 0.3 / 0.96)],
@@ -102,7 +101,7 @@ def loss_surfaces() -> Figure:
     )
     offsets, sides = np.meshgrid(*[np.linspace(-3, 3, 121)] * 2), np.meshgrid(*[np.linspace(0.05, 3, 119)] * 2)
     one, centre = np.ones_like(offsets[0]), np.full_like(sides[0], CENTRE)
-    views: list[tuple[Any, ...]] = [
+    views = [
         (offsets, [CENTRE + offsets[0], CENTRE + offsets[1], one, one], "x from the target", "y from the target", 2.0),
         (sides, [centre, centre, *sides], "Width", "Height", 1.9),
     ]
