@@ -1,4 +1,4 @@
-# A small Mask R-CNN that trains from scratch on a CPU in a few minutes, with CIoU
+# A small Mask R-CNN that trains from scratch on a CPU in a minute or two, with CIoU
 _BASE_: mask_rcnn_ciou.yaml
 MODEL:
   WEIGHTS: ""

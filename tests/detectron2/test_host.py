@@ -301,7 +301,7 @@ def test_the_commands_adapt_train_and_test_a_detectron2_config(ciou, scenes, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "folder", "kind", "least"),
-    [("small_ciou", "bccd", "bbox", 0.4), ("small_mask_ciou", "nuclei", "segm", 0.1)],
+    [("small_ciou", "bccd", "bbox", 0.4), ("small_mask_ciou", "nuclei", "segm", 0.3)],
 )
 def test_the_small_detectors_learn_real_data(recipe, folder, kind, least, ciou, data, tmp_path):
     done = ciou("train", f"detectron2/{recipe}", "--data", data / folder, "--work-dir", tmp_path, "--json")
