@@ -98,7 +98,7 @@ def _final_head(model: Any) -> tuple[Any, Family, Any]:
     for part in (model, owner):
         if (rules := family_of(type(part), OWNERS)) and (reason := rules.no_nms or rules.no_replay):
             raise refusal(part, reason)
-    head = getattr(owner, "bbox_head", None)
+    head: Any = getattr(owner, "bbox_head", None)
     head = head[-1] if isinstance(head, nn.ModuleList) else head
     if (family := family_of(type(head), HEADS)) is None:
         raise refusal(model, "has no box head")

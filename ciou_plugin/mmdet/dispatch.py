@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
@@ -57,12 +58,12 @@ class Dispatcher:
         if nms_cfg is None or not is_ours(nms_cfg):
             return self.stock(boxes, scores, idxs, nms_cfg, class_agnostic)
         nms = from_config(nms_cfg)
-        rows, keep = nms(boxes, scores, idxs, class_agnostic)
+        kept, final, keep = nms(boxes, scores, idxs, class_agnostic)
         if self.write_back != "nothing" and nms.options.merge_threshold is not None:
-            boxes.index_copy_(0, keep, rows[:, :4].to(boxes.dtype))
+            boxes.index_copy_(0, keep, kept)
         if self.write_back == "boxes and scores":
-            scores.index_copy_(0, keep, rows[:, 4].to(scores.dtype))
-        return rows, keep
+            scores.index_copy_(0, keep, final)
+        return torch.cat((kept, final.unsqueeze(1)), 1), keep
 
 
 _installed: dict[str, Dispatcher] = {}

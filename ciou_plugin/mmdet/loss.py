@@ -11,6 +11,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.backends import is_compiling
 from ciou_plugin.ops.losses import REDUCTIONS, box_loss
 from ciou_plugin.ops.options import KINDS, check_choice, check_fraction
 
@@ -24,6 +25,11 @@ def _gate(kind: str, aspect_gate: float | None) -> float:
     if aspect_gate is not None and kind != "ciou":
         raise UserError(f"kind={kind!r} has no aspect term: remove aspect_gate, or set kind='ciou'.")
     return 0.5 if aspect_gate is None else check_fraction("aspect_gate", aspect_gate)
+
+
+def _is_at_hand(value: Tensor) -> bool:
+    """Whether a tensor can become a plain number: with no wait for a device, and no loss of a gradient or a shape."""
+    return value.is_cpu and value.ndim == 0 and not value.requires_grad and not is_compiling()
 
 
 @MODELS.register_module()
@@ -70,10 +76,10 @@ class CompleteIoULoss(nn.Module):
             if reduction != "mean":
                 raise UserError(f"This head passes avg_factor, which needs reduction='mean', not {reduction!r}.")
             reduction = "sum"
-            if isinstance(avg_factor, Tensor):  # reading its value would wait for the device
+            if isinstance(avg_factor, Tensor) and not _is_at_hand(avg_factor):
                 divisor = avg_factor + AVG_FACTOR_EPS
             else:
-                scale = scale / (avg_factor + AVG_FACTOR_EPS)
+                scale = scale / (float(avg_factor) + AVG_FACTOR_EPS)
         loss = box_loss(self.kind, pred, target, weight, reduction, self.aspect_gate, scale)
         if self._unchecked > 0:
             self._check_targets(target, weight)

@@ -1,4 +1,4 @@
-"""`ClusterNMS`, in the calling convention of mmcv's `batched_nms`, and a way to watch what enters a model's NMS."""
+"""`ClusterNMS`, the NMS type that configs name, and a way to watch what enters a model's NMS."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.candidates import recording
-from ciou_plugin.ops.nms import suppress
+from ciou_plugin.ops.nms import NMSResult, suppress
 from ciou_plugin.ops.options import NMSOptions
 
 __all__ = ["ClusterNMS", "from_config", "is_ours", "recording"]
@@ -41,14 +40,11 @@ class ClusterNMS:
             settings["max_num"] = None
         self.options, self.class_agnostic = NMSOptions(**settings), class_agnostic
 
-    def __call__(
-        self, boxes: Tensor, scores: Tensor, labels: Tensor | None, class_agnostic: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Returns rows of `x1, y1, x2, y2, score` by falling score, and their positions in the input."""
+    def __call__(self, boxes: Tensor, scores: Tensor, labels: Tensor | None, class_agnostic: bool = False) -> NMSResult:
+        """As in mmcv, the config's `class_agnostic` comes before the caller's."""
         if self.class_agnostic is not None:
             class_agnostic = self.class_agnostic
-        boxes, scores, keep = suppress(boxes, scores, None if class_agnostic else labels, self.options)
-        return torch.cat((boxes, scores.unsqueeze(1)), 1), keep
+        return suppress(boxes, scores, None if class_agnostic else labels, self.options)
 
 
 NAMES = ("ClusterNMS", "ciou_plugin.mmdet.ClusterNMS", "ciou_plugin.mmdet.nms.ClusterNMS", ClusterNMS)

@@ -65,7 +65,7 @@ def _set_type(head: Part, loss: LossName, explain_weight: bool) -> Iterator[str]
     on_deltas = family.needs_flag and not flag
     for key in family.losses:
         old = head.get(key) or (head.get("loss_xy") if issubclass(head.cls, YOLOV3Head) else {"type": "SmoothL1Loss"})
-        new = {"type": "GIoULoss"} if loss == "giou" else {"type": "CompleteIoULoss", **KEYWORDS[loss]}
+        new: dict[str, Any] = {"type": "GIoULoss"} if loss == "giou" else {"type": "CompleteIoULoss", **KEYWORDS[loss]}
         if old.get("reduction", "mean") != "mean":
             new["reduction"] = old["reduction"]
         other_scale = on_deltas or not head.get(key) or is_a(old, COORDINATE_LOSSES)

@@ -19,7 +19,7 @@ def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:
     elif isinstance(value, Mapping):
         opening, closing, items = "{", "}", [(f"{literal(key)}: ", item) for key, item in value.items()]
     elif isinstance(value, list | tuple):
-        opening, closing = "[]" if isinstance(value, list) else "()"
+        opening, closing = ("[", "]") if isinstance(value, list) else ("(", ")")
         items = [("", item) for item in value]
     else:
         return f'float("{value}")' if isinstance(value, float) and value - value != 0 else repr(value)

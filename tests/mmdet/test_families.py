@@ -137,6 +137,6 @@ def test_heads_that_go_on_after_the_nms_predict_through_it_and_refuse_replay(nam
     monkeypatch.setattr(ClusterNMS, "__call__", lambda *args: kept.append(run(*args)) or kept[-1])
     found = predict(model, batch())[-1]
     assert len(found) > 0
-    assert torch.equal(found.scores.sort(descending=True).values, kept[-1][0][: len(found), 4])
+    assert torch.equal(found.scores.sort(descending=True).values, kept[-1].scores[: len(found)])
     with pytest.raises(UserError, match="cannot be replayed"), recording(model):
         pass
