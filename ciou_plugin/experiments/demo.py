@@ -15,7 +15,18 @@ from ciou_plugin.progress import note
 from ciou_plugin.runs.protocol import Job
 
 RECIPE = "small_ciou"
-OPTIONS: dict[str, tuple[str, ...]] = {"mmdet": (), "detectron2": ()}
+SIDE = 128
+# The shapes are small and easy, so the recipes take them at their own size, and for fewer steps.
+OPTIONS = {
+    "mmdet": (
+        f"train_dataloader.dataset.pipeline.2.scale=({SIDE},{SIDE})",
+        f"val_dataloader.dataset.pipeline.1.scale=({SIDE},{SIDE})",
+        f"test_dataloader.dataset.pipeline.1.scale=({SIDE},{SIDE})",
+        "train_cfg.max_iters=400",
+        "train_cfg.val_interval=100",
+    ),
+    "detectron2": (f"INPUT.MIN_SIZE_TRAIN=({SIDE},)", f"INPUT.MIN_SIZE_TEST={SIDE}"),
+}
 
 
 def demo(work_dir: Path | None, seeds: int, at_once: int | None) -> Findings:
@@ -26,5 +37,5 @@ def demo(work_dir: Path | None, seeds: int, at_once: int | None) -> Findings:
     with folders.claiming(folder):
         if not (data / "val.json").exists():  # it is written last
             note(f"Generating images of crowded shapes in {data}")
-            shapes.generate(data)
+            shapes.generate(data, size=SIDE)
     return train_and_compare(Job(config, OPTIONS[host_name(config)]), DataSpec(data), design, folder, at_once)

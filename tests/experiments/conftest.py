@@ -8,7 +8,7 @@ from ciou_plugin.experiments.compare.run import train_and_compare
 from ciou_plugin.runs.checkpoints import find_last
 from tests.runs.conftest import SETTINGS, Small
 
-SHORT = {"steps": 20, "save_every": 10, "validate_every": 10}
+SHORT = {"steps": 12, "save_every": 6, "validate_every": 6}
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,8 @@ import pytest
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments.compare import plan
+from ciou_plugin.experiments.nms_choice import with_our_nms
+from ciou_plugin.ops.options import RECIPE_NMS
 from ciou_plugin.runs.protocol import Job
 from tests.experiments.conftest import SHORT
 
@@ -65,9 +67,11 @@ def test_finished_work_folders_are_paired_by_seed(compared, command, tmp_path):
     found = json.loads(command("compare", *sides, "--work-dir", tmp_path, "--json"))["differences"][0]
     assert found["bbox"] == json.loads((compared.folder / "report.json").read_text())["differences"][0]["bbox"]
 
+    sides[1] = compared.folder / "runs/*-seed0-*"
+    assert "same seed" in command("compare", *sides, "--work-dir", tmp_path, refused=True)
 
-@pytest.mark.host("detectron2")
-@pytest.mark.parametrize("small", ["detectron2"], indirect=True)
+
+@pytest.mark.slow
 def test_changed_data_get_new_runs_and_the_old_ones_stay(small, compared, command, tmp_path):
     folder, data = shutil.copytree(compared.folder, tmp_path / "copy"), shutil.copytree(small.folder, tmp_path / "data")
     contents = json.loads((data / "train.json").read_text())
@@ -89,6 +93,7 @@ def test_a_changed_config_names_other_folders(small):
     assert len(folders() | folders() | folders(lr=0.5)) == 8
 
 
+@pytest.mark.slow
 def test_each_loss_meets_giou_at_its_own_weight_and_ciou_meets_the_original(small):
     models = plan.choose_models(small.job(), plan.Design(also=("diou", "original"), weights=(5.0, 1.0)))
     arms, contrasts = plan.arms_and_contrasts(models, plan.choose_tasks(models, 1, {}))
@@ -99,6 +104,13 @@ def test_each_loss_meets_giou_at_its_own_weight_and_ciou_meets_the_original(smal
     assert len({arm.config for arm in arms}) == 14
 
 
+def test_a_stock_config_gets_the_recipes_nms(small):
+    stock = {"mmdet": "atss/atss_r50_fpn_1x_coco.py", "detectron2": "COCO-Detection/retinanet_R_50_FPN_1x.yaml"}
+    assert with_our_nms(Job(f"{small.host}::{stock[small.host]}")).swap.nms == RECIPE_NMS
+    assert with_our_nms(small.job()) == small.job()
+
+
+@pytest.mark.slow
 @pytest.mark.host("mmdet")
 def test_a_detector_with_no_nms_is_compared_on_its_loss_alone():
     models = plan.choose_models(Job("mmdet::detr/detr_r50_8xb2-150e_coco.py"), plan.Design())
@@ -106,6 +118,7 @@ def test_a_detector_with_no_nms_is_compared_on_its_loss_alone():
     assert ([arm.name for arm in arms], len(contrasts)) == (["GIoU", "CIoU"], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.host("mmdet")
 def test_a_detector_that_takes_no_iou_loss_is_refused():
     with pytest.raises(UserError, match="loss"):

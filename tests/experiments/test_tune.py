@@ -85,9 +85,10 @@ def test_the_written_config_gives_the_predicted_ap(small, checkpoint, command, t
     assert Image.open(tuned["plot"]).width > 1000
 
 
-@pytest.mark.host("mmdet")
-@pytest.mark.parametrize("small", ["mmdet"], indirect=True)
+@pytest.mark.slow
 def test_a_configs_soft_nms_is_the_stock_baseline(small, checkpoint, command, tmp_path):
+    if small.host != "mmdet":
+        pytest.skip("only MMDetection has Soft-NMS")
     _, _, data, *options = small.arguments()
     soft = "{'_delete_':True,'type':'soft_nms','iou_threshold':0.3,'min_score':0.001}"
     written = tmp_path / "soft.py"

@@ -39,6 +39,11 @@ def _arm(name: str, paths: Sequence[Path]) -> Arm:
         configs.add(record.config if record else None)
     if all(run.seed is not None for run in runs):
         runs.sort(key=lambda run: run.seed or 0)
+        if len({run.seed for run in runs}) < len(runs):
+            raise UserError(
+                f"Two {name.lower()} runs have the same seed, which hides the variation between seeds: "
+                "train each with a --seed of its own."
+            )
     return Arm(name, None, tuple(runs), configs.pop() if len(configs) == 1 else None)
 
 

@@ -20,7 +20,7 @@ class Replay:
     def __init__(self, dataset: Dataset, candidates: Sequence[Candidates], labels: np.ndarray) -> None:
         """`labels` holds the data set's label for each of the detector's, or -1."""
         self.dataset, self.labels = dataset, labels
-        self._inputs = [[torch.from_numpy(np.array(column)) for column in each[:3]] for each in candidates]
+        self._inputs = [[torch.from_numpy(np.ascontiguousarray(column)) for column in each[:3]] for each in candidates]
         self._limits = [each.max_num for each in candidates]
         self._scales = np.tile(np.array([each.scale for each in candidates], np.float32), 2)
         self._clipped = np.array([each.clip for each in candidates])
