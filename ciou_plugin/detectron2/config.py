@@ -30,10 +30,17 @@ def config_path(name: str | os.PathLike[str]) -> Path:
     raise UserError(f"The config {path} does not exist: check its path.")
 
 
-class _ZooAwareCfgNode(CfgNode):
+class _PluginCfgNode(CfgNode):
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
         return super().load_yaml_with_base(str(config_path(filename)), allow_unsafe)
+
+    def freeze(self) -> None:
+        """A training script calls this once its config is whole, which is when to refuse keys that nothing reads."""
+        from ciou_plugin.detectron2.dialects.yacs import YamlConfig  # which imports this module
+
+        YamlConfig("", self).check()
+        super().freeze()
 
     # yacs merges nodes of one exact type only, and the nodes below the root are plain ones.
     _decode_cfg_value = CfgNode._decode_cfg_value
@@ -45,7 +52,7 @@ def add_ciou_config(cfg: CfgNode) -> None:
     cfg.MODEL.CIOU = CfgNode({"ASPECT_GATE": ASPECT_GATE, "NMS": {key.upper(): value for key, value in nms.items()}})
     cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT = 1.0
     if type(cfg) is CfgNode:
-        object.__setattr__(cfg, "__class__", _ZooAwareCfgNode)  # this one object becomes the subclass
+        object.__setattr__(cfg, "__class__", _PluginCfgNode)  # this one object becomes the subclass
 
 
 def load_lazy_config(name: str | os.PathLike[str], beside: str = "") -> DictConfig:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import functools
+import gc
 import importlib
 import importlib.util
 import warnings
@@ -65,5 +67,15 @@ def open_host(config: str) -> Host:
             f"{Path(config).name} needs {_HOW_TO_INSTALL[name]}, "
             "or put `python tools/run.py` before this command in a checkout of ciou-plugin."
         )
+    return _import_host(name)
+
+
+@functools.cache
+def _import_host(name: str) -> Host:
     warnings.filterwarnings("ignore", _HOST_NOISE)
-    return cast(Host, importlib.import_module(f"ciou_plugin.{name}.host"))
+    gc.disable()  # a host's import makes a million lasting objects, which each collection would visit again
+    try:
+        return cast(Host, importlib.import_module(f"ciou_plugin.{name}.host"))
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -211,3 +211,13 @@ def test_every_model_zoo_config_is_adapted_or_refused_with_a_reason(tmp_path):
     print(f"{len(paths) - len(refused)} of {len(paths)} adapted; refused: {refused}")
     assert len(paths) > 100
     assert all(name.startswith(("semantic", "mmdet", "torchvision_imagenet")) for name in refused), refused
+
+
+def test_a_training_script_cannot_freeze_our_nms_onto_stock_heads():
+    cfg = get_cfg()
+    add_ciou_config(cfg)
+    cfg.merge_from_file("detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml")
+    cfg.clone().freeze()
+    cfg.MODEL.CIOU.NMS.DECAY = "distance"
+    with pytest.raises(UserError, match="CIoUStandardROIHeads"):
+        cfg.freeze()

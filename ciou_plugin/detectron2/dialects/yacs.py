@@ -82,10 +82,11 @@ class YamlConfig(Config):
     key_of_weights = "MODEL.WEIGHTS"
     suffixes = (".yaml", ".yml")
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, loaded: Any = None) -> None:
         super().__init__(source)
-        self.cfg = _defaults()
-        self.cfg.merge_from_file(str(config_path(source)))
+        self.cfg = loaded or _defaults()
+        if not loaded:
+            self.cfg.merge_from_file(str(config_path(source)))
 
     def get(self, key: str) -> Any:
         return reduce(lambda node, name: node[name], key.split("."), self.cfg)
@@ -118,10 +119,10 @@ class YamlConfig(Config):
 
     def check(self) -> None:
         nms, defaults = nms_from_config(self.cfg), _defaults().MODEL
-        for site in self.sites():
-            has_our_nms = nms is not None and self.get(NMS) != defaults.CIOU.NMS
-            has_our_weight = site.role == "dense" and site.weight != defaults.RETINANET.BBOX_REG_LOSS_WEIGHT
-            if site.role != "rpn" and not site.is_ours and (has_our_nms or has_our_weight):
+        has_our_nms = nms is not None and self.get(NMS) != defaults.CIOU.NMS
+        has_our_weight = self.cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT != defaults.RETINANET.BBOX_REG_LOSS_WEIGHT
+        for site in self.sites() if has_our_nms or has_our_weight else ():
+            if site.role != "rpn" and not site.is_ours and (has_our_nms or site.role == "dense"):
                 key = NMS if has_our_nms else "MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT"
                 ours = site.ours.__name__ if site.ours else "a class from ciou_plugin.detectron2"
                 raise UserError(

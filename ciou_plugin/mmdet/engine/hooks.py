@@ -54,7 +54,7 @@ class MonitoredValLoop(ValLoop):
         metrics = {}
         for key, value in self._monitor.validate(self.runner.iter, self._predictor).items():
             kind, name = key.split("/")
-            metrics[f"coco/{kind}_{_METRIC_NAMES.get(name, name)}"] = value
+            metrics[f"coco/{kind}_{_METRIC_NAMES.get(name, name)}"] = float(value)
         self.runner.call_hook("after_val_epoch", metrics=metrics)
         self.runner.call_hook("after_val")
         return metrics
@@ -72,9 +72,10 @@ class CarefulCheckpointHook(CheckpointHook):
     """MMEngine removes an old checkpoint before it writes the new one, and rewrites `last_checkpoint` in place."""
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        # The log's running averages are pickled classes and NumPy arrays, which other versions may refuse to load.
+        # The log's averages and time estimate are pickled classes and NumPy values, which other versions may refuse.
         hub = checkpoint["message_hub"]
         hub["log_scalars"] = {}
+        hub["runtime_info"].pop("eta", None)
         hub["resumed_keys"] = {key: True for key in hub["runtime_info"]}
 
     @contextmanager

@@ -19,6 +19,7 @@ from mmengine.dist import master_only
 from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.optim import OptimWrapper
+from mmengine.registry import OPTIMIZERS
 from mmengine.runner import Runner
 
 from ciou_plugin.errors import UserError
@@ -86,6 +87,9 @@ class PluginRunner(Runner):
         if isinstance(optim_wrapper, dict) and optim_wrapper.get("type") == "AmpOptimWrapper" and get_device() == "cpu":
             plain = {key: value for key, value in optim_wrapper.items() if key not in ("loss_scale", "dtype")}
             optim_wrapper = {**plain, "type": CpuAmpOptimWrapper}
+        name = optim_wrapper.get("optimizer", {}).get("type") if isinstance(optim_wrapper, dict) else None
+        if isinstance(name, str) and OPTIMIZERS.get(name) is None:
+            raise UserError(f"MMEngine has no optimizer called {name}: choose another, such as SGD or AdamW.")
         return super().build_optim_wrapper(optim_wrapper)
 
     def build_val_loop(self, loop: Any) -> Any:

@@ -19,6 +19,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.config import one_line
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.predict import Predictor
+from ciou_plugin.mmdet.engine.speed import hasten
 from ciou_plugin.progress import note
 
 
@@ -34,6 +35,8 @@ def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None,
         raise UserError(f"The config's model cannot be built ({one_line(error)}): mend that setting.") from error
     _fill(model, weights, checkpoint, len(names))
     model = revert_sync_batchnorm(model).to(get_device())
+    if get_device() == "cpu":
+        hasten(model)
     if tta:
         model = MODELS.build({**cfg.tta_model, "module": model})
         data.leaves(loader.dataset)[0].pipeline = cfg.tta_pipeline

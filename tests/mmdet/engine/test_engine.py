@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from mmdet.registry import MODELS
+from mmengine.registry import init_default_scope
 
 from ciou_plugin.cli import main
 from ciou_plugin.coco.layout import DataSpec
@@ -12,7 +14,8 @@ from ciou_plugin.coco.shapes import generate
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments import jobs
 from ciou_plugin.experiments.hosts import resolve
-from ciou_plugin.mmdet.config import ZOO
+from ciou_plugin.mmdet.config import ZOO, load_config
+from ciou_plugin.mmdet.engine.speed import hasten
 from ciou_plugin.runs.protocol import Job, Swap
 
 SHORT = ("train_cfg.max_iters=40", "train_dataloader.batch_size=2", "model.test_cfg.score_thr=0.001")
@@ -125,6 +128,19 @@ def test_a_config_for_polygons_trains_on_run_length_masks(shapes, tmp_path):
     polygons = ("val_evaluator=None", "train_dataloader.dataset.pipeline.1.poly2mask=False")
     train("small_mask_ciou", options + polygons, shapes, tmp_path)
     assert json.loads(next(tmp_path.glob("2*/vis_data/scalars.json")).read_text())["loss_mask"] > 0
+
+
+@pytest.mark.parametrize("recipe", ["yolox_nano_ciou", "small_mask_ciou"])
+def test_the_quicker_cpu_model_computes_the_same_features(recipe):
+    init_default_scope("mmdet")
+    torch.manual_seed(0)
+    model, image = MODELS.build(load_config(resolve(f"mmdet/{recipe}")).model).eval(), torch.randn(2, 3, 64, 96)
+    with torch.no_grad():
+        before = model.extract_feat(image)
+        hasten(model)
+        after = model.extract_feat(image)
+    torch.testing.assert_close(after, before, atol=1e-5, rtol=1e-4)
+    assert after[0].is_contiguous() == (recipe == "small_mask_ciou")  # mmcv's RoIAlign needs the usual order
 
 
 def test_masks_are_scored_exported_and_drawn(shapes, tmp_path, capfd):
