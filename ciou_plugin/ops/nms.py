@@ -67,16 +67,17 @@ def cluster_nms(
     """
     values = iou_threshold, criterion, beta, decay, sigma, decay_beta, min_score, merge_threshold, max_num
     try:
-        options = _options(*values)
+        options = (_options if backends.is_compiling() else _remembered_options)(*values)
     except TypeError:  # a list, say, which the cache cannot take and the check will name
-        options = _options.__wrapped__(*values)
+        options = _options(*values)
     return suppress(boxes, scores, labels, options)
 
 
-@lru_cache(typed=True)
 def _options(*values: Any) -> NMSOptions:
-    """Remembered, as the check takes longer than a small NMS."""
     return NMSOptions(**{field.name: value for field, value in zip(fields(NMSOptions), values, strict=True)})
+
+
+_remembered_options = lru_cache(typed=True)(_options)  # the check takes longer than a small NMS
 
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:

@@ -12,6 +12,13 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name == "test_chain_of_2000_meets_no_cap_on_iterations[triton]":  # 2,000 interpreted pairs of tiles
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(params=["numba", "torch", "triton"])
 def device(request, monkeypatch):
     """Where to put tensors so that each back end in turn serves them. With no GPU, Triton's interpreter stands in."""

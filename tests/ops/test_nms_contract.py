@@ -94,8 +94,12 @@ def test_suppressed_box_suppresses_nothing(device):
     assert kept(device, [(0, 0, 10, 10), (3, 0, 13, 10), (6, 0, 16, 10)]) == [0, 2]
 
 
-def test_chain_of_2000_keeps_every_second_box(device):
-    assert kept(device, [(3 * i, 0, 3 * i + 10, 10) for i in range(2000)]) == list(range(0, 2000, 2))
+def test_chain_keeps_every_second_box(device, length=150):
+    assert kept(device, [(3 * i, 0, 3 * i + 10, 10) for i in range(length)]) == list(range(0, length, 2))
+
+
+def test_chain_of_2000_meets_no_cap_on_iterations(device):
+    test_chain_keeps_every_second_box(device, 2000)
 
 
 def test_distance_saves_a_neighbour(device):

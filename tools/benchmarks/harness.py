@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +47,7 @@ class Case:
 class Timing:
     seconds: float
     peak_bytes: int | None
+    turns: Sequence[float] = ()
 
 
 def _status_bytes(process: int | str, name: str) -> int | None:
@@ -131,6 +132,6 @@ def measure(case: Case, clock: Callable[[], float], device: str) -> list[Timing]
             if len(times) < case.turns or sum(times) < BUDGET:
                 times.append(_turn(call, max(int(TURN / max(min([cold.seconds, *times]), 1e-6)), 1), clock))
     return [
-        Timing(statistics.median(times or [cold.seconds]) / case.items, cold.peak_bytes)
+        Timing(statistics.median(times or [cold.seconds]) / case.items, cold.peak_bytes, times)
         for cold, times in zip(first, turns, strict=True)
     ]

@@ -13,6 +13,7 @@ from mmdet.apis import inference_detector, init_detector
 from mmdet.models.dense_heads import yolox_head
 from mmdet.models.losses import CIoULoss, GIoULoss
 from mmdet.structures import DetDataSample
+from mmengine.logging import MMLogger
 from mmengine.structures import InstanceData
 
 from ciou_plugin.mmdet import CompleteIoULoss
@@ -31,6 +32,7 @@ def _training_step(recipe: str) -> Callable[[], None]:
     """Forward and backward on one batch, from the same weights for each recipe."""
     torch.manual_seed(0)
     model = init_detector(CONFIGS / recipe, palette="coco", device="cpu").train()
+    MMLogger.get_current_instance().setLevel("WARNING")  # it lists every weight
     model.init_weights()
     images, samples = [], []
     for image, boxes, labels in inputs.batch():

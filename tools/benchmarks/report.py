@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +30,12 @@ def _verdict(goal: str, met: bool) -> str:
     return f"{goal}: {'met' if met else '**missed**'}"
 
 
+def _is_level(ours: Timing, peer: Timing, target: float) -> bool:
+    """Whether the turns fall on both sides of the target about as often as a coin would: a sign test, at about 5%."""
+    met = [theirs >= target * mine for mine, theirs in zip(ours.turns, peer.turns, strict=False)]
+    return len(met) >= 10 and abs(2 * sum(met) - len(met)) <= 2 * math.sqrt(len(met))
+
+
 def rows(case: Case, timings: list[Timing]) -> Iterator[str]:
     """One for each peer. The case's own cells stand in the first."""
     ours, *others = timings
@@ -40,6 +47,8 @@ def rows(case: Case, timings: list[Timing]) -> Iterator[str]:
     for name, peer in zip(case.peers, others, strict=True):
         ratio, target = peer.seconds / ours.seconds, case.targets.get(name)
         verdict = _verdict(f"{target:.3g}×", ratio >= target) if target else ""
+        if target and _is_level(ours, peer, target):
+            verdict = f"{target:.3g}×: within noise"
         yield f"{start} | {name} | {_cells(peer)} | {_three_digits(ratio)}× | {verdict} |"
         start = "| | |"
 

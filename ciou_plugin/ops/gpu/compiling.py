@@ -12,7 +12,7 @@ from torch import Tensor
 from ciou_plugin.ops.binding import bind
 
 # For annotations, which Triton evaluates. A Tile may also be a tuple of them.
-Pointer: TypeAlias = tl.tensor
+Address: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
 # A fused multiply-add rounds differently from the CPU, which could change the fate of a box at a threshold.
@@ -66,7 +66,7 @@ def _same(x: Tile) -> Tile:
 
 
 @triton.jit
-def load_boxes(boxes: Pointer, rows: Tile, mask: Tile) -> Tile:
+def load_boxes(boxes: Address, rows: Tile, mask: Tile) -> Tile:
     """The four edges of each of `rows`, which has any shape. Masked rows are empty boxes."""
     first = boxes + 4 * rows
     return (

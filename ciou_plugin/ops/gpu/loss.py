@@ -6,18 +6,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ciou_plugin.ops.gpu.compiling import Pointer, geometry, launch, load_boxes
+from ciou_plugin.ops.gpu.compiling import Address, geometry, launch, load_boxes
 
-ROWS = 512  # for each program
+ROWS = 256  # for each program
 
 
 @triton.jit(do_not_specialize=["count"])
 def _loss(
-    pred: Pointer,
-    target: Pointer,
-    weight: Pointer,
-    values: Pointer,
-    gradient: Pointer,
+    pred: Address,
+    target: Address,
+    weight: Address,
+    values: Address,
+    gradient: Address,
     count: int,
     gate: float,
     scale: float,

@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ciou_plugin.ops.gpu.compiling import Pointer, Tile, geometry, launch, load_boxes
+from ciou_plugin.ops.gpu.compiling import Address, Tile, geometry, launch, load_boxes
 from ciou_plugin.ops.gpu.sorting import order_by
 from ciou_plugin.ops.options import NMSOptions
 
 TILE = tl.constexpr(32)  # boxes. Their bits must fit a word.
-# The words that programs share. One verdict for each tile follows them.
+# The words that programs share. One verdict for each tile follows them. Nothing else is shared, so no fence is needed.
 KEPT, NEGATIVE, TICKET, VERDICTS = (tl.constexpr(word) for word in range(4))
 
 
@@ -40,7 +40,7 @@ def _load_tile(inputs: Tile, places: Tile) -> Tile:
 
 
 @triton.jit
-def _first_place(labels: Pointer, order: Pointer, low: Tile, high: Tile, label: Tile, PAST: tl.constexpr) -> Tile:
+def _first_place(labels: Address, order: Address, low: Tile, high: Tile, label: Tile, PAST: tl.constexpr) -> Tile:
     """By bisection, the first place from `low` to `high` that has `label` or, if PAST, a higher one."""
     while low < high:
         middle = (low + high) // 2
@@ -65,15 +65,25 @@ def _any(mask: Tile, axis: tl.constexpr) -> Tile:
     return tl.max(mask.to(tl.int32), axis) != 0
 
 
+@triton.jit
+def _settle(suppressed: Tile, candidates: Tile) -> Tile:
+    """Cluster-NMS within a tile: only survivors suppress, repeated until nothing changes."""
+    survivors, changed = candidates, tl.full([], True, tl.int1)
+    while changed:
+        update = candidates & ~_any(suppressed & survivors[None, :], 1)
+        survivors, changed = update, _any(update != survivors, 0)
+    return survivors
+
+
 @triton.jit(do_not_specialize=["count"])
 def _nms(
-    boxes: Pointer,
-    scores: Pointer,
-    labels: Pointer,
-    order: Pointer,
-    shared: Pointer,
-    final: Pointer,
-    moved: Pointer,
+    boxes: Address,
+    scores: Address,
+    labels: Address,
+    order: Address,
+    shared: Address,
+    final: Address,
+    moved: Address,
     count: int,
     min_score: float,
     threshold: float,
@@ -88,7 +98,7 @@ def _nms(
     inputs = boxes, scores, labels, order, count
     lane = tl.arange(0, TILE)
     bit = tl.full([TILE], 2, tl.int64) << lane.to(tl.int64)  # bit 0 says that the verdict is in
-    tile = tl.atomic_add(shared + TICKET, 1).to(tl.int32)
+    tile = tl.atomic_add(shared + TICKET, 1, sem="relaxed").to(tl.int32)
     top = tile * TILE
     box, score, label, valid, rows = _load_tile(inputs, top + lane)
     own = _down(box)  # in each matrix, a row is one of this tile's boxes
@@ -102,34 +112,30 @@ def _nms(
         other = _across(earlier[0])
         paired = (earlier[2][None, :] == label[:, None]) & (left + lane[None, :] < top + lane[:, None])
         iou = tl.where(paired, geometry.overlap(other, own)[0], 0.0)
-        if _any(iou > (0.0 if DECAY else threshold), None):
+        if tl.max(iou) > (0.0 if DECAY else threshold):
             suppressed = geometry.closeness(other, own, iou, CRITERION, beta) > threshold
             if left < top:
-                verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0)
+                verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")
                 while verdict == 0:
-                    verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0)
+                    verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")
                 acting = (verdict & bit) != 0
                 alive = alive & ~_any(suppressed & acting[None, :], 1)
             else:
-                acting = alive
-                update = alive & ~_any(suppressed & acting[None, :], 1)
-                while _any(update != acting, 0):
-                    acting = update
-                    update = alive & ~_any(suppressed & acting[None, :], 1)
+                acting = _settle(suppressed, alive)
                 alive = acting
             if DECAY:
                 factor = geometry.decay_factor(other, own, iou, DECAY, sigma, decay_beta)
                 factors *= tl.where(acting[None, :], factor, 1.0)
         left += TILE
-    tl.atomic_xchg(shared + VERDICTS + tile, tl.sum(tl.where(alive, bit, 0)) + 1)
+    tl.atomic_xchg(shared + VERDICTS + tile, tl.sum(tl.where(alive, bit, 0)) + 1, sem="relaxed")
 
     kept, new_score = alive, score
     if DECAY:
         new_score = score * tl.min(tl.cumprod(factors, 1), 1)  # the product, as no factor is above 1
         kept = valid & (new_score > min_score)
     tl.store(final + rows, tl.where(kept, new_score, float("-inf")), top + lane < count)
-    tl.atomic_add(shared + KEPT, tl.sum(kept.to(tl.int64)))
-    tl.atomic_add(shared + NEGATIVE, tl.sum((score < 0.0).to(tl.int64)))
+    tl.atomic_add(shared + KEPT, tl.sum(kept.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(shared + NEGATIVE, tl.sum((score < 0.0).to(tl.int64)), sem="relaxed")
     if moved is not None:
         _merge(inputs, top, box, score, label, alive, moved + 4 * rows, CRITERION, beta, merge_threshold)
 
@@ -142,7 +148,7 @@ def _merge(
     score: Tile,
     label: Tile,
     alive: Tile,
-    moved: Pointer,
+    moved: Address,
     CRITERION: tl.constexpr,
     beta: float,
     threshold: float,
@@ -161,7 +167,7 @@ def _merge(
         other = _across(later[0])
         paired = alive[:, None] & (later[2][None, :] == label[:, None]) & (left + lane[None, :] > top + lane[:, None])
         iou = tl.where(paired, geometry.overlap(own, other)[0], 0.0)
-        if _any(iou > threshold, None):
+        if tl.max(iou) > threshold:
             X = geometry.closeness(own, other, iou, CRITERION, beta)
             weight = tl.where(threshold < X, X * later[1][None, :], 0.0)
             mass += tl.sum(weight, 1)

@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ciou_plugin.ops.gpu.compiling import Pointer, geometry, launch, load_boxes
+from ciou_plugin.ops.gpu.compiling import Address, geometry, launch, load_boxes
 
 PAIRS = 1024  # for each program
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
 def _overlap(
-    first: Pointer, second: Pointer, result: Pointer, rows: int, columns: int, KIND: tl.constexpr, PAIRS: tl.constexpr
+    first: Address, second: Address, result: Address, rows: int, columns: int, KIND: tl.constexpr, PAIRS: tl.constexpr
 ) -> None:
     pairs = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
     row = pairs // columns

@@ -7,21 +7,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ciou_plugin.ops.gpu.compiling import Pointer, Tile, launch
+from ciou_plugin.ops.gpu.compiling import Address, Tile, launch
 
 COUNTING_UP_TO = 8192  # boxes. Counting takes N² steps, but one launch where two sorts and their gathers take many.
-ROWS, COLUMNS = 32, 256
+ROWS, COLUMNS = 32, 128
 
 
 @triton.jit
-def _load_keys(scores: Pointer, rows: Tile, count: int) -> Tile:
+def _load_keys(scores: Address, rows: Tile, count: int) -> Tile:
     score = tl.load(scores + rows, rows < count, 0.0)
     return tl.where(score == score, score, float("-inf"))  # NaN needs some place in the order
 
 
 @triton.jit(do_not_specialize=["count"])
 def _order_by_counting(
-    scores: Pointer, labels: Pointer, order: Pointer, count: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    scores: Address, labels: Address, order: Address, count: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """A box's place is the number of boxes that come before it."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
