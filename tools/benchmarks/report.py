@@ -63,7 +63,9 @@ def plot(speed_ups: list[tuple[str, str, float]], title: str, path: Path) -> Non
     colours = ["#2a6f97" if ratio >= 1 else "#c1440e" for ratio in ratios]
     axes.barh(range(len(names)), [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.7)
     for row, (peer, ratio) in enumerate(zip(peers, ratios, strict=True)):
-        axes.text(max(ratio, 1) * 1.05, row, f"{_three_digits(ratio)}× {peer}", va="center", fontsize=8)
+        axes.text(
+            max(ratio, 1) * 1.05, row, f"{_three_digits(ratio)}× {peer}".replace("`", ""), va="center", fontsize=8
+        )
     axes.set(xscale="log", xlim=(min(*ratios, 1) * 0.8, max(*ratios, 1) * 5), ylim=(len(names) - 0.4, -0.6))
     axes.set_yticks(range(len(names)), [name.replace("`", "") for name in names], fontsize=8)
     axes.xaxis.set_major_formatter("{x:g}×")
