@@ -35,7 +35,8 @@ def stamp_for(prefix: Path, source: Path) -> Path:
 
 def isolated(prefix: Path) -> dict[str, str]:
     """The process environment in which `prefix` comes first and no other Python's packages are seen."""
-    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONHOME", "VIRTUAL_ENV")}
+    dropped = ("PYTHONHOME", "VIRTUAL_ENV", "PYTHONDONTWRITEBYTECODE")  # packages are compiled as they are imported
+    variables = {name: value for name, value in os.environ.items() if name not in dropped}
     path = os.pathsep.join([str(prefix / "bin"), os.environ.get("PATH", os.defpath)])
     return {**variables, "PATH": path, "CONDA_PREFIX": str(prefix), "PYTHONNOUSERSITE": "1"}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -31,18 +32,20 @@ class ClusterNMS(nn.Module):
 
         `threshold` and `limit` are the detector's: its NMS threshold, and its most detections (negative for any).
         """
-        limits = [count for count in (self.options.max_num, limit) if count is not None and count >= 0]
-        options = replace(
-            self.options,
-            iou_threshold=self.options.iou_threshold if self.has_threshold else threshold,
-            max_num=min(limits, default=None),
-        )
+        options = _completed(self.options, self.options.iou_threshold if self.has_threshold else threshold, limit)
         labels = candidates.pred_classes
         boxes, scores, keep = suppress(candidates.pred_boxes.tensor, candidates.scores, labels, options)
         return Instances(candidates.image_size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels[keep]), keep
 
     def extra_repr(self) -> str:
         return repr(self.options)
+
+
+@lru_cache
+def _completed(options: NMSOptions, threshold: float, limit: int) -> NMSOptions:
+    """Remembered, as checking options takes as long as a small NMS."""
+    limits = [count for count in (options.max_num, limit) if count is not None and count >= 0]
+    return replace(options, iou_threshold=threshold, max_num=min(limits, default=None))
 
 
 def nms_from_config(cfg: CfgNode) -> ClusterNMS | None:

@@ -71,8 +71,9 @@ def joined() -> Iterator[None]:
     _cpu_group()
     console.quiet = rank() != 0
     yield
-    gather(None)  # nobody leaves while another still needs the group
-    _cpu_group.cache_clear()
+    # Nobody leaves while another still needs the group. `_cpu_group` stays alive: freeing a gloo group right after
+    # use can deadlock, as it waits for a thread that waits for the GIL.
+    torch.distributed.barrier(_cpu_group())
     torch.distributed.destroy_process_group()
 
 
