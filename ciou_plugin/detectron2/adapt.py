@@ -48,6 +48,7 @@ def open_config(job: Job) -> Config:
         if job.swap != Swap():
             config.changes.extend(_apply_swap(config, job.swap))
         config.check()
+        config.sites()
         config.settings()
     return config
 

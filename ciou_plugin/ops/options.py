@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -70,6 +71,9 @@ class NMSOptions:
                 raise UserError(f"max_num is {self.max_num!r}, but must be a count of boxes, or None for no limit.")
             numbers["max_num"] = int(self.max_num)
         vars(self).update(numbers)
+        for name in ("sigma", "decay_beta", "min_score") if self.decay is None else ():
+            if numbers[name] != getattr(NMSOptions, name):  # no error, so that decay alone can be switched off
+                warnings.warn(f"{name} has no effect without decay: set decay, or drop {name}.", stacklevel=3)
 
     @property
     def weighs_scores(self) -> bool:

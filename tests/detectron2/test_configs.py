@@ -216,7 +216,7 @@ def test_every_model_zoo_config_is_adapted_or_refused_with_a_reason(tmp_path):
 def test_a_training_script_cannot_freeze_our_nms_onto_stock_heads():
     cfg = get_cfg()
     add_ciou_config(cfg)
-    cfg.merge_from_file("detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml")
+    cfg.merge_from_file(str(config_path(FASTER)))
     cfg.clone().freeze()
     cfg.MODEL.CIOU.NMS.DECAY = "distance"
     with pytest.raises(UserError, match="CIoUStandardROIHeads"):

@@ -181,3 +181,8 @@ def test_options_store_numpy_numbers_as_python_numbers():
 def test_bad_input_is_named(change, message):
     with refuses(message):
         cluster_nms(**{"boxes": BOXES, "scores": SCORES, "labels": LABELS, **change})
+
+
+def test_a_setting_of_the_decay_is_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="min_score has no effect without decay"):
+        cluster_nms(torch.zeros(1, 4), torch.ones(1), min_score=0.123)
