@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import rattler
-import yaml
+import yaml  # type: ignore[import-untyped]
 
 
 async def install(channels: list[str], packages: list[str], prefix: Path) -> None:
