@@ -23,15 +23,11 @@ Jobs = Annotated[
 
 
 def print_table(table: Table) -> None:
-    output.print_table(table.title, table.header, table.rows, text_columns=table.align.index("r"))
-
-
-def print_differences(table: Table) -> None:
-    """A small table for each comparison, as the whole one is too wide for a terminal."""
-    starts = [index for index, row in enumerate(table.rows) if row[0]]
-    for start, end in zip(starts, [*starts[1:], None], strict=True):
-        title = f"{table.title}: {table.rows[start][0]}"
-        output.print_table(title, table.header[1:], [row[1:] for row in table.rows[start:end]])
+    if not table.grouped:
+        output.print_table(table.title, table.header, table.rows, text_columns=table.align.index("r"))
+        return
+    for name, rows in table.groups():
+        output.print_table(f"{table.title}: {name}", table.header[1:], rows)
 
 
 def print_findings(findings: Findings, as_json: bool) -> None:
@@ -43,7 +39,7 @@ def print_findings(findings: Findings, as_json: bool) -> None:
         return
     for kind in findings.comparison.iou_types:
         print_table(summary.scores_table(findings, kind, ("AP", "AP75", "AR100")))
-        print_differences(summary.differences_table(findings, kind))
+        print_table(summary.differences_table(findings, kind))
     output.print_line("\n".join(["", *summary.verdicts(findings), summary.coverage(findings), "", f"Report: {report}"]))
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from ciou_plugin.cli import options, output
-from ciou_plugin.cli.compare import print_differences, print_table
+from ciou_plugin.cli.compare import print_table
 
 
 def tune_nms(
@@ -36,5 +36,5 @@ def tune_nms(
         output.print_json(tuning.as_json())
         return
     print_table(summary.settings_table(tuning.found))
-    print_differences(summary.gains_table(tuning.found))
+    print_table(summary.gains_table(tuning.found))
     output.print_line(f"\n{summary.verdict(tuning.found)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")

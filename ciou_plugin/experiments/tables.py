@@ -33,6 +33,13 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     align: str  # "l" or "r" for each column
+    grouped: bool = False  # the first cell names a group of rows, and is empty in all but the group's first
+
+    def groups(self) -> list[tuple[str, list[Sequence[str]]]]:
+        """For narrow pages: each group's name, and its rows without that column."""
+        starts = [index for index, row in enumerate(self.rows) if row[0]]
+        spans = zip(starts, [*starts[1:], None], strict=True)
+        return [(self.rows[start][0], [row[1:] for row in self.rows[start:end]]) for start, end in spans]
 
 
 def points(fraction: float | None) -> str:

@@ -46,10 +46,12 @@ def test_the_report_gives_each_runs_own_ap_and_every_section(compared):
     assert all(words in page for words in ("AP at each validation", "Config difference", "<dd>0, 1</dd>", "<dt>torch"))
 
 
-def test_only_a_missing_run_is_repeated_and_a_new_process_gives_the_same_detections(small, compared, command, tmp_path):
+def test_only_missing_work_is_repeated_and_a_new_process_gives_the_same_detections(small, compared, command, tmp_path):
     folder = shutil.copytree(compared.folder, tmp_path / "copy")
     shutil.rmtree(next(folder.glob("runs/ciou-seed1-*")))  # it was the fourth run of its process
-    kept = stamps(folder)
+    half_scored = next(folder.glob("runs/giou-seed1-*/cluster-nms-*"))
+    (half_scored / "metrics.json").unlink()
+    kept = {path: at for path, at in stamps(folder).items() if half_scored.parent not in path.parents}
     arguments = ["compare", *small.arguments(**SHORT), "--seeds", 2, "--work-dir", folder, "--json"]
     first = command(*arguments)
     assert kept.items() < stamps(folder).items()

@@ -8,12 +8,14 @@ from __future__ import annotations
 import io
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
@@ -21,7 +23,7 @@ from typing import TYPE_CHECKING
 
 from ciou_plugin import progress
 from ciou_plugin.errors import UserError
-from ciou_plugin.runs.workdir import METRICS
+from ciou_plugin.runs.workdir import METRICS, RESULTS
 
 if TYPE_CHECKING:
     from ciou_plugin.coco.dataset import Dataset
@@ -56,7 +58,10 @@ class _Prefixed(io.StringIO):
         return len(text)
 
 
-def _start_worker(lifeline: Connection, gpus: SimpleQueue[str | None], threads: int) -> None:
+_calls: list[Callable[[], None]] = []  # in a worker: every task that it may be asked for
+
+
+def _start_worker(lifeline: Connection, gpus: SimpleQueue[str | None], threads: int, calls: bytes) -> None:
     def leave_with_parent() -> None:
         lifeline.poll(None)  # returns when the parent closes its end, or dies
         os._exit(1)
@@ -67,6 +72,11 @@ def _start_worker(lifeline: Connection, gpus: SimpleQueue[str | None], threads: 
     os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))  # torch is not imported yet
     if (gpu := gpus.get()) is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    _calls.extend(pickle.loads(calls))  # last, as this imports libraries that read those variables
+
+
+def _call(position: int) -> None:
+    _calls[position]()
 
 
 def _run(task: Task, splits: tuple[Dataset, Dataset], root: Path, amp: bool) -> None:
@@ -75,6 +85,7 @@ def _run(task: Task, splits: tuple[Dataset, Dataset], root: Path, amp: bool) -> 
     progress.console.file = _Prefixed(task.title)
     trained = jobs.train(task.model.stock, splits, root / task.folder, seed=task.seed, resume=True, amp=amp)
     if task.model.ours and task.ours_folder and not _is_scored(root / task.ours_folder):
+        (root / task.ours_folder / RESULTS).unlink(missing_ok=True)  # left by a kill, it would pass for another run's
         jobs.test(task.model.ours, trained.checkpoint, splits[1], root / task.ours_folder)
 
 
@@ -97,8 +108,11 @@ def run_tasks(
     for worker in range(count):
         places.put(gpus[worker % len(gpus)] if gpus else None)
     lifeline, held = context.Pipe(duplex=False)
-    with ProcessPoolExecutor(count, context, _start_worker, (lifeline, places, design.threads)) as pool:
-        futures = {pool.submit(_run, task, splits, root, design.amp): task for task in waiting}
+    # Workers get the tasks as they start, and later only a position. A data set that waited in the pool's pipe would
+    # block it for good once the workers have left.
+    calls = pickle.dumps([partial(_run, task, splits, root, design.amp) for task in waiting])
+    with ProcessPoolExecutor(count, context, _start_worker, (lifeline, places, design.threads, calls)) as pool:
+        futures = {pool.submit(_call, position): task for position, task in enumerate(waiting)}
         try:
             for done, future in enumerate(as_completed(futures), start=1):
                 task = futures[future]

@@ -76,7 +76,9 @@ def differences_table(findings: Findings, kind: IouType) -> Table:
         for contrast, found in findings.differences.items()
         for metric in HEADLINE_METRICS
     ]
-    return Table(f"{KINDS[kind]} differences", ["Comparison", "Metric", *DIFFERENCE_COLUMNS], rows, "llrrl")
+    return Table(
+        f"{KINDS[kind]} differences", ["Comparison", "Metric", *DIFFERENCE_COLUMNS], rows, "llrrl", grouped=True
+    )
 
 
 def seeds_table(findings: Findings, kind: IouType) -> Table:

@@ -61,7 +61,7 @@ def gains_table(found: Search) -> Table:
         for pair, differences in found.gains.items()
         for metric, difference in differences.items()
     ]
-    return Table("On held-out images", ["Comparison", "Metric", *DIFFERENCE_COLUMNS], rows, "llrrl")
+    return Table("On held-out images", ["Comparison", "Metric", *DIFFERENCE_COLUMNS], rows, "llrrl", grouped=True)
 
 
 def as_json(found: Search) -> dict[str, Any]:
