@@ -1,7 +1,8 @@
-"""The `last_checkpoint` file of a work folder, from which both hosts resume."""
+"""What both hosts' checkpoints share: the `last_checkpoint` file of a work folder, and classes that have no names."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ciou_plugin.files import write_text
@@ -20,3 +21,13 @@ def find_last(work_dir: Path) -> Path | None:
     named = work_dir / (work_dir / POINTER).read_text(encoding="utf-8").strip()
     beside = work_dir / named.name  # where it is if the folder was moved or copied
     return beside if beside.exists() else named
+
+
+def classes_of_unnamed(own: Sequence[str], count: int | None, given: Sequence[str]) -> Sequence[str]:
+    """For a checkpoint with no class names, from the config's `own` names and class `count`, and the data's names.
+
+    A COCO model keeps COCO's order, also on data that list some of its classes in another.
+    """
+    if len(own) == count and set(given) <= set(own):
+        return own
+    return given or [str(label) for label in range(count or 0)]

@@ -116,7 +116,7 @@ class Host(Protocol):
         """Returns the final checkpoint. Checkpoints are written whole or not at all, and hold their class names."""
 
     def load(self, job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
-        """The checkpoint's own class names come first, then `classes`, then the config's.
+        """The checkpoint's own class names come first, then the config's if they include `classes`, then `classes`.
 
         Raises UserError where the weights do not fit the model.
         """

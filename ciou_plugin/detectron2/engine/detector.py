@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from ciou_plugin.coco.records import Detections, Image
 from ciou_plugin.detectron2.adapt import blaming, open_config
-from ciou_plugin.detectron2.dialects.base import Config, Settings, derives
+from ciou_plugin.detectron2.dialects.base import Config, derives
 from ciou_plugin.detectron2.dialects.yacs import YamlConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
 from ciou_plugin.detectron2.engine.data import catalog_classes
@@ -28,6 +28,7 @@ from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.runs.checkpoints import classes_of_unnamed
 from ciou_plugin.runs.protocol import Candidates, Job
 
 IMAGES_A_WORKER = 16  # for fewer, starting a loader process takes longer than reading them
@@ -49,18 +50,11 @@ def build_model(config: Config, num_classes: int) -> nn.Module:
 def load(job: Job, path: Path, classes: Sequence[str] | None) -> ModelDetector:
     config, checkpoint = open_config(job), Checkpoint(path)
     settings = config.settings()
-    names = checkpoint.classes or _classes_of_unnamed(settings, classes or ())
+    own = catalog_classes(settings.test_sets) or ()
+    names = checkpoint.classes or classes_of_unnamed(own, settings.num_classes, classes or ())
     model = build_model(config, len(names))
     checkpoint.load_exactly(model)
     return ModelDetector(job, config, model, tuple(names), job.tta or settings.tta)
-
-
-def _classes_of_unnamed(settings: Settings, given: Sequence[str]) -> Sequence[str]:
-    """For a checkpoint with no class names. A COCO model keeps COCO's order, also on data that list some in another."""
-    own = catalog_classes(settings.test_sets) or ()
-    if len(own) == settings.num_classes and set(given) <= set(own):
-        return own
-    return given or [str(label) for label in range(settings.num_classes or 0)]
 
 
 class ModelDetector:

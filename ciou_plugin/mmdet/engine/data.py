@@ -13,7 +13,12 @@ from ciou_plugin.errors import UserError
 
 # Parts of a model whose `num_classes`, if any, counts something else than the objects' classes.
 _OTHER_COUNTS = {"backbone", "neck", "rpn_head", "semantic_head", "teacher_config"}
-_COCO = ("CocoDataset", "mmdet.CocoDataset")
+
+
+def _type_name(part: ConfigDict) -> str:
+    """Without its scope or module: `ciou adapt` writes an imported class as a dotted path."""
+    kind = part.get("type")
+    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
 
 
 def leaves(dataset: ConfigDict) -> list[ConfigDict]:
@@ -24,7 +29,7 @@ def leaves(dataset: ConfigDict) -> list[ConfigDict]:
 
 def own_source(loader: ConfigDict | None) -> Source | None:
     found = leaves(loader.dataset) if loader else []
-    if len(found) != 1 or getattr(found[0].type, "__name__", found[0].type) not in _COCO:
+    if len(found) != 1 or _type_name(found[0]) != "CocoDataset":
         return None
     root = Path(found[0].get("data_root") or "")
     return Source(root / found[0].get("ann_file", ""), root / found[0].get("data_prefix", {}).get("img", ""))
@@ -55,8 +60,12 @@ def iou_types(cfg: Config) -> tuple[IouType, ...]:
 
 
 def mask_loaders(cfg: Config) -> list[ConfigDict]:
-    """The steps of the training pipeline that read masks."""
-    return [step for step in _parts(cfg.get("train_dataloader")) if step.get("with_mask")]
+    return [step for step in _training_steps(cfg) if step.get("with_mask")]
+
+
+def _training_steps(cfg: Config) -> Iterator[ConfigDict]:
+    """Those of the training pipeline, and of any that a hook switches to for the last epochs."""
+    return _parts([cfg.get("train_dataloader"), cfg.get("custom_hooks")])
 
 
 def class_count(cfg: Config) -> int | None:
@@ -71,6 +80,11 @@ def set_class_count(cfg: Config, count: int) -> None:
 
 def set_data(cfg: Config, train: Path, val: Path, classes: Sequence[str]) -> None:
     """Make the config read these clean files, so that its dump also works in MMDetection's own tools."""
+    if any(step.get("with_seg") or _type_name(step) == "LoadProposals" for step in _training_steps(cfg)):
+        raise UserError(
+            "This config trains on semantic maps or stored proposals, which a COCO file does not hold: "
+            "write its CIoU config with `ciou adapt`, and train that with MMDetection's tools/train.py."
+        )
     set_class_count(cfg, len(classes))
     for split, path in (("train", train), ("val", val), ("test", val)):
         if loader := cfg.get(f"{split}_dataloader"):
@@ -83,7 +97,9 @@ def _reading(dataset: ConfigDict, path: Path, classes: Sequence[str]) -> ConfigD
     if "datasets" in dataset:
         return _reading(dataset.datasets[0], path, classes)
     if "dataset" in dataset:
-        return ConfigDict({**dataset, "dataset": _reading(dataset.dataset, path, classes)})
+        return ConfigDict(
+            dataset, dataset=_reading(dataset.dataset, path, classes)
+        )  # ** would resolve imported classes
     kept = ("pipeline", "filter_cfg", "test_mode", "indices", "max_refetch", "serialize_data", "return_classes")
     return ConfigDict(
         {key: dataset[key] for key in kept if key in dataset},

@@ -78,6 +78,13 @@ class CarefulCheckpointHook(CheckpointHook):
         hub["runtime_info"].pop("eta", None)
         hub["resumed_keys"] = {key: True for key in hub["runtime_info"]}
 
+    def after_train(self, runner: Runner) -> None:
+        """A run that a hook stops early may end between checkpoints, and is scored as it stands then."""
+        if getattr(runner.train_loop, "stop_training", False):
+            step = runner.epoch if self.by_epoch else runner.iter
+            self._save_checkpoint_with_step(runner, step, {"epoch": runner.epoch, "iter": runner.iter})
+        super().after_train(runner)
+
     @contextmanager
     def _removing_afterwards(self) -> Iterator[_PutOffRemovals]:
         removals, backend = _PutOffRemovals(), self.file_backend  # type: ignore[has-type]

@@ -16,10 +16,11 @@ import torch
 from mmengine import Config
 from mmengine.device import get_device
 from mmengine.dist import master_only
+from mmengine.hooks import CheckpointHook
 from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.optim import OptimWrapper
-from mmengine.registry import OPTIMIZERS
+from mmengine.registry import HOOKS, OPTIMIZERS
 from mmengine.runner import Runner
 
 from ciou_plugin.errors import UserError
@@ -27,6 +28,7 @@ from ciou_plugin.files import replacing, write_text
 from ciou_plugin.mmdet.config import one_line
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.hooks import CarefulCheckpointHook, MonitoredValLoop, MonitorHook
+from ciou_plugin.mmdet.parts import lookup
 from ciou_plugin.runs import processes
 from ciou_plugin.runs.checkpoints import find_last
 from ciou_plugin.runs.protocol import Training
@@ -79,7 +81,7 @@ class PluginRunner(Runner):
         saving = {"type": "CheckpointHook", **((hooks or {}).get("checkpoint", {"interval": 1}) or {})}
         if saving.get("out_dir") or not saving.get("save_last", True):
             raise UserError("The last checkpoint must go to the work folder: drop its hook's out_dir and save_last.")
-        if saving["type"] == "CheckpointHook":
+        if lookup(saving["type"], HOOKS) is CheckpointHook:
             saving["type"] = CarefulCheckpointHook
         super().register_default_hooks({**(hooks or {}), "checkpoint": saving})
 
@@ -105,6 +107,7 @@ def _configure(cfg: Config, training: Training) -> Config:
     data.set_data(cfg, training.train, training.val, training.classes)
     for step in () if training.polygons else data.mask_loaders(cfg):
         step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
+    cfg.default_scope = cfg.get("default_scope") or "mmdet"  # a config that imports its classes has none
     cfg.work_dir = str(training.work_dir)
     cfg.launcher = "pytorch" if processes.count() > 1 else "none"
     cfg.randomness = {**cfg.get("randomness", {}), "seed": training.seed}

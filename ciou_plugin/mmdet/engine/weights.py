@@ -21,11 +21,13 @@ from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.predict import Predictor
 from ciou_plugin.mmdet.engine.speed import hasten
 from ciou_plugin.progress import note
+from ciou_plugin.runs.checkpoints import classes_of_unnamed
 
 
 def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool) -> Predictor:
-    weights, own_names = _read(checkpoint)
-    names = own_names or classes or data.own_classes(cfg) or _names_from_count(cfg)
+    weights, stored = _read(checkpoint)
+    own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
+    names = stored or classes_of_unnamed(own, data.class_count(cfg) or len(own), classes or ())
     data.set_class_count(cfg, len(names))
     init_default_scope(cfg.get("default_scope") or "mmdet")
     loader = data.test_loader(cfg)
@@ -41,11 +43,6 @@ def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None,
         model = MODELS.build({**cfg.tta_model, "module": model})
         data.leaves(loader.dataset)[0].pipeline = cfg.tta_pipeline
     return Predictor(model, loader, names, half=(cfg.get("test_cfg") or {}).get("fp16", False))
-
-
-def _names_from_count(cfg: Config) -> Sequence[str]:
-    coco, count = CocoDataset.METAINFO["classes"], data.class_count(cfg)
-    return coco if count in (None, len(coco)) else [str(label) for label in range(count or 0)]
 
 
 def _read(path: Path) -> tuple[Mapping[str, Any], Sequence[str] | None]:

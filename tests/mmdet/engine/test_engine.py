@@ -1,12 +1,14 @@
 import json
 import pickle
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from mmdet import registry
 from mmdet.registry import MODELS
-from mmengine.registry import init_default_scope
+from mmengine.registry import Registry, init_default_scope
 
 from ciou_plugin.cli import main
 from ciou_plugin.coco.layout import DataSpec
@@ -14,7 +16,9 @@ from ciou_plugin.coco.shapes import generate
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments import jobs
 from ciou_plugin.experiments.hosts import resolve
+from ciou_plugin.experiments.monitor import read_history
 from ciou_plugin.mmdet.config import ZOO, load_config
+from ciou_plugin.mmdet.engine.data import mask_loaders, set_data
 from ciou_plugin.mmdet.engine.speed import hasten
 from ciou_plugin.runs.protocol import Job, Swap
 
@@ -152,3 +156,54 @@ def test_masks_are_scored_exported_and_drawn(shapes, tmp_path, capfd):
     found = pickle.loads((tmp_path / "out.pkl").read_bytes())[0]["pred_instances"]
     assert len(found["masks"]) == len(found["bboxes"]) > 0
     assert len(list((tmp_path / "pictures").iterdir())) == 5
+
+
+def test_the_pipeline_of_the_last_epochs_is_among_those_that_read_masks():
+    cfg = load_config(resolve("rtmdet_ins_ciou"))
+    assert "'poly2mask': False" in str(cfg.custom_hooks)
+    for step in mask_loaders(cfg):
+        step.poly2mask = True
+    assert "'poly2mask': False" not in str([cfg.train_dataloader, cfg.custom_hooks])
+
+
+@pytest.mark.parametrize("name", ["htc/htc_r50_fpn_1x_coco.py", "fast_rcnn/fast-rcnn_r50_fpn_1x_coco.py"])
+def test_a_config_that_trains_on_more_than_a_coco_file_is_refused(name, tmp_path):
+    with pytest.raises(UserError, match="semantic maps or stored proposals"):
+        set_data(load_config(f"mmdet::{name}"), tmp_path, tmp_path, ["a"])
+
+
+def test_a_run_that_stops_early_saves_the_model_that_it_reports(shapes, tmp_path):
+    hook = "dict(type='EarlyStoppingHook', monitor='coco/bbox_mAP', stopping_threshold=-1)"
+    (tmp_path / "early.py").write_text(f"_base_ = {resolve('mmdet/small_ciou')!r}\ncustom_hooks = [{hook}]\n")
+    job = Job(str(tmp_path / "early.py"), (*SHORT, "train_cfg.val_interval=3", "default_hooks.checkpoint.interval=2"))
+    outcome = jobs.train(job, jobs.load_splits(job, DataSpec(shapes)), tmp_path / "run")
+    assert [entry["iteration"] for entry in read_history(outcome.work_dir)] == [3]
+    assert torch.load(outcome.checkpoint)["meta"]["iter"] == 3
+
+
+def test_bare_weights_keep_the_configs_class_order_on_data_with_another(trained, shapes, tmp_path):
+    stored = torch.load(trained.checkpoint)
+    torch.save(stored["state_dict"], tmp_path / "bare.pth")
+    classes = tuple(stored["meta"]["dataset_meta"]["classes"])
+    job = Job(str(trained.work_dir / "resolved_config.py"))
+    assert jobs.load_detector(job, tmp_path / "bare.pth", classes[::-1]).classes == classes
+
+
+def test_a_config_that_imports_its_classes_trains_and_tests(shapes, ciou, tmp_path):
+    cfg = load_config(resolve("mmdet/small_ciou"), ("train_cfg.max_iters=2",))
+    cfg.default_scope = None  # as in MMDetection's own configs of this kind
+    cfg.pop("custom_imports")
+    cfg.model.test_cfg.nms = {"iou_threshold": 0.5}
+    init_default_scope("mmdet")
+    text, imports = re.sub(r"_scope_='mmdet',?", "", cfg.pretty_text), []
+    registries = [each for each in vars(registry).values() if isinstance(each, Registry)]
+    for name in set(re.findall(r"type='(\w+)'", text)) - {"GN", "Normal"}:
+        found = next(each.get(name) for each in registries if each.get(name))
+        imports.append(f"from {found.__module__} import {found.__name__}\n")
+        text = text.replace(f"type='{name}'", f"type={found.__name__}")
+    (tmp_path / "lazy.py").write_text("".join(imports) + text)
+    ciou("train", "lazy.py", "--data", shapes, "--loss-weight", 3, cwd=tmp_path)
+    folder = tmp_path / "work_dirs" / "lazy"
+    assert torch.load(folder / "iter_2.pth", weights_only=True)["meta"]["iter"] == 2
+    assert score(Job(str(tmp_path / "lazy.py"), tta=True), folder / "iter_2.pth", shapes).scores
+    assert jobs.describe(Job(str(folder / "resolved_config.py"))).val.annotations.is_file()
