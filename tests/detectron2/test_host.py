@@ -89,6 +89,15 @@ def test_test_gives_the_ap_that_training_ended_with(learned):
     }
 
 
+def test_training_ends_with_the_test_time_augmentation_that_the_config_enables(scenes, tmp_path):
+    augmented = ("TEST.AUG.ENABLED=True", "TEST.AUG.MIN_SIZES=(64,)", "TEST.DETECTIONS_PER_IMAGE=5")
+    job = small(*augmented, recipe="small_mask_ciou", iterations=2)
+    outcome = train(job, scenes, tmp_path)
+    again = jobs.test(job, outcome.checkpoint, jobs.load_val(job, DataSpec(scenes)), None)
+    assert len(outcome.results) > 0
+    np.testing.assert_array_equal(outcome.results.boxes, again.results.boxes)
+
+
 def test_test_time_augmentation_changes_the_detections_and_is_refused_where_there_is_none(learned, tmp_path):
     job, split, outcome = learned
     augmented = replace(job, options=(*job.options, "TEST.AUG.MIN_SIZES=(64,)"), tta=True)
