@@ -43,7 +43,10 @@ def _launch(context: Context, gpus: int, expected: Launcher | None) -> None:
     if expected is not None and expected.value != (found or "none"):
         started = f"by {found}" if found else "alone"
         raise UserError(f"--launcher is {expected.value}, but this process was started {started}: drop the flag.")
-    if gpus > 1 and found != "pytorch":
+    started_together = processes.launched_count()
+    if gpus > 1 and started_together not in (1, gpus):
+        raise UserError(f"--gpus is {gpus}, but {found} has already started {started_together} processes: drop --gpus.")
+    if gpus > 1 and started_together == 1:
         processes.launch(gpus, context.obj)
 
 
@@ -85,12 +88,14 @@ def train(
     local_rank: LocalRank = 0,
 ) -> None:
     """Train a detector, then report its AP and AR."""
-    from ciou_plugin.experiments import jobs
+    from ciou_plugin.experiments import hosts, jobs
     from ciou_plugin.runs import processes
 
     adapting = adapt or nms_only or loss is not None or loss_weight is not None
     settings = [*(cfg_options or ()), *(["auto_scale_lr.enable=True"] if auto_scale_lr else [])]
     job = options.make_job(config, settings, configs.make_swap(loss, loss_weight, nms_only) if adapting else None)
+    if auto_scale_lr and hosts.host_name(job.config) != "mmdet":
+        raise UserError("--auto-scale-lr is MMDetection's: drop it, and set the learning rate with --cfg-options.")
     spec = options.data_spec(data, train_annotations, train_images, val_annotations, val_images)
     _launch(context, gpus, launcher)
     with processes.joined():
@@ -147,7 +152,7 @@ def test(
         with output.working():
             jobs.announce_changes(job)
             val = jobs.load_val(job, spec)
-            outcome = jobs.test(job, checkpoint, val, work_dir or jobs.default_folder(job))
+            outcome = jobs.test(job, checkpoint, val, work_dir or jobs.default_test_folder(job))
         if processes.rank() == 0:
             if out is not None:
                 exports.write_predictions(outcome, val, out)

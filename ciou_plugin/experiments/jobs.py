@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +19,7 @@ from ciou_plugin.experiments.monitor import TrainingMonitor
 from ciou_plugin.experiments.scoring import detect_all, score, summaries
 from ciou_plugin.progress import Bar, note
 from ciou_plugin.runs import checkpoints, processes, workdir
-from ciou_plugin.runs.protocol import Description, Detector, Job, Training
+from ciou_plugin.runs.protocol import Description, Detector, Job, Swap, Training
 
 WORK_DIRS = Path("work_dirs")
 
@@ -37,7 +37,21 @@ def describe(job: Job) -> Description:
     return open_host(job.config).describe(job)
 
 
+def _check_options_survive(job: Job) -> None:
+    """The swap comes after the options, and writes a whole loss and a whole NMS."""
+    if not job.options or job.swap == Swap():
+        return
+    lost = set(describe(replace(job, swap=Swap())).text.splitlines()) - set(describe(job).text.splitlines())
+    for key in (option.partition("=")[0] for option in job.options):
+        if any(line.startswith((f"{key} = ", f"{key}.")) for line in lost):
+            raise UserError(
+                f"--cfg-options {key} would have no effect, as the change of loss or NMS replaces it: "
+                "drop it, or give it with a config that already has that loss and NMS."
+            )
+
+
 def announce_changes(job: Job) -> None:
+    _check_options_survive(job)
     for change in describe(job).changes:
         note(change)
 
@@ -142,12 +156,18 @@ def _all_polygons(dataset: Dataset) -> bool:
     return all(crowd or memoryview(mask)[:1] == b"[" for mask, crowd in pairs)
 
 
-def default_folder(job: Job) -> Path:
+def _default_folder(job: Job) -> Path:
     return WORK_DIRS / Path(job.config).stem
 
 
+def default_test_folder(job: Job) -> Path:
+    """Inside the config's own work folder, if it has one, which stays free for training."""
+    own = describe(job).work_dir
+    return own / "test" if own else _default_folder(job)
+
+
 def _choose_folder(job: Job, record: workdir.Record, resume: bool) -> Path:
-    base = default_folder(job)
+    base = _default_folder(job)
     return workdir.find_resumable(base, record) if resume else workdir.create_new(base)
 
 

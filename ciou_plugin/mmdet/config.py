@@ -41,7 +41,8 @@ def load_config(config: str, options: Sequence[str] = ()) -> Config:
     try:
         cfg = Config.fromfile(path)
     except Exception as error:  # a config is the user's code, and can raise anything
-        raise UserError(f"{config} does not load ({one_line(error.__cause__ or error)}): mend it.") from error
+        fix = "install that module, or add its folder to PYTHONPATH" if isinstance(error, ImportError) else "mend it"
+        raise UserError(f"{config} does not load ({one_line(error.__cause__ or error)}): {fix}.") from error
     if "model" not in cfg:
         raise UserError(f"{config} defines no model: give a whole detector's config.")
     for option in options:
@@ -60,20 +61,26 @@ def _check_key(cfg: Config, key: str) -> None:
     if first == "custom_imports":
         raise UserError("--cfg-options comes too late for custom_imports: put that in the config file.")
     if first not in SETTINGS:
-        same = [
-            path for path, _ in flatten(cfg.to_dict()) if path.endswith(f".{key}") and path.split(".")[0] in SETTINGS
-        ]
-        close = same or difflib.get_close_matches(first, sorted(SETTINGS), n=1)
-        fix = f"did you mean {close[0]}?" if close else "give the setting's whole path, such as train_cfg.max_epochs."
-        raise UserError(f"--cfg-options {key} would have no effect, as nothing reads that key: {fix}")
+        raise _unread(cfg, key, key, difflib.get_close_matches(first, sorted(SETTINGS), n=1))
     if key.startswith(("model.test_cfg.", "model.train_cfg.")):  # plain dicts, which no constructor checks
         node: Any = cfg.model
-        for part in rest:
+        for depth, part in enumerate(rest):
             if not isinstance(node, Mapping):
                 return
             if part not in node and (close := difflib.get_close_matches(part, list(node), n=1, cutoff=0.8)):
                 raise UserError(f"--cfg-options {key} names no setting: did you mean {close[0]} in place of {part}?")
+            if part not in node and "rcnn" in node:  # two-stage detectors keep every setting under a stage
+                raise _unread(cfg, key, ".".join(["rcnn", *rest[depth:]]), [])
+            if part not in node and part in ("rpn", "rcnn"):
+                raise _unread(cfg, key, ".".join(rest[depth + 1 :]), [])
             node = node.get(part)
+
+
+def _unread(cfg: Config, key: str, ending: str, similar: list[str]) -> UserError:
+    paths = (path for path, _ in flatten(cfg.to_dict()) if path.split(".")[0] in SETTINGS)
+    close = [path for path in paths if path.endswith(f".{ending}")] or similar
+    fix = f"did you mean {close[0]}?" if close else "give the setting's whole path, as the config nests it."
+    return UserError(f"--cfg-options {key} would have no effect, as nothing reads that key: {fix}")
 
 
 def flatten(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:

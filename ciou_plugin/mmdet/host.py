@@ -35,6 +35,11 @@ def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str]]:
             raise UserError(
                 f"--cfg-options {key} would have no effect, as ciou scores with its own evaluator: drop it."
             )
+        if key.startswith(("val_dataloader.", "test_dataloader.")) and key.endswith(".indices"):
+            raise UserError(
+                f"--cfg-options {key} would have no effect, as ciou scores every image: "
+                "name a smaller file with --val-annotations."
+            )
     cfg = load_config(job.config, job.options)
     if job.tta:
         _complete_tta(cfg)

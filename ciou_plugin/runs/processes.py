@@ -49,11 +49,17 @@ def find_launcher() -> str | None:
     return next((name for name, keys in LAUNCHERS.items() if all(key in os.environ for key in keys)), None)
 
 
+def launched_count() -> int:
+    """How many processes a launcher started, this one included."""
+    launcher = find_launcher()
+    return int(os.environ[LAUNCHERS[launcher][1]]) if launcher else 1
+
+
 @contextmanager
 def joined() -> Iterator[None]:
     """Join the other processes, if a launcher started several. Both hosts then use this process group."""
     launcher = find_launcher()
-    if launcher is None or os.environ[LAUNCHERS[launcher][1]] == "1":
+    if launcher is None or launched_count() == 1:
         yield
         return
     for ours, theirs in zip(LAUNCHERS["pytorch"], LAUNCHERS[launcher], strict=True):

@@ -87,10 +87,14 @@ def create_new(base: Path) -> Path:
 
 
 def find_resumable(base: Path, record: Record) -> Path:
-    """The newest of BASE, BASE_2, ... that this run was started in, or else BASE, which `claim` then judges."""
+    """The newest of BASE, BASE_2, ... that this run was started in.
+
+    Or else the first that holds no mere test's results, which `claim` then judges.
+    """
     siblings = [base, *base.parent.glob(f"{glob.escape(base.name)}_[0-9]*")]
-    matches = [folder for folder in siblings if read_record(folder) == record]
-    return max(matches, key=lambda folder: (holds_results(folder), (folder / RECORD).stat().st_mtime), default=base)
+    if matches := [folder for folder in siblings if read_record(folder) == record]:
+        return max(matches, key=lambda folder: (holds_results(folder), (folder / RECORD).stat().st_mtime))
+    return next(folder for folder in numbered(base) if (folder / RECORD).exists() or not (folder / RESULTS).exists())
 
 
 @contextmanager
@@ -116,7 +120,10 @@ def claim(folder: Path, record: Record, resume: bool) -> Iterator[None]:
 
 def _check_resumable(folder: Path, stored: Record | None, record: Record, resume: bool) -> None:
     if not resume:
-        raise UserError(f"{folder} holds another run's results: choose another --work-dir, or add --resume to go on.")
+        raise UserError(
+            f"{folder} holds another run's results: choose another --work-dir, "
+            "or add --resume, with no checkpoint after it, to go on."
+        )
     if stored != record:
         started = "by another program" if stored is None else f"with {record.difference(stored)}"
         raise UserError(

@@ -32,6 +32,7 @@ def refusal(*arguments):
         ("train small_ciou --nms-only --loss giou", "--nms-only leaves the loss alone"),
         ("train small_ciou --loss-weight -1", "above 0"),
         ("train small_ciou --launcher slurm", "started alone"),
+        ("train detectron2/small_ciou --auto-scale-lr", "is MMDetection's"),
         ("test small_ciou weights.pth --adapt --stock-nms", "drop one"),
         ("test small_ciou weights.pth --out results.txt", ".json"),
         ("test small_ciou weights.pth --show-dir .", "not empty"),
@@ -44,6 +45,15 @@ def refusal(*arguments):
         pytest.param("train yolox_nano_ciou --cfg-options max_epochs=1", "train_cfg.max_epochs", marks=MMDET),
         pytest.param("train small_ciou --cfg-options model.test_cfg.score_thrs=1", "mean score_thr", marks=MMDET),
         pytest.param("train small_ciou --cfg-options val_evaluator.metric=segm", "no effect", marks=MMDET),
+        pytest.param("train small_ciou --cfg-options val_dataloader.dataset.indices=9", "every image", marks=MMDET),
+        pytest.param("train faster_rcnn_ciou --cfg-options model.test_cfg.score_thr=0", "rcnn.score_thr", marks=MMDET),
+        pytest.param("train small_ciou --cfg-options model.test_cfg.rcnn.nms_pre=9", "test_cfg.nms_pre?", marks=MMDET),
+        pytest.param("train small_ciou --adapt --cfg-options model.test_cfg.nms.sigma=1", "replaces it", marks=MMDET),
+        pytest.param(
+            "train detectron2/small_ciou --adapt --cfg-options MODEL.CIOU.NMS.SIGMA=1",
+            "replaces it",
+            marks=pytest.mark.host("detectron2"),
+        ),
     ],
 )
 def test_a_mistake_gets_one_sentence(arguments, words, tmp_path, monkeypatch):
@@ -52,6 +62,18 @@ def test_a_mistake_gets_one_sentence(arguments, words, tmp_path, monkeypatch):
     (tmp_path / "broken.py").write_text("model = dict(")
     assert words in refusal(*arguments.split())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.py", "weights.pth"]
+
+
+@MMDET
+def test_a_custom_import_that_is_not_on_the_path_is_named_with_its_fix(tmp_path):
+    (tmp_path / "mine.py").write_text("custom_imports = dict(imports=['my_heads'])")
+    assert "PYTHONPATH" in refusal("train", tmp_path / "mine.py")
+
+
+def test_gpus_is_refused_where_a_launcher_started_another_number_of_processes(monkeypatch):
+    for name, value in {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2"}.items():
+        monkeypatch.setenv(name, value)
+    assert "drop --gpus" in refusal("train", "small_ciou", "--gpus", 8)
 
 
 @pytest.mark.parametrize("host", recipes.HOSTS)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from filelock import FileLock
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.experiments import jobs
 from ciou_plugin.experiments.monitor import read_history
 from ciou_plugin.runs import workdir
 from ciou_plugin.runs.checkpoints import find_last
@@ -112,6 +114,18 @@ def test_default_folders_are_numbered_and_resume_finds_its_own(small, tmp_path, 
     before = second.checkpoint.read_bytes()
     assert small.train(None, seed=2, resume=True).work_dir == second.work_dir
     assert second.checkpoint.read_bytes() == before
+
+
+def test_resume_starts_afresh_beside_a_folder_that_only_a_test_wrote(tmp_path):
+    (tmp_path / "name").mkdir()
+    (tmp_path / "name" / workdir.RESULTS).write_text("[]")
+    record = workdir.Record("config", "data", 0, False, 1, {})
+    assert workdir.find_resumable(tmp_path / "name", record) == tmp_path / "name_2"
+
+
+def test_a_test_is_saved_inside_the_configs_own_folder(small):
+    option = {"mmdet": "work_dir=mine", "detectron2": "OUTPUT_DIR=mine"}[small.host]
+    assert jobs.default_test_folder(replace(small.job(), options=(option,))) == Path("mine/test")
 
 
 def test_a_run_goes_on_from_another_runs_checkpoint_and_leaves_that_run_alone(small, trained, tmp_path):
