@@ -6,8 +6,9 @@ from ciou_plugin.coco.shapes import generate
 from ciou_plugin.experiments.compare.plan import Design
 from ciou_plugin.experiments.compare.run import train_and_compare
 from ciou_plugin.runs.checkpoints import find_last
-from tests.runs.conftest import SETTINGS, Small
+from tests.runs import conftest as runs
 
+small = runs.small  # each host's small recipe, on this folder's shapes
 SHORT = {"steps": 12, "save_every": 6, "validate_every": 6}
 
 
@@ -16,11 +17,6 @@ def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     generate(folder, train=24, val=12)
     return folder
-
-
-@pytest.fixture(scope="session", params=[pytest.param(host, marks=pytest.mark.host(host)) for host in SETTINGS])
-def small(request, shapes):
-    return Small(request.param, shapes)
 
 
 @pytest.fixture(scope="session")
