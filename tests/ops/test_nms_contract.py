@@ -86,8 +86,15 @@ def test_ties_go_to_the_lower_index(device):
 
 
 def test_pair_exactly_at_the_threshold_is_kept(device):
-    for height, threshold in ((5, 0.5), (3, 0.3), (7, 0.7)):
+    for height, threshold in ((5, 0.5), (3, 0.3), (6, 0.6), (7, 0.7)):
         assert kept(device, [(0, 0, 10, 10), (0, 0, 10, height)], iou_threshold=threshold) == [0, 1]
+
+
+def test_inverted_box_is_kept_and_moves_no_other_at_a_high_beta(device):
+    for beta, far in ((13, 1e5), (16, 1e9), (30, 1e3), (100, 100)):
+        boxes = [(0, 0, 10, 10), (0, 0, 10, 11), (far, 0, 0, 10)]
+        result = run(device, boxes, criterion="ciou", beta=beta, merge_threshold=0.8)
+        assert (result.keep.tolist(), result.boxes[0, 0].item()) == ([0, 2], 0)
 
 
 def test_suppressed_box_suppresses_nothing(device):

@@ -96,12 +96,12 @@ def _exp(x: Any) -> Any:
 
 @inlined
 def _power(x: Any, exponent: float) -> Any:
-    """For x from 0 to 1."""
+    """For x from 0 to 1. An inverted box's D can be larger, and must not overflow `_two_to` into a negative number."""
     if exponent == 1.0:
         return x
     if lanes.is_double(x):
         return lanes.exact_power(x, exponent)
-    return lanes.where(x > 0.0, _two_to(_log2(x) * exponent), 0.0)
+    return lanes.where(x > 0.0, _two_to(lanes.minimum(_log2(x) * exponent, 0.0)), 0.0)
 
 
 geometry = bind(
