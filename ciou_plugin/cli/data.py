@@ -70,6 +70,8 @@ def _print_faults(report: Survey) -> None:
         output.print_line(f"\n{'Fault' if fault.fatal else 'Note'}: {fault}")
         for example in fault.examples[1:]:
             output.print_line(f"  {example}")
+    for sentence in report.unused:
+        output.print_line(f"\nNote: {sentence} A run reads this file only if you name it.")
     for sentence in report.advice[-1:]:
         output.print_line(f"\nNote: {sentence}")
     output.print_line("\nNo fault in these files stops a run." if report.ok else "\nMend these faults before a run.")

@@ -34,6 +34,7 @@ class Survey:
     faults: list[Fault] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)  # a sentence for each file that is not COCO JSON at all
     advice: list[str] = field(default_factory=list)  # what training on this folder would ask for
+    unused: list[str] = field(default_factory=list)  # what would stop a run in files that no run reads unasked
 
     @property
     def ok(self) -> bool:
@@ -42,39 +43,39 @@ class Survey:
 
 def survey(spec: DataSpec) -> Survey:
     report = Survey()
-    sources: dict[str, list[Source]] = {}
+    files: dict[str, list[Path]] = {}
     if spec.folder is not None and not (spec.train_annotations and spec.val_annotations):
         files = annotation_files(spec.folder)
         if len(files) > 1:
             files.pop("all", None)  # beside named splits, these are seldom annotations
-        sources = {split: [Source(path) for path in paths] for split, paths in files.items()}
+    chosen: dict[str, Source] = {}
     for split in ("train", "val"):
         try:
-            source = find_split(spec, split)
+            chosen[split] = find_split(spec, split)
         except UserError as error:
             if getattr(spec, f"{split}_annotations") or getattr(spec, f"{split}_images"):
                 raise
             report.advice.append(str(error))
-            continue
-        for others in sources.values():
-            others[:] = [other for other in others if not other.annotations.samefile(source.annotations)]
-        sources[split] = [source]
-    if not sources:
+    if not files and not chosen:
         raise UserError("There is nothing to check: name a folder, or a file with --train-annotations.")
 
-    read: dict[Source, Dataset] = {}
+    read: dict[str, Dataset] = {}
+    taken = [source.annotations for source in chosen.values()]
     for split in ("train", "val", "test", "all"):
-        for source in sources.get(split, ()):
+        others = [path for path in files.get(split, ()) if not any(map(path.samefile, taken))]
+        unused = split not in chosen and not report.advice  # a run reads the two chosen files only
+        for source in [chosen[split]] if split in chosen else map(Source, others):
             try:
-                read[source], faults = inspect(source, masks=None)
+                read[split], faults = inspect(source, masks=None)
             except UserError as error:
-                report.unreadable.append(str(error))
+                (report.unused if unused else report.unreadable).append(str(error))
                 continue
-            report.splits.append(_contents(split, read[source]))
-            report.faults += faults.found
+            report.splits.append(_contents(split, read[split]))
+            if unused:
+                report.unused += [str(fault) for fault in faults.found if fault.fatal]
+            report.faults += [fault for fault in faults.found if not (unused and fault.fatal)]
     if not report.advice and not report.unreadable:
-        (train,), (val,) = sources["train"], sources["val"]
-        report.faults += compare_splits(read[train], read[val], strict=val.guessed).found
+        report.faults += compare_splits(read["train"], read["val"], strict=chosen["val"].guessed).found
     return report
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from unicodedata import normalize
 from urllib.parse import unquote
@@ -108,10 +110,12 @@ def _measure(path: Path) -> tuple[tuple[int, int], tuple[int, int]]:
         if picture.format not in ("JPEG", "MPO", "PNG"):
             picture.load()
             return stored, (PIL.ImageOps.exif_transpose(picture) or picture).size
-        exif = PIL.Image.Exif()
-        exif.load(picture.info.get("exif", b""))
+        exif, turned = PIL.Image.Exif(), False
+        with suppress(SyntaxError, struct.error):  # both hosts load an image with broken EXIF as it is stored
+            exif.load(picture.info.get("exif", b""))
+            turned = exif.get(EXIF_ORIENTATION) in QUARTER_TURNS
         if picture.format == "PNG":
             picture.verify()
         elif ending != JPEG_END:  # decoding every image would take minutes on COCO
             picture.load()
-        return stored, (stored[::-1] if exif.get(EXIF_ORIENTATION) in QUARTER_TURNS else stored)
+        return stored, (stored[::-1] if turned else stored)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,13 +52,9 @@ def _twins(train: list[Path], val: list[Path]) -> dict[int, Path]:
 
 
 def _lengths(paths: Iterable[Path]) -> dict[Path, int]:
-    lengths = {}
-    for path in paths:
-        try:
-            lengths[path] = path.stat().st_size
-        except (OSError, ValueError):  # a missing image is a fault of its own
-            continue
-    return lengths
+    """An image that is missing or cannot be opened is a fault of its own."""
+    readable = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))  # noqa: PTH113
+    return {path: path.stat().st_size for path in readable}
 
 
 def digest(path: Path) -> bytes:

@@ -3,7 +3,9 @@ import os
 import shutil
 
 import pytest
+from PIL import Image
 
+from ciou_plugin.coco.check import survey
 from ciou_plugin.coco.dataset import fingerprint, read_dataset, read_splits
 from ciou_plugin.coco.layout import DataSpec, find_split
 from ciou_plugin.coco.records import Source
@@ -212,3 +214,37 @@ def test_a_single_export_passes_the_check_and_can_be_split(ciou, tmp_path):
     assert len(train.objects) + len(val.objects) == 20
     assert contents_of(tmp_path / "export") == before
     assert "exists already" in ciou("data", "split", "export", "-o", "new", cwd=tmp_path, status=1).stderr
+
+
+def test_check_takes_one_file_named_as_both_splits(tmp_path):
+    file = export(tmp_path, sample()).annotations
+    report = survey(DataSpec(train_annotations=file, val_annotations=file))
+    assert report.ok and [each.split for each in report.splits] == ["train", "val"]
+    assert "same picture" in str(report.faults[0])
+
+
+@pytest.mark.parametrize("contents", [sample() | {"annotations": []}, {"images": sample()["images"]}])
+def test_an_unlabelled_test_split_is_noted_and_fails_no_check(ciou, tmp_path, contents):
+    for split in ("train", "val"):
+        export(tmp_path, sample(), f"{split}.json", split)
+    export(tmp_path, contents, "test.json", "test")
+    text = ciou("data", "check", tmp_path).stdout
+    assert "Note:" in text and "No fault in these files stops a run" in text
+    (tmp_path / "val.json").unlink()  # now the test split would be scored
+    assert not survey(DataSpec(tmp_path)).ok
+
+
+def test_check_names_images_that_have_no_file_name_in_either_split(tmp_path):
+    contents = sample()
+    export(tmp_path, contents, "train.json")
+    del contents["images"][0]["file_name"]
+    for split in ("train", "val"):
+        save(tmp_path / f"{split}.json", contents)
+    assert sum('has no "file_name"' in str(fault) for fault in survey(DataSpec(tmp_path)).faults) == 2
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0no TIFF header", b"Exif\0\0II*\0"])
+def test_a_whole_jpeg_with_broken_exif_is_read_as_it_is_stored(tmp_path, exif):
+    source = export(tmp_path, sample())
+    Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / "images/a.jpg", exif=exif, dpi=(72, 72))
+    assert read_dataset(source).images[0][1:] == (WIDTH, HEIGHT)
