@@ -144,9 +144,7 @@ def train(
             )
             checkpoint = open_host(job.config).train(job, training)
         checkpoint = processes.gather(checkpoint)[0]  # the first process has now written it
-        detections = monitor.detections
-        if detections is None or processes.count() > 1:  # each process validated with its own batch-norm statistics
-            detections = detect_all(load_detector(job, checkpoint, val_set.classes), val_set)
+        detections = detect_all(load_detector(job, checkpoint, val_set.classes), val_set)  # as a later test will
         return _finish(checkpoint, detections, val_set, about.iou_types, folder)
 
 

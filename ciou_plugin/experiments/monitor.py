@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ciou_plugin.coco.dataset import Dataset
-from ciou_plugin.coco.records import Detections, IouType
+from ciou_plugin.coco.records import IouType
 from ciou_plugin.coco.results import collect
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments.scoring import detect_all, score, summaries
@@ -28,11 +28,8 @@ class TrainingMonitor:
 
     def __init__(self, work_dir: Path, val: Dataset, iou_types: Sequence[IouType], bar: Bar, amp: bool) -> None:
         self._work_dir, self._val, self._iou_types, self._bar, self._amp = work_dir, val, iou_types, bar, amp
-        self.detections: list[Detections] | None = None
-        """Those of the last validation, if no step has followed it."""
 
     def step(self, iteration: int, total: int, losses: Mapping[str, float]) -> None:
-        self.detections = None
         mine = [name for name, value in losses.items() if not math.isfinite(value)]
         if broken := sorted({name for names in processes.gather(mine) for name in names}):
             raise UserError(
@@ -48,8 +45,8 @@ class TrainingMonitor:
         return f"{overflow}the learning rate is likely too high for this batch size, so lower it or clip the gradients"
 
     def validate(self, iteration: int, detector: Detector) -> Mapping[str, float]:
-        self.detections = detect_all(detector, self._val)
-        metrics = summaries(score(self._val, collect(self._val, self.detections), self._iou_types))
+        results = collect(self._val, detect_all(detector, self._val))
+        metrics = summaries(score(self._val, results, self._iou_types))
         processes.on_first(lambda: self._record(iteration, metrics))
         flat = {f"{kind}/{name}": value for kind, values in metrics.items() for name, value in values.items()}
         flat = {name: value for name, value in flat.items() if value is not None}

@@ -82,7 +82,6 @@ def train(job: Job, training: Training) -> Path:
         optimizer, scheduler = config.build_optimizer(model)
     wrapped = create_ddp_model(model, device_ids=[device.index] if device.type == "cuda" else None, **settings.ddp)
     detector = ModelDetector(job, config, model, training.classes)
-    final_detector = ModelDetector(job, config, model, training.classes, settings.tta)  # as Detectron2's train_net.py
     processes.on_first(lambda: _save_config(config, training.work_dir))
 
     # A resumed run draws a new data order: with the first seed it would see its first images again.
@@ -92,14 +91,14 @@ def train(job: Job, training: Training) -> Path:
         trainer.monitor = training.monitor
         checkpointer = WholeCheckpointer(model, training.work_dir, training.classes, trainer=weakref.proxy(trainer))
 
-        def validate(iteration: int, scored: ModelDetector) -> None:
+        def validate(iteration: int) -> None:
             _share_statistics(model)
-            training.monitor.validate(iteration, scored)
+            training.monitor.validate(iteration, detector)
 
         def validate_at_intervals(_: Any) -> None:
             done = trainer.iter + 1
             if settings.eval_period > 0 and done % settings.eval_period == 0 and done < settings.max_iter:
-                validate(done, detector)
+                validate(done)
 
         precise_bn = settings.precise_bn_iters and hooks.PreciseBN(
             settings.eval_period, wrapped, batches, settings.precise_bn_iters
@@ -117,7 +116,7 @@ def train(job: Job, training: Training) -> Path:
                 trainer.train(start, settings.max_iter)
         else:
             checkpointer.save(FINAL, iteration=start - 1)  # the run may have ended between its last two checkpoints
-    validate(max(start, settings.max_iter), final_detector)
+    validate(max(start, settings.max_iter))
     return training.work_dir / f"{FINAL}.pth"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -101,6 +102,13 @@ def choose_models(job: Job, design: Design) -> list[Model]:
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def weights_named_in(config_text: str) -> dict[str, str]:
+    """A digest of each file of weights on this disk that a config starts from, as its name alone does not fix it."""
+    names = re.findall(r"""= ['"](.+\.(?:pth|pt|pkl|ckpt|safetensors))['"]$""", config_text, re.MULTILINE)
+    files = [path for name in names if (path := Path(name).expanduser()).is_file()]
+    return {f"Weights in {path}": hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
 def choose_tasks(models: Sequence[Model], seeds: int, facts: Mapping[str, str]) -> list[Task]:

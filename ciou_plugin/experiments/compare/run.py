@@ -36,6 +36,7 @@ def train_and_compare(
     facts = {
         "Training data": fingerprint(train),
         "Validation data": fingerprint(val),
+        **plan.weights_named_in(about.text),
         "Device": "GPU" if workers.visible_gpus() else "CPU",
         "Threads for each run": str(design.threads),
         "Mixed precision": "yes" if design.amp else "no",

@@ -56,6 +56,8 @@ def iou_types(cfg: Config) -> tuple[IouType, ...]:
     parts = list(_parts(cfg.model))
     if any(part.get("mask_iou_head") or part.get("panoptic_fusion_head") for part in parts):
         raise UserError("This model scores masks apart from boxes: run it with MMDetection's own tools.")
+    if cfg.model.get("language_model"):
+        raise UserError("This model needs text prompts beside its images: run it with MMDetection's own tools.")
     return ("bbox", "segm") if any(part.get("mask_head") or part.get("loss_mask") for part in parts) else ("bbox",)
 
 
@@ -97,9 +99,8 @@ def _reading(dataset: ConfigDict, path: Path, classes: Sequence[str]) -> ConfigD
     if "datasets" in dataset:
         return _reading(dataset.datasets[0], path, classes)
     if "dataset" in dataset:
-        return ConfigDict(
-            dataset, dataset=_reading(dataset.dataset, path, classes)
-        )  # ** would resolve imported classes
+        inner = _reading(dataset.dataset, path, classes)
+        return ConfigDict(dataset, dataset=inner)  # ** would resolve imported classes
     kept = ("pipeline", "filter_cfg", "test_mode", "indices", "max_refetch", "serialize_data", "return_classes")
     return ConfigDict(
         {key: dataset[key] for key in kept if key in dataset},

@@ -104,6 +104,10 @@ class PluginRunner(Runner):
 
 
 def _configure(cfg: Config, training: Training) -> Config:
+    if cfg.get("runner_type", "Runner") != "Runner":
+        raise UserError(
+            f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
+        )
     data.set_data(cfg, training.train, training.val, training.classes)
     for step in () if training.polygons else data.mask_loaders(cfg):
         step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
