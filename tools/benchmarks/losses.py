@@ -52,7 +52,8 @@ def cases(context: Context) -> Iterator[Case]:
         hosts["Detectron2"] = partial(importlib.import_module("detectron2.layers").ciou_loss, reduction="sum")
     peers = {**hosts, "torchvision": partial(ops.complete_box_iou_loss, reduction="sum")}
     if shutil.which("g++") and not hosts:  # beside the hosts, torch is too old to do it justice
-        peers["`torch.compile`"] = torch.compile(plain_ciou_loss, dynamic=True)
+        # For each size anew: one dynamic kernel would keep the threading that suits the first size.
+        peers["`torch.compile`"] = torch.compile(plain_ciou_loss, dynamic=False)
 
     for count in (16, 256, 4096, 200_000):
         rows = inputs.loss_rows(context, count)
