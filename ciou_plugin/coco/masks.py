@@ -43,7 +43,7 @@ def parse(raw: msgspec.Raw, width: int, height: int) -> Mask | None:
         return None
     if isinstance(value, str):
         raise MaskError("has text in place of a segmentation")
-    return _parse_polygons(value if isinstance(value[0], list) else [value], width, height)
+    return _parse_polygons(value if list in map(type, value) else [value], width, height)
 
 
 def _parse_polygons(polygons: list[Any], width: int, height: int) -> Mask | None:
@@ -56,6 +56,8 @@ def _parse_polygons(polygons: list[Any], width: int, height: int) -> Mask | None
         if not isinstance(polygon, list) or len(polygon) % 2:
             raise MaskError("has a polygon that is not a flat list of x, y pairs")
     whole = [polygon for polygon in polygons if len(polygon) >= 6]
+    if not whole and len(polygons) >= 3 and all(len(polygon) == 2 for polygon in polygons):
+        raise MaskError("has a list of [x, y] points in place of a polygon, which is [[x1, y1, x2, y2, ...]]")
     if not all(math.hypot(*polygon) <= reach * len(polygon) ** 0.5 for polygon in whole):  # which NaN fails too
         raise MaskError("has a polygon that reaches far beyond its image")
     return whole

@@ -220,3 +220,15 @@ def test_given_classes_fix_the_order_and_may_be_a_subset(tmp_path, capsys):
     assert np.isclose(evaluate(dataset, read_results(found, dataset), "bbox").summary["AP"], 1)
     with pytest.raises(UserError, match=r"'écrou', which are not among the model's \('bolt', 'cat'\)"):
         read(tmp_path, sample(), classes=["bolt", "cat"])
+
+
+@pytest.mark.parametrize(
+    ("segmentation", "message"),
+    [([[4, 4], [24, 4], [24, 14]], r"list of \[x, y\] points"), ([4, [24, 4], 24, 14, 4, 14], "not a flat list")],
+)
+def test_a_polygon_nested_otherwise_is_named_in_a_mask_task_only(tmp_path, segmentation, message):
+    contents = with_polygons(sample())
+    contents["annotations"][0] |= {"segmentation": segmentation, "area": None}
+    assert described(read(tmp_path, contents)) == described(read(tmp_path, sample()))
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, contents, masks=True)
