@@ -60,6 +60,12 @@ class PluginRunner(Runner):
                 handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
         return logger
 
+    def close_log(self) -> None:
+        """MMEngine goes on using the latest logger, whose file belongs to this run alone."""
+        for handler in [each for each in self.logger.handlers if isinstance(each, logging.FileHandler)]:
+            self.logger.removeHandler(handler)
+            handler.close()
+
     def build_visualizer(self, visualizer: Any = None) -> Any:
         """Visualizers are shared by name too, and an earlier run's would write into that run's folder."""
         return super().build_visualizer(visualizer and {**visualizer, "name": self.experiment_name})
@@ -150,8 +156,8 @@ def train(cfg: Config, training: Training) -> Path:
             raise
         raise UserError(f"This model has no mixed precision on the CPU ({error}): drop --amp.") from error
     finally:
-        for handler in runner.logger.handlers if runner else ():
-            handler.close()
+        if runner is not None:
+            runner.close_log()
     last = processes.on_first(lambda: find_last(training.work_dir))
     if last is None:
         raise UserError("Training took no step, so there is no checkpoint: give train_cfg at least one epoch.")
