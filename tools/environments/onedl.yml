@@ -8,6 +8,7 @@ dependencies:
   - torchvision
   - mmcv=2.2.0
   - numba
+  - numpy=2.2  # the newest that OpenCV 4.12 accepts
   - pycocotools
   - scipy
   - shapely
