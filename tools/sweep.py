@@ -18,9 +18,10 @@ from mmengine import Config
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.adapt import apply_swap, write_adapted
-from ciou_plugin.mmdet.config import ZOO, flatten, load_config, one_line
+from ciou_plugin.mmdet.config import ZOO, load_config, one_line
 from ciou_plugin.ops.options import RECIPE_NMS
 from ciou_plugin.progress import track
+from ciou_plugin.runs.keys import flatten
 from ciou_plugin.runs.protocol import Job, Swap
 
 SWAP = Swap(loss="ciou", nms=RECIPE_NMS)

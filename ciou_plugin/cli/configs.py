@@ -65,7 +65,7 @@ def adapt(
     if destination.exists() and not force:
         raise UserError(f"{destination} exists: give -o another name, or add --force to replace it.")
     with output.working():
-        changes = open_host(job.config).adapt(job, destination)
+        changes = open_host(job.config).adapt(job, destination, strict=True)
     if as_json:
         output.print_json({"config": str(destination), "changes": changes})
     else:

@@ -109,5 +109,5 @@ def _swap_site(site: Site, swap: Swap, weight: float | None) -> list[str]:
     if weight is not None:
         site.set_weight(float(weight))
     if nms is not None and site.is_ours:
-        site.set_nms(nms if isinstance(nms, NMSOptions) else None)
+        site.set_nms(nms.reaching(site.score_threshold) if isinstance(nms, NMSOptions) else None)
     return remarks

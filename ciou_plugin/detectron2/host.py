@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import detectron2
@@ -16,7 +17,8 @@ from ciou_plugin.detectron2.engine.data import catalog_classes, catalog_source
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_text
-from ciou_plugin.runs.protocol import Description, Detector, Job, Training
+from ciou_plugin.runs.keys import check_options_survive
+from ciou_plugin.runs.protocol import Description, Detector, Job, Swap, Training
 
 DEFAULT_OUTPUT_DIR = "./output"
 
@@ -25,7 +27,7 @@ DEFAULT_OUTPUT_DIR = "./output"
 def describe(job: Job) -> Description:
     config = open_config(job)
     settings = config.settings()
-    thresholds = [site.nms_threshold for site in config.sites() if site.nms_threshold is not None]
+    final = [site for site in config.sites() if site.nms_threshold is not None]
     return Description(
         text="\n".join(config.lines()) + "\n",
         iou_types=("bbox", "segm") if settings.masks else ("bbox",),
@@ -34,15 +36,18 @@ def describe(job: Job) -> Description:
         classes=catalog_classes(settings.test_sets),
         seed=settings.seed if settings.seed >= 0 else None,
         work_dir=None if settings.output_dir == DEFAULT_OUTPUT_DIR else Path(settings.output_dir),
-        nms_threshold=thresholds[-1] if thresholds else None,
+        nms_threshold=final[-1].nms_threshold if final else None,
+        score_threshold=final[-1].score_threshold if final else None,
         versions={"detectron2": detectron2.__version__, "torch": str(torch.__version__)},
         changes=tuple(config.changes),
     )
 
 
 @logging_to(None)
-def adapt(job: Job, output: Path) -> list[str]:
+def adapt(job: Job, output: Path, strict: bool = False) -> list[str]:
     config = open_config(job)
+    if strict and job.options:
+        check_options_survive(job.options, open_config(replace(job, swap=Swap())).lines(), config.lines())
     if output.suffix not in config.suffixes:
         raise UserError(f"{output} must be of the same kind as {job.config}: end its name with {config.suffixes[0]}.")
     write_text(output, config.short_text(output))

@@ -19,6 +19,7 @@ from ciou_plugin.experiments.monitor import TrainingMonitor
 from ciou_plugin.experiments.scoring import detect_all, score, summaries
 from ciou_plugin.progress import Bar, note
 from ciou_plugin.runs import checkpoints, processes, workdir
+from ciou_plugin.runs.keys import check_options_survive
 from ciou_plugin.runs.protocol import Description, Detector, Job, Swap, Training
 
 WORK_DIRS = Path("work_dirs")
@@ -37,21 +38,10 @@ def describe(job: Job) -> Description:
     return open_host(job.config).describe(job)
 
 
-def _check_options_survive(job: Job) -> None:
-    """The swap comes after the options, and writes a whole loss and a whole NMS."""
-    if not job.options or job.swap == Swap():
-        return
-    lost = set(describe(replace(job, swap=Swap())).text.splitlines()) - set(describe(job).text.splitlines())
-    for key in (option.partition("=")[0] for option in job.options):
-        if any(line.startswith((f"{key} = ", f"{key}.")) for line in lost):
-            raise UserError(
-                f"--cfg-options {key} would have no effect, as the change of loss or NMS replaces it: "
-                "drop it, or give it with a config that already has that loss and NMS."
-            )
-
-
 def announce_changes(job: Job) -> None:
-    _check_options_survive(job)
+    if job.options and job.swap != Swap():
+        before, after = (describe(each).text.splitlines() for each in (replace(job, swap=Swap()), job))
+        check_options_survive(job.options, before, after)
     for change in describe(job).changes:
         note(change)
 

@@ -12,10 +12,11 @@ from mmengine import Config
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_text
 from ciou_plugin.mmdet import swap_loss, swap_nms
-from ciou_plugin.mmdet.config import ZOO, config_path, load_config
+from ciou_plugin.mmdet.config import ZOO, config_path, load_config, setting_lines
 from ciou_plugin.mmdet.parts import dissect
 from ciou_plugin.mmdet.writing import WIDTH, literal, statements
 from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.runs.keys import check_options_survive
 from ciou_plugin.runs.protocol import Job, Swap
 
 PLUGIN = "ciou_plugin.mmdet"
@@ -52,13 +53,15 @@ def apply_swap(cfg: Config, swap: Swap) -> list[str]:
     return list(dict.fromkeys(lines)) or ["Nothing to change: the config already has what was asked for."]
 
 
-def stock_nms_threshold(cfg: Config) -> float | None:
-    """The IoU threshold of the host's own final NMS, also where ours has taken its place. None where there is none."""
+def stock_thresholds(cfg: Config) -> tuple[float | None, float | None]:
+    """The IoU and the score threshold of the host's own final NMS, also where ours has taken its place."""
     anatomy = dissect(cfg)
-    return None if anatomy.test_cfg is None or swap_nms.obstacle(anatomy) else swap_nms.threshold(cfg, anatomy.test_cfg)
+    if anatomy.test_cfg is None or swap_nms.obstacle(anatomy):
+        return None, None
+    return swap_nms.threshold(cfg, anatomy.test_cfg), anatomy.test_cfg.settings.get("score_thr")
 
 
-def write_adapted(job: Job, output: Path) -> list[str]:
+def write_adapted(job: Job, output: Path, strict: bool = False) -> list[str]:
     """Write the job as a short config on top of `job.config`. Returns the lines of `apply_swap`."""
     source = config_path(job.config)
     if output.suffix != ".py":
@@ -67,7 +70,10 @@ def write_adapted(job: Job, output: Path) -> list[str]:
         raise UserError(f"{output} is the config to build on: write the new one to another file.")
     cfg = load_config(job.config, job.options)
     base = (load_config(job.config) if job.options else cfg).to_dict()
+    before = setting_lines(cfg)
     lines = apply_swap(cfg, job.swap)
+    if strict:
+        check_options_survive(job.options, before, setting_lines(cfg))
     if source.suffix == ".py" and Config._is_lazy_import(str(source)):
         lines.append("The config is written out whole: a text config cannot build on one that imports its classes.")
         code = list(statements({}, cfg.to_dict()))

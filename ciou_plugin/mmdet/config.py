@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from mmengine import Config, DictAction
 from mmengine.runner import Runner
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.runs.keys import flatten
 
 ZOO = Path(mmdet.__file__).parent / ".mim" / "configs"
 
@@ -83,15 +84,10 @@ def _unread(cfg: Config, key: str, ending: str, similar: list[str]) -> UserError
     return UserError(f"--cfg-options {key} would have no effect, as nothing reads that key: {fix}")
 
 
-def flatten(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value of a config, under the key that --cfg-options takes for it."""
-    if isinstance(node, list | tuple) and any(isinstance(item, Mapping | list) for item in node):
-        node = dict(enumerate(node))
-    if not (isinstance(node, Mapping) and node):
-        yield path, node
-        return
-    for key, value in node.items():
-        yield from flatten(value, f"{path}.{key}" if path else str(key))
+def setting_lines(cfg: Config) -> list[str]:
+    """Each setting that decides a run's result, as `key = value`."""
+    read = {key: value for key, value in cfg.to_dict().items() if key in SETTINGS - {"work_dir"}}
+    return sorted(f"{key} = {value!r}" for key, value in flatten(read) if not key.endswith("_scope_"))
 
 
 def one_line(error: BaseException) -> str:

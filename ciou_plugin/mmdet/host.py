@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import mmcv
@@ -14,8 +14,8 @@ import torch
 from mmengine import Config
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.mmdet.adapt import apply_swap, stock_nms_threshold, write_adapted
-from ciou_plugin.mmdet.config import SETTINGS, config_path, flatten, load_config
+from ciou_plugin.mmdet.adapt import apply_swap, stock_thresholds, write_adapted
+from ciou_plugin.mmdet.config import config_path, load_config, setting_lines
 from ciou_plugin.mmdet.engine import data, runner, weights
 from ciou_plugin.runs.protocol import Description, Detector, Job, Swap, Training
 
@@ -60,11 +60,20 @@ def _complete_tta(cfg: Config) -> None:
         cfg.tta_pipeline = [*steps, {"type": "TestTimeAug", "transforms": [flips, pack]}]
 
 
+def _unused_settings(cfg: Config) -> Iterator[str]:
+    """Those that belong to MMDetection's own validation and test loops, which ours replace."""
+    for name in ("val_dataloader", "test_dataloader"):
+        if cfg.get(name) and any(leaf.get("indices") is not None for leaf in data.leaves(cfg[name].dataset)):
+            yield f"The indices in {name} are not used: every image is scored, so name fewer with --val-annotations."
+    if ((cfg.get("default_hooks") or {}).get("visualization") or {}).get("draw"):
+        yield "default_hooks.visualization draws nothing here: `ciou test --show-dir DIR` draws the detections."
+
+
 def describe(job: Job) -> Description:
     cfg, changes = _prepared(job)
-    read = {key: value for key, value in cfg.to_dict().items() if key in SETTINGS - {"work_dir"}}
+    nms_threshold, score_threshold = stock_thresholds(cfg)
     return Description(
-        text="".join(sorted(f"{key} = {value!r}\n" for key, value in flatten(read) if not key.endswith("_scope_"))),
+        text="\n".join(setting_lines(cfg)) + "\n",
         iou_types=data.iou_types(cfg),
         train=data.own_source(cfg.get("train_dataloader")),
         val=data.own_source(cfg.get("val_dataloader")),
@@ -72,15 +81,16 @@ def describe(job: Job) -> Description:
         classes=data.own_classes(cfg),
         seed=cfg.get("randomness", {}).get("seed"),
         work_dir=Path(cfg.work_dir) if cfg.get("work_dir") else None,
-        nms_threshold=stock_nms_threshold(cfg),
+        nms_threshold=nms_threshold,
+        score_threshold=score_threshold,
         versions={package.__name__: str(package.__version__) for package in (mmdet, mmcv, mmengine, torch)},
         trains_on_masks=bool(data.mask_loaders(cfg)),
-        changes=changes,
+        changes=[*changes, *_unused_settings(cfg)],
     )
 
 
-def adapt(job: Job, output: Path) -> list[str]:
-    return write_adapted(job, output)
+def adapt(job: Job, output: Path, strict: bool = False) -> list[str]:
+    return write_adapted(job, output, strict)
 
 
 def train(job: Job, training: Training) -> Path:

@@ -36,8 +36,7 @@ def swap_nms(cfg: Config, anatomy: Anatomy, options: NMSOptions) -> Iterator[str
     head, is_default = anatomy.heads[-1], options == RECIPE_NMS
     if issubclass(head.cls, YOLACTHead | SSDHead):  # one ignores `nms`, and the other cannot predict in release 3.3.0
         yield from head.extend()
-    if is_default and 0 < (floor := final.settings.get("score_thr", 0)) < options.min_score:
-        options = replace(options, min_score=floor)
+    options = options.reaching(final.settings.get("score_thr"))
     if options.merge_threshold is not None and head.get("score_voting"):
         options = replace(options, merge_threshold=None)
         yield f"No merging: {head.name} already moves its boxes by score voting."

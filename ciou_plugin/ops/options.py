@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -79,6 +79,12 @@ class NMSOptions:
     def weighs_scores(self) -> bool:
         """Whether scores are multiplied or used as weights, so that a negative one has no meaning."""
         return self.decay is not None or self.merge_threshold is not None
+
+    def reaching(self, score_threshold: float | None) -> NMSOptions:
+        """For a detector that reports scores below the default `min_score`, whose boxes a decay would drop."""
+        if self.decay and score_threshold and score_threshold < self.min_score == NMSOptions.min_score:
+            return replace(self, min_score=score_threshold)
+        return self
 
     def numbers(self) -> tuple[float, int, float, int, float, float, float]:
         """For the kernels: iou_threshold, criterion, beta, decay, sigma, decay_beta and merge_threshold."""

@@ -51,10 +51,11 @@ class Description:
     seed: int | None
     work_dir: Path | None  # where the config sets one
     nms_threshold: float | None  # the IoU threshold of the host's own final NMS; None where there is no NMS
+    score_threshold: float | None  # the score that a box needs to enter it
     versions: Mapping[str, str]  # of the host's packages
     test: Source | None = None  # where the config tests on other data than it validates on
     trains_on_masks: bool = False  # though it may predict none, as with copy-and-paste augmentation
-    changes: Sequence[str] = ()  # what the job's swap changed, and what it could not
+    changes: Sequence[str] = ()  # what the job's swap changed, what it could not, and settings that go unused
 
 
 class Candidates(NamedTuple):
@@ -109,8 +110,11 @@ class Training:
 class Host(Protocol):
     def describe(self, job: Job) -> Description: ...
 
-    def adapt(self, job: Job, output: Path) -> list[str]:
-        """Write the job as a short config on top of `job.config`. Returns what changed and what could not."""
+    def adapt(self, job: Job, output: Path, strict: bool = False) -> list[str]:
+        """Write the job as a short config on top of `job.config`. Returns what changed and what could not.
+
+        If `strict`, it refuses an option that the swap would replace.
+        """
 
     def train(self, job: Job, training: Training) -> Path:
         """Returns the final checkpoint. Checkpoints are written whole or not at all, and hold their class names."""

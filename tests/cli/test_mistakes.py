@@ -49,6 +49,12 @@ def refusal(*arguments):
         pytest.param("train faster_rcnn_ciou --cfg-options model.test_cfg.score_thr=0", "rcnn.score_thr", marks=MMDET),
         pytest.param("train small_ciou --cfg-options model.test_cfg.rcnn.nms_pre=9", "test_cfg.nms_pre?", marks=MMDET),
         pytest.param("train small_ciou --adapt --cfg-options model.test_cfg.nms.sigma=1", "replaces it", marks=MMDET),
+        pytest.param("adapt small_ciou -o a.py --cfg-options model.test_cfg.nms.sigma=1", "replaces it", marks=MMDET),
+        pytest.param(
+            "adapt detectron2/small_ciou -o a.yaml --cfg-options MODEL.CIOU.NMS.SIGMA=1",
+            "replaces it",
+            marks=pytest.mark.host("detectron2"),
+        ),
         pytest.param(
             "train detectron2/small_ciou --adapt --cfg-options MODEL.CIOU.NMS.SIGMA=1",
             "replaces it",

@@ -97,6 +97,13 @@ def test_nms_only_leaves_even_detectron2s_own_ciou_loss_as_it_was():
     assert models.losses(ours)["loss_box_reg"].item() == pytest.approx(models.losses(stock)["loss_box_reg"].item())
 
 
+def test_a_decay_keeps_the_low_scores_that_the_detector_reports():
+    assert settings(FASTER, ADAPT)["MODEL.CIOU.NMS.MIN_SCORE"] == "0.001"
+    assert settings(FASTER, ADAPT, "MODEL.ROI_HEADS.SCORE_THRESH_TEST=0.0001")["MODEL.CIOU.NMS.MIN_SCORE"] == "0.0001"
+    lazy = open_config(Job(LAZY_MASK, ("model.roi_heads.box_predictor.test_score_thresh=0.0001",), ADAPT))
+    assert lazy.get("model.roi_heads.box_predictor.nms.min_score") == 0.0001
+
+
 def test_adapt_names_the_weight_that_replaces_smooth_l1_and_keeps_an_iou_losss_own(tmp_path):
     assert "weight is 10, as in Detectron2's" in "\n".join(host.adapt(Job(FASTER, swap=ADAPT), tmp_path / "a.yaml"))
     own = ("MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=giou", "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT=4")

@@ -11,8 +11,9 @@ from mmdet.registry import MODELS
 from mmengine import Config
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.mmdet.adapt import apply_swap, stock_nms_threshold, write_adapted
+from ciou_plugin.mmdet.adapt import apply_swap, stock_thresholds, write_adapted
 from ciou_plugin.mmdet.config import ZOO, load_config
+from ciou_plugin.mmdet.host import describe
 from ciou_plugin.mmdet.writing import literal
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from ciou_plugin.runs.protocol import Job, Swap
@@ -96,7 +97,7 @@ def test_detr_keeps_l1_and_matches_by_the_new_loss():
     assert cfg.model.bbox_head.loss_bbox.type == "L1Loss" and cfg.model.bbox_head.loss_iou.kind == "diou"
     assert cfg.model.train_cfg.assigner.match_costs[2] == dict(type="CompleteIoUCost", kind="diou", weight=2.0)
     assert "The NMS stays as it is: DINOHead predicts without NMS." in lines
-    assert stock_nms_threshold(cfg) is None
+    assert stock_thresholds(cfg) == (None, None)
 
 
 def test_paa_does_not_merge_twice():
@@ -151,7 +152,7 @@ def test_a_head_is_judged_by_its_base_classes():
 def test_the_stock_nms_comes_back_after_a_dump(name, tmp_path):
     (tmp_path / "dump.py").write_text(stock(name, Swap(nms=RECIPE_NMS)).pretty_text)
     cfg = load_config(str(tmp_path / "dump.py"))
-    assert stock_nms_threshold(cfg) == stock_nms_threshold(stock(name)) == (0.65 if name == YOLOX else 0.5)
+    assert stock_thresholds(cfg)[0] == stock_thresholds(stock(name))[0] == (0.65 if name == YOLOX else 0.5)
     apply_swap(cfg, Swap(nms=NMSOptions(iou_threshold=0.3)))
     apply_swap(cfg, Swap(nms="stock"))
     left = {key for key in differing(cfg, stock(name)) if "stock_nms" not in key and "custom_imports" not in key}
@@ -217,3 +218,15 @@ PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) |
 @given(st.recursive(PLAIN, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner)))
 def test_any_value_is_written_as_python_that_gives_it_back(value):
     assert eval(literal(value, 0, 100)) == value
+
+
+def test_settings_of_the_hosts_own_test_loop_are_named_as_unused(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text(
+        f"_base_ = 'mmdet::{YOLOX}.py'\n"
+        "val_dataloader = dict(dataset=dict(indices=9))\n"
+        "default_hooks = dict(visualization=dict(draw=True))\n"
+    )
+    indices, drawing = describe(Job(str(path))).changes
+    assert "indices in val_dataloader" in indices
+    assert "--show-dir" in drawing

@@ -57,6 +57,7 @@ class Site(ABC):
     loss: str
     weight: float
     nms_threshold: float | None  # of the stock NMS; None for the RPN, whose NMS is not the final one
+    score_threshold: float | None
 
     @abstractmethod
     def use_ours(self) -> None:
@@ -166,13 +167,3 @@ def derives(component: Any, *bases: type) -> bool:
 def find_ours(component: Any, pairs: Mapping[type, type]) -> type | None:
     """Of stock classes and ours, the one of ours that `component` derives from, or whose stock class it is."""
     return next((ours for stock, ours in pairs.items() if component is stock or derives(component, ours)), None)
-
-
-def flatten(value: Any, key: str = "") -> dict[str, Any]:
-    """Nested mappings, and lists of them, as dotted keys."""
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict) or not value:
-        return {key: value}
-    inner = (flatten(item, f"{key}.{name}".lstrip(".")) for name, item in value.items())
-    return {name: leaf for each in inner for name, leaf in each.items()}

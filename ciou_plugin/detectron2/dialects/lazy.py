@@ -23,10 +23,11 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 import ciou_plugin.detectron2 as plugin
-from ciou_plugin.detectron2.dialects.base import Config, Role, Settings, Site, derives, find_ours, flatten
+from ciou_plugin.detectron2.dialects.base import Config, Role, Settings, Site, derives, find_ours
 from ciou_plugin.detectron2.losses import ASPECT_GATE
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.runs.keys import flatten
 
 OURS = {
     RPN: plugin.CIoURPN,
@@ -77,6 +78,7 @@ class LazySite(Site):
         values = _defaults(self.component) | dict(node)
         self.loss = values.get("box_reg_loss_type", "giou")  # the stock FCOS has no choice
         self.nms_threshold = None if role == "rpn" else values["test_nms_thresh"]
+        self.score_threshold = values.get("test_score_thresh")
         self._gate = values.get("aspect_gate", ASPECT_GATE)
         if role == "dense":
             self.weight = values.get("box_reg_loss_weight", 1.0)
@@ -225,7 +227,7 @@ class PythonConfig(Config):
         )
 
     def lines(self) -> list[str]:
-        settings = flatten(OmegaConf.to_container(self.cfg))
+        settings = dict(flatten(OmegaConf.to_container(self.cfg)))
         return [f"{key} = {self._show(value)}" for key, value in sorted(settings.items())]
 
     def short_text(self, output: Path) -> str:

@@ -22,10 +22,11 @@ from torch import nn
 
 import ciou_plugin.detectron2 as plugin
 from ciou_plugin.detectron2.config import config_path
-from ciou_plugin.detectron2.dialects.base import Config, Role, Settings, Site, derives, find_ours, flatten
+from ciou_plugin.detectron2.dialects.base import Config, Role, Settings, Site, derives, find_ours
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.runs.keys import flatten
 
 OURS = {
     RPN: plugin.CIoURPN,
@@ -51,6 +52,7 @@ class YamlSite(Site):
         self.ours = find_ours(self.component, OURS)
         self.loss, self.weight = config.get(f"{self._loss_key}_TYPE"), config.get(f"{self._loss_key}_WEIGHT")
         self.nms_threshold = config.get(f"MODEL.{nms_section}.NMS_THRESH_TEST") if nms_section else None
+        self.score_threshold = config.get(f"MODEL.{nms_section}.SCORE_THRESH_TEST") if nms_section else None
 
     def use_ours(self) -> None:
         self._config.set(self._name_key, self.ours.__name__)
@@ -95,7 +97,7 @@ class YamlConfig(Config):
         self.cfg.merge_from_list([key, value])
 
     def apply_option(self, key: str, text: str) -> None:
-        current = flatten(self.cfg)
+        current = dict(flatten(self.cfg))
         if key not in current:
             raise KeyError(key)
         value = self.cfg._decode_cfg_value(text)
@@ -161,7 +163,7 @@ class YamlConfig(Config):
         )
 
     def lines(self) -> list[str]:
-        return [f"{key} = {value!r}" for key, value in sorted(flatten(self.cfg).items())]
+        return [f"{key} = {value!r}" for key, value in sorted(dict(flatten(self.cfg)).items())]
 
     def short_text(self, output: Path) -> str:
         tree: dict[str, Any] = {"_BASE_": self.base_as_seen_from(output)}

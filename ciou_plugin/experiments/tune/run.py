@@ -70,7 +70,9 @@ def tune(job: Job, checkpoint: Path, spec: DataSpec, work_dir: Path | None, outp
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{checkpoint} finds no box in any image, so there is nothing to tune: train it for longer.")
     replay = Replay(dataset, candidates, labels)
-    found = search(replay, grid(threshold), _stock(job, checkpoint, replay, threshold))
+    lowest = jobs.describe(job).score_threshold
+    settings = [each.reaching(lowest) for each in grid(threshold)]  # as the written config will hold them
+    found = search(replay, settings, _stock(job, checkpoint, replay, threshold))
 
     folder = folders.fresh(work_dir, jobs.WORK_DIRS / f"tune_{config.stem}")
     tuning = Tuning(found, output or folder / f"{config.stem}_tuned{config.suffix}", folder / "tuning.png")
