@@ -88,4 +88,5 @@ def latex(table: Table) -> str:
     header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in (table.header, *table.rows))
     opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{latex_text(table.title)}}}"]
     body = [rf"\begin{{tabular}}{{{table.align}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*opening, *body, r"\end{tabular}", r"\end{table}"])
+    shrink_to_fit = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    return "\n".join([*opening, shrink_to_fit, *body, r"\end{tabular}}", r"\end{table}"])

@@ -59,7 +59,10 @@ def write_report(findings: Findings) -> None:
     ]
     verdicts = "\n".join(f"- {tables.markdown_text(sentence)}" for sentence in summary.verdicts(findings))
     markdown = [f"# {tables.markdown_text(comparison.title)}", verdicts, summary.coverage(findings)]
-    latex = [rf"% Needs \usepackage{{booktabs}}. {summary.coverage(findings)}", *map(tables.latex, every_table)]
+    latex = [
+        rf"% Needs \usepackage{{booktabs,graphicx}}. {summary.coverage(findings)}",
+        *map(tables.latex, every_table),
+    ]
     write_json(folder / "report.json", summary.as_json(findings))
     write_text(folder / "report.md", "\n\n".join([*markdown, *map(tables.markdown, every_table)]) + "\n")
     write_text(folder / "report.tex", "\n\n".join(latex) + "\n")
