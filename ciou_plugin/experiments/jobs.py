@@ -39,10 +39,11 @@ def describe(job: Job) -> Description:
 
 
 def announce_changes(job: Job) -> None:
+    description = describe(job)
     if job.options and job.swap != Swap():
-        before, after = (describe(each).text.splitlines() for each in (replace(job, swap=Swap()), job))
-        check_options_survive(job.options, before, after)
-    for change in describe(job).changes:
+        before = describe(replace(job, swap=Swap()))
+        check_options_survive(job.options, before.text.splitlines(), description.text.splitlines())
+    for change in description.changes:
         note(change)
 
 
