@@ -1,13 +1,19 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that a crash or a full disk never leaves half of one, and our own versioned JSON files."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ciou_plugin.errors import UserError
+
+FORMAT = 1
 
 
 @contextmanager
@@ -31,3 +37,26 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_stored(path: Path) -> dict:
+    """One of our own JSON files, without its format number."""
+    stored = json.loads(path.read_bytes())
+    if not isinstance(stored, dict) or stored.pop("format", None) != FORMAT:
+        raise UserError(f"{path} was written by another program or a newer ciou-plugin: use another work folder.")
+    return stored
+
+
+def write_stored(path: Path, values: Mapping) -> None:
+    write_json(path, {"format": FORMAT, **values})
+
+
+@contextmanager
+def locked(path: Path, refusal: str, seconds: float = 0) -> Iterator[None]:
+    """Hold the lock file `path`, waiting that long for it. The system releases it however the process ends."""
+    try:
+        lock = FileLock(path).acquire(timeout=seconds)
+    except Timeout:
+        raise UserError(refusal) from None
+    with lock:
+        yield

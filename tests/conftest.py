@@ -8,6 +8,8 @@ import pytest
 from hypothesis import settings
 
 import ciou_plugin  # noqa: F401  (sets OpenCV's variable before any test imports OpenCV)
+from ciou_plugin.cli import main
+from ciou_plugin.data.shapes import generate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -42,3 +44,24 @@ def ciou():
         return done
 
     return run
+
+
+@pytest.fixture
+def command(capfd):
+    """Run `ciou` in this process, which saves importing a host. Returns what it printed, or its error sentence."""
+
+    def run(*arguments, refused=False):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        assert bool(stop.value.code) == refused, stop.value.code
+        return stop.value.code or capfd.readouterr().out
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    generate(folder, train=24, val=12)
+    return folder

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 from mmengine import Config
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.mmdet.adapt import apply_swap, write_adapted
-from ciou_plugin.mmdet.config import ZOO, load_config, one_line
+from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.mmdet.config.loading import ZOO, load_config, one_line
+from ciou_plugin.mmdet.config.swap import apply_swap, write_adapted
 from ciou_plugin.ops.options import RECIPE_NMS
 from ciou_plugin.progress import track
-from ciou_plugin.runs.keys import flatten
-from ciou_plugin.runs.protocol import Job, Swap
 
 SWAP = Swap(loss="ciou", nms=RECIPE_NMS)
 ADAPTED = {(True, True): "loss and NMS", (True, False): "loss only", (False, True): "NMS only"}

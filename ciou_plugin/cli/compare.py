@@ -11,8 +11,8 @@ from ciou_plugin.cli import options, output
 from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
-    from ciou_plugin.experiments.compare.analysis import Findings
-    from ciou_plugin.experiments.tables import Table
+    from ciou_plugin.evaluation.findings import Findings
+    from ciou_plugin.reporting.tables import Table
 
 _TRAINING, _FINISHED = "What to train", "Finished runs, in place of CONFIG"
 _FOR_FINISHED = {"baseline", "candidate", "data", "val_annotations", "val_images", "work_dir", "as_json"}
@@ -31,7 +31,7 @@ def print_table(table: Table) -> None:
 
 
 def print_findings(findings: Findings, as_json: bool) -> None:
-    from ciou_plugin.experiments.report import page, summary
+    from ciou_plugin.reporting.comparison import page, summary
 
     report = findings.folder / page.PAGE
     if as_json:

@@ -12,7 +12,7 @@ from ciou_plugin.cli import options, output
 from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
-    from ciou_plugin.runs.protocol import Swap
+    from ciou_plugin.hosts.protocol import Swap
 
 
 class Loss(str, enum.Enum):
@@ -36,8 +36,8 @@ NmsOnly = Annotated[bool, Option("--nms-only", help="Put in our NMS, and leave t
 
 
 def make_swap(loss: Loss | None, loss_weight: float | None, nms_only: bool) -> Swap:
+    from ciou_plugin.hosts.protocol import Swap
     from ciou_plugin.ops.options import RECIPE_NMS
-    from ciou_plugin.runs.protocol import Swap
 
     if nms_only and (loss is not None or loss_weight is not None):
         raise UserError("--nms-only leaves the loss alone: drop it, or drop --loss and --loss-weight.")
@@ -57,7 +57,7 @@ def adapt(
     as_json: options.Json = False,
 ) -> None:
     """Write a short config that puts our loss and NMS into a stock one."""
-    from ciou_plugin.experiments.hosts import open_host
+    from ciou_plugin.hosts.discovery import open_host
 
     job = options.make_job(config, cfg_options, make_swap(loss, loss_weight, nms_only))
     if destination.resolve() == Path(job.config).resolve():
@@ -74,7 +74,7 @@ def adapt(
 
 def recipes(as_json: options.Json = False) -> None:
     """List the shipped recipes. Any command takes their names in place of a config file."""
-    from ciou_plugin.runs.recipes import shipped
+    from ciou_plugin.hosts.recipes import shipped
 
     rows = [{"name": recipe.name, "summary": recipe.summary, "path": str(recipe.path)} for recipe in shipped()]
     if as_json:

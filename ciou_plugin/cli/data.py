@@ -14,7 +14,7 @@ from typer import Argument, Exit, Option, Typer
 from ciou_plugin.cli import options, output
 
 if TYPE_CHECKING:
-    from ciou_plugin.coco.check import Survey
+    from ciou_plugin.data.check import Survey
 
 COCO_ADDRESS = "http://images.cocodataset.org"
 
@@ -37,7 +37,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """List a data set's faults and class counts. Ends with status 1 if a fault would stop a run."""
-    from ciou_plugin.coco.check import survey
+    from ciou_plugin.data.check import survey
 
     with output.working():
         report = survey(options.data_spec(folder, train_annotations, train_images, val_annotations, val_images))
@@ -88,10 +88,10 @@ def split(
     ] = None,
 ) -> None:
     """Divide an export with one split into a training split and a validation split."""
-    from ciou_plugin.coco.divide import divide
+    from ciou_plugin.data.splitting import split_dataset
 
     with output.working():
-        sizes = divide(export, folder, images=images, val_fraction=val_fraction, seed=seed)
+        sizes = split_dataset(export, folder, images=images, val_fraction=val_fraction, seed=seed)
     for path, count in sizes.items():
         output.print_line(f"{path}: {count:,} images")
     output.print_line(f"Use it with --data {shlex.quote(str(folder))}. The images stay where they are.")
@@ -104,7 +104,7 @@ def download(
     mirror: Annotated[str, Option(metavar="URL", help="A server with COCO's zips/ and annotations/.")] = COCO_ADDRESS,
 ) -> None:
     """Get COCO 2017. Run it again to resume a broken download."""
-    from ciou_plugin.coco.download import download as fetch
+    from ciou_plugin.data.download import download as fetch
 
     with output.working():
         fetch(folder, ["val", "train"] if part is Part.all else [part.value], mirror)

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ciou_plugin.cli import options, output
 
 if TYPE_CHECKING:
-    from ciou_plugin.coco.records import Detections
+    from ciou_plugin.data.records import Detections
 
 
 def _listed(found: Detections, classes: Sequence[str]) -> list[dict[str, Any]]:
@@ -30,7 +30,7 @@ def detect(
     as_json: options.Json = False,
 ) -> None:
     """Draw what a checkpoint finds with the stock NMS, beside what it finds with ours."""
-    from ciou_plugin.experiments import detect
+    from ciou_plugin.engine import detect
 
     with output.working():
         job = options.make_job(config, cfg_options)

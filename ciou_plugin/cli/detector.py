@@ -12,7 +12,7 @@ from ciou_plugin.cli import configs, options, output
 from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
-    from ciou_plugin.experiments.jobs import Outcome
+    from ciou_plugin.engine.jobs import Outcome
 
 
 class Launcher(str, enum.Enum):
@@ -37,7 +37,7 @@ LocalRank = Annotated[int, Option("--local-rank", "--local_rank", hidden=True)] 
 
 
 def _launch(context: Context, gpus: int, expected: Launcher | None) -> None:
-    from ciou_plugin.runs import processes
+    from ciou_plugin.engine import processes
 
     found = processes.find_launcher()
     if expected is not None and expected.value != (found or "none"):
@@ -88,23 +88,24 @@ def train(
     local_rank: LocalRank = 0,
 ) -> None:
     """Train a detector, then report its AP and AR."""
-    from ciou_plugin.experiments import hosts, jobs
-    from ciou_plugin.runs import processes
+    from ciou_plugin.engine import jobs, processes
+    from ciou_plugin.engine.train import train_job
+    from ciou_plugin.hosts import discovery, distributed
 
     adapting = adapt or nms_only or loss is not None or loss_weight is not None
     settings = [*(cfg_options or ()), *(["auto_scale_lr.enable=True"] if auto_scale_lr else [])]
     job = options.make_job(config, settings, configs.make_swap(loss, loss_weight, nms_only) if adapting else None)
-    if auto_scale_lr and hosts.host_name(job.config) != "mmdet":
+    if auto_scale_lr and discovery.host_name(job.config) != "mmdet":
         raise UserError("--auto-scale-lr is MMDetection's: drop it, and set the learning rate with --cfg-options.")
     spec = options.data_spec(data, train_annotations, train_images, val_annotations, val_images)
     _launch(context, gpus, launcher)
     with processes.joined():
         with output.working():
             jobs.announce_changes(job)
-            outcome = jobs.train(
+            outcome = train_job(
                 job, jobs.load_splits(job, spec), work_dir, seed=seed, resume=resume_from or resume, amp=amp
             )
-        if processes.rank() == 0:
+        if distributed.rank() == 0:
             _report(outcome, as_json)
 
 
@@ -136,26 +137,27 @@ def test(
     local_rank: LocalRank = 0,
 ) -> None:
     """Report the AP and AR of a checkpoint."""
-    from ciou_plugin.experiments import exports, jobs
-    from ciou_plugin.runs import processes
-    from ciou_plugin.runs.protocol import Swap
+    from ciou_plugin.engine import jobs, outputs, processes
+    from ciou_plugin.engine.test import default_test_folder, score_checkpoint
+    from ciou_plugin.hosts import distributed
+    from ciou_plugin.hosts.protocol import Swap
 
     if adapt and stock_nms:
         raise UserError("--adapt asks for our NMS and --stock-nms for the host's: drop one.")
     swap = configs.make_swap(None, None, nms_only=True) if adapt else Swap(nms="stock" if stock_nms else None)
     job = options.make_job(config, cfg_options, swap, tta)
     jobs.existing_checkpoint(checkpoint)
-    exports.check_destinations(out, show_dir)
+    outputs.check_destinations(out, show_dir)
     spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
     _launch(context, gpus, launcher)
     with processes.joined():
         with output.working():
             jobs.announce_changes(job)
             val = jobs.load_val(job, spec)
-            outcome = jobs.test(job, checkpoint, val, work_dir or jobs.default_test_folder(job))
-        if processes.rank() == 0:
+            outcome = score_checkpoint(job, checkpoint, val, work_dir or default_test_folder(job))
+        if distributed.rank() == 0:
             if out is not None:
-                exports.write_predictions(outcome, val, out)
+                outputs.write_predictions(outcome, val, out)
             if show_dir is not None:
-                exports.write_pictures(outcome, val, show_dir)
+                outputs.write_pictures(outcome, val, show_dir)
             _report(outcome, as_json)

@@ -25,7 +25,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """AP and AR of a results file. It needs no host and no images."""
-    from ciou_plugin.coco.metrics import evaluate_files
+    from ciou_plugin.evaluation.metrics import evaluate_files
 
     with output.working():
         scores = evaluate_files(ground_truth, results, iou_type.value)

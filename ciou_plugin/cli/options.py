@@ -11,8 +11,8 @@ from typer import Argument, Option
 from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
-    from ciou_plugin.coco.layout import DataSpec
-    from ciou_plugin.runs.protocol import Job, Swap
+    from ciou_plugin.data.layout import DataSpec
+    from ciou_plugin.hosts.protocol import Job, Swap
 
 Config = Annotated[
     str, Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
@@ -53,14 +53,14 @@ def data_spec(
     val_annotations: Path | None = None,
     val_images: Path | None = None,
 ) -> DataSpec:
-    from ciou_plugin.coco.layout import DataSpec
+    from ciou_plugin.data.layout import DataSpec
 
     return DataSpec(data, train_annotations, train_images, val_annotations, val_images)
 
 
 def make_job(config: str, cfg_options: Sequence[str] | None, swap: Swap | None = None, tta: bool = False) -> Job:
-    from ciou_plugin.experiments.hosts import resolve
-    from ciou_plugin.runs.protocol import Job, Swap
+    from ciou_plugin.hosts.discovery import resolve
+    from ciou_plugin.hosts.protocol import Job, Swap
 
     for option in cfg_options or ():
         if "=" not in option:

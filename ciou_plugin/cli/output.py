@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from ciou_plugin.coco.metrics import Scores
-    from ciou_plugin.coco.records import IouType
+    from ciou_plugin.data.records import IouType
+    from ciou_plugin.evaluation.metrics import Scores
 
 out = Console(markup=False, emoji=False, highlight=False)
 KINDS = {"bbox": "Boxes", "segm": "Masks"}

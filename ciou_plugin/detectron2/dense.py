@@ -17,7 +17,7 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.losses import ASPECT_GATE, BoxLoss, choose_loss
+from ciou_plugin.detectron2.loss import ASPECT_GATE, BoxLoss, choose_loss
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
 
 

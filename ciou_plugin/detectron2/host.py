@@ -10,15 +10,15 @@ import detectron2
 import torch
 from detectron2.utils import comm
 
-from ciou_plugin.detectron2.adapt import open_config
-from ciou_plugin.detectron2.engine import detector
+from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.detectron2.engine import predict
 from ciou_plugin.detectron2.engine import train as trainer
 from ciou_plugin.detectron2.engine.data import catalog_classes, catalog_source
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_text
-from ciou_plugin.runs.keys import check_options_survive
-from ciou_plugin.runs.protocol import Description, Detector, Job, Swap, Training
+from ciou_plugin.hosts.keys import check_options_survive
+from ciou_plugin.hosts.protocol import Description, Detector, Job, Swap, Training
 
 DEFAULT_OUTPUT_DIR = "./output"
 
@@ -62,4 +62,4 @@ def train(job: Job, training: Training) -> Path:
 
 @logging_to(None)
 def load(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
-    return detector.load(job, checkpoint, classes)
+    return predict.load(job, checkpoint, classes)

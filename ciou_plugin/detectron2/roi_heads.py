@@ -12,7 +12,7 @@ from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers,
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.losses import ASPECT_GATE, choose_loss
+from ciou_plugin.detectron2.loss import ASPECT_GATE, choose_loss
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
 
 

@@ -1,1 +1,1 @@
-"""Training, testing, comparing and tuning, for any host."""
+"""Comparing, tuning, simulating, and the demo."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ciou_plugin.coco import shapes
-from ciou_plugin.coco.layout import DataSpec
-from ciou_plugin.experiments import folders, jobs
-from ciou_plugin.experiments.compare.analysis import Findings
+from ciou_plugin.data import shapes
+from ciou_plugin.data.layout import DataSpec
+from ciou_plugin.engine import folders, jobs
+from ciou_plugin.evaluation.findings import Findings
 from ciou_plugin.experiments.compare.plan import Design
 from ciou_plugin.experiments.compare.run import train_and_compare
-from ciou_plugin.experiments.hosts import host_name, open_host, resolve
+from ciou_plugin.hosts.discovery import host_name, open_host, resolve
+from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.progress import note
-from ciou_plugin.runs.protocol import Job
 
 RECIPE = "small_ciou"
 SIDE = 128

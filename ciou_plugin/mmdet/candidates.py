@@ -15,9 +15,9 @@ from mmdet.models.dense_heads import YOLACTHead
 from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead
-from ciou_plugin.runs.protocol import Candidates
 
 # Every head with an NMS calls one of these for each image, and skips the NMS itself when it has no candidates.
 PER_IMAGE = ("_predict_by_feat_single", "_bbox_post_process")

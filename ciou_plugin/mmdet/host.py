@@ -14,10 +14,11 @@ import torch
 from mmengine import Config
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.mmdet.adapt import apply_swap, stock_thresholds, write_adapted
-from ciou_plugin.mmdet.config import config_path, load_config, setting_lines
-from ciou_plugin.mmdet.engine import data, runner, weights
-from ciou_plugin.runs.protocol import Description, Detector, Job, Swap, Training
+from ciou_plugin.hosts.protocol import Description, Detector, Job, Swap, Training
+from ciou_plugin.mmdet.config.loading import config_path, load_config, setting_lines
+from ciou_plugin.mmdet.config.swap import apply_swap, stock_thresholds, write_adapted
+from ciou_plugin.mmdet.engine import checkpoints, data
+from ciou_plugin.mmdet.engine import train as trainer
 
 # We score with our own evaluator, always by class, on the data set's own annotation file.
 _HARMLESS_EVALUATOR_KEYS = ("ann_file", "classwise")
@@ -94,8 +95,8 @@ def adapt(job: Job, output: Path, strict: bool = False) -> list[str]:
 
 
 def train(job: Job, training: Training) -> Path:
-    return runner.train(_prepared(job)[0], training)
+    return trainer.train(_prepared(job)[0], training)
 
 
 def load(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
-    return weights.load_predictor(_prepared(job)[0], checkpoint, classes, job.tta)
+    return checkpoints.load_predictor(_prepared(job)[0], checkpoint, classes, job.tta)

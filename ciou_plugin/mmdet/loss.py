@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.backends import is_compiling
+from ciou_plugin.ops.checks import check_choice, check_fraction
 from ciou_plugin.ops.losses import REDUCTIONS, box_loss
-from ciou_plugin.ops.options import KINDS, check_choice, check_fraction
+from ciou_plugin.ops.options import KINDS
 
 AVG_FACTOR_EPS = torch.finfo(torch.float32).eps  # MMDetection adds this to every avg_factor
 TARGETS_TO_CHECK = 64  # an encoded delta looks like a box one time in four

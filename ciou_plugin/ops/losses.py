@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
+from ciou_plugin.ops.backends.plain import loss as plain
+from ciou_plugin.ops.checks import check_choice, check_fraction
 from ciou_plugin.ops.inputs import check_tensor, packed, working_dtype
-from ciou_plugin.ops.options import KINDS, check_choice, check_fraction
-from ciou_plugin.ops.plain import loss as plain
+from ciou_plugin.ops.options import KINDS
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -114,19 +115,19 @@ class _Fused(torch.autograd.Function):
         kernel, ctx.settings = how
         for_pred, for_target, _, _ = ctx.needs_input_grad
         value, by_pred = kernel(pred, target, weight, *ctx.settings, for_pred)
-        ctx.slopes = by_pred, kernel(target, pred, weight, *ctx.settings, True)[1] if for_target else None
+        ctx.grads = by_pred, kernel(target, pred, weight, *ctx.settings, True)[1] if for_target else None
         ctx.save_for_backward(pred, target, weight)
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        slopes, ctx.slopes = ctx.slopes, None  # scaled in place and given away, so they serve once
-        if slopes is None or torch.is_grad_enabled() or not backends.is_ordinary(upstream):
+        grads, ctx.grads = ctx.grads, None  # scaled in place and given away, so they serve once
+        if grads is None or torch.is_grad_enabled() or not backends.is_ordinary(upstream):
             return (*_by_autograd(ctx, upstream), None, None)
         if upstream.ndim or not upstream.is_cpu or upstream.item() != 1:  # looking is free on the CPU only
             upstream = upstream.unsqueeze(1) if upstream.ndim else upstream
-            slopes = [None if slope is None else slope.mul_(upstream) for slope in slopes]
-        return (*slopes, None, None)
+            grads = [None if grad is None else grad.mul_(upstream) for grad in grads]
+        return (*grads, None, None)
 
 
 # `_Fused.apply` without its Python wrapper, which is there for the transforms that `backends.choose` has ruled out.

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
+from ciou_plugin.ops.backends.plain import nms as plain
 from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, working_dtype
 from ciou_plugin.ops.options import NMSOptions
-from ciou_plugin.ops.plain import nms as plain
 
 MAX_BOXES = 16_000_000  # the CPU kernel counts ranks in float32
 

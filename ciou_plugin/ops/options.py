@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Collection
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
-from typing import Any
+from numbers import Integral
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.checks import check_choice, check_fraction, check_positive, is_number
 
 # The kernels take each choice as a number.
 IOU, GIOU, DIOU, CIOU = range(4)
@@ -18,28 +17,6 @@ NO_MERGE = 2.0  # a merge_threshold that no pair passes
 KINDS = {"iou": IOU, "giou": GIOU, "diou": DIOU, "ciou": CIOU}
 CRITERIA = {"iou": IOU, "diou": DIOU, "ciou": CIOU}
 DECAYS = {None: NO_DECAY, "overlap": OVERLAP_DECAY, "distance": DISTANCE_DECAY}
-
-
-def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
-    if not (value is None or isinstance(value, str)) or value not in choices:
-        *others, last = map(repr, choices)
-        raise UserError(f"{name} is {value!r}, but must be {', '.join(others)} or {last}.")
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-
-
-def check_fraction(name: str, value: Any) -> float:
-    if not (_is_number(value) and 0 <= value <= 1):
-        raise UserError(f"{name} is {value!r}, but must be a number from 0 to 1.")
-    return float(value)
-
-
-def _check_positive(name: str, value: Any) -> float:
-    if not (_is_number(value) and 1e-6 <= value <= 1e6):
-        raise UserError(f"{name} is {value!r}, but must be a positive number, from 1e-6 to 1e6.")
-    return float(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,15 +36,15 @@ class NMSOptions:
     def __post_init__(self) -> None:
         check_choice("criterion", self.criterion, CRITERIA)
         check_choice("decay", self.decay, DECAYS)
-        numbers = {name: _check_positive(name, getattr(self, name)) for name in ("beta", "sigma", "decay_beta")}
+        numbers = {name: check_positive(name, getattr(self, name)) for name in ("beta", "sigma", "decay_beta")}
         numbers["iou_threshold"] = check_fraction("iou_threshold", self.iou_threshold)
-        if not (_is_number(self.min_score) and 0 <= self.min_score < math.inf):
+        if not (is_number(self.min_score) and 0 <= self.min_score < math.inf):
             raise UserError(f"min_score is {self.min_score!r}, but must be a number of 0 or more.")
         numbers["min_score"] = float(self.min_score)
         if self.merge_threshold is not None:
             numbers["merge_threshold"] = check_fraction("merge_threshold", self.merge_threshold)
         if self.max_num is not None:
-            if not (_is_number(self.max_num) and isinstance(self.max_num, Integral) and self.max_num >= 0):
+            if not (is_number(self.max_num) and isinstance(self.max_num, Integral) and self.max_num >= 0):
                 raise UserError(f"max_num is {self.max_num!r}, but must be a count of boxes, or None for no limit.")
             numbers["max_num"] = int(self.max_num)
         vars(self).update(numbers)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ciou_plugin.ops import backends, geometry
+from ciou_plugin.ops import backends
+from ciou_plugin.ops.checks import check_choice
+from ciou_plugin.ops.geometry import losses
 from ciou_plugin.ops.inputs import check_box_list, packed, working_dtype
-from ciou_plugin.ops.options import KINDS, check_choice
+from ciou_plugin.ops.options import KINDS
 
 
 def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou") -> Tensor:
@@ -24,4 +26,4 @@ def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou") -> Tensor:
     kernel = None if differentiated else backends.choose("overlap", boxes1, boxes2)
     if kernel is not None:
         return kernel(boxes1, boxes2, KINDS[kind])
-    return geometry.similarity(boxes1[:, None].unbind(2), boxes2[None].unbind(2), KINDS[kind])
+    return losses.similarity(boxes1[:, None].unbind(2), boxes2[None].unbind(2), KINDS[kind])

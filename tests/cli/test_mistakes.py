@@ -7,8 +7,8 @@ import pytest
 from ciou_plugin.cli import main
 from ciou_plugin.cli.failures import explain
 from ciou_plugin.errors import UserError
-from ciou_plugin.experiments.hosts import host_name, installed, resolve
-from ciou_plugin.runs import recipes
+from ciou_plugin.hosts import recipes
+from ciou_plugin.hosts.discovery import host_name, installed, resolve
 
 MMDET = pytest.mark.host("mmdet")
 

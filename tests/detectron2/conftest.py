@@ -1,6 +1,6 @@
 import pytest
 
-from ciou_plugin.coco import shapes
+from ciou_plugin.data import shapes
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,9 @@ import torch
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints
 from detectron2.utils.events import EventStorage
 
-from ciou_plugin.detectron2.adapt import open_config
-from ciou_plugin.detectron2.engine.detector import build_model
-from ciou_plugin.runs.protocol import Job, Swap
+from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.detectron2.engine.predict import build_model
+from ciou_plugin.hosts.protocol import Job, Swap
 
 YAML = (
     "MODEL.WEIGHTS=",

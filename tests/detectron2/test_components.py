@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from ciou_plugin import cluster_nms
 from ciou_plugin.detectron2 import CIoUOutputLayers, ClusterNMS
-from ciou_plugin.detectron2 import losses as our_losses
+from ciou_plugin.detectron2 import loss as our_losses
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
-from ciou_plugin.runs.protocol import Swap
 from tests.detectron2 import models
 
 every_detector = pytest.mark.parametrize("name", models.STOCK)

@@ -10,10 +10,10 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import DefaultPredictor, DefaultTrainer
 
 from ciou_plugin.detectron2 import CIoUOutputLayers, host
-from ciou_plugin.detectron2.adapt import open_config
+from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.recipes import FOLDER
 from ciou_plugin.ops.options import RECIPE_NMS
-from ciou_plugin.runs.protocol import Job
-from ciou_plugin.runs.recipes import FOLDER
 from tests.detectron2 import models
 
 PAGE = (Path(__file__).parents[2] / "docs" / "detectron2.md").read_text(encoding="utf-8")

@@ -7,12 +7,14 @@ import sys
 import time
 
 import pytest
+from PIL import Image
 
+from ciou_plugin.engine.nms_choice import with_our_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments.compare import plan
-from ciou_plugin.experiments.nms_choice import with_our_nms
+from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.ops.options import RECIPE_NMS
-from ciou_plugin.runs.protocol import Job
+from ciou_plugin.reporting import drawing
 from tests.experiments.conftest import SHORT
 
 
@@ -171,3 +173,19 @@ def test_every_detector_of_the_demo_passes_ap_50(ciou, tmp_path):
     scores = [run["bbox"]["AP"] for arm in found["arms"] for run in arm["runs"]]
     assert len(scores) == 12
     assert min(scores) > 0.5
+
+
+def test_each_side_shows_what_the_comparison_scored_with_that_nms(small, compared, checkpoint, command, tmp_path):
+    image = compared.dataset.images[0].path
+    (tmp_path / "more").mkdir()
+    shutil.copy(image, tmp_path / "more")
+    config, _, _, *options = small.arguments()
+    flags = ["--score-thr", 0, "--work-dir", tmp_path / "out", "--json", *options]
+    first, namesake = json.loads(command("detect", config, checkpoint, image, tmp_path / "more", *flags))["images"]
+    for side, arm in zip(("stock", "ours"), compared.comparison.arms[2:], strict=True):
+        scored = json.loads((compared.folder / arm.runs[0].results).read_text())
+        expected = [each["score"] for each in scored if each["image_id"] == compared.dataset.image_ids[0]]
+        assert [each["score"] for each in first[side]] == pytest.approx(expected, abs=1e-4)
+    assert first["stock"] != first["ours"]
+    assert first["picture"] != namesake["picture"]
+    assert Image.open(first["picture"]).width > 2 * drawing.SMALLEST_SIDE

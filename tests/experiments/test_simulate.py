@@ -8,7 +8,7 @@ from PIL import Image
 from ciou_plugin.experiments.simulate.cases import LOSSES, RATES, simulate, trace
 from ciou_plugin.experiments.simulate.descent import descend
 from ciou_plugin.experiments.simulate.pictures import ANIMATED_START, TARGET
-from ciou_plugin.ops import geometry
+from ciou_plugin.ops.geometry import losses, terms
 
 # The mean error at steps 20, 40, 80, 160 and 200 of all 1,715,000 cases, from a separate program in float64.
 REFERENCE = {
@@ -61,8 +61,8 @@ def test_a_true_step_follows_autograd(name):
     boxes = np.random.default_rng(0).uniform([9, 9, 0.3, 0.3], [11, 11, 2, 2], (203, 4))
     pred, target = torch.tensor(boxes, requires_grad=True), torch.tensor(TARGET[None])
     a, b = (torch.cat([x[:, :2] - x[:, 2:] / 2, x[:, :2] + x[:, 2:] / 2], 1).unbind(1) for x in (pred, target))
-    geometry.loss(a, b, LOSSES[name].kind, LOSSES[name].gate).sum().backward()
-    expected = -(2 - geometry.overlap(a, b)[0].detach())[:, None] * pred.grad
+    losses.loss(a, b, LOSSES[name].kind, LOSSES[name].gate).sum().backward()
+    expected = -(2 - terms.overlap(a, b)[0].detach())[:, None] * pred.grad
     np.testing.assert_allclose(stepped(boxes, name, False), expected, atol=1e-10)
 
 

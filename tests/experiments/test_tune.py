@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ciou_plugin.coco.dataset import read_dataset
-from ciou_plugin.coco.metrics import evaluate
-from ciou_plugin.coco.records import Source
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.records import Source
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import grid, plain, search
+from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.ops.options import NMSOptions
-from ciou_plugin.runs.protocol import Candidates
-from tests.experiments.simulated import noisy_detections
+from tests.evaluation.simulated import noisy_detections
 
 
 def replay_of(shapes, seed=0, noise=0.06, **fields):

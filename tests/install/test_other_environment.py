@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ciou_plugin.coco.shapes import generate
+from ciou_plugin.data.shapes import generate
 
 RUN = Path(__file__).resolve().parents[2] / "tools" / "run.py"
 IS_FORK = any(importlib.metadata.distributions(name="onedl-mmdetection"))

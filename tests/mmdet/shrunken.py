@@ -14,8 +14,8 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData, PixelData
 
-from ciou_plugin.mmdet.adapt import apply_swap
-from ciou_plugin.mmdet.config import ZOO, load_config
+from ciou_plugin.mmdet.config.loading import ZOO, load_config
+from ciou_plugin.mmdet.config.swap import apply_swap
 
 SIZE, CLASSES, WIDTH = 96, 3, 32
 RESNET = dict(type="ResNet", depth=18, base_channels=8, stem_channels=8, norm_eval=False)

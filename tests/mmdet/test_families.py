@@ -7,12 +7,12 @@ from mmdet.models.losses import GIoULoss
 
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss
+from ciou_plugin.mmdet.config.parts import dissect
 from ciou_plugin.mmdet.families import HEADS
 from ciou_plugin.mmdet.nms import recording
-from ciou_plugin.mmdet.parts import dissect
 from ciou_plugin.ops.options import NMSOptions
-from ciou_plugin.runs.protocol import Swap
 from tests.mmdet.shrunken import batch, build, losses, predict, shrink, stock
 
 NMS = dict(decay="distance", merge_threshold=0.3, min_score=0.0)  # low, so that untrained boxes merge

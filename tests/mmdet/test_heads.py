@@ -8,11 +8,11 @@ from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
 from mmdet.registry import MODELS
 
 from ciou_plugin import cluster_nms
+from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
-from ciou_plugin.mmdet.adapt import apply_swap
+from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.nms import recording
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
-from ciou_plugin.runs.protocol import Swap
 from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock
 
 SSD, YOLO, YOLACT = "ssd/ssd300_coco", "yolo/yolov3_d53_8xb8-320-273e_coco", "yolact/yolact_r50_1xb8-55e_coco"

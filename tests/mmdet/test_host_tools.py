@@ -14,13 +14,13 @@ from mmengine import Config
 from mmengine.runner import Runner
 
 from ciou_plugin import cluster_nms
-from ciou_plugin.coco import shapes
+from ciou_plugin.data import shapes
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
-from ciou_plugin.mmdet.config import ZOO, load_config
+from ciou_plugin.mmdet.config.loading import ZOO, load_config
 from ciou_plugin.mmdet.nms import recording
 from ciou_plugin.ops.options import RECIPE_NMS
-from ciou_plugin.runs.protocol import Swap
 from tests.mmdet.shrunken import SIZE, batch, build, predict, shrink, stock
 
 RECIPE = str(Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_ciou.py")

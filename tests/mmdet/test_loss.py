@@ -8,8 +8,8 @@ from mmengine.structures import InstanceData
 
 from ciou_plugin import box_overlap, ciou_loss
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import CompleteIoUCost, CompleteIoULoss
-from ciou_plugin.runs.protocol import Swap
 from tests.mmdet.shrunken import batch, build, losses, shrink, stock
 
 

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ciou_plugin.ops.gpu import compiling, loss, nms, overlap, sorting
+from ciou_plugin.ops.backends.gpu import compiling, loss, nms, overlap, sorting
 from ciou_plugin.ops.options import CIOU, DIOU, GIOU, IOU, RECIPE_NMS, NMSOptions
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ciou_plugin.ops import backends
-from tests.ops.helpers import read_candidates
+from tools.benchmarks.boxes import read_candidates
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

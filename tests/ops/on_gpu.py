@@ -13,7 +13,8 @@ import torch
 from ciou_plugin import ciou_loss, cluster_nms
 from ciou_plugin.ops import backends
 from tests.ops import test_loss_contract, test_nms_contract
-from tests.ops.helpers import assert_close, crowd, pairs, value_and_gradient
+from tests.ops.helpers import assert_close, value_and_gradient
+from tools.benchmarks.boxes import crowd, pairs
 
 
 def test_large_scenes_give_the_cpus_result_every_time(device):

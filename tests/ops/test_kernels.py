@@ -13,7 +13,8 @@ import torch
 
 import ciou_plugin
 from tests.ops import on_gpu
-from tests.ops.helpers import assert_nms_matches_reference, crowd
+from tests.ops.helpers import assert_nms_matches_reference
+from tools.benchmarks.boxes import crowd
 
 ROOT = Path(__file__).parents[2]
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is in the core environment")
@@ -21,7 +22,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 PROBE = """
 import torch
 from ciou_plugin import box_overlap
-from ciou_plugin.ops.cpu.overlap import _overlap
+from ciou_plugin.ops.backends.cpu.overlap import _overlap
 value = box_overlap(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[0.0, 0, 2, 1]]), "iou").item()
 print(value, len(_overlap.stats.cache_hits))
 """
@@ -52,7 +53,7 @@ def test_read_only_install_caches_in_the_users_folder_and_notices_a_change_in_th
 
     assert probe() == ["0.5", "0"]
     assert probe() == ["0.5", "1"]
-    geometry = read_only_install / "ops" / "geometry.py"
+    geometry = read_only_install / "ops" / "geometry" / "losses.py"
     geometry.write_text(geometry.read_text("utf-8").replace("return iou - penalty", "return -iou - penalty"), "utf-8")
     assert probe() == ["-0.5", "0"]
 
@@ -87,7 +88,7 @@ def test_nms_runs_in_a_forked_data_loader_after_it_ran_in_the_parent():
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 @pytest.mark.parametrize("counting_up_to", [0, 8192])
 def test_both_of_tritons_sorts_give_the_same_result(device, monkeypatch, counting_up_to):
-    monkeypatch.setattr("ciou_plugin.ops.gpu.sorting.COUNTING_UP_TO", counting_up_to)
+    monkeypatch.setattr("ciou_plugin.ops.backends.gpu.sorting.COUNTING_UP_TO", counting_up_to)
     boxes, scores, labels = crowd(300, labels=30)
     assert_nms_matches_reference(device, (boxes, scores.round(decimals=1), labels))
 

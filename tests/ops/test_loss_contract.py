@@ -7,7 +7,8 @@ import torch
 
 from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
 from tests.ops import reference
-from tests.ops.helpers import LOSSES, assert_close, pairs, value_and_gradient
+from tests.ops.helpers import LOSSES, assert_close, value_and_gradient
+from tools.benchmarks.boxes import pairs
 
 
 def box(device, *edges, dtype=torch.float32):

@@ -12,11 +12,12 @@ from torchvision import ops
 
 from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
 from ciou_plugin.ops import backends
+from ciou_plugin.ops.backends.plain import loss as plain
 from ciou_plugin.ops.losses import box_loss
 from ciou_plugin.ops.options import KINDS
-from ciou_plugin.ops.plain import loss as plain
 from tests.ops import reference
-from tests.ops.helpers import LOSSES, assert_close, pairs, refuses, value_and_gradient
+from tests.ops.helpers import LOSSES, assert_close, refuses, value_and_gradient
+from tools.benchmarks.boxes import pairs
 
 PRED, TARGET = pairs(12)
 

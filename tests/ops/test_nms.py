@@ -14,12 +14,13 @@ from torchvision import ops
 
 from ciou_plugin import cluster_nms
 from ciou_plugin.ops import backends
+from ciou_plugin.ops.backends.plain import nms as plain
 from ciou_plugin.ops.nms import MAX_BOXES, suppress
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
-from ciou_plugin.ops.plain import nms as plain
 from tests.ops import reference
-from tests.ops.helpers import assert_close, assert_nms_matches_reference, crowd, refuses
-from tests.ops.matrix_iteration import matrix_nms
+from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuses
+from tools.benchmarks.boxes import crowd
+from tools.benchmarks.matrix_iteration import matrix_nms
 
 RECIPE = dataclasses.asdict(RECIPE_NMS)
 BOXES, SCORES, LABELS = crowd(40)

@@ -6,7 +6,8 @@ import math
 import torch
 
 from ciou_plugin import cluster_nms
-from tests.ops.helpers import assert_close, assert_nms_matches_reference, crowd, refuses
+from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuses
+from tools.benchmarks.boxes import crowd
 
 EXAMPLE = [(0, 0, 10, 10), (1, 0, 11, 10), (4, 0, 14, 10), (3, 1, 13, 11), (0, 0, 10, 11), (30, 30, 40, 40)]
 EVERYTHING = {"decay": "distance", "merge_threshold": 0.6}

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ciou_plugin.coco import schema
+from ciou_plugin.data.formats import coco
 
 from .harness import Case, Command, Context
 
@@ -24,8 +24,8 @@ from pycocotools.cocoeval import COCOeval
 scorer = COCOeval(truth, truth.loadRes(sys.argv[2]), "bbox")
 scorer.evaluate(); scorer.accumulate(); scorer.summarize(); print(scorer.stats.tolist())"""
 OUR_LOAD = """import sys, pathlib
-from ciou_plugin.coco.dataset import read_dataset
-from ciou_plugin.coco.records import Source
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.records import Source
 read_dataset(Source(pathlib.Path(sys.argv[1])), masks=sys.argv[2] == "masks", check_images=False)"""
 
 Columns = tuple[np.ndarray, np.ndarray, np.ndarray]  # each object's image, class and box
@@ -50,7 +50,7 @@ def _write_annotations(path: Path, images: int) -> Columns:
     ]
     records = [{"id": id_, "file_name": f"{id_:012}.jpg", "width": SIZE[0], "height": SIZE[1]} for id_ in range(images)]
     categories = [{"id": id_, "name": f"class {id_}"} for id_ in range(CLASSES)]
-    schema.write(path, {"info": {}, "images": records, "annotations": annotations, "categories": categories})
+    coco.write(path, {"info": {}, "images": records, "annotations": annotations, "categories": categories})
     return columns
 
 
@@ -62,7 +62,7 @@ def _write_results(path: Path, objects: Columns, count: int) -> None:
     boxes = (boxes + random.normal(0, 0.15, (count, 4)) * np.tile(boxes[:, 2:], 2)).astype(np.float32)
     labels = np.where(random.random(count) < 0.7, labels, random.integers(CLASSES, size=count))
     scored = zip(_rows((image, labels, boxes)), random.random(count).tolist(), strict=True)
-    schema.write(path, [{**row, "score": score} for row, score in scored])
+    coco.write(path, [{**row, "score": score} for row, score in scored])
 
 
 def _evaluation(folder: Path, images: int) -> tuple[Command, Command]:

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tests.ops.helpers import crowd, pairs, read_candidates
-
+from .boxes import crowd, pairs, read_candidates
 from .harness import Context
 
 CHECKPOINT = "yolox_nano/yolox_nano_coco.pth"  # in the real data

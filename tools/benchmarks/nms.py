@@ -10,11 +10,11 @@ from typing import Any
 from torchvision.ops import batched_nms
 
 from ciou_plugin import cluster_nms
-from tests.ops.matrix_iteration import matrix_nms
 
 from . import inputs
 from .harness import Case, Context
 from .inputs import Scene
+from .matrix_iteration import matrix_nms
 
 MATRIX, SOFT = "matrix iteration", "mmcv Soft-NMS"
 MATRIX_UP_TO = 5000  # boxes; it needs about 30 N² bytes

@@ -12,11 +12,11 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
-from ciou_plugin.detectron2.adapt import blaming
+from ciou_plugin.detectron2.config.swap import as_user_error
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import replacing
+from ciou_plugin.hosts.checkpoints import mark_last
 from ciou_plugin.progress import note
-from ciou_plugin.runs.checkpoints import mark_last
 
 FORMAT = 1
 OURS = "ciou_plugin"  # the entry that we add to Detectron2's checkpoints
@@ -55,7 +55,7 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with blaming(f"{path} is not a whole Detectron2 checkpoint", "give one that was made for this config"):
+        with as_user_error(f"{path} is not a whole Detectron2 checkpoint", "give one that was made for this config"):
             self.content = _Reader(nn.Module()).load(str(path))
         ours = self.content.get(OURS, {"format": FORMAT, "classes": ()})
         if ours["format"] != FORMAT:
@@ -100,7 +100,7 @@ class Checkpoint:
 def fetch(weights: str, key: str) -> Path:
     """The file of a config's initial weights, which Detectron2 downloads if they are not on this disk."""
     fix = f"set {key} to a file on this disk, or to '' to train from scratch"
-    with blaming(f"The initial weights {weights} cannot be downloaded", fix):
+    with as_user_error(f"The initial weights {weights} cannot be downloaded", fix):
         path = Path(PathManager.get_local_path(weights))
     if not path.is_file():
         raise UserError(f"The initial weights {weights} do not exist: {fix}.")

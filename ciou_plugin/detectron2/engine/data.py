@@ -11,7 +11,7 @@ from detectron2.data.datasets import load_coco_json
 from detectron2.structures import PolygonMasks
 from pycocotools import mask as mask_codec
 
-from ciou_plugin.coco.records import Source
+from ciou_plugin.data.records import Source
 
 Record = dict[str, Any]
 

@@ -17,18 +17,18 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import CommonMetricPrinter, TensorboardXWriter
 from torch import Tensor, nn
 
-from ciou_plugin.detectron2.adapt import blaming, open_config
-from ciou_plugin.detectron2.config import config_path
-from ciou_plugin.detectron2.dialects.base import Config, Settings, derives
+from ciou_plugin.detectron2.config.base import Config, Settings, derives
+from ciou_plugin.detectron2.config.loading import config_path
+from ciou_plugin.detectron2.config.swap import as_user_error, open_config
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, fetch
 from ciou_plugin.detectron2.engine.data import choose_mask_format, read_records
-from ciou_plugin.detectron2.engine.detector import ModelDetector, build_model
+from ciou_plugin.detectron2.engine.predict import ModelDetector, build_model
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_text
+from ciou_plugin.hosts import distributed
+from ciou_plugin.hosts.checkpoints import find_last
+from ciou_plugin.hosts.protocol import Job, Monitor, Training
 from ciou_plugin.progress import note
-from ciou_plugin.runs import processes
-from ciou_plugin.runs.checkpoints import find_last
-from ciou_plugin.runs.protocol import Job, Monitor, Training
 
 FINAL = "model_final"
 HEADING = "# The config as `ciou train` ran it\n"  # a file without this line is the user's, and is left alone
@@ -78,11 +78,11 @@ def train(job: Job, training: Training) -> Path:
     torch.backends.cudnn.benchmark = settings.cudnn_benchmark
     resumed = _load_weights(config, model, training)
     start = resumed.content["iteration"] + 1 if resumed else 0
-    with blaming("Detectron2 cannot build the optimizer", "mend the config or its options"):
+    with as_user_error("Detectron2 cannot build the optimizer", "fix the config or its options"):
         optimizer, scheduler = config.build_optimizer(model)
     wrapped = create_ddp_model(model, device_ids=[device.index] if device.type == "cuda" else None, **settings.ddp)
     detector = ModelDetector(job, config, model, training.classes)
-    processes.on_first(lambda: _save_config(config, training.work_dir))
+    distributed.on_first(lambda: _save_config(config, training.work_dir))
 
     # A resumed run draws a new data order: with the first seed it would see its first images again.
     _seed(training.seed, start, comm.get_rank(), 1)
@@ -108,7 +108,7 @@ def train(job: Job, training: Training) -> Path:
         trainer.register_hooks(first if comm.is_main_process() else [])
         trainer.register_hooks([hooks.CallbackHook(after_step=validate_at_intervals)])
         if resumed:
-            with blaming(f"{resumed.path} holds no state that this run can go on from", NEW_RUN.format(config)):
+            with as_user_error(f"{resumed.path} holds no state that this run can go on from", NEW_RUN.format(config)):
                 trainer.load_state_dict(resumed.content["trainer"])
         if start < settings.max_iter:
             # TorchScript rewrites the focal loss after a few calls, so a process's first run would round differently.
@@ -187,7 +187,7 @@ def _save_config(config: Config, work_dir: Path) -> None:
 def _batches(config: Config, training: Training) -> Generator[Any, None, None]:
     """A generator, so that closing it ends the loader's processes."""
     records = read_records(training.train, config.settings().filter_empty)
-    with blaming("Detectron2 cannot build the data loader", "mend the config or its options"):
+    with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
         mapper = config.build_mapper(training=True)
         choose_mask_format(mapper, records)
         loader = config.build_train_loader(records, mapper)
@@ -197,7 +197,7 @@ def _batches(config: Config, training: Training) -> Generator[Any, None, None]:
 
 def _share_statistics(model: nn.Module) -> None:
     """Each process keeps batch-norm statistics of its own. All score the first one's, which the checkpoint holds."""
-    for buffer in model.buffers() if processes.count() > 1 else ():
+    for buffer in model.buffers() if distributed.count() > 1 else ():
         torch.distributed.broadcast(buffer, src=0)
 
 

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ciou_plugin.coco.dataset import Dataset, fingerprint, read_dataset
-from ciou_plugin.coco.layout import DataSpec, find_split
-from ciou_plugin.coco.records import IouType, Source
-from ciou_plugin.coco.results import read_results
+from ciou_plugin.data.dataset import Dataset, fingerprint, read_dataset
+from ciou_plugin.data.layout import DataSpec, find_split
+from ciou_plugin.data.records import IouType, Source
+from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, read_record
 from ciou_plugin.errors import UserError
-from ciou_plugin.experiments.compare.record import Arm, Comparison, Contrast, Run, Validation
-from ciou_plugin.runs.workdir import HISTORY, METRICS, RESULTS, read_record, read_stored
+from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Validation
+from ciou_plugin.evaluation.results import read_results
+from ciou_plugin.files import read_stored
 
 
 def _expand(patterns: Sequence[str], flag: str) -> list[Path]:

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
+from ciou_plugin.engine.jobs import describe
+from ciou_plugin.engine.nms_choice import with_our_nms
+from ciou_plugin.engine.workdir import HISTORY, RESULTS
 from ciou_plugin.errors import UserError
-from ciou_plugin.experiments.compare.record import Arm, Contrast, Run
-from ciou_plugin.experiments.jobs import describe
-from ciou_plugin.experiments.nms_choice import OURS, STOCK, with_our_nms
-from ciou_plugin.runs.protocol import Job, LossName, Swap
-from ciou_plugin.runs.workdir import HISTORY, RESULTS
+from ciou_plugin.evaluation.comparison import Arm, Contrast, Run
+from ciou_plugin.hosts.protocol import Job, LossName, Swap
+from ciou_plugin.reporting.tables import OURS, STOCK
 
 MAX_SEEDS = 1000
 LOSS_TITLES = {

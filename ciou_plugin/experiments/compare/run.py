@@ -6,20 +6,19 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ciou_plugin.coco.dataset import Dataset, fingerprint, read_dataset
-from ciou_plugin.coco.layout import DataSpec, find_split
-from ciou_plugin.coco.records import Source
+from ciou_plugin.data.dataset import Dataset, fingerprint, read_dataset
+from ciou_plugin.data.layout import DataSpec, find_split
+from ciou_plugin.data.records import Source
+from ciou_plugin.engine import folders, jobs, processes
+from ciou_plugin.engine.folders import create_new
 from ciou_plugin.errors import UserError
-from ciou_plugin.experiments import folders, jobs
-from ciou_plugin.experiments.compare import plan, record, workers
-from ciou_plugin.experiments.compare.analysis import Findings, analyse
+from ciou_plugin.evaluation.comparison import FILE_NAME, Comparison, Validation, read_comparison, write_comparison
+from ciou_plugin.evaluation.findings import Findings, analyse
+from ciou_plugin.experiments.compare import plan, workers
 from ciou_plugin.experiments.compare.finished import describe_finished
-from ciou_plugin.experiments.compare.record import Comparison, Validation
-from ciou_plugin.experiments.report.page import write_report
+from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.progress import note
-from ciou_plugin.runs import processes
-from ciou_plugin.runs.protocol import Job
-from ciou_plugin.runs.workdir import create_new
+from ciou_plugin.reporting.comparison.page import write_report
 
 
 def train_and_compare(
@@ -71,7 +70,7 @@ def compare_finished(
 
 
 def rebuild(folder: Path) -> Findings:
-    comparison = record.read(folder)
+    comparison = read_comparison(folder)
     stored = comparison.validation
     dataset = read_dataset(
         Source(Path(stored.annotations), Path(stored.images) if stored.images else None),
@@ -90,12 +89,12 @@ def rebuild(folder: Path) -> Findings:
 
 
 def _report(comparison: Comparison, folder: Path, dataset: Dataset) -> Findings:
-    if (folder / record.FILE_NAME).exists() and record.read(folder) != comparison:
+    if (folder / FILE_NAME).exists() and read_comparison(folder) != comparison:
         earlier = create_new(folder / "earlier" / "report")
-        for path in (*folder.glob("report.*"), folder / record.FILE_NAME):
+        for path in (*folder.glob("report.*"), folder / FILE_NAME):
             path.rename(earlier / path.name)
         note(f"This folder's last report was of another comparison, and is now in {earlier}")
-    record.write(comparison, folder)
+    write_comparison(comparison, folder)
     findings = analyse(comparison, folder, dataset)
     write_report(findings)
     return findings

@@ -22,11 +22,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ciou_plugin import progress
+from ciou_plugin.engine.workdir import METRICS, RESULTS
 from ciou_plugin.errors import UserError
-from ciou_plugin.runs.workdir import METRICS, RESULTS
 
 if TYPE_CHECKING:
-    from ciou_plugin.coco.dataset import Dataset
+    from ciou_plugin.data.dataset import Dataset
     from ciou_plugin.experiments.compare.plan import Design, Task
 
 
@@ -80,13 +80,14 @@ def _call(position: int) -> None:
 
 
 def _run(task: Task, splits: tuple[Dataset, Dataset], root: Path, amp: bool) -> None:
-    from ciou_plugin.experiments import jobs
+    from ciou_plugin.engine.test import score_checkpoint
+    from ciou_plugin.engine.train import train_job
 
     progress.console.file = _Prefixed(task.title)
-    trained = jobs.train(task.model.stock, splits, root / task.folder, seed=task.seed, resume=True, amp=amp)
+    trained = train_job(task.model.stock, splits, root / task.folder, seed=task.seed, resume=True, amp=amp)
     if task.model.ours and task.ours_folder and not _is_scored(root / task.ours_folder):
         (root / task.ours_folder / RESULTS).unlink(missing_ok=True)  # left by a kill, it would pass for another run's
-        jobs.test(task.model.ours, trained.checkpoint, splits[1], root / task.ours_folder)
+        score_checkpoint(task.model.ours, trained.checkpoint, splits[1], root / task.ours_folder)
 
 
 def run_tasks(

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ciou_plugin.ops.cpu.compiling import geometry, inlined, kernel
-from ciou_plugin.ops.cpu.lanes import WIDTH, load_boxes, load_column, spread, store_rows, total, where
-from ciou_plugin.ops.geometry import RIGHT_ANGLE, Box, Values
+from ciou_plugin.ops.backends.cpu.compiling import geometry, inlined, kernel
+from ciou_plugin.ops.backends.cpu.lanes import WIDTH, load_boxes, load_column, spread, store_rows, total, where
+from ciou_plugin.ops.geometry.terms import RIGHT_ANGLE, Box, Values
 from ciou_plugin.ops.options import CIOU, GIOU, IOU
 
 
@@ -108,7 +108,7 @@ def descend(boxes: Any, target: Any, rates: Any, kind: int, gate: float, publish
         errors[0] += total(where(real, _error(box, goal), 0.0))
         for step in range(len(rates)):
             a = _corners(box)
-            iou = geometry.overlap(geometry.upright(a), geometry.upright(b))[0]
+            iou = geometry.overlap(geometry.collapse_inverted(a), geometry.collapse_inverted(b))[0]
             g = _published_direction(a, b, iou, kind, gate) if published else _true_direction(a, b, kind, gate)
             size = rates[step] * (2.0 - iou)
             box = box[0] + size * g[0], box[1] + size * g[1], box[2] + size * g[2], box[3] + size * g[3]

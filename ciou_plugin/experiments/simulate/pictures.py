@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FormatStrFormatter
 
-from ciou_plugin.experiments import plots
 from ciou_plugin.experiments.simulate.cases import CENTRE, LOSSES, RATES, Loss, Simulation, trace
 from ciou_plugin.files import replacing
-from ciou_plugin.ops.geometry import loss as loss_of_corners
+from ciou_plugin.ops.geometry.losses import loss as loss_of_corners
+from ciou_plugin.reporting import plots
 
 DPI = 100
 COLOURS = dict(zip(LOSSES, (plots.COLOURS[at] for at in (7, 1, 2, 0, 3)), strict=True))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ciou_plugin.experiments import folders
+from ciou_plugin.engine import folders
 from ciou_plugin.experiments.simulate.cases import simulate
 from ciou_plugin.experiments.simulate.pictures import draw_all
-from ciou_plugin.runs.workdir import write_stored
+from ciou_plugin.files import write_stored
 
 
 def run(points: int, published: bool, work_dir: Path | None) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ciou_plugin.coco.dataset import Dataset
-from ciou_plugin.coco.records import Detections
-from ciou_plugin.coco.results import Results, collect
+from ciou_plugin.data.dataset import Dataset
+from ciou_plugin.data.records import Detections
+from ciou_plugin.evaluation.results import Results, collect
+from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import NMSOptions
-from ciou_plugin.runs.protocol import Candidates
 
 
 class Replay:
@@ -40,4 +40,4 @@ class Replay:
         if self._clipped[image]:
             boxes = boxes.clip(0, np.tile(self.dataset.sizes[image], 2))
             wanted &= (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        return Detections(boxes[wanted], scores[wanted], labels[wanted])
+        return Detections(boxes, scores, labels).select(wanted)

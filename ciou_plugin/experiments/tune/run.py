@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from ciou_plugin.coco.layout import DataSpec
-from ciou_plugin.coco.results import Results, collect
+from ciou_plugin.data.layout import DataSpec
+from ciou_plugin.engine import folders, jobs
+from ciou_plugin.engine.nms_choice import stock_threshold, with_nms
+from ciou_plugin.engine.scoring import detect_all, label_map
 from ciou_plugin.errors import UserError
-from ciou_plugin.experiments import folders, jobs
-from ciou_plugin.experiments.hosts import open_host
-from ciou_plugin.experiments.nms_choice import stock_threshold, with_nms
-from ciou_plugin.experiments.scoring import detect_all, label_map
+from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.experiments.tune import summary
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import FOLDS, Search, grid, plain, search
+from ciou_plugin.files import write_stored
+from ciou_plugin.hosts.discovery import open_host
+from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from ciou_plugin.progress import note, track
-from ciou_plugin.runs.protocol import Job
-from ciou_plugin.runs.workdir import write_stored
 
 FEWEST_IMAGES = 2 * FOLDS
 PROBE = 8  # images

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ciou_plugin.coco.dataset import Dataset
-from ciou_plugin.coco.metrics import ALL, Scores, evaluate, evaluator
-from ciou_plugin.coco.results import Results
-from ciou_plugin.experiments.stats.bootstrap import class_scores, mean_of_classes, resample_counts
-from ciou_plugin.experiments.stats.interval import Difference, difference
-from ciou_plugin.experiments.stats.matches import match
+from ciou_plugin.data.dataset import Dataset
+from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resample_counts
+from ciou_plugin.evaluation.interval import Difference, difference
+from ciou_plugin.evaluation.matches import match
+from ciou_plugin.evaluation.metrics import ALL, Scores, evaluate, evaluator
+from ciou_plugin.evaluation.results import Results
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.progress import track

@@ -8,11 +8,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ciou_plugin.experiments import plots
-from ciou_plugin.experiments.tables import DIFFERENCE_COLUMNS, Table, difference_cells, in_words, points
 from ciou_plugin.experiments.tune.search import Search, is_plain
 from ciou_plugin.files import replacing
 from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.reporting import plots
+from ciou_plugin.reporting.tables import DIFFERENCE_COLUMNS, Table, difference_cells, in_words, points
 
 TITLES = {
     "stock": "stock NMS",

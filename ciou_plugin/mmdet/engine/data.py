@@ -8,7 +8,7 @@ from typing import Any
 
 from mmengine import Config, ConfigDict
 
-from ciou_plugin.coco.records import IouType, Source
+from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.errors import UserError
 
 # Parts of a model whose `num_classes`, if any, counts something else than the objects' classes.

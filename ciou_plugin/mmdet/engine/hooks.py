@@ -13,9 +13,9 @@ from mmengine.hooks import CheckpointHook, Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner, ValLoop
 
+from ciou_plugin.hosts.checkpoints import mark_last
+from ciou_plugin.hosts.protocol import Monitor
 from ciou_plugin.mmdet.engine.predict import Predictor
-from ciou_plugin.runs.checkpoints import mark_last
-from ciou_plugin.runs.protocol import Monitor
 
 # MMDetection's names, which `save_best` and schedulers refer to.
 _METRIC_NAMES = {"AP": "mAP", "AP50": "mAP_50", "AP75": "mAP_75", "APs": "mAP_s", "APm": "mAP_m", "APl": "mAP_l"}

@@ -18,11 +18,11 @@ from mmengine.dataset import pseudo_collate
 from mmengine.model import BaseTTAModel
 from mmengine.runner import autocast
 
-from ciou_plugin.coco.records import Detections, Image
+from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.engine.data import leaves
 from ciou_plugin.mmdet.nms import recording
-from ciou_plugin.runs.protocol import Candidates
 
 
 class Predictor:

@@ -31,7 +31,7 @@ def _usual_layout(_part: nn.Module, _inputs: Any, features: tuple[torch.Tensor, 
     return tuple(level.contiguous() for level in features)
 
 
-def hasten(model: nn.Module) -> None:
+def optimize_for_cpu(model: nn.Module) -> None:
     """Run the leading parts in channels-last order, where convolutions are fastest, and Swish as one operation."""
     last = None
     for name in ("backbone", "neck", "bbox_head"):

@@ -11,16 +11,18 @@ from mmdet.registry import MODELS
 from mmengine.registry import Registry, init_default_scope
 
 from ciou_plugin.cli import main
-from ciou_plugin.coco.layout import DataSpec
-from ciou_plugin.coco.shapes import generate
+from ciou_plugin.data.layout import DataSpec
+from ciou_plugin.data.shapes import generate
+from ciou_plugin.engine import jobs
+from ciou_plugin.engine.monitor import read_history
+from ciou_plugin.engine.test import score_checkpoint
+from ciou_plugin.engine.train import train_job
 from ciou_plugin.errors import UserError
-from ciou_plugin.experiments import jobs
-from ciou_plugin.experiments.hosts import resolve
-from ciou_plugin.experiments.monitor import read_history
-from ciou_plugin.mmdet.config import ZOO, load_config
+from ciou_plugin.hosts.discovery import resolve
+from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.mmdet.config.loading import ZOO, load_config
 from ciou_plugin.mmdet.engine.data import mask_loaders, set_data
-from ciou_plugin.mmdet.engine.speed import hasten
-from ciou_plugin.runs.protocol import Job, Swap
+from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
 
 SHORT = ("train_cfg.max_iters=40", "train_dataloader.batch_size=2", "model.test_cfg.score_thr=0.001")
 
@@ -34,11 +36,11 @@ def shapes(tmp_path_factory):
 
 def train(recipe, options, folder, work_dir, **keywords):
     job = Job(resolve(f"mmdet/{recipe}"), options)
-    return jobs.train(job, jobs.load_splits(job, DataSpec(folder)), work_dir, **keywords)
+    return train_job(job, jobs.load_splits(job, DataSpec(folder)), work_dir, **keywords)
 
 
 def score(job, checkpoint, folder):
-    return jobs.test(job, checkpoint, jobs.load_val(job, DataSpec(folder)), None)
+    return score_checkpoint(job, checkpoint, jobs.load_val(job, DataSpec(folder)), None)
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +155,7 @@ def test_the_quicker_cpu_model_computes_the_same_features(recipe):
     model, image = MODELS.build(load_config(resolve(f"mmdet/{recipe}")).model).eval(), torch.randn(2, 3, 64, 96)
     with torch.no_grad():
         before = model.extract_feat(image)
-        hasten(model)
+        optimize_for_cpu(model)
         after = model.extract_feat(image)
     torch.testing.assert_close(after, before, atol=1e-5, rtol=1e-4)
     assert after[0].is_contiguous() == (recipe == "small_mask_ciou")  # mmcv's RoIAlign needs the usual order
@@ -188,7 +190,7 @@ def test_a_run_that_stops_early_saves_the_model_that_it_reports(shapes, tmp_path
     hook = "dict(type='EarlyStoppingHook', monitor='coco/bbox_mAP', stopping_threshold=-1)"
     (tmp_path / "early.py").write_text(f"_base_ = {resolve('mmdet/small_ciou')!r}\ncustom_hooks = [{hook}]\n")
     job = Job(str(tmp_path / "early.py"), (*SHORT, "train_cfg.val_interval=3", "default_hooks.checkpoint.interval=2"))
-    outcome = jobs.train(job, jobs.load_splits(job, DataSpec(shapes)), tmp_path / "run")
+    outcome = train_job(job, jobs.load_splits(job, DataSpec(shapes)), tmp_path / "run")
     assert [entry["iteration"] for entry in read_history(outcome.work_dir)] == [3]
     assert torch.load(outcome.checkpoint)["meta"]["iter"] == 3
 

@@ -1,0 +1,87 @@
+"""A survey of a whole data folder: every fault of every split, and the number of objects in each class."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ciou_plugin.data.dataset import Dataset, inspect
+from ciou_plugin.data.faults import Fault
+from ciou_plugin.data.layout import DataSpec, annotation_files, find_split
+from ciou_plugin.data.records import Source
+from ciou_plugin.data.splits import compare_splits
+from ciou_plugin.errors import UserError
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What is sound in one annotation file."""
+
+    split: str  # "train", "val", "test" or "all"
+    file: Path
+    images: int
+    empty_images: int
+    objects: int
+    crowds: int
+    classes: dict[str, int]
+
+
+@dataclass
+class Survey:
+    splits: list[Contents] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)  # a sentence for each file that is not COCO JSON at all
+    advice: list[str] = field(default_factory=list)  # what training on this folder would ask for
+    unused: list[str] = field(default_factory=list)  # what would stop a run in files that no run reads unasked
+
+    @property
+    def ok(self) -> bool:
+        return not self.unreadable and not any(fault.fatal for fault in self.faults)
+
+
+def survey(spec: DataSpec) -> Survey:
+    report = Survey()
+    files: dict[str, list[Path]] = {}
+    if spec.folder is not None and not (spec.train_annotations and spec.val_annotations):
+        files = annotation_files(spec.folder)
+        if len(files) > 1:
+            files.pop("all", None)  # beside named splits, these are seldom annotations
+    chosen: dict[str, Source] = {}
+    for split in ("train", "val"):
+        try:
+            chosen[split] = find_split(spec, split)
+        except UserError as error:
+            if getattr(spec, f"{split}_annotations") or getattr(spec, f"{split}_images"):
+                raise
+            report.advice.append(str(error))
+    if not files and not chosen:
+        raise UserError("There is nothing to check: name a folder, or a file with --train-annotations.")
+
+    read: dict[str, Dataset] = {}
+    taken = [source.annotations for source in chosen.values()]
+    for split in ("train", "val", "test", "all"):
+        others = [path for path in files.get(split, ()) if not any(map(path.samefile, taken))]
+        unused = split not in chosen and not report.advice  # a run reads the two chosen files only
+        for source in [chosen[split]] if split in chosen else map(Source, others):
+            try:
+                read[split], faults = inspect(source, masks=None)
+            except UserError as error:
+                (report.unused if unused else report.unreadable).append(str(error))
+                continue
+            report.splits.append(_contents(split, read[split]))
+            if unused:
+                report.unused += [str(fault) for fault in faults.found if fault.fatal]
+            report.faults += [fault for fault in faults.found if not (unused and fault.fatal)]
+    if not report.advice and not report.unreadable:
+        report.faults += compare_splits(read["train"], read["val"], strict=chosen["val"].guessed).found
+    return report
+
+
+def _contents(split: str, dataset: Dataset) -> Contents:
+    objects, images = dataset.objects, len(dataset.image_ids)
+    counts = np.bincount(objects.labels, minlength=len(dataset.classes)).tolist()
+    classes = dict(zip(dataset.classes, counts, strict=True))
+    empty = images - len(np.unique(objects.image))
+    return Contents(split, dataset.path, images, empty, len(objects), int(objects.crowd.sum()), classes)

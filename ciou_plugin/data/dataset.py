@@ -1,0 +1,155 @@
+"""The one reader of COCO annotation files, for training, testing and scoring. It never changes the user's files."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from ciou_plugin.data.categories import choose_classes, plain
+from ciou_plugin.data.faults import Faults
+from ciou_plugin.data.formats import coco
+from ciou_plugin.data.formats.coco import Id
+from ciou_plugin.data.images import check_files
+from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
+from ciou_plugin.data.records import Image, Source
+from ciou_plugin.progress import track
+
+Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
+
+ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories")'
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """One split, checked. Images are in the order of their ids."""
+
+    path: Path
+    image_ids: tuple[Id, ...]  # the user's own
+    files: Sequence[Path | str]  # absolute paths where the images were checked, or else the names in the file
+    sizes: np.ndarray  # width and height of each image; 0 where unknown
+    classes: tuple[str, ...]
+    category_ids: tuple[Id | None, ...]  # the user's own; None for a class that this file does not list
+    other_categories: dict[Id, str]  # listed in the file, but not among the classes
+    objects: Objects
+
+    @cached_property
+    def images(self) -> Sequence[Image]:
+        return [Image(Path(file), *size) for file, size in zip(self.files, self.sizes.tolist(), strict=True)]
+
+
+def read_dataset(
+    source: Source, *, classes: Sequence[str] | None = None, masks: bool = False, check_images: bool = True
+) -> Dataset:
+    """Read one split, or raise UserError at its first fault. `classes` fixes the label order, matched by name."""
+    dataset, faults = inspect(source, classes=classes, masks=masks, check_images=check_images)
+    faults.report()
+    return dataset
+
+
+def inspect(
+    source: Source, *, classes: Sequence[str] | None = None, masks: bool | None = False, check_images: bool = True
+) -> tuple[Dataset, Faults]:
+    """What is sound in a split, and the faults of the rest. `masks=None` only advises on masks."""
+    file = coco.decode(source.annotations, coco.AnnotationFile, ANNOTATIONS)
+    faults = Faults(source.annotations)
+    images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
+    image = _follow(file.annotations, "image_id", images, faults)
+    category = _follow(file.annotations, "category_id", categories, faults)
+    if not file.annotations:
+        faults.add("there are no annotations", "use a split that has labelled objects")
+
+    counts = np.bincount(category[category >= 0], minlength=len(categories))
+    chosen = choose_classes(categories, counts, classes, faults)
+    labels = np.append(chosen.labels, -1)[category]
+    others = {record.id: plain(record.name) for record, at in zip(categories, chosen.labels, strict=True) if at < 0}
+
+    ids, sizes = tuple(record.id for record in images), _sizes(images, faults)
+    names = [record.file_name or record.coco_url or "" for record in images]
+    files = check_files(source, ids, names, sizes, faults) if check_images else names
+    reader = ObjectReader(file.annotations, image, labels, sizes, faults)
+    objects = reader.read(bool(masks))
+    if masks is None:
+        reader.advise_on_masks()
+    if not len(objects) and not faults.fatal:
+        faults.add("every object is empty or outside its image", "export the annotations again")
+    return Dataset(source.annotations, ids, files, sizes, chosen.names, chosen.ids, others, objects), faults
+
+
+def _by_id(records: list[Record], kind: str, faults: Faults) -> list[Record]:
+    """Sorted by id. A record that is repeated exactly, as when files are merged, counts once."""
+    unique: dict[Id, Record] = {}
+    clashes = [record.id for record in records if unique.setdefault(record.id, record) != record]
+    remedy = f"give each {kind} an id of its own, also in the annotations that refer to it"
+    faults.add_each(clashes, lambda identifier: f"the {kind} id {identifier!r} is used twice", remedy)
+    return sorted(unique.values(), key=lambda record: coco.id_order(record.id))
+
+
+def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[Record], faults: Faults) -> np.ndarray:
+    """For each annotation, the position of the record that its `field` refers to, or -1."""
+    references = [getattr(record, field) for record in annotations]
+    positions = coco.look_up(references, {record.id: at for at, record in enumerate(targets)})
+    kind = field.removesuffix("_id")
+    faults.add_each(
+        np.flatnonzero(positions < 0),
+        lambda row: f"{name_annotation(annotations, row)} has the {kind} id {references[row]!r}, which no {kind} has",
+        f"add that {kind} to the file, or remove the annotation",
+    )
+    return positions
+
+
+def _sizes(images: list[coco.ImageRecord], faults: Faults) -> np.ndarray:
+    sizes = np.array([(record.width or 0, record.height or 0) for record in images], np.float64).reshape(-1, 2)
+    faults.add_each(
+        np.flatnonzero(too_large := ~(sizes <= coco.MAX_IMAGE_SIDE).all(axis=1)),
+        lambda row: f"image {images[row].id!r} is given as {sizes[row, 0]:g} x {sizes[row, 1]:g}",
+        f"cut it into tiles, as the limit is {coco.MAX_IMAGE_SIDE:,} pixels a side",
+    )
+    sizes[too_large | (sizes < 1).any(axis=1)] = 0
+    return sizes.round().astype(np.int64)
+
+
+def write_clean(dataset: Dataset, path: Path) -> None:
+    """Write a file in which both hosts' stock loaders see exactly the objects of `dataset`.
+
+    Image paths are absolute. Images, annotations and categories are numbered from 1, in the data set's order.
+    """
+    objects = dataset.objects
+    boxes = objects.boxes.copy()
+    growth = np.maximum(1 - boxes[:, 2:], 0)  # MMDetection drops a box with a side under one pixel
+    boxes[:, :2] -= growth / 2
+    boxes[:, 2:] = np.maximum(boxes[:, 2:], 1)
+    columns = [objects.image + 1, objects.labels + 1, boxes, objects.areas, objects.crowd.astype(int)]
+    annotations: list[dict[str, Any]] = [
+        {"id": number, "image_id": image, "category_id": category, "bbox": box, "area": area, "iscrowd": crowd}
+        for number, (image, category, box, area, crowd) in enumerate(
+            zip(*(c.tolist() for c in columns), strict=True), 1
+        )
+    ]
+    for annotation, mask in zip(annotations, objects.masks or (), strict=False):
+        annotation["segmentation"] = mask
+    images = [
+        {"id": number, "file_name": str(image.path), "width": image.width, "height": image.height}
+        for number, image in enumerate(dataset.images, 1)
+    ]
+    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, 1)]
+    coco.write(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories})
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """A digest of the ids, the labels and the images' contents. Moving or copying the data set leaves it alone."""
+    objects = dataset.objects
+    digest = hashlib.sha256(msgspec.json.encode([dataset.image_ids, dataset.classes, dataset.category_ids]))
+    for column in (objects.image, objects.labels, objects.boxes, objects.areas, objects.crowd):
+        digest.update(column.astype("<f8").tobytes())
+    for mask in objects.masks or ():
+        digest.update(mask)
+    for image in track(dataset.images, len(dataset.images), "Reading images"):
+        digest.update(image.path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,58 @@
+"""What is wrong with a file, gathered so that one reading can list all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.progress import note
+
+EXAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One kind of fault in one file. A fatal one stops a command; the others are fixed, and said."""
+
+    file: Path
+    fatal: bool
+    count: int
+    examples: tuple[str, ...]  # each names a record and what is wrong with it
+    remedy: str  # what the user should do, or what was done
+
+    def __str__(self) -> str:
+        more = f" (and {self.count - 1:,} more like it)" if self.count > 1 else ""
+        return f"In {self.file}, {self.examples[0]}{more}: {self.remedy}."
+
+
+@dataclass
+class Faults:
+    file: Path
+    found: list[Fault] = field(default_factory=list)
+
+    def add(self, example: str, remedy: str, *, fatal: bool = True) -> None:
+        self.add_each([example], str, remedy, fatal=fatal)
+
+    def add_each(
+        self, cases: Sequence[Any] | np.ndarray, describe: Callable[[Any], str], remedy: str, *, fatal: bool = True
+    ) -> None:
+        """Record one fault for all of `cases`, if there are any. Only the first few are put into words."""
+        if len(cases):
+            self.found.append(Fault(self.file, fatal, len(cases), tuple(map(describe, cases[:EXAMPLES])), remedy))
+
+    @property
+    def fatal(self) -> bool:
+        return any(fault.fatal for fault in self.found)
+
+    def report(self) -> None:
+        """Raise the first fatal fault, or else tell the user what was fixed."""
+        for fault in self.found:
+            if fault.fatal:
+                raise UserError(str(fault))
+        for fault in self.found:
+            note(str(fault))

@@ -1,0 +1,154 @@
+"""From a file's annotations to columns of checked boxes, areas, crowd flags and masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import msgspec
+import numpy as np
+from hotcoco import mask as rle
+
+from ciou_plugin.data import masks as mask_forms
+from ciou_plugin.data.boxes import REMEDY, box_array, other_convention
+from ciou_plugin.data.faults import Faults
+from ciou_plugin.data.formats.coco import AnnotationRecord
+
+FLAGS: dict[object, int] = {None: 0, 0: 0, 1: 1, "": 0, "0": 0, "1": 1}
+FLAGS |= {"false": 0, "False": 0, "FALSE": 0, "true": 1, "True": 1, "TRUE": 1}
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """One row for each annotated object, in the file's order."""
+
+    image: np.ndarray  # positions in Dataset.images
+    labels: np.ndarray  # positions in Dataset.classes
+    boxes: np.ndarray  # N x 4: x, y, width, height
+    areas: np.ndarray
+    crowd: np.ndarray
+    masks: list[msgspec.Raw] | None  # each as JSON, which takes a fraction of the memory of its lists
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+
+class ObjectReader:
+    """Checks the annotations whose image and class are known. `sizes` holds each image's width and height, or 0."""
+
+    def __init__(
+        self,
+        records: Sequence[AnnotationRecord],
+        image: np.ndarray,
+        labels: np.ndarray,
+        sizes: np.ndarray,
+        faults: Faults,
+    ) -> None:
+        self.records, self.image, self.labels, self.faults = records, image, labels, faults
+        self.keep = (image >= 0) & (labels >= 0)
+        self.sizes = np.vstack([sizes, [0, 0]])[image]  # an unknown image, at -1, has an unknown size
+        self.boxes = box_array([record.bbox for record in records])
+        self.areas = np.array([record.area or 0.0 for record in records], np.float64)
+
+    def read(self, with_masks: bool) -> Objects:
+        self._fill_in_from_masks()
+        self._check_boxes()
+        crowd = self._crowd_flags()
+        masks = self._masks() if with_masks else None
+        keep = self.keep
+        kept_masks = None if masks is None else list(compress(masks, keep))
+        return Objects(self.image[keep], self.labels[keep], self.boxes[keep], self.areas[keep], crowd[keep], kept_masks)
+
+    def advise_on_masks(self) -> None:
+        """After `read`, and if the file has masks, note what would matter to a mask task."""
+        if any(len(record.segmentation) > len("[[0, 0, 0, 0]]") for record in self.records):
+            found, first = self.faults.found, len(self.faults.found)
+            self._masks()
+            found[first:] = [replace(f, fatal=False, remedy=f"for masks only, {f.remedy}") for f in found[first:]]
+
+    def _drop(self, rows: np.ndarray, field: str, problem: str, remedy: str, *, fatal: bool = True) -> None:
+        """`problem` has a place for the value of the record's `field`."""
+
+        def describe(row: int) -> str:
+            value = msgspec.json.encode(getattr(self.records[row], field)).decode()
+            return f"{name_annotation(self.records, row)} {problem.format(value[:100])}"
+
+        self.faults.add_each(np.flatnonzero(rows & self.keep), describe, remedy, fatal=fatal)
+        self.keep &= ~rows
+
+    def _fill_in_from_masks(self) -> None:
+        """COCO's area is the mask's, and the box's only where there is no mask."""
+        no_area = ~((self.areas > 0) & np.isfinite(self.areas))
+        self.areas[no_area] = 0
+        for row in np.flatnonzero(self.keep & (no_area | np.isnan(self.boxes[:, 0]))).tolist():
+            record = self.records[row]
+            if not record.segmentation:
+                continue
+            width, height = self.sizes[row].tolist()
+            try:
+                mask = mask_forms.parse(record.segmentation, width, height)
+            except mask_forms.MaskError:
+                continue  # of no account in a box task, and reported in a mask task
+            if mask:
+                encoded = mask_forms.to_rle(mask, width, height)
+                self.areas[row] = self.areas[row] or rle.area(encoded)
+                if not record.bbox:
+                    self.boxes[row] = rle.to_bbox(encoded)
+        self.areas = np.where(self.areas > 0, self.areas, self.boxes[:, 2] * self.boxes[:, 3])
+
+    def _check_boxes(self) -> None:
+        corner, extent = self.boxes[:, :2], self.boxes[:, 2:]
+        if convention := other_convention(self.boxes, self.sizes):
+            self.faults.add(convention, REMEDY)
+        self._drop(np.isnan(corner[:, 0]), "bbox", "has the bbox {}", REMEDY)
+        self._drop((extent < 0).any(axis=1), "bbox", "has the box {}, of negative size", REMEDY)
+        self._drop((extent == 0).any(axis=1), "bbox", "has the empty box {}", "it is left out", fatal=False)
+        outside = self.keep & ((self.sizes > 0) & ((corner >= self.sizes) | (corner + extent <= 0))).any(axis=1)
+        common = bool(outside.sum() > max(1, 0.05 * self.keep.sum()))  # then the cause is no slip of the mouse
+        remedy = "correct the boxes, or the images' width and height" if common else "it is left out"
+        self._drop(outside, "bbox", "has the box {}, wholly outside its image", remedy, fatal=common)
+
+    def _crowd_flags(self) -> np.ndarray:
+        flags = np.array([FLAGS.get(record.iscrowd, -1) for record in self.records], np.int8)
+        self._drop(flags < 0, "iscrowd", 'has "iscrowd": {}', "write 0 or 1")
+        ignored = [row for row, record in enumerate(self.records) if record.ignore and FLAGS.get(record.ignore, 1)]
+        self.faults.add_each(
+            [row for row in ignored if self.keep[row] and not flags[row]],
+            lambda row: f'{name_annotation(self.records, row)} is marked "ignore"',
+            'it counts like any other, as in COCO\'s own scoring, unless you set "iscrowd" to 1',
+            fatal=False,
+        )
+        crowds, objects = int((flags[self.keep] == 1).sum()), int(self.keep.sum())
+        remedy = 'crowds are neither learnt nor scored, so set "iscrowd" to 0 for single objects'
+        if crowds and crowds == objects:
+            self.faults.add("every object is marked as a crowd", remedy)
+        elif crowds > 0.1 * objects:  # COCO has 1%. CVAT marks every painted mask so.
+            self.faults.add(f"{crowds:,} of {objects:,} objects are marked as crowds", remedy, fatal=False)
+        return flags == 1
+
+    def _masks(self) -> list[msgspec.Raw]:
+        masks = [msgspec.Raw()] * len(self.records)
+        missing, empty = np.zeros((2, len(masks)), bool)
+        broken = []
+        widths, heights = self.sizes.T.tolist()
+        for row in np.flatnonzero(self.keep).tolist():
+            try:
+                mask = mask_forms.parse(self.records[row].segmentation, widths[row], heights[row])
+            except mask_forms.MaskError as error:
+                broken.append(f"{name_annotation(self.records, row)} {error}")
+                continue
+            if mask:
+                masks[row] = msgspec.Raw(msgspec.json.encode(mask))
+            else:
+                (missing if mask is None else empty)[row] = True
+        self.faults.add_each(broken, str, "correct it or export the masks again")
+        self._drop(missing, "id", "has no segmentation", "give every object a mask, or train and score boxes only")
+        self._drop(empty, "id", "has no polygon of three points", "it is left out", fatal=False)
+        return masks
+
+
+def name_annotation(records: Sequence[AnnotationRecord], row: int) -> str:
+    """Ids may be missing or repeated, so the place in the list is given too."""
+    identifier = records[row].id
+    return f"annotations[{row}]" if identifier is None else f"annotation {identifier!r} (annotations[{row}])"

@@ -1,0 +1,43 @@
+"""The plain values that pass between data sets, hosts and commands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import compress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+IouType = Literal["bbox", "segm"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one split lies: its COCO annotation file, and the folder of its images if that is known."""
+
+    annotations: Path
+    images: Path | None = None
+    guessed: bool = field(default=False, compare=False)  # found in a folder, not named by a flag or a config
+
+
+class Image(NamedTuple):
+    """An image file, with the size in which its boxes are given."""
+
+    path: Path
+    width: int
+    height: int
+
+
+class Detections(NamedTuple):
+    """What a detector found in one image, in that image's pixels."""
+
+    boxes: np.ndarray  # N x 4: x1, y1, x2, y2
+    scores: np.ndarray
+    labels: np.ndarray  # positions in a list of class names
+    masks: list[dict[str, Any]] | None = None  # COCO run-length encodings
+
+    def select(self, wanted: np.ndarray) -> Detections:
+        """The rows where `wanted` is true."""
+        masks = None if self.masks is None else list(compress(self.masks, wanted))
+        return Detections(self.boxes[wanted], self.scores[wanted], self.labels[wanted], masks)

@@ -1,0 +1,95 @@
+"""Dividing an export with one split into a training split and a validation split."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
+
+from ciou_plugin.data.categories import listed
+from ciou_plugin.data.dataset import ANNOTATIONS, Dataset, read_dataset
+from ciou_plugin.data.formats import coco
+from ciou_plugin.data.layout import annotation_files
+from ciou_plugin.data.records import Source
+from ciou_plugin.data.splits import digest
+from ciou_plugin.errors import UserError
+from ciou_plugin.progress import note
+
+ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-f]+(?=\.\w+$)")  # what sets augmented copies of one picture apart
+DRAWS = 100
+
+
+def split_dataset(
+    export: Path, output: Path, *, images: Path | None = None, val_fraction: float = 0.2, seed: int = 0
+) -> dict[Path, int]:
+    """Write train.json and val.json into `output`, and return their numbers of images.
+
+    They keep the export's ids and fields, and point at its image files, which are not copied.
+    """
+    if not 0 < val_fraction < 1:
+        raise UserError(f"--val-fraction is {val_fraction}: give a number between 0 and 1, such as 0.2.")
+    targets = output / "train.json", output / "val.json"
+    for target in targets:
+        if target.exists():
+            raise UserError(f"{target} exists already: choose another folder with -o.")
+    dataset = read_dataset(Source(_only_file(export), images))
+    in_val = _draw(dataset, val_fraction, seed)
+
+    contents = coco.decode(dataset.path, dict[str, Any], ANNOTATIONS)
+    positions = {identifier: at for at, identifier in enumerate(dataset.image_ids)}
+    records = {positions[record["id"]]: record for record in contents["images"]}
+    owners = coco.look_up([record["image_id"] for record in contents["annotations"]], positions)
+    sizes = {}
+    for target, chosen in zip(targets, (~in_val, in_val), strict=True):
+        rows = np.flatnonzero(chosen).tolist()
+        part = {
+            "images": [records[row] | {"file_name": str(dataset.files[row])} for row in rows],
+            "annotations": [contents["annotations"][row] for row in np.flatnonzero(chosen[owners])],
+        }
+        coco.write(target, contents | part)
+        sizes[target] = len(rows)
+    return sizes
+
+
+def _only_file(export: Path) -> Path:
+    if export.is_file():
+        return export
+    files = [path for paths in annotation_files(export).values() for path in paths]
+    if len(files) > 1:
+        names = listed([str(path.relative_to(export)) for path in files])
+        raise UserError(f"{export} has several annotation files ({names}): name the one to divide.")
+    return files[0]
+
+
+def _groups(dataset: Dataset) -> np.ndarray:
+    """A number for each image, shared by copies of one picture: those must not end up on both sides."""
+    rows = np.arange(len(dataset.images))
+    by_bytes = [digest(image.path).hex() for image in dataset.images]
+    by_name = [ROBOFLOW_COPY.sub("", str(image.path)) for image in dataset.images]
+    keys = np.unique(by_bytes + by_name, return_inverse=True)[1]
+    links = coo_matrix((np.ones(len(rows)), (keys[rows], keys[len(rows) + rows])), shape=(keys.max() + 1,) * 2)
+    return connected_components(links, directed=False)[1][keys[rows]]
+
+
+def _draw(dataset: Dataset, val_fraction: float, seed: int) -> np.ndarray:
+    """Which images validate: of some random draws, the first that has the most classes on both sides."""
+    groups, objects, random = _groups(dataset), dataset.objects, np.random.default_rng(seed)
+    count, labels, image = groups.max() + 1, objects.labels[~objects.crowd], objects.image[~objects.crowd]
+    size = min(max(round(val_fraction * count), 1), count - 1)
+
+    def on_both_sides(in_val: np.ndarray) -> np.ndarray:
+        return np.intersect1d(labels[in_val[image]], labels[~in_val[image]])
+
+    best, classes = np.zeros(len(groups), bool), np.unique(labels)
+    for _ in range(DRAWS):
+        best = max(best, (random.permutation(count) < size)[groups], key=lambda in_val: len(on_both_sides(in_val)))
+        if not len(one_sided := np.setdiff1d(classes, on_both_sides(best))):
+            return best
+    if not best.any():
+        raise UserError(f"No class of {dataset.path} is on two different images, one for each split: label more.")
+    note(f"The classes {listed([dataset.classes[label] for label in one_sided])} are too rare to be in both splits.")
+    return best

@@ -1,0 +1,1 @@
+"""Reading and rewriting Detectron2's two kinds of config, YAML and LazyConfig."""

@@ -1,0 +1,268 @@
+"""LazyConfigs, laid out as Detectron2's lazyconfig_train_net.py expects them."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import LazyCall, LazyConfig, instantiate
+from detectron2.modeling import RetinaNet
+from detectron2.modeling.meta_arch.fcos import FCOS
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers
+from detectron2.solver import LRMultiplier
+from detectron2.utils.registry import locate
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch import nn
+
+import ciou_plugin.detectron2 as plugin
+from ciou_plugin.detectron2.config.base import Config, Role, Settings, Site, derives, find_ours
+from ciou_plugin.detectron2.loss import ASPECT_GATE
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.ops.options import NMSOptions
+
+OURS = {
+    RPN: plugin.CIoURPN,
+    FastRCNNOutputLayers: plugin.CIoUOutputLayers,
+    RetinaNet: plugin.CIoURetinaNet,
+    FCOS: plugin.CIoUFCOS,
+}
+ROLES: dict[type, Role] = {RPN: "rpn", FastRCNNOutputLayers: "roi", RetinaNet: "dense", FCOS: "dense"}
+LOSS_ENTRIES = {"rpn": ("loss_rpn_cls", "loss_rpn_loc"), "roi": ("loss_cls", "loss_box_reg")}
+SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
+OPTIONAL_KEYS = ("train.seed", "train.cudnn_benchmark")  # read by Detectron2, but in none of its configs
+
+
+def _walk(node: Any, key: str = "") -> Iterator[tuple[str, DictConfig]]:
+    """Every mapping in a LazyConfig, parents first, with its dotted key. Interpolations are not followed."""
+    if isinstance(node, DictConfig):
+        yield key, node
+    if isinstance(node, DictConfig | ListConfig):
+        for name in list(node) if isinstance(node, DictConfig) else range(len(node)):
+            if not OmegaConf.is_interpolation(node, name) and not OmegaConf.is_missing(node, name):
+                yield from _walk(node[name], f"{key}.{name}".lstrip("."))
+
+
+def _target(node: Any) -> Any:
+    target = node.get("_target_") if isinstance(node, DictConfig) else None
+    return locate(target) if isinstance(target, str) else target
+
+
+def _defaults(target: Any) -> dict[str, Any]:
+    """The arguments that `target` takes, through all its bases, with their defaults."""
+    functions = [base.__init__ for base in reversed(target.__mro__)] if hasattr(target, "__mro__") else [target]
+    functions += [NMSOptions] if target is plugin.ClusterNMS else []
+    return {name: each.default for call in functions for name, each in inspect.signature(call).parameters.items()}
+
+
+def _takes(target: Any, name: str) -> bool:
+    """A function with ** takes any name here, and refuses a wrong one itself when it is called."""
+    if inspect.isfunction(target) and inspect.getfullargspec(target).varkw:
+        return True
+    return target is not None and name in _defaults(target)
+
+
+class LazySite(Site):
+    def __init__(self, config: PythonConfig, key: str, role: Role) -> None:
+        node = config.get(key)
+        self._config, self._key, self.role, self.component = config, key, role, _target(node)
+        self.ours = find_ours(self.component, OURS)
+        values = _defaults(self.component) | dict(node)
+        self.loss = values.get("box_reg_loss_type", "giou")  # the stock FCOS has no choice
+        self.nms_threshold = None if role == "rpn" else values["test_nms_thresh"]
+        self.score_threshold = values.get("test_score_thresh")
+        self._gate = values.get("aspect_gate", ASPECT_GATE)
+        if role == "dense":
+            self.weight = values.get("box_reg_loss_weight", 1.0)
+        else:
+            given = values["loss_weight"]
+            self._weights = dict(given) if isinstance(given, DictConfig) else dict.fromkeys(LOSS_ENTRIES[role], given)
+            self.weight = self._weights.get(LOSS_ENTRIES[role][1], 1.0)
+        # The stock cascade runs the stock NMS whatever its layers hold, so it has to give way too.
+        self._cascade_key = key.rsplit(".", 2)[0] if ".box_predictors." in key else None
+        if self._cascade_key and not find_ours(self._cascade(), {CascadeROIHeads: plugin.CIoUCascadeROIHeads}):
+            self.component, self.ours = self._cascade(), None
+
+    def _cascade(self) -> Any:
+        return _target(self._config.get(self._cascade_key or ""))
+
+    def use_ours(self) -> None:
+        self._config.set(f"{self._key}._target_", self.ours)
+        self.component = self.ours
+
+    def set_loss(self, name: str) -> None:
+        if name != self.loss:
+            self._config.set(f"{self._key}.box_reg_loss_type", name)
+
+    def set_aspect_gate(self, gate: float) -> None:
+        if gate != self._gate:
+            self._config.set(f"{self._key}.aspect_gate", gate)
+
+    def set_weight(self, weight: float) -> None:
+        if weight != self.weight and self.role == "dense":
+            self._config.set(f"{self._key}.box_reg_loss_weight", weight)
+        elif weight != self.weight:
+            self._config.set(f"{self._key}.loss_weight", self._weights | {LOSS_ENTRIES[self.role][1]: weight})
+
+    def set_nms(self, options: NMSOptions | None) -> None:
+        if options is None:
+            return self._config.set(f"{self._key}.nms", None)
+        if self._cascade_key and self._cascade() is CascadeROIHeads:
+            self._config.set(f"{self._cascade_key}._target_", plugin.CIoUCascadeROIHeads)
+        usual = asdict(NMSOptions()) | {"iou_threshold": self.nms_threshold}
+        keywords = {name: value for name, value in asdict(options).items() if value != usual[name]}
+        return self._config.set(f"{self._key}.nms", LazyCall(plugin.ClusterNMS)(**keywords))
+
+
+class PythonConfig(Config):
+    key_of_weights = "train.init_checkpoint"
+    suffixes = (".py",)
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        self.cfg = plugin.load_lazy_config(source)
+        if missing := [name for name in SECTIONS if name not in self.cfg]:
+            raise UserError(
+                f"{source} defines no {', '.join(missing)}: give a whole config, as lazyconfig_train_net.py takes."
+            )
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return OmegaConf.select(self.cfg, key, default=default)
+
+    def _put(self, key: str, value: Any) -> None:
+        OmegaConf.update(self.cfg, key, value, merge=False)
+
+    def _show(self, value: Any) -> str:
+        """As Python source."""
+        if OmegaConf.is_config(value):
+            value = OmegaConf.to_container(value, resolve=True)
+        if isinstance(value, dict) and "_target_" in value:
+            keywords = ", ".join(f"{name}={self._show(item)}" for name, item in value.items() if name != "_target_")
+            return f"L({self._show(value['_target_'])})({keywords})"
+        if inspect.isfunction(value) and value.__module__ not in sys.modules:  # defined in the config itself
+            return " ".join(inspect.getsource(value).split())
+        return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+    def apply_option(self, key: str, text: str) -> None:
+        key = re.sub(r"\[(\d+)\]", r".\1", key)
+        parent_key, _, name = key.rpartition(".")
+        parent = self.get(parent_key) if parent_key else self.cfg
+        if isinstance(parent, DictConfig):  # Detectron2 would add a misspelt key, which nothing then reads
+            known = name in list(parent) or _takes(_target(parent), name)
+        else:
+            known = OmegaConf.is_list(parent) and name.isdigit() and int(name) < len(parent)
+        if not known and key not in OPTIONAL_KEYS:
+            raise KeyError(key)
+        scratch = LazyConfig.apply_overrides(OmegaConf.create(), [f"value={text or repr(text)}"])
+        value = OmegaConf.to_container(scratch)["value"]  # type: ignore[index, call-overload]
+        if isinstance(value, dict) and "_target_" not in value and isinstance(self.get(key), DictConfig):
+            for name, item in value.items():  # merged, as Detectron2 does
+                self.set(f"{key}.{name}", item)
+        else:
+            self.set(key, None if value == "None" else value)
+
+    def sites(self) -> list[Site]:
+        nodes = [(key, _target(node)) for key, node in _walk(self.cfg.model, "model")]
+        return [LazySite(self, key, ROLES[base]) for key, target in nodes for base in ROLES if derives(target, base)]
+
+    def check(self) -> None:
+        for key, node in _walk(self.cfg.model, "model"):
+            if _target(node) is plugin.ClusterNMS:
+                instantiate(node)
+            if _target(node) is CascadeROIHeads and node.box_predictors[-1].get("nms"):
+                raise UserError(f"{key} would ignore its layers' nms: set its _target_ to CIoUCascadeROIHeads.")
+
+    def _class_count_keys(self) -> list[str]:
+        """The keys that say how many kinds of object there are."""
+        return [
+            f"{key}.num_classes"
+            for key, node in _walk(self.cfg.model, "model")
+            if "sem_seg" not in key and "num_classes" in node and not OmegaConf.is_interpolation(node, "num_classes")
+        ]
+
+    def settings(self) -> Settings:
+        def names(split: str) -> list[str]:
+            given = self.get(f"dataloader.{split}.dataset.names", [])
+            return [given] if isinstance(given, str) else list(given)
+
+        def has(part: str) -> bool:
+            heads = self.get("model.roi_heads", {})
+            switch = (
+                f"{part}_in_features" if "box_in_features" in heads else f"{part}_head"
+            )  # C4 heads have no features
+            return heads.get(switch) is not None
+
+        model = self.cfg.model
+        return Settings(
+            architecture=_target(model),
+            masks=has("mask"),
+            keypoints=has("keypoint"),
+            needs_proposals="proposal_generator" in list(model) and model.proposal_generator is None,
+            num_classes=next(map(self.get, self._class_count_keys()), None),
+            train_sets=names("train"),
+            test_sets=names("test"),
+            seed=self.get("train.seed", -1),
+            output_dir=self.get("train.output_dir", "./output"),
+            device=self.get("train.device", "cuda"),
+            weights=self.get("train.init_checkpoint") or "",
+            batch_size=self.cfg.dataloader.train.total_batch_size,
+            workers=self.get("dataloader.test.num_workers", 0),
+            filter_empty=self.get("dataloader.train.dataset.filter_empty", True),
+            max_iter=self.cfg.train.max_iter,
+            eval_period=self.get("train.eval_period", 0),
+            log_period=self.get("train.log_period", 20),
+            checkpointing=dict(self.cfg.train.checkpointer),
+            ddp=dict(self.get("train.ddp", {})),
+            amp=self.get("train.amp.enabled", False),
+            cudnn_benchmark=self.get("train.cudnn_benchmark", False),
+            draws_pictures=self.get("model.vis_period", 0) > 0,
+        )
+
+    def lines(self) -> list[str]:
+        settings = dict(flatten(OmegaConf.to_container(self.cfg)))
+        return [f"{key} = {self._show(value)}" for key, value in sorted(settings.items())]
+
+    def short_text(self, output: Path) -> str:
+        edits = [re.sub(r"\.(\d+)", r"[\1]", key) + f" = {self._show(value)}" for key, value in self.edits.items()]
+        used = [name for name in plugin.__all__ if re.search(rf"\b{name}\b", "\n".join(edits))]
+        lines = [
+            *(["from detectron2.config import LazyCall as L", ""] if any(" = L(" in edit for edit in edits) else []),
+            f"from ciou_plugin.detectron2 import {', '.join([*used, 'load_lazy_config'])}",
+            "",
+            f"_base = load_lazy_config({self.base_as_seen_from(output)!r}, beside=__file__)",
+            *(f"{name} = _base.{name}" for name in self.cfg if OmegaConf.is_config(self.cfg[name])),
+            "",
+            *edits,
+        ]
+        return "\n".join(lines) + "\n"
+
+    def prepare(self, num_classes: int, device: torch.device) -> None:
+        self.set("train.device", str(device))
+        for key in self._class_count_keys():
+            self.set(key, num_classes)
+
+    def build_model(self) -> nn.Module:
+        return instantiate(self.cfg.model).to(self.cfg.train.device)
+
+    def build_optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, Any]:
+        self.cfg.optimizer.params.model = model
+        optimizer = instantiate(self.cfg.optimizer)
+        del self.cfg.optimizer.params.model
+        return optimizer, LRMultiplier(optimizer, instantiate(self.cfg.lr_multiplier), self.cfg.train.max_iter)
+
+    def build_mapper(self, training: bool) -> Any:
+        return instantiate(self.cfg.dataloader["train" if training else "test"].mapper)
+
+    def build_train_loader(self, records: list[dict[str, Any]], mapper: Any) -> Iterable[Any]:
+        cfg = copy.deepcopy(self.cfg)  # whole, since a sampler may refer to the data set by interpolation
+        cfg.dataloader.train.dataset = LazyCall(lambda: records)()
+        cfg.dataloader.train.mapper = LazyCall(lambda: mapper)()
+        return instantiate(cfg.dataloader.train)

@@ -1,1 +1,0 @@
-"""Detectron2's two kinds of config, YAML and LazyConfig, behind one interface."""

@@ -1,0 +1,56 @@
+"""The folders that experiments write to."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.files import locked
+
+MARK = ".comparison"
+
+
+def refuse_if_used(folder: Path | None) -> None:
+    if folder is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already holds other files: name a new or empty folder with --work-dir.")
+
+
+def fresh(named: Path | None, default: Path) -> Path:
+    """The named folder, which must be new or empty, or else a new one called after `default`."""
+    if named is None:
+        return create_new(default)
+    refuse_if_used(named)
+    named.mkdir(parents=True, exist_ok=True)
+    return named
+
+
+@contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Hold a comparison's folder for one command. It must be new, empty, or have been claimed before."""
+    mark = folder / MARK
+    if not mark.exists():
+        fresh(folder, folder)
+        mark.touch()
+    with locked(folder / ".lock", f"Another command is at work in {folder}: wait for it, or name another --work-dir."):
+        yield
+
+
+def numbered(folder: Path) -> Iterator[Path]:
+    yield folder
+    for number in itertools.count(2):
+        yield folder.with_name(f"{folder.name}_{number}")
+
+
+def create_new(base: Path) -> Path:
+    """Create the first of BASE, BASE_2, ... that does not exist. Runs that start together get one each."""
+    base.parent.mkdir(parents=True, exist_ok=True)
+    for folder in numbered(base):
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

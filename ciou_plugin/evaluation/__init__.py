@@ -1,0 +1,1 @@
+"""AP and AR, results files, and differences with their intervals."""

@@ -1,0 +1,98 @@
+"""COCO's AP and AR on resampled images.
+
+Detections are matched to objects once. A resample is then only a count for each image, so scoring it is one pass over
+the sorted matches. hotcoco's own bootstrap serves a single pair of runs and does not give its resamples' values, which
+an interval over several seeds needs.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from ciou_plugin.evaluation.metrics import AT_75
+
+RESAMPLES = 500  # they estimate only a variance: this many leave an error of 3% in an interval's width
+THRESHOLDS = 10  # IoU 0.5, 0.55, ... 0.95
+RECALLS = np.linspace(0, 1, 101)
+
+
+class Matches(NamedTuple):
+    """The detections of one run, class after class, each by falling score."""
+
+    starts: np.ndarray  # class c is rows starts[c]:starts[c + 1]
+    images: np.ndarray  # positions in the data set
+    scores: np.ndarray
+    hits: np.ndarray  # bit t: a true positive at IoU threshold t
+    ignored: np.ndarray  # bit t: neither true nor false there, as on a crowd
+    objects: np.ndarray  # classes x images: how many there are to find
+
+
+def resample_counts(images: int, resamples: int = RESAMPLES, seed: int = 0) -> np.ndarray:
+    """How often each image is in each resample. Row 0 is the data set itself. Runs that share these are paired."""
+    drawn = np.random.default_rng(seed).multinomial(images, np.full(images, 1 / images), size=resamples)
+    return np.vstack([np.ones(images), drawn]).astype(np.int32)
+
+
+@numba.njit(cache=True, nogil=True)
+def _class_curves(matches: Matches, label: int, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A class's precision at each threshold and recall level, and its recall at each threshold. NaN with no objects."""
+    precision = np.zeros((THRESHOLDS, len(RECALLS)))
+    true = np.zeros(THRESHOLDS)
+    objects = 0
+    for image in range(len(counts)):
+        objects += counts[image] * matches.objects[label, image]
+    if objects == 0:
+        return precision + np.nan, true + np.nan
+
+    seen = 0
+    skipped = np.zeros(THRESHOLDS)
+    level = np.zeros(THRESHOLDS, np.int64)
+    for row in range(matches.starts[label], matches.starts[label + 1]):
+        count, hits, ignored = counts[matches.images[row]], matches.hits[row], matches.ignored[row]
+        seen += count
+        if hits | ignored == 0 or count == 0:
+            continue
+        for t in range(THRESHOLDS):
+            if ignored >> t & 1:
+                skipped[t] += count
+            elif hits >> t & 1:
+                true[t] += count
+                while level[t] + 1 < len(RECALLS) and RECALLS[level[t] + 1] <= true[t] / objects:
+                    level[t] += 1
+                precision[t, level[t]] = max(precision[t, level[t]], true[t] / (seen - skipped[t]))
+    for t in range(THRESHOLDS):  # COCO takes the best precision at this recall or any higher
+        for below in range(level[t] - 1, -1, -1):
+            precision[t, below] = max(precision[t, below], precision[t, below + 1])
+    return precision, true / objects
+
+
+@numba.njit(cache=True, nogil=True)
+def _score(matches: Matches, counts: np.ndarray) -> np.ndarray:
+    values = np.empty((3, len(counts), len(matches.objects)))
+    for label in range(len(matches.objects)):
+        for sample in range(len(counts)):
+            precision, recall = _class_curves(matches, label, counts[sample])
+            values[0, sample, label] = precision.mean()
+            values[1, sample, label] = precision[AT_75].mean()
+            values[2, sample, label] = recall.mean()
+    return values
+
+
+def class_scores(matches: Matches, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """AP, AP75 and AR100, each as resamples x classes. NaN where a resample holds no object of the class."""
+    return dict(zip(("AP", "AP75", "AR100"), _score(matches, counts), strict=True))
+
+
+def mean_of_classes(values: np.ndarray) -> np.ndarray:
+    """The mean along the last axis, of those classes that have objects."""
+    return np.ma.masked_invalid(values).mean(axis=-1).filled(np.nan)
+
+
+def precision_curves(matches: Matches) -> np.ndarray:
+    """Precision at each IoU threshold and each of `RECALLS`, averaged over classes."""
+    once = np.ones(matches.objects.shape[1], np.int32)
+    curves = [_class_curves(matches, label, once)[0] for label in range(len(matches.objects))]
+    return mean_of_classes(np.stack(curves, axis=-1))

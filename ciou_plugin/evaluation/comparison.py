@@ -1,0 +1,78 @@
+"""`comparison.json`: which results are compared with which. A report follows from it, with no host and no training."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ciou_plugin.data.records import IouType
+from ciou_plugin.errors import UserError
+from ciou_plugin.files import write_json
+
+FILE_NAME = "comparison.json"
+
+
+class Run(msgspec.Struct, frozen=True):
+    """One set of detections. Paths are relative to the comparison's folder, or absolute."""
+
+    seed: int | None
+    results: str
+    history: str | None = None
+
+
+class Arm(msgspec.Struct, frozen=True):
+    """One model under one NMS, over all seeds. Runs at the same position in two arms are a pair."""
+
+    model: str
+    nms: str | None
+    runs: tuple[Run, ...]
+    config: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}, {self.nms}" if self.nms else self.model
+
+
+class Contrast(msgspec.Struct, frozen=True):
+    """A question: is the candidate better than the baseline? Both are positions among the arms."""
+
+    topic: Literal["Loss", "NMS", "Loss and NMS", "Results"]
+    baseline: int
+    candidate: int
+
+
+class Validation(msgspec.Struct, frozen=True):
+    """The images on which every run was scored."""
+
+    annotations: str
+    images: str | None
+    classes: tuple[str, ...]
+    fingerprint: str | None  # None where only the annotations were at hand
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    title: str
+    validation: Validation
+    iou_types: tuple[IouType, ...]
+    arms: tuple[Arm, ...]
+    contrasts: tuple[Contrast, ...]  # the first is the headline
+    facts: dict[str, str]  # versions and whatever else fixes the results
+
+
+def write_comparison(comparison: Comparison, folder: Path) -> None:
+    write_json(folder / FILE_NAME, msgspec.to_builtins(comparison))
+
+
+def read_comparison(folder: Path) -> Comparison:
+    path = folder / FILE_NAME
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Comparison)
+    except FileNotFoundError:
+        raise UserError(
+            f"{folder} holds no finished comparison: give a config, or repeat the command that started this one."
+        ) from None
+    except msgspec.DecodeError as error:
+        raise UserError(f"{path} cannot be read ({error}): repeat the command that wrote it.") from None

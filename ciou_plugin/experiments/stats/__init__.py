@@ -1,1 +1,0 @@
-"""Differences in AP and AR, with intervals that cover the choice of seeds and of images."""

@@ -1,0 +1,1 @@
+"""What the two host frameworks share: the protocol, finding a host, the recipes, and the policy of a swap."""

@@ -1,0 +1,1 @@
+"""Reading and rewriting MMDetection's configs."""

@@ -1,0 +1,86 @@
+"""Building a model for testing, and filling it from a checkpoint that really fits it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmdet.datasets import CocoDataset
+from mmdet.registry import MODELS
+from mmengine import Config
+from mmengine.device import get_device
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import init_default_scope
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.checkpoints import classes_of_unnamed
+from ciou_plugin.mmdet.config.loading import one_line
+from ciou_plugin.mmdet.engine import data
+from ciou_plugin.mmdet.engine.predict import Predictor
+from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
+from ciou_plugin.progress import note
+
+
+def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool) -> Predictor:
+    weights, stored = _read(checkpoint)
+    own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
+    names = stored or classes_of_unnamed(own, data.class_count(cfg) or len(own), classes or ())
+    data.set_class_count(cfg, len(names))
+    init_default_scope(cfg.get("default_scope") or "mmdet")
+    loader = data.test_loader(cfg)
+    try:
+        model = MODELS.build(cfg.model)
+    except (AssertionError, KeyError, TypeError) as error:
+        raise UserError(f"The config's model cannot be built ({one_line(error)}): fix that setting.") from error
+    _fill(model, weights, checkpoint, len(names))
+    model = revert_sync_batchnorm(model).to(get_device())
+    if get_device() == "cpu":
+        optimize_for_cpu(model)
+    if tta:
+        model = MODELS.build({**cfg.tta_model, "module": model})
+        data.leaves(loader.dataset)[0].pipeline = cfg.tta_pipeline
+    return Predictor(model, loader, names, half=(cfg.get("test_cfg") or {}).get("fp16", False))
+
+
+def _read(path: Path) -> tuple[Mapping[str, Any], Sequence[str] | None]:
+    """The weights, and the names of their classes if the file has them."""
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=False)
+        weights, meta = stored.get("state_dict", stored), stored.get("meta", {})
+    except Exception as error:  # unpickling raises almost anything
+        raise UserError(
+            f"{path} is damaged or not an MMDetection checkpoint: copy it again, or give another."
+        ) from error
+    about = meta.get("dataset_meta") or meta
+    names = about.get("classes") or about.get("CLASSES")
+    bare = OrderedDict((key.removeprefix("module."), value) for key, value in weights.items())
+    bare._metadata = getattr(weights, "_metadata", None)  # type: ignore[attr-defined]
+    return bare, (names,) if isinstance(names, str) else names
+
+
+def _fill(model: torch.nn.Module, weights: Mapping[str, Any], path: Path, classes: int) -> None:
+    """MMEngine only warns of weights that do not fit, and then scores a partly random model."""
+    wanted = model.state_dict()
+    for key, tensor in wanted.items():
+        if key in weights and weights[key].shape != tensor.shape:
+            sizes = f"{key} is {list(weights[key].shape)}, not {list(tensor.shape)}"
+            if "cls" in key or "conv_logits" in key:
+                raise UserError(
+                    f"{path} was trained on other classes than these {classes} ({sizes}): "
+                    "give the data that it was trained for, or train on these classes first."
+                )
+            raise _other_model(path, sizes)
+    missing, unused = model.load_state_dict(weights, strict=False)
+    if missing:
+        raise _other_model(path, f"it lacks {len(missing)} weights, such as {missing[0]}")
+    if deeper := [key for key in unused if key.startswith(("backbone.", "neck."))]:
+        raise _other_model(path, f"the model has no place for {deeper[0]}")
+    if unused:
+        note(f"The model does not use {len(unused)} of the weights in {path}, such as {unused[0]}.")
+
+
+def _other_model(path: Path, evidence: str) -> UserError:
+    return UserError(f"{path} belongs to another model ({evidence}): give the config that it was trained with.")

@@ -1,0 +1,164 @@
+"""Training through MMEngine's runner. What we add stays out of the config, whose dump runs in the stock tools."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+from urllib.error import URLError
+
+import torch
+from mmengine import Config
+from mmengine.device import get_device
+from mmengine.dist import master_only
+from mmengine.hooks import CheckpointHook
+from mmengine.logging import MMLogger
+from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
+from mmengine.optim import OptimWrapper
+from mmengine.registry import HOOKS, OPTIMIZERS
+from mmengine.runner import Runner
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.files import replacing, write_text
+from ciou_plugin.hosts import distributed
+from ciou_plugin.hosts.checkpoints import find_last
+from ciou_plugin.hosts.protocol import Training
+from ciou_plugin.mmdet.config.loading import one_line
+from ciou_plugin.mmdet.config.parts import lookup
+from ciou_plugin.mmdet.engine import data
+from ciou_plugin.mmdet.engine.hooks import CarefulCheckpointHook, MonitoredValLoop, MonitorHook
+
+_RUN_NUMBERS = itertools.count(1)
+_NOISE = ("will be deprecated in future", "metainfo from the resumed checkpoint", "Advance dataloader")
+
+
+class CpuAmpOptimWrapper(OptimWrapper):
+    """Mixed precision on the CPU, where MMEngine has none. bfloat16 needs no loss scaling."""
+
+    @contextmanager
+    def optim_context(self, model: torch.nn.Module) -> Iterator[None]:
+        with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
+            yield
+
+
+class PluginRunner(Runner):
+    training: Training
+
+    def build_logger(self, log_level: int | str = "INFO", log_file: str | None = None, **keywords: Any) -> MMLogger:
+        """The log goes to its file, and only warnings reach the terminal. Loggers are shared by name."""
+        self._experiment_name = f"{self._experiment_name}_{next(_RUN_NUMBERS)}"  # type: ignore[has-type]
+        logger = super().build_logger(log_level, log_file, **keywords)
+        for handler in logger.handlers:
+            if not isinstance(handler, logging.FileHandler):
+                handler.setStream(sys.stderr)
+                handler.setLevel(max(handler.level, logging.WARNING))
+                handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
+        return logger
+
+    def close_log(self) -> None:
+        """MMEngine goes on using the latest logger, whose file belongs to this run alone."""
+        for handler in [each for each in self.logger.handlers if isinstance(each, logging.FileHandler)]:
+            self.logger.removeHandler(handler)
+            handler.close()
+
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        """Visualizers are shared by name too, and an earlier run's would write into that run's folder."""
+        return super().build_visualizer(visualizer and {**visualizer, "name": self.experiment_name})
+
+    @master_only
+    def dump_config(self) -> None:
+        """Not under the config's own name, which may be the user's file in this very folder."""
+        write_text(Path(self.work_dir) / "resolved_config.py", self.cfg.pretty_text)
+
+    def wrap_model(self, model_wrapper_cfg: dict | None, model: torch.nn.Module) -> torch.nn.Module:
+        if not self.distributed or get_device() != "cpu" or model_wrapper_cfg:
+            return super().wrap_model(model_wrapper_cfg, model)
+        unused = self.cfg.get("find_unused_parameters", False)
+        return MMDistributedDataParallel(
+            revert_sync_batchnorm(model), broadcast_buffers=False, find_unused_parameters=unused
+        )
+
+    def register_default_hooks(self, hooks: dict[str, Any] | None = None) -> None:
+        saving = {"type": "CheckpointHook", **((hooks or {}).get("checkpoint", {"interval": 1}) or {})}
+        if saving.get("out_dir") or not saving.get("save_last", True):
+            raise UserError("The last checkpoint must go to the work folder: drop its hook's out_dir and save_last.")
+        if lookup(saving["type"], HOOKS) is CheckpointHook:
+            saving["type"] = CarefulCheckpointHook
+        super().register_default_hooks({**(hooks or {}), "checkpoint": saving})
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        if isinstance(optim_wrapper, dict) and optim_wrapper.get("type") == "AmpOptimWrapper" and get_device() == "cpu":
+            plain = {key: value for key, value in optim_wrapper.items() if key not in ("loss_scale", "dtype")}
+            optim_wrapper = {**plain, "type": CpuAmpOptimWrapper}
+        name = optim_wrapper.get("optimizer", {}).get("type") if isinstance(optim_wrapper, dict) else None
+        if isinstance(name, str) and OPTIMIZERS.get(name) is None:
+            raise UserError(f"MMEngine has no optimizer called {name}: choose another, such as SGD or AdamW.")
+        return super().build_optim_wrapper(optim_wrapper)
+
+    def build_val_loop(self, loop: Any) -> Any:
+        return MonitoredValLoop(self, self.training.monitor, self.training.classes) if isinstance(loop, dict) else loop
+
+    @master_only
+    def save_checkpoint(self, out_dir: str, filename: str, *arguments: Any, **keywords: Any) -> None:
+        with replacing(Path(out_dir) / filename) as draft:
+            super().save_checkpoint(out_dir, draft.name, *arguments, **keywords)
+
+
+def _configure(cfg: Config, training: Training) -> Config:
+    if cfg.get("runner_type", "Runner") != "Runner":
+        raise UserError(
+            f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
+        )
+    data.set_data(cfg, training.train, training.val, training.classes)
+    for step in () if training.polygons else data.mask_loaders(cfg):
+        step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
+    cfg.default_scope = cfg.get("default_scope") or "mmdet"  # a config that imports its classes has none
+    cfg.work_dir = str(training.work_dir)
+    cfg.launcher = "pytorch" if distributed.count() > 1 else "none"
+    cfg.randomness = {**cfg.get("randomness", {}), "seed": training.seed}
+    if training.amp:
+        cfg.optim_wrapper.type = "AmpOptimWrapper"
+    if cfg.get("auto_scale_lr", {}).get("enable") and "base_batch_size" not in cfg.auto_scale_lr:
+        raise UserError("The learning rate cannot be scaled: add auto_scale_lr.base_batch_size to the config.")
+    if training.resume and (last := find_last(training.work_dir)):
+        cfg.resume, cfg.load_from = True, str(last)
+    elif cfg.get("resume") and not cfg.get("load_from") and not training.resume:
+        raise UserError("The config sets resume=True and names no checkpoint: add --resume.")
+    return Config(cfg._cfg_dict, filename=cfg.filename, format_python_code=False)  # yapf would run at every checkpoint
+
+
+def train(cfg: Config, training: Training) -> Path:
+    cfg, monitor = _configure(cfg, training), MonitorHook(training.monitor)
+    runner = None
+    try:
+        runner = PluginRunner.from_cfg(cfg)
+        runner.training = training
+        runner.register_hook(monitor)
+        with redirect_stdout(io.StringIO()):  # pycocotools reports each file that it opens
+            _ = runner.train_loop, runner.val_loop
+        runner.train()
+    except URLError as error:
+        raise UserError(
+            f"The config's pretrained weights cannot be downloaded ({error.reason}): check the network, or name a "
+            "local file with --cfg-options model.backbone.init_cfg.checkpoint=FILE."
+        ) from error
+    except (AssertionError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
+        if monitor.started or isinstance(error, UserError):
+            raise
+        raise UserError(f"The config cannot be trained ({one_line(error)}): fix that setting.") from error
+    except RuntimeError as error:
+        if "not implemented for 'BFloat16'" not in str(error):
+            raise
+        raise UserError(f"This model has no mixed precision on the CPU ({error}): drop --amp.") from error
+    finally:
+        if runner is not None:
+            runner.close_log()
+    last = distributed.on_first(lambda: find_last(training.work_dir))
+    if last is None:
+        raise UserError("Training took no step, so there is no checkpoint: give train_cfg at least one epoch.")
+    return last

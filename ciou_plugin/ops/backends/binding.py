@@ -1,0 +1,25 @@
+"""Handing the geometry to a compiler, so that it is written once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ciou_plugin.ops.geometry import gradient, losses, suppression, terms
+
+
+def bind(jit: Callable[[Any], Any], constant: Callable[[Any], Any], **primitives: Any) -> Any:
+    """A copy of the geometry as one module, in which a back end's `primitives` replace torch's.
+
+    Each function goes through `jit`, and each number in capitals through `constant`.
+    """
+    bound = ModuleType(terms.__name__)
+    namespace = vars(bound)
+    for name, value in (vars(terms) | vars(losses) | vars(gradient) | vars(suppression)).items():
+        if isinstance(value, FunctionType):
+            namespace[name] = jit(FunctionType(value.__code__, namespace))
+        elif name.isupper():
+            namespace[name] = constant(value)
+    namespace.update(primitives)
+    return bound

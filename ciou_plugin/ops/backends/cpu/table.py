@@ -1,0 +1,138 @@
+"""One label's boxes, laid out for SIMD, and a tree that finds a box's neighbours among many.
+
+The table is a flat array of blocks. A block holds eight boxes: their x1, then their y1, and so on. Few boxes lie in
+order of rank, which is that of falling score. Many lie along a Z-order curve, under a packed R-tree. Its nodes are
+blocks too, each lane holding the bounds and the highest rank of one block in the level below.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ciou_plugin.ops.backends.cpu.compiling import helper, index, inlined
+from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load
+from ciou_plugin.ops.backends.cpu.sorting import position_in, score_key, sort
+
+# ROW is the box's row in the input, from 1, and is made negative to suppress the box. FINAL is its score so far.
+X1, Y1, X2, Y2, RANK, ROW, SCORE, FINAL, BLOCK = range(0, 9 * WIDTH, WIDTH)
+CHILD = ROW  # in a node, the number of the block below
+TREE_FROM = 512  # boxes of one label; below this, looking at every block is faster
+
+
+@inlined
+def blocks_for(count: int) -> int:
+    return (count + WIDTH - 1) // WIDTH
+
+
+@inlined
+def table_size(count: int) -> int:
+    """In blocks. Each level of the tree is an eighth of the one below, rounded up."""
+    return blocks_for(count) * 8 // 7 + 10
+
+
+@inlined
+def box_at(table: Any, block: int) -> Any:
+    return load(table, block + X1), load(table, block + Y1), load(table, block + X2), load(table, block + Y2)
+
+
+@inlined
+def _spaced(number: int) -> int:
+    """The 16 bits of `number`, with a 0 between each two."""
+    number = (number | number << 8) & 0x00FF00FF
+    number = (number | number << 4) & 0x0F0F0F0F
+    number = (number | number << 2) & 0x33333333
+    return (number | number << 1) & 0x55555555
+
+
+@inlined
+def _centre(boxes: Any, member: int) -> tuple[float, float]:
+    box = index(member)
+    return 0.5 * boxes[box, 0] + 0.5 * boxes[box, 2], 0.5 * boxes[box, 1] + 0.5 * boxes[box, 3]
+
+
+@inlined
+def _curve_keys(boxes: Any, members: Any, keys: Any) -> None:
+    left, top, right, bottom = np.inf, np.inf, -np.inf, -np.inf
+    for i in range(len(members)):
+        x, y = _centre(boxes, members[i])
+        left, top, right, bottom = min(left, x), min(top, y), max(right, x), max(bottom, y)
+    scale = 65535 / max(right - left, bottom - top, 1e-30)
+    for i in range(len(members)):
+        x, y = _centre(boxes, members[i])
+        keys[i] = _spaced(int((x - left) * scale)) | _spaced(int((y - top) * scale)) << 1
+
+
+@inlined
+def cell(position: int) -> int:
+    """Where the fields of the box at `position` start."""
+    position = index(position)
+    return position // WIDTH * BLOCK + position % WIDTH
+
+
+@inlined
+def _clear(table: Any, block: int) -> None:
+    """Make each lane an empty box whose rank is after no other."""
+    for offset in range(BLOCK):
+        table[block * BLOCK + offset] = -1.0
+
+
+@inlined
+def _add_level(table: Any, first: int, count: int) -> None:
+    """Write the nodes over `count` blocks from `first` on, right after them."""
+    _clear(table, first + count + blocks_for(count) - 1)
+    for child in range(first, first + count):
+        node, below = cell((first + count) * WIDTH + child - first), child * BLOCK
+        x1, y1, x2, y2, rank = np.inf, np.inf, -np.inf, -np.inf, -1.0
+        for lane in range(below, below + WIDTH):
+            if table[lane + RANK] >= 0:
+                x1, y1 = min(x1, table[lane + X1]), min(y1, table[lane + Y1])
+                x2, y2, rank = max(x2, table[lane + X2]), max(y2, table[lane + Y2]), max(rank, table[lane + RANK])
+        table[node + X1], table[node + Y1], table[node + X2], table[node + Y2] = x1, y1, x2, y2
+        table[node + RANK], table[node + CHILD] = rank, child
+
+
+@helper
+def fill(table: Any, boxes: Any, scores: Any, members: Any, cells: Any, ranks: Any, keys: Any, space: Any) -> int:
+    """Lay out the boxes that `members` lists, and note the cell of each rank. Return the tree's root, or 0 for none."""
+    count = len(members)
+    for i in range(count):
+        keys[i] = score_key(scores, index(members[i]))
+    order = index(sort(keys, count, space))
+    for rank in range(count):
+        ranks[position_in(space[order + rank])] = rank
+    if count >= TREE_FROM:
+        _curve_keys(boxes, members, keys)
+        order = index(sort(keys, count, space))
+    first, blocks = 0, blocks_for(count)
+    _clear(table, blocks - 1)
+    for position in range(count):
+        i, here = position_in(space[order + position]), cell(position)
+        rank, member = index(ranks[i]), index(members[i])
+        cells[rank] = here
+        table[here + X1], table[here + Y1] = boxes[member, 0], boxes[member, 1]
+        table[here + X2], table[here + Y2] = boxes[member, 2], boxes[member, 3]
+        table[here + RANK], table[here + ROW] = rank, member + 1
+        table[here + SCORE] = table[here + FINAL] = scores[member]
+    while count >= TREE_FROM and blocks > 1:
+        _add_level(table, first, blocks)
+        first, blocks = first + blocks, blocks_for(blocks)
+    return first
+
+
+@inlined
+def near(table: Any, root: int, leaves: int, a: Any, rank: int, queue: Any) -> tuple[int, int]:
+    """The span of `queue` that, on return, lists the blocks where a box after `rank` may overlap `a`."""
+    head, tail = 0, 1
+    queue[0] = root
+    while head < tail and queue[index(head)] >= leaves:  # breadth first, so the leaves come last
+        node = queue[index(head)] * BLOCK
+        head += 1
+        b = box_at(table, node)
+        found = bits((b[0] < a[2]) & (b[1] < a[3]) & (b[2] > a[0]) & (b[3] > a[1]) & (load(table, node + RANK) > rank))
+        child = int(table[index(node + CHILD)])
+        for lane in range(WIDTH):  # with no branch to mispredict
+            queue[index(tail)] = child + lane
+            tail += found >> lane & 1
+    return head, tail

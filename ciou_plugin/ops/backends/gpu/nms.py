@@ -1,0 +1,202 @@
+"""Every variant of the NMS in one kernel, in linear memory, with one wait for the device: to learn the output's size.
+
+The sorted boxes are cut into tiles, one for each program. A program compares its tile with the earlier ones of the same
+labels, and waits for an earlier tile's verdict only where boxes overlap. It then settles its own tile by the paper's
+matrix iteration, and publishes the survivors as bits of one word. Programs draw their tiles from a counter, so the
+tile that one waits for always belongs to a program that is already running.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, launch, load_boxes
+from ciou_plugin.ops.backends.gpu.sorting import order_by
+from ciou_plugin.ops.options import NMSOptions
+
+TILE = tl.constexpr(32)  # boxes. Their bits must fit a word.
+# The words that programs share. One verdict for each tile follows them. Nothing else is shared, so no fence is needed.
+KEPT, NEGATIVE, TICKET, VERDICTS = (tl.constexpr(word) for word in range(4))
+
+
+@triton.jit
+def _load_tile(inputs: Tile, places: Tile) -> Tile:
+    """The boxes at `places` in the order. One that is past the end or not finite is empty, so it meets no other."""
+    boxes, scores, labels, order, count = inputs
+    inside = places < count
+    rows = tl.load(order + places, inside, 0)
+    box, score = load_boxes(boxes, rows, inside), tl.load(scores + rows, inside, 0.0)
+    valid = inside & (box[0] * 0.0 + box[1] * 0.0 + box[2] * 0.0 + box[3] * 0.0 + score * 0.0 == 0.0)
+    box = (
+        tl.where(valid, box[0], 0.0),
+        tl.where(valid, box[1], 0.0),
+        tl.where(valid, box[2], 0.0),
+        tl.where(valid, box[3], 0.0),
+    )
+    return box, tl.where(valid, score, 0.0), tl.load(labels + rows, inside, 0), valid, rows
+
+
+@triton.jit
+def _first_place(labels: Address, order: Address, low: Tile, high: Tile, label: Tile, PAST: tl.constexpr) -> Tile:
+    """By bisection, the first place from `low` to `high` that has `label` or, if PAST, a higher one."""
+    while low < high:
+        middle = (low + high) // 2
+        found = tl.load(labels + tl.load(order + middle))
+        below = found <= label if PAST else found < label
+        low, high = tl.where(below, middle + 1, low), tl.where(below, high, middle)
+    return low
+
+
+@triton.jit
+def _across(box: Tile) -> Tile:
+    return box[0][None, :], box[1][None, :], box[2][None, :], box[3][None, :]
+
+
+@triton.jit
+def _down(box: Tile) -> Tile:
+    return box[0][:, None], box[1][:, None], box[2][:, None], box[3][:, None]
+
+
+@triton.jit
+def _any(mask: Tile, axis: tl.constexpr) -> Tile:
+    return tl.max(mask.to(tl.int32), axis) != 0
+
+
+@triton.jit
+def _find_survivors(suppressed: Tile, candidates: Tile) -> Tile:
+    """Cluster-NMS within a tile: only survivors suppress, repeated until nothing changes."""
+    survivors, changed = candidates, tl.full([], True, tl.int1)
+    while changed:
+        update = candidates & ~_any(suppressed & survivors[None, :], 1)
+        survivors, changed = update, _any(update != survivors, 0)
+    return survivors
+
+
+@triton.jit(do_not_specialize=["count"])
+def _nms(
+    boxes: Address,
+    scores: Address,
+    labels: Address,
+    order: Address,
+    shared: Address,
+    final: Address,
+    moved: Address,
+    count: int,
+    min_score: float,
+    threshold: float,
+    CRITERION: tl.constexpr,
+    beta: float,
+    DECAY: tl.constexpr,
+    sigma: float,
+    decay_beta: float,
+    merge_threshold: float,
+) -> None:
+    """Write each box's `final` score, which is -inf if it is dropped, and its `moved` edges if there is a merge."""
+    inputs = boxes, scores, labels, order, count
+    lane = tl.arange(0, TILE)
+    bit = tl.full([TILE], 2, tl.int64) << lane.to(tl.int64)  # bit 0 says that the verdict is in
+    tile = tl.atomic_add(shared + TICKET, 1, sem="relaxed").to(tl.int32)
+    top = tile * TILE
+    box, score, label, valid, rows = _load_tile(inputs, top + lane)
+    own = _down(box)  # in each matrix, a row is one of this tile's boxes
+    alive = valid
+    factors = tl.full([TILE, TILE], 1.0, tl.float32)
+
+    # The earlier tiles, and last of all this one.
+    left = _first_place(labels, order, top * 0, top, tl.load(labels + tl.load(order + top)), False) // TILE * TILE
+    while left <= top:
+        earlier = _load_tile(inputs, left + lane)
+        other = _across(earlier[0])
+        paired = (earlier[2][None, :] == label[:, None]) & (left + lane[None, :] < top + lane[:, None])
+        iou = tl.where(paired, geometry.overlap(other, own)[0], 0.0)
+        if tl.max(iou) > (0.0 if DECAY else threshold):
+            suppressed = geometry.closeness(other, own, iou, CRITERION, beta) > threshold
+            if left < top:
+                verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")
+                while verdict == 0:
+                    verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")
+                acting = (verdict & bit) != 0
+                alive = alive & ~_any(suppressed & acting[None, :], 1)
+            else:
+                acting = _find_survivors(suppressed, alive)
+                alive = acting
+            if DECAY:
+                factor = geometry.decay_factor(other, own, iou, DECAY, sigma, decay_beta)
+                factors *= tl.where(acting[None, :], factor, 1.0)
+        left += TILE
+    tl.atomic_xchg(shared + VERDICTS + tile, tl.sum(tl.where(alive, bit, 0)) + 1, sem="relaxed")
+
+    kept, new_score = alive, score
+    if DECAY:
+        new_score = score * tl.min(tl.cumprod(factors, 1), 1)  # the product, as no factor is above 1
+        kept = valid & (new_score > min_score)
+    tl.store(final + rows, tl.where(kept, new_score, float("-inf")), top + lane < count)
+    tl.atomic_add(shared + KEPT, tl.sum(kept.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(shared + NEGATIVE, tl.sum((score < 0.0).to(tl.int64)), sem="relaxed")
+    if moved is not None:
+        _merge(inputs, top, box, score, label, alive, moved + 4 * rows, CRITERION, beta, merge_threshold)
+
+
+@triton.jit
+def _merge(
+    inputs: Tile,
+    top: Tile,
+    box: Tile,
+    score: Tile,
+    label: Tile,
+    alive: Tile,
+    moved: Address,
+    CRITERION: tl.constexpr,
+    beta: float,
+    threshold: float,
+) -> None:
+    """Move the survivors of the tile at `top` towards the later boxes that are close to them."""
+    labels, order, count = inputs[2], inputs[3], inputs[4]
+    lane = tl.arange(0, TILE)
+    own = _down(box)
+    bottom = tl.minimum(top + TILE, count)
+    end = _first_place(labels, order, bottom, count, tl.load(labels + tl.load(order + bottom - 1)), True)
+    zero = tl.zeros([TILE], tl.float32)
+    mass, x1, y1, x2, y2 = score, zero, zero, zero, zero
+    left = top
+    while left < end:
+        later = _load_tile(inputs, left + lane)
+        other = _across(later[0])
+        paired = alive[:, None] & (later[2][None, :] == label[:, None]) & (left + lane[None, :] > top + lane[:, None])
+        iou = tl.where(paired, geometry.overlap(own, other)[0], 0.0)
+        if tl.max(iou) > threshold:
+            X = geometry.closeness(own, other, iou, CRITERION, beta)
+            weight = tl.where(threshold < X, X * later[1][None, :], 0.0)
+            mass += tl.sum(weight, 1)
+            x1 += tl.sum(weight * (other[0] - own[0]), 1)
+            y1 += tl.sum(weight * (other[1] - own[1]), 1)
+            x2 += tl.sum(weight * (other[2] - own[2]), 1)
+            y2 += tl.sum(weight * (other[3] - own[3]), 1)
+        left += TILE
+    pull = x1, y1, x2, y2
+    for edge in tl.static_range(4):
+        tl.store(moved + edge, box[edge] + tl.where(mass > 0.0, pull[edge] / mass, 0.0), top + lane < count)
+
+
+def nms(
+    boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """What `plain.nms.nms` gives. The tensors are contiguous."""
+    count = scores.shape[0]
+    tiles = -(-count // TILE.value)
+    order = order_by(scores, labels)
+    labels = torch.zeros_like(order) if labels is None else labels
+    shared, final = order.new_zeros(VERDICTS.value + tiles), torch.empty_like(scores)
+    moved = None if options.merge_threshold is None else torch.empty_like(boxes)
+    launch(
+        _nms, tiles, boxes, scores, labels, order, shared, final, moved, count, options.min_score, *options.numbers()
+    )
+    order = order_by(final, None)
+    kept, negative = shared[: TICKET.value].tolist()
+    if negative and options.weighs_scores:
+        return None
+    keep = order[: kept if options.max_num is None else min(kept, options.max_num)]
+    return (boxes if moved is None else moved).index_select(0, keep), final.index_select(0, keep), keep

@@ -1,0 +1,1 @@
+"""Tables, plots, drawn detections and the HTML page."""

@@ -1,0 +1,90 @@
+"""Drawing detections on images."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from hotcoco import mask as rle
+from PIL import Image as Pillow
+from PIL import ImageDraw, ImageFont, ImageOps
+
+from ciou_plugin.data.records import Detections, Image
+from ciou_plugin.reporting.tables import one_line
+
+Picture = Pillow.Image
+COLOURS = ("#FFD21F", "#22D3EE", "#FF6FB5", "#7CFF6B", "#FF9F43", "#B79CFF", "#FF6B6B", "#6BB6FF", "#C8F7C5", "#F5DEB3")
+SMALLEST_SIDE, LARGEST_SIDE = 512, 1600
+MASK_OPACITY = 90  # of 255
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")), size)
+
+
+def _open(image: Image, side: int) -> Picture:
+    with Pillow.open(image.path) as file:
+        upright = ImageOps.exif_transpose(file) or file
+        if upright.mode.startswith("I"):  # 16 bits, which Pillow would clip to white
+            upright = Pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        scale = side / max(upright.size)
+        size = max(round(upright.width * scale), 1), max(round(upright.height * scale), 1)
+        return upright.convert("RGB").resize(size, Pillow.Resampling.BICUBIC)
+
+
+def draw(
+    image: Image,
+    detections: Detections,
+    classes: Sequence[str],
+    *,
+    truth: np.ndarray | None = None,
+    side: int | None = None,
+    captions: bool = True,
+) -> Picture:
+    """The image with every detection, in its class's colour, over the `truth` boxes in white.
+
+    `side` is the picture's longer side. By default a small image is enlarged, so that captions fit, and a huge one
+    reduced.
+    """
+    side = side or min(max(image.width, image.height, SMALLEST_SIDE), LARGEST_SIDE)
+    picture = _open(image, side)
+    scale = np.tile(np.divide(picture.size, (image.width, image.height)), 2)
+    pen, width, font = ImageDraw.Draw(picture), max(side // 400, 2), _font(max(side // 60, 11))
+    rows = np.argsort(detections.scores, kind="stable")  # the surest lie on top
+    colours = [COLOURS[label % len(COLOURS)] for label in detections.labels]
+
+    def corners(box: np.ndarray) -> list[float]:
+        return np.sort((box * scale).reshape(2, 2), axis=0).ravel().tolist()
+
+    for row, mask in enumerate(detections.masks or ()):
+        pixels = Pillow.fromarray(np.ascontiguousarray(rle.decode(mask)) * np.uint8(MASK_OPACITY))
+        picture.paste(colours[row], mask=pixels.resize(picture.size, Pillow.Resampling.BILINEAR))
+    for box in () if truth is None else truth:
+        pen.rectangle(corners(box), outline="white", width=width - 1)
+    for row in rows:
+        pen.rectangle(corners(detections.boxes[row]), outline=colours[row], width=width)
+    for row in rows if captions else ():
+        text = f"{one_line(classes[detections.labels[row]])} {detections.scores[row]:.2f}"
+        left, top = corners(detections.boxes[row])[:2]
+        length, height = font.getlength(text) + 4, font.size + 3
+        left, top = max(min(left, picture.width - length), 0), max(top - height, 0)
+        pen.rectangle((left, top, left + length, top + height), fill=colours[row])
+        pen.text((left + 2, top), text, fill="black", font=font)
+    return picture
+
+
+def side_by_side(panels: dict[str, Picture]) -> Picture:
+    """Pictures of one size in a row, each under its title."""
+    width, height = next(iter(panels.values())).size
+    font, gap = _font(max(width // 32, 12)), 8
+    band = round(font.size * 1.8)
+    sheet = Pillow.new("RGB", (len(panels) * (width + gap) - gap, band + height), "white")
+    for position, (title, picture) in enumerate(panels.items()):
+        left = position * (width + gap)
+        sheet.paste(picture, (left, band))
+        ImageDraw.Draw(sheet).text((left + width / 2, band / 2), title, fill="black", font=font, anchor="mm")
+    return sheet

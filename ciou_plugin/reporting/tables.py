@@ -1,0 +1,93 @@
+"""Tables of plain text, and how they are written in Markdown and LaTeX. Users' names stay text in both."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ciou_plugin.evaluation.interval import Difference
+
+STOCK, OURS = "stock NMS", "Cluster-NMS"
+NOT_DEFINED = "n/a"
+DIFFERENCE_COLUMNS = ("Difference", "95% interval", "Verdict")
+LATEX = str.maketrans(
+    {
+        **{character: "\\" + character for character in "&%$#_{}"},
+        **{character: "{" + character + "}" for character in "[]*"},  # or they would be arguments of a row's \\
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+        "×": r"$\times$",
+        "−": "$-$",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str  # "l" or "r" for each column
+    grouped: bool = False  # the first cell names a group of rows, and is empty in all but the group's first
+
+    def groups(self) -> list[tuple[str, list[Sequence[str]]]]:
+        """For narrow pages: each group's name, and its rows without that column."""
+        starts = [index for index, row in enumerate(self.rows) if row[0]]
+        spans = zip(starts, [*starts[1:], None], strict=True)
+        return [(self.rows[start][0], [row[1:] for row in self.rows[start:end]]) for start, end in spans]
+
+
+def points(fraction: float | None) -> str:
+    return NOT_DEFINED if fraction is None else f"{100 * fraction:.2f}"
+
+
+def signed(fraction: float) -> str:
+    return f"{100 * fraction:+.2f}".replace("-", "−")
+
+
+def interval(difference: Difference) -> str:
+    return f"{signed(difference.low)} to {signed(difference.high)}"
+
+
+def difference_cells(difference: Difference | None) -> list[str]:
+    if difference is None:
+        return [NOT_DEFINED, NOT_DEFINED, "too few images"]
+    return [signed(difference.mean), interval(difference), difference.verdict]
+
+
+def in_words(difference: Difference | None, metric: str) -> str:
+    if difference is None:
+        return f"too few images to judge {metric}"
+    return f"{difference.verdict} in {metric} ({signed(difference.mean)}, 95% interval {interval(difference)})"
+
+
+def one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~#!]", r"\\\g<0>", one_line(text))
+
+
+def latex_text(text: str) -> str:
+    return one_line(text).translate(LATEX)
+
+
+def markdown(table: Table) -> str:
+    header, *rows = (" | ".join(map(markdown_text, row)) for row in (table.header, *table.rows))
+    rule = " | ".join("---:" if side == "r" else "---" for side in table.align)
+    return "\n".join([f"## {markdown_text(table.title)}", "", *(f"| {row} |" for row in (header, rule, *rows))])
+
+
+def latex(table: Table) -> str:
+    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in (table.header, *table.rows))
+    opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{latex_text(table.title)}}}"]
+    body = [rf"\begin{{tabular}}{{{table.align}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    shrink_to_fit = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    return "\n".join([*opening, shrink_to_fit, *body, r"\end{tabular}}", r"\end{table}"])

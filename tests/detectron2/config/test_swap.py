@@ -1,0 +1,230 @@
+import pickle
+import typing
+from dataclasses import replace
+
+import pytest
+from detectron2.config import LazyConfig, get_cfg, instantiate
+
+from ciou_plugin.detectron2 import CIoUCascadeROIHeads, add_ciou_config, host
+from ciou_plugin.detectron2.config.loading import config_path
+from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Job, LossName, Swap
+from ciou_plugin.hosts.recipes import FOLDER
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from tests.detectron2 import models
+
+RECIPES = FOLDER / "detectron2"
+ADAPT = Swap("ciou", nms=RECIPE_NMS)
+FASTER = "detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
+LAZY_MASK = "detectron2::COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py"
+
+
+def settings(config, swap=models.NOTHING, *options):
+    return dict(line.split(" = ", 1) for line in host.describe(Job(str(config), options, swap)).text.splitlines())
+
+
+def differences(one, other):
+    return {key: other.get(key) for key in one.keys() | other.keys() if one.get(key) != other.get(key)}
+
+
+@pytest.fixture
+def lazy_cascade(tmp_path):
+    path = tmp_path / "cascade.py"
+    path.write_text(
+        "from ciou_plugin.detectron2 import load_lazy_config\n"
+        f"globals().update(load_lazy_config({LAZY_MASK!r}))\n"
+        "model = load_lazy_config('detectron2::common/models/cascade_rcnn.py').model\n"
+    )
+    return path
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*_ciou.*")), ids=lambda path: path.stem)
+def test_a_giou_recipe_differs_from_its_twin_in_the_loss_type_alone(recipe):
+    ciou, giou = settings(recipe), settings(recipe.with_name(recipe.name.replace("_ciou", "_giou")))
+    changed = differences(ciou, giou)
+    assert set(changed.values()) == {"'giou'"} and all(key.lower().endswith("loss_type") for key in changed)
+    assert settings(recipe, Swap("giou")) == giou
+    assert settings(recipe, ADAPT) == ciou
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "cascade_rcnn", "retinanet", "fcos"])
+def test_a_recipe_is_what_adapt_makes_of_its_stock_config(name):
+    (recipe,) = RECIPES.glob(f"{name}_ciou.*")
+    assert settings(f"detectron2::{models.STOCK[name][0]}", ADAPT) == settings(recipe)
+
+
+@pytest.mark.parametrize("name", ["cascade_rcnn", "retinanet", "fcos"])
+def test_the_written_config_is_the_job_and_can_be_adapted_again(name, tmp_path, monkeypatch):
+    job = models.job(name, Swap("ciou-ungated", 3, RECIPE_NMS))
+    first = tmp_path / f"first{config_path(job.config).suffix}"
+    changes = host.adapt(job, first)
+    assert any("ciou" in line for line in changes)
+    assert host.describe(Job(str(first))).text == host.describe(job).text
+
+    tuned, second = Swap(nms=NMSOptions(iou_threshold=0.7, criterion="diou")), first.with_stem("second")
+    host.adapt(Job(str(first), swap=tuned), second)
+    moved = tmp_path.rename(tmp_path.with_name(f"{tmp_path.name} moved é"))
+    monkeypatch.chdir("/")
+    assert settings(moved / second.name) == settings(moved / first.name, tuned)
+    assert "distance" not in host.describe(Job(str(moved / second.name))).text
+
+
+@pytest.mark.parametrize("recipe", ["faster_rcnn_ciou.yaml", "retinanet_giou.yaml", "fcos_ciou.py"])
+def test_every_loss_and_weight_swaps_into_an_adapted_config(recipe):
+    texts = set()
+    for loss in typing.get_args(LossName):
+        config = open_config(Job(str(RECIPES / recipe), swap=Swap(loss, 7)))
+        assert {site.loss for site in config.sites()} == {loss.removesuffix("-ungated")}
+        assert [site.weight for site in config.sites()] == ([2, 7] if "rcnn" in recipe else [7])
+        texts.add("\n".join(config.lines()))
+    assert len(texts) == 5
+
+
+@pytest.mark.parametrize("name", ["cascade_rcnn", "fcos"])
+def test_stock_nms_comes_back_and_a_loss_alone_does_not_bring_ours(name, tmp_path):
+    adapted = tmp_path / f"adapted{config_path(models.job(name).config).suffix}"
+    host.adapt(models.job(name, ADAPT), adapted)
+    for job, has_ours in [(Job(str(adapted)), True), (Job(str(adapted), swap=Swap(nms="stock")), False)]:
+        assert ("ClusterNMS" in repr(models.build_model(open_config(job), 3))) is has_ours
+    assert "ClusterNMS" not in repr(models.model(name, Swap("ciou")))
+
+
+def test_nms_only_leaves_even_detectron2s_own_ciou_loss_as_it_was():
+    option = "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=ciou"
+    stock, ours = (models.model("faster_rcnn", swap, option) for swap in (Swap(), Swap(nms=RECIPE_NMS)))
+    assert ours.roi_heads.box_predictor.box_loss.keywords["aspect_gate"] == 0
+    assert models.losses(ours)["loss_box_reg"].item() == pytest.approx(models.losses(stock)["loss_box_reg"].item())
+
+
+def test_a_decay_keeps_the_low_scores_that_the_detector_reports():
+    assert settings(FASTER, ADAPT)["MODEL.CIOU.NMS.MIN_SCORE"] == "0.001"
+    assert settings(FASTER, ADAPT, "MODEL.ROI_HEADS.SCORE_THRESH_TEST=0.0001")["MODEL.CIOU.NMS.MIN_SCORE"] == "0.0001"
+    lazy = open_config(Job(LAZY_MASK, ("model.roi_heads.box_predictor.test_score_thresh=0.0001",), ADAPT))
+    assert lazy.get("model.roi_heads.box_predictor.nms.min_score") == 0.0001
+
+
+def test_adapt_names_the_weight_that_replaces_smooth_l1_and_keeps_an_iou_losss_own(tmp_path):
+    assert "weight is 10, as in Detectron2's" in "\n".join(host.adapt(Job(FASTER, swap=ADAPT), tmp_path / "a.yaml"))
+    own = ("MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=giou", "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT=4")
+    assert settings(FASTER, ADAPT, *own)["MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT"] == "4.0"
+
+
+def test_an_adapted_lazy_cascade_builds_with_detectron2s_own_loader_and_survives_saving(lazy_cascade, tmp_path):
+    host.adapt(Job(str(lazy_cascade), swap=ADAPT), tmp_path / "ours.py")
+    LazyConfig.save(LazyConfig.load(str(tmp_path / "ours.py")), str(tmp_path / "saved.yaml"))
+    cfg = LazyConfig.load(str(tmp_path / "saved.yaml"))
+    for head in cfg.model.roi_heads.box_heads:
+        head.fc_dims = [8]
+    heads = instantiate(cfg.model.roi_heads)
+    assert type(heads) is CIoUCascadeROIHeads
+    for stage in heads.box_predictor:
+        assert (stage.box_reg_loss_type, stage.nms.options) == ("ciou", RECIPE_NMS)
+        assert stage.loss_weight == {"loss_cls": 1, "loss_box_reg": 10}
+    assert host.describe(Job(str(tmp_path / "saved.yaml"))).iou_types == ("bbox", "segm")
+
+
+def test_a_lazy_cascade_that_would_ignore_our_nms_is_refused(lazy_cascade, tmp_path):
+    host.adapt(Job(str(lazy_cascade), swap=ADAPT), tmp_path / "ours.py")
+    stock_heads = "model.roi_heads._target_=detectron2.modeling.roi_heads.CascadeROIHeads"
+    with pytest.raises(UserError, match="would ignore its layers' nms"):
+        settings(tmp_path / "ours.py", Swap(), stock_heads)
+
+
+def test_parts_that_cannot_be_swapped_are_named():
+    rpn = host.describe(Job("detectron2::COCO-Detection/rpn_R_50_FPN_1x.yaml", swap=ADAPT))
+    assert any("The NMS is left as it is" in line for line in rpn.changes) and rpn.nms_threshold is None
+    rotated = host.describe(Job(FASTER, ("MODEL.ROI_HEADS.NAME=RROIHeads",), ADAPT))
+    assert any(line.startswith("RROIHeads keeps its own loss and NMS") for line in rotated.changes)
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (Job("detectron2::Misc/semantic_R_50_FPN_1x.yaml", swap=ADAPT), "cannot be adapted: its model has no box loss"),
+        (Job("detectron2::COCO-Detection/nothing.yaml"), "model zoo has no COCO-Detection/nothing.yaml"),
+        (Job("detectron2::common/optim.py"), "defines no model"),
+        (Job(FASTER, ("SOLVER.MAX_ITERS=5",)), "no key SOLVER.MAX_ITERS: did you mean SOLVER.MAX_ITER"),
+        (Job(FASTER, ("SOLVER.MAX_ITER=many",)), "SOLVER.MAX_ITER=many cannot be applied"),
+        (Job(FASTER, ("MODEL.ROI_HEADS.NAME=Mine",)), "No object named 'Mine'"),
+        (Job(FASTER, ("MODEL.CIOU.NMS.DECAY=distance",)), "StandardROIHeads would ignore it"),
+        (Job(str(RECIPES / "small_ciou.yaml"), ("MODEL.CIOU.NMS.DECAY=linear",)), "decay is 'linear'"),
+        (Job(LAZY_MASK, ("train.max_iters=5",)), "no key train.max_iters: did you mean train.max_iter"),
+        (Job(LAZY_MASK, ("model.roi_heads.box_predictor.nms_thresh=0.6",)), "no key"),
+        (Job(str(RECIPES / "fcos_ciou.py"), ("model.nms.sigma=-1",)), "sigma is -1"),
+    ],
+)
+def test_a_mistake_gets_one_sentence(job, message):
+    with pytest.raises(UserError, match=message) as caught:
+        host.describe(job)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("MODEL: {TYPO: 1}", "MODEL.TYPO"),
+        ("MODEL: [", "cannot load"),
+        ("_BASE_: gone.yaml", "gone.yaml does not exist"),
+    ],
+)
+def test_a_broken_yaml_file_gets_one_sentence(text, message, tmp_path):
+    (tmp_path / "broken.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        host.describe(Job(str(tmp_path / "broken.yaml")))
+
+
+def test_adapt_refuses_a_file_name_of_the_other_kind(tmp_path):
+    with pytest.raises(UserError, match=r"end its name with \.yaml"):
+        host.adapt(Job(FASTER, swap=ADAPT), tmp_path / "ours.py")
+    assert not any(tmp_path.iterdir())
+
+
+def test_options_take_the_spellings_that_people_type():
+    options = ("SOLVER.BASE_LR=1", "MODEL.MASK_ON=true", "OUTPUT_DIR=2024", "SEED=3", "SOLVER.STEPS=[5,8]")
+    found = differences(settings(FASTER), settings(FASTER, Swap(), *options))
+    assert [found[option.split("=")[0]] for option in options] == ["1.0", "True", "'2024'", "3", "(5, 8)"]
+
+
+def test_a_description_names_the_configs_own_data_and_is_the_same_each_time():
+    job = Job("detectron2::new_baselines/mask_rcnn_R_50_FPN_100ep_LSJ.py", ("train.seed=4",))  # it holds a lambda
+    about = host.describe(job)
+    assert about == host.describe(job) != host.describe(replace(job, swap=ADAPT))
+    assert (about.val.annotations.name, about.train.images.name) == ("instances_val2017.json", "train2017")
+    assert (about.classes[0], about.seed, about.work_dir, about.nms_threshold) == ("person", 4, None, 0.5)
+
+
+def test_our_keys_touch_only_the_config_that_they_are_added_to():
+    cfg = get_cfg()
+    add_ciou_config(cfg)
+    cfg.merge_from_file(str(RECIPES / "retinanet_giou.yaml"))
+    assert pickle.loads(pickle.dumps(cfg.clone())) == cfg  # as `launch` hands it to its processes
+    assert cfg.MODEL.CIOU.NMS.DECAY == "distance"
+    assert "CIOU" not in get_cfg().MODEL and type(get_cfg()) is not type(cfg)
+
+
+@pytest.mark.slow
+def test_every_model_zoo_config_is_adapted_or_refused_with_a_reason(tmp_path):
+    zoo = config_path(FASTER).parent.parent
+    paths = [path for path in zoo.glob("*/*.*") if path.suffix in (".yaml", ".py") and path.parent.name != "common"]
+    refused = {}
+    for number, path in enumerate(paths):
+        job, output = Job(f"detectron2::{path.relative_to(zoo)}", swap=ADAPT), tmp_path / f"{number}{path.suffix}"
+        try:
+            assert any("ciou" in line for line in host.adapt(job, output))
+            assert host.describe(Job(str(output))).text == host.describe(job).text
+        except UserError as error:
+            refused[path.name] = str(error)
+    print(f"{len(paths) - len(refused)} of {len(paths)} adapted; refused: {refused}")
+    assert len(paths) > 100
+    assert all(name.startswith(("semantic", "mmdet", "torchvision_imagenet")) for name in refused), refused
+
+
+def test_a_training_script_cannot_freeze_our_nms_onto_stock_heads():
+    cfg = get_cfg()
+    add_ciou_config(cfg)
+    cfg.merge_from_file(str(config_path(FASTER)))
+    cfg.clone().freeze()
+    cfg.MODEL.CIOU.NMS.DECAY = "distance"
+    with pytest.raises(UserError, match="CIoUStandardROIHeads"):
+        cfg.freeze()

@@ -1,0 +1,116 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.records import Detections, Source
+from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, precision_curves, resample_counts
+from ciou_plugin.evaluation.interval import difference
+from ciou_plugin.evaluation.matches import match, mistakes
+from ciou_plugin.evaluation.metrics import ALL, LARGE, MEDIUM, SMALL, evaluate
+from ciou_plugin.evaluation.results import collect, read_results
+from tests.evaluation.simulated import noisy_detections, simulated_comparison
+
+# The deviations of a method's quality between seeds and between images.
+NOISES = {"seeds": (0.3, 0.0), "both": (0.08, 0.4), "images": (0.0, 0.8)}
+
+
+@pytest.fixture(scope="module")
+def dataset(shapes):
+    return read_dataset(Source(shapes / "val.json"))
+
+
+def on_all_images(matches, metric):
+    return mean_of_classes(class_scores(matches, resample_counts(matches.objects.shape[1], 0))[metric])[0]
+
+
+@pytest.mark.parametrize("kind", ["bbox", "segm"])
+def test_the_unresampled_values_are_cocos_on_real_results_with_crowds(data, kind):
+    folder = data / "cocoapi"
+    dataset = read_dataset(Source(folder / "instances_val2014_100.json"), masks=True, check_images=False)
+    results = read_results(folder / f"instances_val2014_fake{kind}100_results.json", dataset)
+    expected = evaluate(dataset, results, kind).summary
+    whole, *sizes = match(dataset, results, kind, [ALL, SMALL, MEDIUM, LARGE])
+    found = {metric: on_all_images(whole, metric) for metric in ("AP", "AP75", "AR100")}
+    found |= {metric: on_all_images(each, "AP") for metric, each in zip(("APs", "APm", "APl"), sizes, strict=True)}
+    found["AP50"] = precision_curves(whole)[0].mean()
+    assert dataset.objects.crowd.any()
+    assert found == pytest.approx({metric: expected[metric] for metric in found}, abs=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_resample_scores_as_a_data_set_of_those_copies_does(dataset, seed):
+    rng = np.random.default_rng(seed)
+    found = [each._replace(scores=rng.random(len(each.scores))) for each in noisy_detections(dataset, seed, 0.08)]
+    counts = resample_counts(len(found), 1, seed)
+    drawn = np.repeat(np.arange(len(found)), counts[1])
+    rows = [np.flatnonzero(dataset.objects.image == image) for image in drawn]
+    columns = {
+        name: getattr(dataset.objects, name)[np.concatenate(rows)] for name in ("labels", "boxes", "areas", "crowd")
+    }
+    objects = replace(dataset.objects, image=np.repeat(np.arange(len(drawn)), list(map(len, rows))), **columns)
+    copies = replace(dataset, objects=objects)
+    expected = evaluate(copies, collect(copies, [found[image] for image in drawn]), "bbox").summary
+
+    [matches] = match(dataset, collect(dataset, found), "bbox")
+    for metric, values in class_scores(matches, counts).items():
+        assert mean_of_classes(values)[1] == pytest.approx(expected[metric], abs=1e-12)
+
+
+def test_no_detections_score_zero_and_miss_every_object(dataset):
+    nothing = [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))] * len(dataset.images)
+    [matches] = match(dataset, collect(dataset, nothing), "bbox")
+    assert on_all_images(matches, "AP") == 0
+    assert mistakes(matches).per_image.tolist() == np.bincount(dataset.objects.image).tolist()
+
+
+def test_mistakes_are_counted_on_the_image_that_has_them(dataset):
+    found = [Detections(*(column[::3] for column in each[:3])) for each in noisy_detections(dataset, 0, 0.0)]
+    found[4] = Detections(*(column[2:] for column in found[4][:3]))
+    [matches] = match(dataset, collect(dataset, found), "bbox")
+    assert mistakes(matches).per_image == pytest.approx(2 * (np.arange(len(found)) == 4))
+
+
+def test_with_no_variation_between_images_the_interval_is_the_paired_t_interval():
+    baseline, candidate = np.array([0.40, 0.42, 0.39, 0.44]), np.array([0.41, 0.45, 0.40, 0.44])
+    found = difference(np.tile(baseline[:, None], 50), np.tile(candidate[:, None], 50), images=100)
+    assert (found.low, found.high) == pytest.approx(tuple(stats.ttest_rel(candidate, baseline).confidence_interval()))
+
+
+def test_seeds_that_agree_do_not_hide_the_choice_of_images():
+    resampled = 0.01 + np.r_[0, np.random.default_rng(0).normal(0, 0.02, 2000)]
+    found = difference(np.zeros((5, 2001)), np.tile(resampled, (5, 1)), images=1000)
+    assert found.high - found.mean == pytest.approx(1.96 * 0.02, rel=0.05)
+    assert found.verdict == "no clear difference"
+
+
+def test_equal_runs_do_not_differ_and_one_image_says_nothing():
+    values = np.random.default_rng(0).random((3, 20))
+    assert difference(values, values, images=10).verdict == "no clear difference"
+    assert difference(values, values + 0.1, images=1) is None
+
+
+def declared(trials, seeds, noise, planted=0.0):
+    rng = np.random.default_rng([seeds, list(NOISES).index(noise)])
+    return [simulated_comparison(rng, seeds, *NOISES[noise], planted).verdict for _ in range(trials)]
+
+
+def test_about_one_in_twenty_comparisons_of_equal_methods_declares_a_difference():
+    verdicts = [verdict for seeds in (2, 3) for noise in NOISES for verdict in declared(100, seeds, noise)]
+    assert 0.02 <= 1 - verdicts.count("no clear difference") / len(verdicts) <= 0.07
+
+
+@pytest.mark.parametrize(("planted", "verdict"), [(0.6, "better"), (-0.6, "worse")])
+def test_a_planted_difference_is_found_with_its_sign(planted, verdict):
+    assert declared(30, 3, "both", planted).count(verdict) >= 27
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_false_differences_are_rare_whatever_the_source_of_noise(seeds, noise):
+    rate = 1 - declared(1000, seeds, noise).count("no clear difference") / 1000
+    print(f"\n{seeds} seeds, noise from {noise}: {rate:.1%} false differences")
+    assert 0.015 <= rate <= 0.07

@@ -1,0 +1,168 @@
+"""Comparisons of results files, which need no host."""
+
+import base64
+import json
+import shutil
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.layout import DataSpec
+from ciou_plugin.data.records import Source
+from ciou_plugin.engine import folders
+from ciou_plugin.evaluation.metrics import evaluate
+from ciou_plugin.evaluation.results import read_results
+from ciou_plugin.experiments.compare.run import compare_finished
+from ciou_plugin.reporting import tables
+from tests.evaluation.simulated import results_file
+
+NAMES = ["<script>alert(1)</script>", r"$\frac{a$ | 50% & b_c", "細胞"]
+FILE_NAME = "<img src=x onerror=y>"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, text):
+        self.text += text
+
+
+@pytest.fixture(scope="module")
+def runs(shapes, tmp_path_factory):
+    """A data set with awkward names, and three seeds each of a rough and a fine detector."""
+    folder = tmp_path_factory.mktemp("runs")
+    shutil.copytree(shapes, folder / "data")
+    contents = json.loads((shapes / "val.json").read_text())
+    for category, name in zip(contents["categories"], NAMES, strict=True):
+        category["name"] = name
+    for image in contents["images"]:
+        name = f"{FILE_NAME}{image['id']}.png"
+        (folder / "data/images" / image["file_name"].rpartition("/")[2]).rename(folder / "data/images" / name)
+        image["file_name"] = name
+    (folder / "data/val.json").write_text(json.dumps(contents))
+    dataset = read_dataset(Source(folder / "data/val.json"), masks=True)
+    for seed in range(3):
+        results_file(folder / f"rough{seed}.json", dataset, seed, 0.12, masks=True)
+        results_file(folder / f"fine{seed}.json", dataset, seed, 0.03, masks=True)
+    results_file(folder / "boxes.json", dataset, 0, 0.1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def report(runs):
+    compare_finished([f"{runs}/rough*"], [f"{runs}/fine*"], DataSpec(runs / "data"), runs / "report")
+    return runs / "report"
+
+
+def test_better_boxes_are_declared_better_and_equal_masks_are_not(runs, report):
+    stored = json.loads((report / "report.json").read_text())
+    [found] = stored["differences"]
+    assert [found["bbox"]["metrics"][metric]["verdict"] for metric in ("AP", "AP75", "AR100")] == ["better"] * 3
+    assert found["segm"]["metrics"]["AP"]["verdict"] == "no clear difference"
+    dataset = read_dataset(Source(runs / "data/val.json"))
+    ap = {
+        path.stem: evaluate(dataset, read_results(path, dataset), "bbox").summary["AP"] for path in runs.glob("*.json")
+    }
+    assert found["bbox"]["metrics"]["AP"]["per_seed"] == pytest.approx(
+        [ap[f"fine{n}"] - ap[f"rough{n}"] for n in "012"]
+    )
+
+
+def test_the_page_needs_no_other_file_and_keeps_names_as_text(report):
+    page = Page((report / "report.html").read_text())
+    assert all(source.startswith("data:image/") for source in page.sources)
+    assert "script" not in page.tags
+    assert all(name in page.text for name in (*NAMES, FILE_NAME))
+    assert page.text.index("better in box AP") < page.text.index("Box differences")
+    plots = [base64.b64decode(source.partition(",")[2]) for source in page.sources if "svg" in source[:20]]
+    labels = {text for plot in plots for text in ElementTree.fromstring(plot).itertext()}
+    assert set(NAMES) <= labels
+
+
+def test_the_tables_beside_the_page_keep_names_as_text(report):
+    rendered = Page(MarkdownIt().enable("table").render((report / "report.md").read_text()))
+    assert all(name in rendered.text for name in NAMES)
+    assert r"\$\textbackslash{}frac\{a\$ \textbar{} 50\% \& b\_c &" in (report / "report.tex").read_text()
+
+
+@given(st.text(st.sampled_from("ab \\`*_[]()<>|&;$~#!\n"), max_size=12))
+def test_any_name_fills_exactly_one_markdown_cell(name):
+    table = tables.Table("T", ["A", "B"], [[f"x{name}x", "end"]], "lr")
+    page = Page(MarkdownIt().enable(["table", "strikethrough"]).render(tables.markdown(table)))
+    assert page.tags == {"h2", "table", "thead", "tbody", "tr", "th", "td"}
+    assert f"x{tables.one_line(name)}x\nend" in page.text
+
+
+def test_a_folder_rebuilds_the_same_report_until_its_data_change(runs, report, command, tmp_path):
+    copy = shutil.copytree(report, tmp_path / "copy", ignore=shutil.ignore_patterns("report.*", ".*"))
+    assert json.loads(command("compare", copy, "--json"))["interval_covers"] == ["seeds", "images"]
+    assert (copy / "report.html").read_bytes() == (report / "report.html").read_bytes()
+
+    data = shutil.copytree(runs / "data", tmp_path / "data")
+    first, second, *_ = data.glob("images/<*")
+    shutil.copy(first, second)
+    record = copy / "comparison.json"
+    record.write_text(record.read_text().replace(str(runs / "data"), str(data)))
+    assert "have changed" in command("compare", copy, refused=True)
+
+
+def test_one_seed_says_what_its_interval_leaves_out_and_the_last_report_is_kept(runs, report, command, tmp_path):
+    folder = shutil.copytree(report, tmp_path / "copy")
+    sides = ["--baseline", runs / "boxes.json", "--candidate", runs / "fine0.json"]
+    printed = command("compare", *sides, "--val-annotations", runs / "data/val.json", "--work-dir", folder)
+    assert "cover only the choice of the 12 images" in printed
+    assert "Mask" not in printed
+    assert (folder / "earlier/report/report.html").read_bytes() == (report / "report.html").read_bytes()
+
+
+def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
+    with folders.claiming(report):
+        assert "Another command" in command("compare", report, refused=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("compare", "Nothing is named"),
+        ("compare data", "no finished comparison"),
+        ("compare report --seeds 5", "--seeds has no effect"),
+        ("compare small_ciou --seeds 0", "from 1 to"),
+        ("compare small_ciou --also eiou", "not a loss"),
+        ("compare small_ciou --loss-weight 1,nan", "positive number"),
+        ("compare small_ciou --loss-weight big", "give numbers"),
+        ("compare small_ciou --baseline rough0.json --candidate fine0.json", "CONFIG has no effect"),
+        ("compare --baseline rough* --candidate fine0.json --data data", "as many of each"),
+        ("compare --baseline rough0.json --baseline rough0.json --candidate fine[01].json", "one run twice"),
+        ("compare --baseline gone.json --candidate fine0.json", "no gone.json"),
+        ("compare --baseline data --candidate fine0.json", "no finished run"),
+        ("compare --baseline rough0.json --candidate fine0.json", "--data DIR"),
+        ("compare --baseline rough0.json --candidate fine0.json --data data --work-dir data", "holds other files"),
+        ("demo --seeds 0", "from 1 to"),
+        ("tune-nms small_ciou gone.pth", "gone.pth is not a file"),
+        ("tune-nms small_ciou boxes.json -o fine0.json", "already exists"),
+        ("tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py"),
+        ("tune-nms small_ciou boxes.json --work-dir data", "holds other files"),
+        ("detect small_ciou boxes.json boxes.json", "cannot be read as an image"),
+        ("detect small_ciou boxes.json report", "holds no image"),
+        ("detect small_ciou boxes.json data/images --score-thr 30", "from 0 to 1"),
+    ],
+)
+def test_a_mistake_gets_one_sentence_and_writes_nothing(runs, report, command, monkeypatch, arguments, words):
+    monkeypatch.chdir(runs)
+    before = set(runs.rglob("*"))
+    sentence = command(*arguments.split(), refused=True)
+    assert words in sentence
+    assert "\n" not in sentence
+    assert set(runs.rglob("*")) == before
