@@ -65,13 +65,15 @@ def install_conda_packages(spec: Path, prefix: Path, stamp: Path) -> None:
     shutil.rmtree(installer)
 
 
-def install_checkout(prefix: Path, packages: list[str], stamp: Path) -> None:
+def install_checkout(prefix: Path, packages: list[str], alone: list[str], stamp: Path) -> None:
     say("Installing this checkout and its Python packages.")
     remove_stamps(prefix, "pyproject*")
     pip: list[str | Path] = [prefix / "bin" / "python", "-m", "pip", "install", "--root-user-action=ignore"]
     unfinished = prefix / "pip.unfinished"
     unfinished.touch()
     call([*pip, "--no-compile", *packages, "--editable", f"{ROOT}[dev]"], isolated(prefix))
+    if alone:
+        call([*pip, "--no-compile", "--no-deps", *alone], isolated(prefix))
     unfinished.replace(stamp)
 
 
@@ -87,7 +89,7 @@ def ready(name: str) -> dict[str, str]:
             install_conda_packages(spec, prefix, conda_stamp)
         rest = json.loads(conda_stamp.read_text())
         if not pip_stamp.exists():
-            install_checkout(prefix, rest["pip"], pip_stamp)
+            install_checkout(prefix, rest["pip"], rest.get("alone", []), pip_stamp)
     return {**isolated(prefix), **rest["variables"]}
 
 

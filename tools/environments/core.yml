@@ -10,3 +10,8 @@ dependencies:
       - torchvision==0.29.1
       - lsnms==0.5.*
       - pycocotools
+      - onnx
+      - onnxruntime
+      - onnxscript
+pip-without-dependencies:  # for tests only. tools/run.py reads this list, and conda skips it.
+  - openvino  # without its telemetry

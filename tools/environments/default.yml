@@ -12,8 +12,16 @@ dependencies:
   - detectron2=0.6
   - numba
   - numpy=1.26
+  - onnx
+  - onnxruntime=*=*cpu  # PyPI's loads the system's libstdc++, and OpenCV then fails to import
   - setuptools<81  # both hosts import pkg_resources
   - pip
+  - pip:  # what MMDeploy really needs
+      - aenum
+      - multiprocess
+      - prettytable
+pip-without-dependencies:  # for tests only. tools/run.py reads this list, and conda skips it.
+  - mmdeploy==1.3.1  # it pins a protobuf that it does not need
 variables:
   # Without this, OpenCV turns on OpenMP's dynamic teams and torch's convolution backward hangs on a busy machine.
   OPENCV_FOR_OPENMP_DYNAMIC_DISABLE: "1"

@@ -2,7 +2,7 @@
 
     install.py SPEC PREFIX REST
 
-REST receives, as JSON, what the file asks for beyond conda packages: its `pip` list and its `variables`.
+REST receives, as JSON, what the file asks for beyond conda packages: its two lists for pip, and its `variables`.
 """
 
 import asyncio
@@ -27,7 +27,8 @@ def main(spec_file: Path, prefix: Path, rest_file: Path) -> None:
     conda = [entry for entry in spec["dependencies"] if isinstance(entry, str)]
     pip = [name for entry in spec["dependencies"] if isinstance(entry, dict) for name in entry["pip"]]
     asyncio.run(install(spec["channels"], conda, prefix))
-    rest_file.write_text(json.dumps({"pip": pip, "variables": spec.get("variables", {})}))
+    alone = spec.get("pip-without-dependencies", [])
+    rest_file.write_text(json.dumps({"pip": pip, "alone": alone, "variables": spec.get("variables", {})}))
 
 
 if __name__ == "__main__":
