@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+import inspect
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends.plain import nms as plain
 from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, working_dtype
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.options import MAX_BOXES, NMSOptions
 
-MAX_BOXES = 16_000_000  # the CPU kernel counts ranks in float32
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class NMSResult(NamedTuple):
@@ -26,20 +27,21 @@ class NMSResult(NamedTuple):
     keep: Tensor
 
 
+def takes_options(function: Function) -> Function:
+    """Spell out `**options` as the fields of `NMSOptions`, for `help()` and for completion."""
+    signature = inspect.signature(function)
+    own = {name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD}
+    options = [each for name, each in inspect.signature(NMSOptions).parameters.items() if name not in own]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own.values(), *options])
+    return function
+
+
+@takes_options
 def cluster_nms(
     boxes: Tensor,
     scores: Tensor,
     labels: Tensor | None = None,
-    *,
-    iou_threshold: float = 0.5,
-    criterion: str = "ciou",
-    beta: float = 1.0,
-    decay: str | None = None,
-    sigma: float = 0.2,
-    decay_beta: float = 0.6,
-    min_score: float = 0.001,
-    merge_threshold: float | None = None,
-    max_num: int | None = None,
+    **options: Any,
 ) -> NMSResult:
     """Greedy NMS within each label, which is the fixed point of Cluster-NMS, and its variants (arXiv 2005.03572).
 
@@ -57,7 +59,7 @@ def cluster_nms(
             or by that plus D^decay_beta, up to 1 ("distance").
         sigma: See `decay`.
         decay_beta: See `decay`.
-        min_score: With decay, the output is every box whose new score is above this.
+        min_score: With decay, the output is every box whose new score is above this. None is 0.001.
         merge_threshold: Each survivor becomes the mean of itself and the later boxes whose X is above this, weighted by
             score times X.
         max_num: The most boxes to return.
@@ -65,19 +67,17 @@ def cluster_nms(
     Returns:
         `boxes`, `scores` and `keep`, sorted by final score, with ties to the lower index.
     """
-    values = iou_threshold, criterion, beta, decay, sigma, decay_beta, min_score, merge_threshold, max_num
+    return suppress(boxes, scores, labels, checked(options))
+
+
+def checked(options: dict[str, Any]) -> NMSOptions:
     try:
-        options = (_options if backends.is_compiling() else _remembered_options)(*values)
+        return (NMSOptions if backends.is_compiling() else _remembered_options)(**options)
     except TypeError:  # a list, say, which the cache cannot take and the check will name
-        options = _options(*values)
-    return suppress(boxes, scores, labels, options)
+        return NMSOptions(**options)
 
 
-def _options(*values: Any) -> NMSOptions:
-    return NMSOptions(**{field.name: value for field, value in zip(fields(NMSOptions), values, strict=True)})
-
-
-_remembered_options = lru_cache(typed=True)(_options)  # the check takes longer than a small NMS
+_remembered_options = lru_cache(typed=True)(NMSOptions)  # the check takes longer than a small NMS
 
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:

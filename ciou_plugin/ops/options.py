@@ -1,74 +1,143 @@
-"""The settings of the losses and the NMS, and their checks. Imports no torch."""
+"""The options of the NMS, and their checks. Imports no torch."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from collections import namedtuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache, partial
 from numbers import Integral
+from typing import Any, cast
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.checks import check_choice, check_fraction, check_positive, is_number
 
 # The kernels take each choice as a number.
 IOU, GIOU, DIOU, CIOU = range(4)
-NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY = range(3)
-NO_MERGE = 2.0  # a merge_threshold that no pair passes
 KINDS = {"iou": IOU, "giou": GIOU, "diou": DIOU, "ciou": CIOU}
-CRITERIA = {"iou": IOU, "diou": DIOU, "ciou": CIOU}
+BY_IOU, BY_DIOU, BY_CIOU = range(3)
+NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY = range(3)
+CRITERIA = {"iou": BY_IOU, "diou": BY_DIOU, "ciou": BY_CIOU}
 DECAYS = {None: NO_DECAY, "overlap": OVERLAP_DECAY, "distance": DISTANCE_DECAY}
+NO_MERGE = 2.0  # a merge_threshold that no pair passes
+MIN_SCORE = 0.001  # where neither the options nor a detector give one
+MAX_BOXES = 16_000_000  # the CPU kernel counts ranks in float32
+
+
+def _check_not_negative(name: str, value: Any) -> float:
+    if not (is_number(value) and 0 <= value < math.inf):
+        raise UserError(f"{name} is {value!r}, but must be a number of 0 or more.")
+    return float(value)
+
+
+def _check_count(name: str, value: Any) -> int:
+    if not (is_number(value) and isinstance(value, Integral) and int(value) >= 0):
+        raise UserError(f"{name} is {value!r}, but must be a count of boxes, or None for no limit.")
+    return int(value)
+
+
+def _number(default: float | None, check: Callable[[str, Any], Any], part_of: str | None = None) -> Any:
+    """An option that has no effect while the one that it is `part_of` is None."""
+    return field(default=default, metadata={"check": check, "part_of": part_of})
+
+
+def _choice(default: str | None, codes: Mapping[Any, int]) -> Any:
+    return field(default=default, metadata={"check": partial(check_choice, choices=codes), "codes": codes})
 
 
 @dataclass(frozen=True, kw_only=True)
 class NMSOptions:
     """The keywords of `cluster_nms`, checked. Numbers of any type are stored as Python's own."""
 
-    iou_threshold: float = 0.5
-    criterion: str = "ciou"
-    beta: float = 1.0
-    decay: str | None = None
-    sigma: float = 0.2
-    decay_beta: float = 0.6
-    min_score: float = 0.001
-    merge_threshold: float | None = None
-    max_num: int | None = None
+    iou_threshold: float = _number(0.5, check_fraction)
+    criterion: str = _choice("ciou", CRITERIA)
+    beta: float = _number(1.0, check_positive)
+    decay: str | None = _choice(None, DECAYS)
+    sigma: float = _number(0.2, check_positive, part_of="decay")
+    decay_beta: float = _number(0.6, check_positive, part_of="decay")
+    min_score: float | None = _number(None, _check_not_negative, part_of="decay")
+    merge_threshold: float | None = _number(None, check_fraction)
+    max_num: int | None = _number(None, _check_count)
 
     def __post_init__(self) -> None:
-        check_choice("criterion", self.criterion, CRITERIA)
-        check_choice("decay", self.decay, DECAYS)
-        numbers = {name: check_positive(name, getattr(self, name)) for name in ("beta", "sigma", "decay_beta")}
-        numbers["iou_threshold"] = check_fraction("iou_threshold", self.iou_threshold)
-        if not (is_number(self.min_score) and 0 <= self.min_score < math.inf):
-            raise UserError(f"min_score is {self.min_score!r}, but must be a number of 0 or more.")
-        numbers["min_score"] = float(self.min_score)
-        if self.merge_threshold is not None:
-            numbers["merge_threshold"] = check_fraction("merge_threshold", self.merge_threshold)
-        if self.max_num is not None:
-            if not (is_number(self.max_num) and isinstance(self.max_num, Integral) and self.max_num >= 0):
-                raise UserError(f"max_num is {self.max_num!r}, but must be a count of boxes, or None for no limit.")
-            numbers["max_num"] = int(self.max_num)
-        vars(self).update(numbers)
-        for name in ("sigma", "decay_beta", "min_score") if self.decay is None else ():
-            if numbers[name] != getattr(NMSOptions, name):  # no error, so that decay alone can be switched off
-                warnings.warn(f"{name} has no effect without decay: set decay, or drop {name}.", stacklevel=3)
+        for option in fields(NMSOptions):
+            name, value, whole = option.name, getattr(self, option.name), option.metadata.get("part_of")
+            if value is option.default:
+                continue
+            checked = option.metadata["check"](name, value)
+            if "codes" not in option.metadata:
+                object.__setattr__(self, name, checked)
+            unused = whole and getattr(self, whole) is None and checked != option.default
+            if unused and (name, checked) != ("min_score", MIN_SCORE):  # no error, so that decay can be switched off
+                warnings.warn(f"{name} has no effect without {whole}: set {whole}, or drop {name}.", stacklevel=3)
 
     @property
     def weighs_scores(self) -> bool:
         """Whether scores are multiplied or used as weights, so that a negative one has no meaning."""
         return self.decay is not None or self.merge_threshold is not None
 
+    def keywords(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(NMSOptions)}
+
+    def changed(self) -> dict[str, Any]:
+        """The keywords that differ from the defaults."""
+        return {name: value for name, value in self.keywords().items() if value != getattr(NMSOptions, name)}
+
+    def without_decay(self) -> NMSOptions:
+        """With `decay`, and every option that is part of it, at its default."""
+        parts = {each.name: each.default for each in fields(NMSOptions) if each.metadata.get("part_of") == "decay"}
+        return replace(self, decay=None, **parts)  # type: ignore[arg-type]
+
+    def for_detector(self, score_threshold: float | None, max_num: int | None = None) -> NMSOptions:
+        """The options as a detector with this threshold and cap runs them. Remembered, so call it for every image.
+
+        Unless `min_score` is set, a box that the decay has lowered must stay above `score_threshold`, and any other box
+        stays whatever its score. The cap is the lower of the two, where None or a negative number is no cap.
+        """
+        return _for_detector(self, score_threshold, max_num)
+
     def reaching(self, score_threshold: float | None) -> NMSOptions:
         """For a detector that reports scores below the default `min_score`, whose boxes a decay would drop."""
-        if self.decay and score_threshold and score_threshold < self.min_score == NMSOptions.min_score:
+        if self.decay and score_threshold and score_threshold < MIN_SCORE and self.min_score is None:
             return replace(self, min_score=score_threshold)
         return self
 
-    def numbers(self) -> tuple[float, int, float, int, float, float, float]:
-        """For the kernels: iou_threshold, criterion, beta, decay, sigma, decay_beta and merge_threshold."""
-        merge = NO_MERGE if self.merge_threshold is None else self.merge_threshold
-        criterion, decay = CRITERIA[self.criterion], DECAYS[self.decay]
-        return self.iou_threshold, criterion, self.beta, decay, self.sigma, self.decay_beta, merge
+    @cached_property
+    def rule(self) -> Any:
+        """The options as a `Rule`, which is how the back ends read them."""
+        numbers = self.keywords()
+        for option in fields(NMSOptions):
+            if "codes" in option.metadata:
+                numbers[option.name] = option.metadata["codes"][numbers[option.name]]
+        numbers["merge_threshold"] = NO_MERGE if self.merge_threshold is None else self.merge_threshold
+        numbers["max_num"] = MAX_BOXES if self.max_num is None else min(self.max_num, MAX_BOXES)
+        lowered, other = self._floors() if self.min_score is None else (self.min_score, self.min_score)
+        return Rule(**{**numbers, "min_score": lowered}, min_undecayed_score=other)
 
+    def _floors(self) -> tuple[float, float]:
+        """With no `min_score`: what a score must exceed if the decay has lowered it, and if it has not."""
+        return MIN_SCORE, MIN_SCORE
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DetectorOptions(NMSOptions):
+    score_threshold: float
+
+    def _floors(self) -> tuple[float, float]:
+        return self.score_threshold, -1.0  # FCOS and ATSS multiply by centerness after their threshold
+
+
+@lru_cache(maxsize=1024)
+def _for_detector(options: NMSOptions, score_threshold: float | None, max_num: int | None) -> NMSOptions:
+    caps = [cap for cap in (options.max_num, max_num) if cap is not None and cap >= 0]
+    threshold = MIN_SCORE if score_threshold is None else max(float(score_threshold), 0.0)
+    return _DetectorOptions(**{**options.keywords(), "max_num": min(caps, default=None)}, score_threshold=threshold)
+
+
+Rule = cast(Any, namedtuple)("Rule", [*(option.name for option in fields(NMSOptions)), "min_undecayed_score"])
+"""The options as plain numbers, which Numba and Triton can read by name. Choices are integers, and None is resolved."""
 
 RECIPE_NMS = NMSOptions(decay="distance", merge_threshold=0.8)
 """What the recipes and `ciou adapt` use."""

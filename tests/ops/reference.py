@@ -52,13 +52,14 @@ def nms(
     decay=None,
     sigma=0.2,
     decay_beta=0.6,
-    min_score=0.001,
+    min_score=None,
     merge_threshold=None,
     max_num=None,
 ):
     boxes, scores = boxes.tolist(), scores.tolist()
     labels = [0] * len(scores) if labels is None else labels.tolist()
     order = sorted(range(len(scores)), key=lambda i: (-scores[i], i))
+    min_score = 0.001 if min_score is None else min_score
     final, merged, suppressed = list(scores), list(boxes), set()
     for place, i in enumerate(order):
         if i in suppressed:

@@ -187,3 +187,18 @@ def test_bad_input_is_named(change, message):
 def test_a_setting_of_the_decay_is_not_ignored_in_silence():
     with pytest.warns(UserWarning, match="min_score has no effect without decay"):
         cluster_nms(torch.zeros(1, 4), torch.ones(1), min_score=0.123)
+
+
+@pytest.mark.parametrize(("own", "detectors", "cap"), [(None, None, None), (None, -1, None), (5, -1, 5), (5, 3, 3)])
+def test_cap_is_the_lower_of_the_options_and_the_detectors(own, detectors, cap):
+    assert NMSOptions(max_num=own).for_detector(0.05, detectors).max_num == cap
+
+
+def test_detectors_threshold_is_no_keyword():
+    assert RECIPE_NMS.for_detector(0.3).changed() == RECIPE_NMS.changed()
+    assert NMSOptions(**RECIPE_NMS.changed()) == RECIPE_NMS
+
+
+def test_switching_the_decay_off_resets_its_options_only():
+    options = NMSOptions(decay="distance", sigma=0.5, decay_beta=1, min_score=0.1, merge_threshold=0.7, beta=2)
+    assert options.without_decay().changed() == {"beta": 2, "merge_threshold": 0.7}

@@ -6,6 +6,8 @@ import math
 import torch
 
 from ciou_plugin import cluster_nms
+from ciou_plugin.ops.nms import suppress
+from ciou_plugin.ops.options import NMSOptions
 from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuses
 from tools.benchmarks.boxes import crowd
 
@@ -63,6 +65,21 @@ def test_worked_example(device):
     assert_close(result.scores, [0.9, 0.400980, 0.4, 0.059514, 0.044607, 0.010224])
     result = run(device, EXAMPLE, merge_threshold=0.8)
     assert_close(result.boxes, [(0.325792, 0, 10.325792, 10.226244), EXAMPLE[2], EXAMPLE[5]])
+
+
+def test_detectors_threshold_holds_for_decayed_boxes_only(device):
+    """Box 1 falls from 0.8 to 0.028 and box 2 from 0.005 to 0.00003. Box 3 touches no other."""
+    boxes = torch.tensor([*EXAMPLE[:2], EXAMPLE[0], EXAMPLE[5]], dtype=torch.float32, device=device)
+    scores = torch.tensor([0.9, 0.8, 0.005, 0.0005], device=device)
+
+    def kept_at(threshold, **options):
+        options = NMSOptions(decay="overlap", **options).for_detector(threshold)
+        return suppress(boxes, scores, None, options).keep.tolist()
+
+    assert kept_at(0.3) == [0, 3]
+    assert kept_at(0.01) == kept_at(None) == [0, 1, 3]
+    assert kept_at(1e-5) == kept_at(0) == [0, 1, 3, 2]
+    assert kept_at(0.3, min_score=0.001) == [0, 1]
 
 
 def test_aspect_term_decides_a_pair_that_distance_alone_does_not(device):

@@ -1,34 +1,35 @@
-"""What the NMS asks of a pair of boxes: its criterion X, and the decay of a score."""
+"""What the NMS asks of a pair of boxes, and of a score. `rule` is an `options.Rule`."""
 
 from __future__ import annotations
 
 from torch import exp, where
 from torch import pow as power
 
-from ciou_plugin.ops.geometry.losses import NMS_ASPECT_GATE
-from ciou_plugin.ops.geometry.terms import (
-    Box,
-    Values,
-    aspect,
-    distance,
-)
-from ciou_plugin.ops.options import CIOU, DISTANCE_DECAY, IOU
+from ciou_plugin.ops.geometry.terms import Box, Values, aspect, distance
+from ciou_plugin.ops.options import BY_CIOU, BY_IOU, DISTANCE_DECAY
+
+CRITERION_GATE = 0.5  # the IoU from which the criterion counts the aspect ratio
 
 
-def closeness(a: Box, b: Box, iou: Values, criterion: int, beta: Values) -> Values:
-    """What the NMS holds against its thresholds: IoU, IoU − D^β, or IoU − D^β − α · V. Never above IoU."""
+def closeness(a: Box, b: Box, iou: Values, rule: Values) -> Values:
+    """X, which the NMS holds against its thresholds: IoU, IoU − D^β, or IoU − D^β − α · V. Never above IoU."""
     X = iou
-    if criterion != IOU:
-        X = X - power(distance(a, b), beta)
-    if criterion == CIOU:
-        V, alpha = aspect(a, b, iou, NMS_ASPECT_GATE)
+    if rule.criterion != BY_IOU:
+        X = X - power(distance(a, b), rule.beta)
+    if rule.criterion == BY_CIOU:
+        V, alpha = aspect(a, b, iou, CRITERION_GATE)
         X = X - alpha * V
     return X
 
 
-def decay_factor(a: Box, b: Box, iou: Values, decay: int, sigma: Values, beta: Values) -> Values:
+def decay_factor(a: Box, b: Box, iou: Values, rule: Values) -> Values:
     """What a survivor multiplies a later box's score by. Exactly 1 where they do not overlap."""
-    factor = exp(iou * iou * (-1.0 / sigma))
-    if decay == DISTANCE_DECAY:
-        factor = factor + power(distance(a, b), beta)
+    factor = exp(iou * iou * (-1.0 / rule.sigma))
+    if rule.decay == DISTANCE_DECAY:
+        factor = factor + power(distance(a, b), rule.decay_beta)
     return where((iou > 0.0) & (factor < 1.0), factor, 1.0)
+
+
+def outlasts_decay(score: Values, decayed: Values, rule: Values) -> Values:
+    """Whether a box is returned, given its score before and after the decay."""
+    return where(decayed < score, decayed - rule.min_score, decayed - rule.min_undecayed_score) > 0.0

@@ -29,16 +29,15 @@ from ciou_plugin.ops.backends.cpu.table import (
     near,
     table_size,
 )
-from ciou_plugin.ops.options import NO_DECAY, NO_MERGE, NMSOptions
+from ciou_plugin.ops.options import NO_DECAY, NO_MERGE, NMSOptions, Rule
 
 
 @inlined
-def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any, scratch: Any) -> Any:
+def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, scratch: Any) -> Any:
     """Let the survivor in the cell `here` suppress, decay and merge. Return how far the merge moves its edges.
 
     A first loop lists the blocks that need more than an IoU. It has no branch, as none here could be predicted.
     """
-    threshold, criterion, beta, decay, sigma, decay_beta, merge_threshold = settings
     lists, ious = scratch
     queue, close, touched = lists[0], lists[1], lists[2]
     zero = zeros(table)
@@ -49,7 +48,7 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any
         spread(table[here + Y2], zero),
     )
     first, last = near(table, root, leaves, a, rank, queue) if root else ((rank + 1) // WIDTH, leaves)
-    lowest = min(threshold, merge_threshold)
+    lowest = min(rule.iou_threshold, rule.merge_threshold)
     closes = touches = 0
     for position in range(first, last):
         number = queue[index(position)] if root else position
@@ -60,21 +59,21 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, settings: Any
         closes += bits(iou > lowest) != 0
         touches += bits(iou > 0.0) != 0
 
-    if decay != NO_DECAY:
+    if rule.decay != NO_DECAY:
         for position in range(touches):
             block, iou = touched[position] * BLOCK, load(ious, touched[position] * WIDTH)
-            factor = geometry.decay_factor(a, box_at(table, block), iou, decay, sigma, decay_beta)
+            factor = geometry.decay_factor(a, box_at(table, block), iou, rule)
             store(table, block + FINAL, load(table, block + FINAL) * factor)
 
     mass = x1 = y1 = x2 = y2 = zero
     for position in range(closes):
         block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
         b = box_at(table, block)
-        X = geometry.closeness(a, b, iou, criterion, beta)
+        X = geometry.closeness(a, b, iou, rule)
         rows = load(table, block + ROW)
-        store(table, block + ROW, where(threshold < X, -abs(rows), rows))
-        if merge_threshold != NO_MERGE:
-            weight = where(merge_threshold < X, X * load(table, block + SCORE), 0.0)
+        store(table, block + ROW, where(rule.iou_threshold < X, -abs(rows), rows))
+        if rule.merge_threshold != NO_MERGE:
+            weight = where(rule.merge_threshold < X, X * load(table, block + SCORE), 0.0)
             mass = mass + weight
             x1, y1 = x1 + weight * (b[0] - a[0]), y1 + weight * (b[1] - a[1])
             x2, y2 = x2 + weight * (b[2] - a[2]), y2 + weight * (b[3] - a[3])
@@ -116,23 +115,25 @@ def _group(labels: Any, rows: Any, keys: Any, space: Any, grouped: Any, ends: An
 
 
 @inlined
-def _sweep(table: Any, root: int, cells: Any, settings: Any, limit: int, scratch: Any, final: Any, moved: Any) -> None:
+def _sweep(table: Any, root: int, cells: Any, rule: Any, scratch: Any, final: Any, moved: Any) -> None:
     """Take one label's boxes by rank. Write their `final` scores, and shift the merged ones in `moved`."""
-    count, decays, merges, survivors = len(cells), settings[3] != NO_DECAY, settings[6] != NO_MERGE, 0
+    count, decays, merges, survivors = len(cells), rule.decay != NO_DECAY, rule.merge_threshold != NO_MERGE, 0
     for rank in range(count):
         here = index(cells[rank])
         if root:  # the cells lie far apart
             for field in (X1, X2, ROW, FINAL):
                 prefetch(table, cells[index(min(rank + 8, count - 1))] + field)
         row, alive = index(int(abs(table[here + ROW])) - 1), table[here + ROW] > 0
-        final[row] = table[here + FINAL] if alive | decays else -np.inf
+        score, decayed = spread(table[here + SCORE], zeros(table)), spread(table[here + FINAL], zeros(table))
+        kept = bits(geometry.outlasts_decay(score, decayed, rule)) != 0 if decays else alive
+        final[row] = table[here + FINAL] if kept else -np.inf
         if alive:
-            shift = _act(table, here, rank, root, blocks_for(count), settings, scratch)
+            shift = _act(table, here, rank, root, blocks_for(count), rule, scratch)
             if merges:
                 for edge in range(4):
                     moved[row, edge] += shift[edge]
             survivors += 1
-            if survivors >= limit and not decays:
+            if survivors >= rule.max_num and not decays:
                 return
 
 
@@ -140,8 +141,9 @@ def _sweep(table: Any, root: int, cells: Any, settings: Any, limit: int, scratch
 def _kernel_for(dtype: torch.dtype) -> Any:
     real = NUMPY_TYPES[dtype]
 
-    def run(size: int, boxes_at: int, scores_at: int, labels_at: int, floor: float, limit: int, *settings: Any) -> Any:
-        """Return whether a score is negative, then the boxes, scores and indices of at most `limit` above `floor`."""
+    def run(size: int, boxes_at: int, scores_at: int, labels_at: int, numbers: Any) -> Any:
+        """Return whether a score is negative, then the boxes, scores and indices that are kept."""
+        rule = Rule(*numbers)  # Numba takes longer to tell the type of a named tuple
         boxes, scores = carray(pointer(boxes_at), (size, 4), real), carray(pointer(scores_at), size, real)
         labels = carray(pointer(labels_at), size if labels_at else 0, np.int64)
         words = np.empty(
@@ -158,20 +160,20 @@ def _kernel_for(dtype: torch.dtype) -> Any:
             np.empty(blocks * BLOCK, real),
             (np.empty((3, blocks), np.int64), np.empty(blocks * WIDTH, real)),
         )
-        moved = boxes if settings[6] == NO_MERGE else boxes.copy()
+        moved = boxes if rule.merge_threshold == NO_MERGE else boxes.copy()
         for group in range(groups):
             members = grouped[ends[group - 1] if group else 0 : ends[group]]
             cells = rows[: len(members)]
             root = fill(table, boxes, scores, members, cells, ranks, keys, space)
-            _sweep(table, root, cells, settings, limit, scratch, final, moved)
+            _sweep(table, root, cells, rule, scratch, final, moved)
 
         count = 0
         for i in range(size):
             rows[index(count)] = i
-            count += final[i] > real(floor)
+            count += final[i] > -np.inf
         for i in range(count):
             keys[i] = score_key(final, index(rows[i]))
-        order, count = index(sort(keys, count, space)), min(count, limit)
+        order, count = index(sort(keys, count, space)), min(count, rule.max_num)
         kept, kept_scores, keep = np.empty((count, 4), real), np.empty(count, real), np.empty(count, np.int64)
         for i in range(count):
             row = keep[i] = index(rows[position_in(space[order + i])])
@@ -187,10 +189,8 @@ def nms(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """What `plain.nms.nms` gives. The tensors are contiguous."""
     size, labels_at = scores.numel(), 0 if labels is None else labels.data_ptr()
-    floor = -np.inf if options.decay is None else options.min_score
-    limit = size if options.max_num is None else min(options.max_num, size)
     negative, kept, final, keep = _kernel_for(boxes.dtype)(
-        size, boxes.data_ptr(), scores.data_ptr(), labels_at, floor, limit, *options.numbers()
+        size, boxes.data_ptr(), scores.data_ptr(), labels_at, tuple(options.rule)
     )
     if negative and options.weighs_scores:
         return None

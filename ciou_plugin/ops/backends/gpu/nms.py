@@ -8,6 +8,8 @@ tile that one waits for always belongs to a program that is already running.
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +17,9 @@ from torch import Tensor
 
 from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, launch, load_boxes
 from ciou_plugin.ops.backends.gpu.sorting import order_by
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.options import DECAYS, NMSOptions, Rule
 
+NO_DECAY = tl.constexpr(DECAYS[None])
 TILE = tl.constexpr(32)  # boxes. Their bits must fit a word.
 # The words that programs share. One verdict for each tile follows them. Nothing else is shared, so no fence is needed.
 KEPT, NEGATIVE, TICKET, VERDICTS = (tl.constexpr(word) for word in range(4))
@@ -85,14 +88,7 @@ def _nms(
     final: Address,
     moved: Address,
     count: int,
-    min_score: float,
-    threshold: float,
-    CRITERION: tl.constexpr,
-    beta: float,
-    DECAY: tl.constexpr,
-    sigma: float,
-    decay_beta: float,
-    merge_threshold: float,
+    rule: Tile,
 ) -> None:
     """Write each box's `final` score, which is -inf if it is dropped, and its `moved` edges if there is a merge."""
     inputs = boxes, scores, labels, order, count
@@ -112,8 +108,8 @@ def _nms(
         other = _across(earlier[0])
         paired = (earlier[2][None, :] == label[:, None]) & (left + lane[None, :] < top + lane[:, None])
         iou = tl.where(paired, geometry.overlap(other, own)[0], 0.0)
-        if tl.max(iou) > (0.0 if DECAY else threshold):
-            suppressed = geometry.closeness(other, own, iou, CRITERION, beta) > threshold
+        if tl.max(iou) > (0.0 if rule.decay != NO_DECAY else rule.iou_threshold):
+            suppressed = geometry.closeness(other, own, iou, rule) > rule.iou_threshold
             if left < top:
                 verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")
                 while verdict == 0:
@@ -123,21 +119,21 @@ def _nms(
             else:
                 acting = _find_survivors(suppressed, alive)
                 alive = acting
-            if DECAY:
-                factor = geometry.decay_factor(other, own, iou, DECAY, sigma, decay_beta)
+            if rule.decay != NO_DECAY:
+                factor = geometry.decay_factor(other, own, iou, rule)
                 factors *= tl.where(acting[None, :], factor, 1.0)
         left += TILE
     tl.atomic_xchg(shared + VERDICTS + tile, tl.sum(tl.where(alive, bit, 0)) + 1, sem="relaxed")
 
     kept, new_score = alive, score
-    if DECAY:
+    if rule.decay != NO_DECAY:
         new_score = score * tl.min(tl.cumprod(factors, 1), 1)  # the product, as no factor is above 1
-        kept = valid & (new_score > min_score)
+        kept = valid & geometry.outlasts_decay(score, new_score, rule)
     tl.store(final + rows, tl.where(kept, new_score, float("-inf")), top + lane < count)
     tl.atomic_add(shared + KEPT, tl.sum(kept.to(tl.int64)), sem="relaxed")
     tl.atomic_add(shared + NEGATIVE, tl.sum((score < 0.0).to(tl.int64)), sem="relaxed")
     if moved is not None:
-        _merge(inputs, top, box, score, label, alive, moved + 4 * rows, CRITERION, beta, merge_threshold)
+        _merge(inputs, top, box, score, label, alive, moved + 4 * rows, rule)
 
 
 @triton.jit
@@ -149,9 +145,7 @@ def _merge(
     label: Tile,
     alive: Tile,
     moved: Address,
-    CRITERION: tl.constexpr,
-    beta: float,
-    threshold: float,
+    rule: Tile,
 ) -> None:
     """Move the survivors of the tile at `top` towards the later boxes that are close to them."""
     labels, order, count = inputs[2], inputs[3], inputs[4]
@@ -167,9 +161,9 @@ def _merge(
         other = _across(later[0])
         paired = alive[:, None] & (later[2][None, :] == label[:, None]) & (left + lane[None, :] > top + lane[:, None])
         iou = tl.where(paired, geometry.overlap(own, other)[0], 0.0)
-        if tl.max(iou) > threshold:
-            X = geometry.closeness(own, other, iou, CRITERION, beta)
-            weight = tl.where(threshold < X, X * later[1][None, :], 0.0)
+        if tl.max(iou) > rule.merge_threshold:
+            X = geometry.closeness(own, other, iou, rule)
+            weight = tl.where(rule.merge_threshold < X, X * later[1][None, :], 0.0)
             mass += tl.sum(weight, 1)
             x1 += tl.sum(weight * (other[0] - own[0]), 1)
             y1 += tl.sum(weight * (other[1] - own[1]), 1)
@@ -179,6 +173,12 @@ def _merge(
     pull = x1, y1, x2, y2
     for edge in tl.static_range(4):
         tl.store(moved + edge, box[edge] + tl.where(mass > 0.0, pull[edge] / mass, 0.0), top + lane < count)
+
+
+@lru_cache
+def _for_triton(rule: Rule) -> Rule:
+    """With each choice as a constant, so that its branches are settled when compiling. The cap is not the kernel's."""
+    return Rule(*(tl.constexpr(each) if isinstance(each, int) else each for each in rule._replace(max_num=0)))
 
 
 def nms(
@@ -191,9 +191,7 @@ def nms(
     labels = torch.zeros_like(order) if labels is None else labels
     shared, final = order.new_zeros(VERDICTS.value + tiles), torch.empty_like(scores)
     moved = None if options.merge_threshold is None else torch.empty_like(boxes)
-    launch(
-        _nms, tiles, boxes, scores, labels, order, shared, final, moved, count, options.min_score, *options.numbers()
-    )
+    launch(_nms, tiles, boxes, scores, labels, order, shared, final, moved, count, _for_triton(options.rule))
     order = order_by(final, None)
     kept, negative = shared[: TICKET.value].tolist()
     if negative and options.weighs_scores:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.ops.geometry import suppression, terms
-from ciou_plugin.ops.options import CRITERIA, DECAYS, NMSOptions
+from ciou_plugin.ops.options import NMSOptions
 
 ROWS, COLUMNS = 512, 4096  # of a tile; its first ROWS columns are its own rows
 
@@ -45,14 +45,14 @@ def nms(
             a, b = boxes[rows, None].unbind(2), boxes[None, columns].unbind(2)
             paired = (labels[rows, None] == labels[columns]) & (rank[rows, None] < rank[columns])
             iou = torch.where(paired, terms.overlap(a, b)[0], 0.0)
-            X = suppression.closeness(a, b, iou, CRITERIA[options.criterion], options.beta)
+            X = suppression.closeness(a, b, iou, options.rule)
             suppresses = options.iou_threshold < X
             if left == top:
                 alive[rows] = _find_survivors(suppresses[:, :ROWS], alive[rows])
             acting = alive[rows, None]
             alive[columns] &= ~(suppresses & acting).any(0)
             if options.decay is not None:
-                factor = suppression.decay_factor(a, b, iou, DECAYS[options.decay], options.sigma, options.decay_beta)
+                factor = suppression.decay_factor(a, b, iou, options.rule)
                 final[columns] *= torch.where(acting, factor, 1.0).prod(0)
             if options.merge_threshold is not None:
                 merges = acting & (options.merge_threshold < X)
@@ -61,7 +61,7 @@ def nms(
                 pull[rows] += (weights[..., None] * (boxes[columns] - boxes[rows, None])).sum(1)
 
     boxes = boxes + torch.where(mass[:, None] > 0, pull / mass[:, None], 0.0)
-    kept = (alive if options.decay is None else final > options.min_score).nonzero()[:, 0]
+    kept = (alive if options.decay is None else suppression.outlasts_decay(scores, final, options.rule)).nonzero()[:, 0]
     kept = kept[order[kept].argsort()]
     kept = kept[final[kept].argsort(descending=True, stable=True)][: options.max_num]
     return boxes[kept], final[kept], order[kept]
