@@ -59,7 +59,7 @@ def cluster_nms(
             or by that plus D^decay_beta, up to 1 ("distance").
         sigma: See `decay`.
         decay_beta: See `decay`.
-        min_score: With decay, the output is every box whose new score is above this. None is 0.001.
+        min_score: Only boxes whose final score is above this are returned. None is 0.001 with decay, or else no cut.
         merge_threshold: Each survivor becomes the mean of itself and the later boxes whose X is above this, weighted by
             score times X.
         max_num: The most boxes to return.

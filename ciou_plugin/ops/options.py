@@ -22,7 +22,7 @@ NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY = range(3)
 CRITERIA = {"iou": BY_IOU, "diou": BY_DIOU, "ciou": BY_CIOU}
 DECAYS = {None: NO_DECAY, "overlap": OVERLAP_DECAY, "distance": DISTANCE_DECAY}
 NO_MERGE = 2.0  # a merge_threshold that no pair passes
-MIN_SCORE = 0.001  # where neither the options nor a detector give one
+MIN_SCORE = 0.001  # with decay, where neither the options nor a detector give one
 MAX_BOXES = 16_000_000  # the CPU kernel counts ranks in float32
 
 
@@ -57,7 +57,7 @@ class NMSOptions:
     decay: str | None = _choice(None, DECAYS)
     sigma: float = _number(0.2, check_positive, part_of="decay")
     decay_beta: float = _number(0.6, check_positive, part_of="decay")
-    min_score: float | None = _number(None, _check_not_negative, part_of="decay")
+    min_score: float | None = _number(None, _check_not_negative)
     merge_threshold: float | None = _number(None, check_fraction)
     max_num: int | None = _number(None, _check_count)
 
@@ -69,8 +69,8 @@ class NMSOptions:
             checked = option.metadata["check"](name, value)
             if "codes" not in option.metadata:
                 object.__setattr__(self, name, checked)
-            unused = whole and getattr(self, whole) is None and checked != option.default
-            if unused and (name, checked) != ("min_score", MIN_SCORE):  # no error, so that decay can be switched off
+            if whole and getattr(self, whole) is None and checked != option.default:
+                # No error, so that the decay alone can be switched off.
                 warnings.warn(f"{name} has no effect without {whole}: set {whole}, or drop {name}.", stacklevel=3)
 
     @property
@@ -118,7 +118,7 @@ class NMSOptions:
 
     def _floors(self) -> tuple[float, float]:
         """With no `min_score`: what a score must exceed if the decay has lowered it, and if it has not."""
-        return MIN_SCORE, MIN_SCORE
+        return (MIN_SCORE, MIN_SCORE) if self.decay else (-math.inf, -math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +126,7 @@ class _DetectorOptions(NMSOptions):
     score_threshold: float
 
     def _floors(self) -> tuple[float, float]:
-        return self.score_threshold, -1.0  # FCOS and ATSS multiply by centerness after their threshold
+        return self.score_threshold, -math.inf  # FCOS and ATSS multiply by centerness after their threshold
 
 
 @lru_cache(maxsize=1024)

@@ -59,7 +59,8 @@ def nms(
     boxes, scores = boxes.tolist(), scores.tolist()
     labels = [0] * len(scores) if labels is None else labels.tolist()
     order = sorted(range(len(scores)), key=lambda i: (-scores[i], i))
-    min_score = 0.001 if min_score is None else min_score
+    if min_score is None:
+        min_score = 0.001 if decay else -math.inf
     final, merged, suppressed = list(scores), list(boxes), set()
     for place, i in enumerate(order):
         if i in suppressed:
@@ -79,7 +80,7 @@ def nms(
                 group.append((scores[j] * x, boxes[j]))
         if mass := sum(weight for weight, _ in group):
             merged[i] = [sum(weight * box[edge] for weight, box in group) / mass for edge in range(4)]
-    keep = [i for i in order if (final[i] > min_score if decay else i not in suppressed)]
+    keep = [i for i in order if final[i] > min_score and (decay or i not in suppressed)]
     keep = sorted(keep, key=lambda i: (-final[i], i))[:max_num]
     return (
         torch.tensor([merged[i] for i in keep], dtype=torch.float64).view(-1, 4),

@@ -185,8 +185,8 @@ def test_bad_input_is_named(change, message):
 
 
 def test_a_setting_of_the_decay_is_not_ignored_in_silence():
-    with pytest.warns(UserWarning, match="min_score has no effect without decay"):
-        cluster_nms(torch.zeros(1, 4), torch.ones(1), min_score=0.123)
+    with pytest.warns(UserWarning, match="sigma has no effect without decay"):
+        cluster_nms(torch.zeros(1, 4), torch.ones(1), sigma=0.123)
 
 
 @pytest.mark.parametrize(("own", "detectors", "cap"), [(None, None, None), (None, -1, None), (5, -1, 5), (5, 3, 3)])
@@ -200,5 +200,5 @@ def test_detectors_threshold_is_no_keyword():
 
 
 def test_switching_the_decay_off_resets_its_options_only():
-    options = NMSOptions(decay="distance", sigma=0.5, decay_beta=1, min_score=0.1, merge_threshold=0.7, beta=2)
+    options = NMSOptions(decay="distance", sigma=0.5, decay_beta=1, merge_threshold=0.7, beta=2)
     assert options.without_decay().changed() == {"beta": 2, "merge_threshold": 0.7}

@@ -44,6 +44,7 @@ def test_every_setting_is_used_as_in_the_reference(device):
         {"iou_threshold": 1.0, "decay": "overlap", "sigma": 0.001},
         {"max_num": 5, "merge_threshold": 0.6},
         {"max_num": 7, "decay": "distance"},
+        {"min_score": 0.5, "merge_threshold": 0.6},
         {"max_num": 0},
         {"max_num": 10**30},
     ]:

@@ -30,6 +30,6 @@ def decay_factor(a: Box, b: Box, iou: Values, rule: Values) -> Values:
     return where((iou > 0.0) & (factor < 1.0), factor, 1.0)
 
 
-def outlasts_decay(score: Values, decayed: Values, rule: Values) -> Values:
-    """Whether a box is returned, given its score before and after the decay."""
+def high_enough(score: Values, decayed: Values, rule: Values) -> Values:
+    """Whether a box may be returned, given its score before and after any decay."""
     return where(decayed < score, decayed - rule.min_score, decayed - rule.min_undecayed_score) > 0.0

@@ -125,7 +125,7 @@ def _sweep(table: Any, root: int, cells: Any, rule: Any, scratch: Any, final: An
                 prefetch(table, cells[index(min(rank + 8, count - 1))] + field)
         row, alive = index(int(abs(table[here + ROW])) - 1), table[here + ROW] > 0
         score, decayed = spread(table[here + SCORE], zeros(table)), spread(table[here + FINAL], zeros(table))
-        kept = bits(geometry.outlasts_decay(score, decayed, rule)) != 0 if decays else alive
+        kept = (bits(geometry.high_enough(score, decayed, rule)) != 0) & (alive | decays)
         final[row] = table[here + FINAL] if kept else -np.inf
         if alive:
             shift = _act(table, here, rank, root, blocks_for(count), rule, scratch)

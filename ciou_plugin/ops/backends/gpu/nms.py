@@ -128,7 +128,8 @@ def _nms(
     kept, new_score = alive, score
     if rule.decay != NO_DECAY:
         new_score = score * tl.min(tl.cumprod(factors, 1), 1)  # the product, as no factor is above 1
-        kept = valid & geometry.outlasts_decay(score, new_score, rule)
+        kept = valid
+    kept = kept & geometry.high_enough(score, new_score, rule)
     tl.store(final + rows, tl.where(kept, new_score, float("-inf")), top + lane < count)
     tl.atomic_add(shared + KEPT, tl.sum(kept.to(tl.int64)), sem="relaxed")
     tl.atomic_add(shared + NEGATIVE, tl.sum((score < 0.0).to(tl.int64)), sem="relaxed")

@@ -61,7 +61,8 @@ def nms(
                 pull[rows] += (weights[..., None] * (boxes[columns] - boxes[rows, None])).sum(1)
 
     boxes = boxes + torch.where(mass[:, None] > 0, pull / mass[:, None], 0.0)
-    kept = (alive if options.decay is None else suppression.outlasts_decay(scores, final, options.rule)).nonzero()[:, 0]
+    kept = suppression.high_enough(scores, final, options.rule)
+    kept = (kept if options.decay else kept & alive).nonzero()[:, 0]
     kept = kept[order[kept].argsort()]
     kept = kept[final[kept].argsort(descending=True, stable=True)][: options.max_num]
     return boxes[kept], final[kept], order[kept]
