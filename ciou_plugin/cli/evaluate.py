@@ -10,8 +10,25 @@ from typer import Argument, Option
 
 from ciou_plugin.cli import options, output
 
+MaxDets = Annotated[
+    int | None,
+    Option(
+        "--max-dets",
+        metavar="N",
+        min=1,
+        help="The cap on an image's detections. COCO's is 100.",
+        show_default="100, or more for dense data",
+    ),
+]
+ScoreThreshold = Annotated[
+    float | None,
+    Option(
+        "--score-thr", metavar="SCORE", help="The score of the operating point.", show_default="that of the best F1"
+    ),
+]
 
-class Kind(str, Enum):
+
+class IouTypeName(str, Enum):
     bbox = "bbox"
     segm = "segm"
 
@@ -21,12 +38,14 @@ def evaluate(
         Path, Argument(metavar="GROUND_TRUTH", help="A COCO annotation file, or a folder with a validation split.")
     ],
     results: Annotated[Path, Argument(metavar="RESULTS", help="Detections, as a COCO results file.")],
-    iou_type: Annotated[Kind, Option("--iou-type", help="Score boxes or masks.")] = Kind.bbox,
+    iou_type: Annotated[IouTypeName, Option("--iou-type", help="Score boxes or masks.")] = IouTypeName.bbox,
+    max_dets: MaxDets = None,
+    score_thr: ScoreThreshold = None,
     as_json: options.Json = False,
 ) -> None:
-    """AP and AR of a results file. It needs no host and no images."""
+    """AP, AR and the operating point of a results file. It needs no host and no images."""
     from ciou_plugin.evaluation.metrics import evaluate_files
 
     with output.working():
-        scores = evaluate_files(ground_truth, results, iou_type.value)
+        scores = evaluate_files(ground_truth, results, iou_type.value, max_dets=max_dets, score_threshold=score_thr)
     output.print_scores({iou_type.value: scores}, as_json)

@@ -16,9 +16,10 @@ from rich.table import Table
 if TYPE_CHECKING:
     from ciou_plugin.data.records import IouType
     from ciou_plugin.evaluation.metrics import Scores
+    from ciou_plugin.evaluation.operating_point import OperatingPoint
 
 out = Console(markup=False, emoji=False, highlight=False)
-KINDS = {"bbox": "Boxes", "segm": "Masks"}
+IOU_TYPES = {"bbox": "Boxes", "segm": "Masks"}
 
 
 @contextmanager
@@ -60,16 +61,34 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 def print_scores(scores: Mapping[IouType, Scores], as_json: bool, **more: Any) -> None:
-    """AP and AR for each class, then COCO's twelve values. `more` joins the JSON object."""
+    """AP and AR for each class, COCO's twelve values, and the operating point. `more` joins the JSON object."""
+    from ciou_plugin.evaluation.metrics import scores_as_json
+
     if as_json:
-        per_class = {kind: each.per_class for kind, each in scores.items()}
-        print_json({**{kind: each.summary for kind, each in scores.items()}, "per_class": per_class, **more})
+        print_json({**scores_as_json(scores), **more})
         return
-    for kind, each in scores.items():
+    first = next(iter(scores.values()))
+    for iou_type, each in scores.items():
         names = list(next(iter(each.per_class.values())))
         rows = [[name, *map(percent, values.values())] for name, values in each.per_class.items()]
-        print_table(f"{KINDS[kind]} by class, in percent", ["Class", *names], rows)
+        print_table(f"{IOU_TYPES[iou_type]} by class, in percent", ["Class", *names], rows)
     for prefix, title in (("AP", "Average precision"), ("AR", "Average recall")):
-        names = [name for name in next(iter(scores.values())).summary if name.startswith(prefix)]
-        rows = [[KINDS[kind], *(percent(each.summary[name]) for name in names)] for kind, each in scores.items()]
+        names = [name for name in first.summary if name.startswith(prefix)]
+        rows = [[IOU_TYPES[key], *(percent(each.summary[name]) for name in names)] for key, each in scores.items()]
         print_table(f"{title}, in percent", ["", *names], rows)
+    print_table(
+        "Operating point, at IoU 0.5",
+        ["", "Score from", "Precision", "Recall", "F1", "Duplicates", "Count error"],
+        [[IOU_TYPES[iou_type], *_operating_cells(each.operating_point)] for iou_type, each in scores.items()],
+    )
+    print_line(f"\n{first.rules}")
+    if first.images_without_detections:
+        print_line(
+            f"Images with no detection: {first.images_without_detections:,} of {first.images:,}. "
+            "Their objects count as missed."
+        )
+
+
+def _operating_cells(point: OperatingPoint) -> list[str]:
+    shares = map(percent, (point.precision, point.recall, point.f1))
+    return [str(point.score_threshold), *shares, f"{point.duplicates:,}", f"{point.count_error:.2f}"]

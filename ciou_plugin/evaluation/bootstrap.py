@@ -7,27 +7,13 @@ an interval over several seeds needs.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numba
 import numpy as np
 
-from ciou_plugin.evaluation.metrics import AT_75
+from ciou_plugin.evaluation.matches import AT_75, THRESHOLDS, Matches
 
 RESAMPLES = 500  # they estimate only a variance: this many leave an error of 3% in an interval's width
-THRESHOLDS = 10  # IoU 0.5, 0.55, ... 0.95
 RECALLS = np.linspace(0, 1, 101)
-
-
-class Matches(NamedTuple):
-    """The detections of one run, class after class, each by falling score."""
-
-    starts: np.ndarray  # class c is rows starts[c]:starts[c + 1]
-    images: np.ndarray  # positions in the data set
-    scores: np.ndarray
-    hits: np.ndarray  # bit t: a true positive at IoU threshold t
-    ignored: np.ndarray  # bit t: neither true nor false there, as on a crowd
-    objects: np.ndarray  # classes x images: how many there are to find
 
 
 def resample_counts(images: int, resamples: int = RESAMPLES, seed: int = 0) -> np.ndarray:
@@ -82,8 +68,8 @@ def _score(matches: Matches, counts: np.ndarray) -> np.ndarray:
 
 
 def class_scores(matches: Matches, counts: np.ndarray) -> dict[str, np.ndarray]:
-    """AP, AP75 and AR100, each as resamples x classes. NaN where a resample holds no object of the class."""
-    return dict(zip(("AP", "AP75", "AR100"), _score(matches, counts), strict=True))
+    """AP, AP75 and the AR at the cap, such as AR100, each as resamples x classes. NaN where a class has no object."""
+    return dict(zip(("AP", "AP75", f"AR{matches.max_dets}"), _score(matches, counts), strict=True))
 
 
 def mean_of_classes(values: np.ndarray) -> np.ndarray:

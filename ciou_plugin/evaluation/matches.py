@@ -1,61 +1,158 @@
-"""Which detections are right at each IoU threshold, as hotcoco matches them."""
+"""Which detections are right at each IoU threshold, by COCO's rules. Every figure that we give follows from these."""
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from hotcoco import mask as rle
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation.bootstrap import THRESHOLDS, Matches
-from ciou_plugin.evaluation.metrics import ALL, evaluator
+from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.overlaps import LOWEST_IOU, Pairs, box_pairs, cells_of, mask_pairs
 from ciou_plugin.evaluation.results import Results
 
+COCO_CAP = 100
+THRESHOLDS = 10
+IOU_THRESHOLDS = np.linspace(LOWEST_IOU, 0.95, THRESHOLDS)
+AT_50, AT_75 = 0, 5  # positions among them
 EVERY_THRESHOLD = 2**THRESHOLDS - 1
+ALL, SMALL, MEDIUM, LARGE = range(4)  # positions in AREAS
+AREAS = ((0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10))
 
 
-def match(dataset: Dataset, results: Results, iou_type: IouType, sizes: Sequence[int] = (ALL,)) -> list[Matches]:
-    """The matches for each of `sizes`, which are those of `coco.metrics`."""
-    scorer = evaluator(dataset, results, iou_type)
-    ranges, names = scorer.params.area_rng, scorer.params.area_rng_lbl
-    matches = []
-    collecting = gc.isenabled()
-    gc.disable()  # hotcoco hands over millions of small lists, and collecting meanwhile doubles the time
-    try:
-        for size in sizes:  # one at a time, to hold fewer of them
-            scorer.params.area_rng, scorer.params.area_rng_lbl = [ranges[size]], [names[size]]
-            scorer.evaluate()
-            matches.append(_gather([cell for cell in scorer.eval_imgs if cell], dataset))
-    finally:
-        if collecting:
-            gc.enable()
-    return matches
+class Matches(NamedTuple):
+    """The detections of one run, class after class, each by falling score."""
+
+    starts: np.ndarray  # class c is rows starts[c]:starts[c + 1]
+    images: np.ndarray  # positions in the data set
+    scores: np.ndarray
+    hits: np.ndarray  # bit t: a true positive at IoU threshold t
+    ignored: np.ndarray  # bit t: neither true nor false there, as on a crowd
+    objects: np.ndarray  # classes x images: how many there are to find
+    ranks: np.ndarray  # 0 for the best of its class in its image
+    on_object: np.ndarray  # whether its IoU with any object of its class is 0.5 or more
+    max_dets: int
 
 
-def _gather(cells: list[dict[str, Any]], dataset: Dataset) -> Matches:
-    """A cell holds one class in one image."""
+def detection_cap(dataset: Dataset) -> int:
+    """How many detections an image may have: COCO's 100, unless an image holds more objects than that.
 
-    def bits(key: str) -> np.ndarray:
-        rows = (bytes(chain.from_iterable(cell[key][t] for cell in cells)) for t in range(THRESHOLDS))
-        return np.sum([np.frombuffer(row, np.uint8).astype(np.int16) << t for t, row in enumerate(rows)], 0, np.int16)
+    Then it is twice the most objects, rounded up to a hundred, which leaves room for false detections.
+    """
+    most = int(np.bincount(dataset.objects.image[~dataset.objects.crowd]).max(initial=0))
+    return COCO_CAP if most <= COCO_CAP else -(-2 * most // 100) * 100
 
-    image, label = (np.array([cell[key] - 1 for cell in cells], np.int32) for key in ("image_id", "category_id"))
-    objects = np.zeros((len(dataset.classes), len(dataset.image_ids)), np.int32)
-    objects[label, image] = [cell["gtIgnore"].count(False) for cell in cells]
 
-    counts = [len(cell["dtScores"]) for cell in cells]
-    images, labels = np.repeat(image, counts), np.repeat(label, counts)
-    scores = np.fromiter(chain.from_iterable(cell["dtScores"] for cell in cells), np.float64)
-    ignored = bits("dtIgnore")
-    hits = bits("dtMatched") & ~ignored
-    order = np.lexsort((images, -scores, labels))
-    order = order[ignored[order] != EVERY_THRESHOLD]
-    starts = np.searchsorted(labels[order], np.arange(len(objects) + 1))
-    return Matches(starts, images[order], scores[order], hits[order], ignored[order], objects)
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """For integers from 0. NumPy sorts those of 16 bits several times faster."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
+def place_in_run(keys: np.ndarray) -> np.ndarray:
+    """0, 1, 2, ... along each run of equal keys."""
+    rows = np.arange(len(keys))
+    return rows - np.maximum.accumulate(rows * (np.diff(keys, prepend=-1) != 0))
+
+
+def match(
+    dataset: Dataset,
+    results: Results,
+    iou_type: IouType,
+    sizes: Sequence[int] = (ALL,),
+    *,
+    max_dets: int | None = None,
+) -> list[Matches]:
+    """The matches for each of `sizes`. As in COCO, `max_dets` limits each class of an image."""
+    objects, with_masks = dataset.objects, iou_type == "segm"
+    if with_masks and objects.masks is None:
+        raise ValueError("read the data set with masks=True to score masks")
+    if with_masks and results.masks is None and len(results):
+        raise UserError("The detections have no masks: score their boxes, with the IoU type bbox.")
+    max_dets = max_dets or detection_cap(dataset)
+
+    by_class = stable_order(results.image)  # equal scores go by image, and then by their order in the file
+    by_class = by_class[np.argsort(-results.scores[by_class], kind="stable")]
+    by_class = by_class[stable_order(results.labels[by_class])]
+    rows = by_class[stable_order(results.image[by_class])]
+    cells = cells_of(dataset, results.image[rows], results.labels[rows])
+    ranks = place_in_run(cells)
+    counted = ranks < max_dets
+    rows, cells, ranks = rows[counted], cells[counted], ranks[counted]
+
+    boxes, masks = results.boxes.take(rows, axis=0), None
+    if results.masks and (with_masks or results.sized_by_masks):
+        masks = [results.masks[row] for row in rows.tolist()]
+    # As in both hosts, a mask counts as small, medium or large by its own area, not by its box's.
+    areas = rle.area(masks) if masks else boxes[:, 2] * boxes[:, 3]
+    pairs = mask_pairs(dataset, cells, masks or []) if with_masks else box_pairs(dataset, cells, boxes)
+
+    unscored = _outside(objects.areas)
+    unscored[objects.crowd] = EVERY_THRESHOLD
+    hits, excused = _assign(pairs, cells, unscored, objects.crowd)
+    ignored = excused | (_outside(areas) & ~hits)
+    on_object = np.bincount(pairs.detections, minlength=len(rows)) > 0
+
+    position = np.full(len(results), -1)
+    position[rows] = np.arange(len(rows))
+    order = position[by_class]
+    by_class, order = by_class[order >= 0], order[order >= 0]
+    labels, images, scores = (
+        results.labels[by_class],
+        results.image[by_class].astype(np.int32),
+        results.scores[by_class],
+    )
+    hits, ignored, ranks, on_object = (each.take(order, axis=0) for each in (hits, ignored, ranks, on_object))
+
+    def of_size(size: int) -> Matches:
+        wanted = unscored[:, size] == 0
+        counts = np.zeros((len(dataset.classes), len(dataset.image_ids)), np.int32)
+        np.add.at(counts, (objects.labels[wanted], objects.image[wanted]), 1)
+        at = np.flatnonzero(ignored[:, size] != EVERY_THRESHOLD)
+        starts = np.searchsorted(labels[at], np.arange(len(counts) + 1))
+        columns = images[at], scores[at], hits[:, size][at], ignored[:, size][at]
+        return Matches(starts, *columns, counts, ranks[at], on_object[at], max_dets)
+
+    return [of_size(size) for size in sizes]
+
+
+def _outside(areas: np.ndarray) -> np.ndarray:
+    """N x sizes: every threshold's bit where the area is not of that size."""
+    return np.stack([(areas < low) | (areas > high) for low, high in AREAS], axis=1) * np.int16(EVERY_THRESHOLD)
+
+
+def _assign(pairs: Pairs, cells: np.ndarray, unscored: np.ndarray, crowd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each detection in turn takes the free object that it overlaps most: a scored one, or failing that another.
+
+    The two results, detections x sizes, tell at which thresholds it took one of the first and of the second sort.
+    All sizes and thresholds are settled at once, as the bits of a word, and all cells at once, a pair of each a round.
+    """
+    order = np.argsort(pairs.detections, kind="stable")
+    torn = np.bincount(pairs.detections)[pairs.detections[order]] > 1
+    some = order[torn]
+    order[torn] = some[np.lexsort((-pairs.objects[some], -pairs.iou[some], pairs.detections[some]))]
+    rounds = place_in_run(cells[pairs.detections[order]])
+    order = order[stable_order(rounds)]
+    detections, objects, iou = (column[order] for column in pairs)
+    bounds = [0, *np.cumsum(np.bincount(rounds)).tolist()]
+
+    reached = ((1 << np.searchsorted(IOU_THRESHOLDS, iou, "right")) - 1) * 0x0001_0001_0001_0001
+    last_resort = unscored.view(np.int64)[objects, 0]
+    used_up = np.where(crowd[objects], 0, -1)  # a crowd takes any number of detections
+    matched, taken = np.zeros(len(cells), np.int64), np.zeros(len(crowd), np.int64)
+    stages = []
+    for allowed in (reached & ~last_resort, reached & last_resort):
+        before = matched.copy()
+        for start, stop in pairwise(bounds):
+            detection, other = detections[start:stop], objects[start:stop]
+            new = allowed[start:stop] & ~(matched[detection] | taken[other])
+            matched[detection] |= new
+            taken[other] |= new & used_up[start:stop]
+        stages.append((matched ^ before).view(np.int16).reshape(-1, len(AREAS)))
+    return stages[0], stages[1]
 
 
 class Mistakes(NamedTuple):

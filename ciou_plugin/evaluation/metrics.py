@@ -1,30 +1,80 @@
-"""COCO's AP and AR, computed by hotcoco."""
+"""COCO's AP and AR, and the operating point, of one set of detections."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import hotcoco
 import msgspec
 import numpy as np
+from hotcoco.metrics import average_precision
 
 from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.matches import (
+    ALL,
+    AT_50,
+    AT_75,
+    COCO_CAP,
+    LARGE,
+    MEDIUM,
+    SMALL,
+    THRESHOLDS,
+    Matches,
+    match,
+)
+from ciou_plugin.evaluation.operating_point import OperatingPoint, operating_point
 from ciou_plugin.evaluation.results import Results, read_results
 
-ALL, SMALL, MEDIUM, LARGE = range(4)  # positions on the axis of object sizes
-AT_50, AT_75 = 0, 5  # positions on the axis of IoU thresholds
+SIZES = {"s": SMALL, "m": MEDIUM, "l": LARGE}
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Fractions between 0 and 1, or None where there is no object to find."""
+    """Fractions between 0 and 1, or None where there is no object to find.
+
+    AR1, AR10 and AR100 are always COCO's. The others count up to `max_dets` detections, and where that is not 100,
+    one more AR is named after it, such as AR400.
+    """
 
     summary: dict[str, float | None]  # AP, AP50, AP75, APs, APm, APl, AR1, AR10, AR100, ARs, ARm, ARl
     per_class: dict[str, dict[str, float | None]]  # AP, AP50, AP75, AR100
+    operating_point: OperatingPoint
+    max_dets: int
+    images: int
+    images_without_detections: int
+
+    @property
+    def rules(self) -> str:
+        """The cap in force, as a sentence."""
+        whose = "as in COCO" if self.max_dets == COCO_CAP else f"where COCO's rule is {COCO_CAP}"
+        return f"Up to {self.max_dets:,} detections of a class count in each image, {whose}."
+
+
+def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
+    """What `--json` prints, and what a work folder's metrics hold."""
+    first = next(iter(scores.values()))
+    return {
+        **{iou_type: each.summary for iou_type, each in scores.items()},
+        "per_class": {iou_type: each.per_class for iou_type, each in scores.items()},
+        "operating_point": {iou_type: asdict(each.operating_point) for iou_type, each in scores.items()},
+        "max_dets": first.max_dets,
+        "images": first.images,
+        "images_without_detections": first.images_without_detections,
+    }
+
+
+def check_settings(max_dets: int | None, score_threshold: float | None) -> None:
+    if max_dets is not None and max_dets < 1:
+        raise UserError(f"--max-dets is {max_dets}: give 1 or more, or 100 for COCO's rule.")
+    if score_threshold is not None and not math.isfinite(score_threshold):
+        raise UserError(f"--score-thr is {score_threshold}: give a score, such as 0.3.")
 
 
 def evaluator(dataset: Dataset, results: Results, iou_type: IouType) -> hotcoco.COCOeval:
@@ -52,41 +102,75 @@ def evaluator(dataset: Dataset, results: Results, iou_type: IouType) -> hotcoco.
     return hotcoco.COCOeval(truth, found, iou_type)
 
 
-def evaluate_files(truth: Path, results: Path, iou_type: IouType) -> Scores:
+def evaluate_files(
+    truth: Path, results: Path, iou_type: IouType, *, max_dets: int | None = None, score_threshold: float | None = None
+) -> Scores:
     """Score a results file against an annotation file, or against the validation split of a folder."""
+    check_settings(max_dets, score_threshold)
     source = find_split(DataSpec(truth), "val") if truth.is_dir() else Source(truth)
     dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
-    return evaluate(dataset, read_results(results, dataset), iou_type)
+    found = read_results(results, dataset)
+    return evaluate(dataset, found, iou_type, max_dets=max_dets, score_threshold=score_threshold)
 
 
-def evaluate(dataset: Dataset, results: Results, iou_type: IouType) -> Scores:
-    scorer = evaluator(dataset, results, iou_type)
-    scorer.evaluate()
-    scorer.accumulate()
-    tables = scorer.eval
-    assert tables is not None
-    precision = tables["precision"][..., -1]  # threshold x recall x class x size, at 100 detections
-    recall = tables["recall"]  # threshold x class x size x (1, 10 and 100 detections)
+def evaluate(
+    dataset: Dataset,
+    results: Results,
+    iou_type: IouType,
+    *,
+    max_dets: int | None = None,
+    score_threshold: float | None = None,
+) -> Scores:
+    """By default the cap is `detection_cap(dataset)`, and the operating point is that of the best F1."""
+    whole, *of_sizes = match(dataset, results, iou_type, [ALL, *SIZES.values()], max_dets=max_dets)
+    cap = whole.max_dets
+    [uncapped] = [whole] if cap >= COCO_CAP else match(dataset, results, iou_type, max_dets=COCO_CAP)
+    ap = _precisions(whole)
     by_class = {
-        "AP": precision[..., ALL],
-        "AP50": precision[AT_50, ..., ALL],
-        "AP75": precision[AT_75, ..., ALL],
-        "APs": precision[..., SMALL],
-        "APm": precision[..., MEDIUM],
-        "APl": precision[..., LARGE],
-        "AR1": recall[..., ALL, 0],
-        "AR10": recall[..., ALL, 1],
-        "AR100": recall[..., ALL, 2],
-        "ARs": recall[..., SMALL, 2],
-        "ARm": recall[..., MEDIUM, 2],
-        "ARl": recall[..., LARGE, 2],
+        "AP": ap.mean(axis=1),
+        "AP50": ap[:, AT_50],
+        "AP75": ap[:, AT_75],
+        **{f"AP{size}": _precisions(each).mean(axis=1) for size, each in zip(SIZES, of_sizes, strict=True)},
+        **{f"AR{most}": _recalls(uncapped, most) for most in (1, 10, COCO_CAP)},
+        f"AR{cap}": _recalls(whole, cap),
+        **{f"AR{size}": _recalls(each, cap) for size, each in zip(SIZES, of_sizes, strict=True)},
     }
-    # A class with no object of a size holds -1 throughout, so that its mean is negative too.
-    means = {name: values.mean(axis=tuple(range(values.ndim - 1))) for name, values in by_class.items()}
+    shown = ("AP", "AP50", "AP75", "AR100", f"AR{cap}")
     return Scores(
-        {name: float(values[values >= 0].mean()) if values.max() >= 0 else None for name, values in means.items()},
-        {
-            name: {key: float(v) if (v := means[key][label]) >= 0 else None for key in ("AP", "AP50", "AP75", "AR100")}
+        summary={name: _mean(values) for name, values in by_class.items()},
+        per_class={
+            name: {key: None if math.isnan(value := float(by_class[key][label])) else value for key in shown}
             for label, name in enumerate(dataset.classes)
         },
+        operating_point=operating_point(whole, score_threshold),
+        max_dets=cap,
+        images=len(dataset.image_ids),
+        images_without_detections=len(dataset.image_ids) - int(np.count_nonzero(np.bincount(results.image))),
     )
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return None if np.isnan(values).all() else float(np.nanmean(values))
+
+
+def _precisions(matches: Matches) -> np.ndarray:
+    """AP as classes x IoU thresholds, NaN for a class with no objects."""
+    objects = matches.objects.sum(axis=1)
+    values = np.full((len(objects), THRESHOLDS), np.nan)
+    bits = (1 << np.arange(THRESHOLDS, dtype=np.int16))[:, None]
+    for label in np.flatnonzero(objects):
+        rows = slice(matches.starts[label], matches.starts[label + 1])
+        for at, (hits, ignored) in enumerate(
+            zip(matches.hits[rows] & bits > 0, matches.ignored[rows] & bits > 0, strict=True)
+        ):
+            values[label, at] = average_precision(matches.scores[rows], hits, int(objects[label]), ignored)
+    return values
+
+
+def _recalls(matches: Matches, most: int) -> np.ndarray:
+    """AR for each class, from the `most` best detections of that class in each image."""
+    objects = matches.objects.sum(axis=1)
+    rows = np.flatnonzero((matches.hits != 0) & (matches.ranks < most))
+    found = np.unpackbits(matches.hits[rows].view(np.uint8)).reshape(-1, 16).sum(axis=1) / THRESHOLDS
+    labels = np.searchsorted(matches.starts, rows, "right") - 1
+    return np.bincount(labels, found, len(objects)) / np.where(objects > 0, objects, np.nan)

@@ -40,7 +40,7 @@ def _run(rng, quality):
     order = np.lexsort((-scores, labels))
     starts = np.searchsorted(labels[order], np.arange(CLASSES + 1))
     objects = np.full((CLASSES, IMAGES), OBJECTS // CLASSES, np.int32)
-    return Matches(starts, images[order], scores[order], hits[order], 0 * hits, objects)
+    return Matches(starts, images[order], scores[order], hits[order], 0 * hits, objects, 0 * hits, hits > 0, 100)
 
 
 def simulated_comparison(rng, seeds, between_seeds, between_images, planted=0.0, resamples=100):

@@ -1,0 +1,107 @@
+"""The pairs of a detection and an object, of one class in one image, whose IoU is enough for a match.
+
+Only these pairs are held, never a matrix of all, so that time and memory follow the number of boxes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from hotcoco.primitives import mask_iou
+
+from ciou_plugin.data.dataset import Dataset
+from ciou_plugin.data.masks import Rle, to_rle
+
+LOWEST_IOU = 0.5
+PAIRS_AT_ONCE = 1 << 16
+
+
+class Pairs(NamedTuple):
+    detections: np.ndarray
+    objects: np.ndarray
+    iou: np.ndarray  # with a crowd, the share of the detection that it covers
+
+
+def cells_of(dataset: Dataset, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A cell is one class in one image."""
+    return images.astype(np.int64) * len(dataset.classes) + labels
+
+
+def _joined(parts: list[Pairs]) -> Pairs:
+    none = Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))
+    return Pairs(*map(np.concatenate, zip(none, *parts, strict=True)))
+
+
+def box_pairs(dataset: Dataset, cells: np.ndarray, boxes: np.ndarray) -> Pairs:
+    """At an IoU of a half, a detection spans its object's centre. A crowd may lie anywhere in the cell."""
+    objects = dataset.objects
+    own_cells = cells_of(dataset, objects.image, objects.labels)
+    found, truth = _edges(boxes), _edges(objects.boxes)
+    centres = (truth[0] + truth[2]) / 2
+    first, span = centres.min(initial=0), np.ptp(np.append(centres, 0)) + 1
+
+    def place(cell: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return cell + np.clip((x - first) / (2 * span), 0, 0.5)
+
+    slack = 0.01 * boxes[:, 2]  # for rounding
+    searches = (
+        (~objects.crowd, place(own_cells, centres), place(cells, found[0] - slack), place(cells, found[2] + slack)),
+        (objects.crowd, own_cells, cells, cells),
+    )
+    parts = []
+    for wanted, keys, low, high in searches:
+        if not wanted.any():
+            continue
+        rows = np.flatnonzero(wanted)[np.argsort(keys[wanted])]
+        for detection, at in _ranges(np.searchsorted(keys[rows], low), np.searchsorted(keys[rows], high, "right")):
+            other = rows[at]
+            iou = _box_iou(found.take(detection, axis=1), truth.take(other, axis=1), objects.crowd[other])
+            close = np.flatnonzero(iou >= LOWEST_IOU)
+            parts.append(Pairs(detection[close], other[close], iou[close]))
+    return _joined(parts)
+
+
+def _edges(boxes: np.ndarray) -> np.ndarray:
+    """Five rows: left, top, right, bottom and area."""
+    x, y, width, height = boxes.T
+    return np.stack([x, y, x + width, y + height, width * height])
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Every (i, j) with starts[i] <= j < stops[i], a batch at a time."""
+    counts = np.maximum(stops - starts, 0)
+    before = np.cumsum(counts) - counts
+    for first, last in pairwise([*np.flatnonzero(np.diff(before // PAIRS_AT_ONCE, prepend=-1)), len(counts)]):
+        i = np.repeat(np.arange(first, last), counts[first:last])
+        yield i, starts[i] + np.arange(len(i)) - (before[i] - before[first])
+
+
+def _box_iou(found: np.ndarray, truth: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+    """In pycocotools' order of operations, so that an IoU that lies on a threshold falls on the same side."""
+    width, height = np.maximum(np.minimum(found[2:4], truth[2:4]) - np.maximum(found[:2], truth[:2]), 0)
+    shared = width * height
+    whole = np.where(crowd, found[4], found[4] + truth[4] - shared)
+    return np.divide(shared, whole, out=np.zeros_like(shared), where=shared > 0)
+
+
+def mask_pairs(dataset: Dataset, cells: np.ndarray, masks: list[Rle]) -> Pairs:
+    """`cells` are sorted."""
+    objects = dataset.objects
+    assert objects.masks is not None
+    own_cells = cells_of(dataset, objects.image, objects.labels)
+    order = np.argsort(own_cells, kind="stable")
+    parts = []
+    for rows in np.split(order, np.flatnonzero(np.diff(own_cells[order])) + 1) if len(order) else ():
+        start, stop = np.searchsorted(cells, [own_cells[rows[0]], own_cells[rows[0]] + 1])
+        if start == stop:
+            continue
+        size = dataset.sizes[objects.image[rows[0]]].tolist()
+        truth = [to_rle(msgspec.json.decode(objects.masks[row]), *size) for row in rows]
+        iou = mask_iou(masks[start:stop], truth, objects.crowd[rows])
+        detection, other = np.nonzero(iou >= LOWEST_IOU)
+        parts.append(Pairs(start + detection, rows[other], iou[detection, other]))
+    return _joined(parts)

@@ -1,0 +1,76 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.records import Source
+from ciou_plugin.evaluation.bootstrap import resample_counts
+from ciou_plugin.evaluation.matches import match
+from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
+from ciou_plugin.evaluation.operating_point import OperatingPoint, best_threshold, rank, tally
+from ciou_plugin.evaluation.results import collect
+from tests.data.samples import save
+from tests.evaluation.simulated import noisy_detections, results_file
+
+
+@pytest.fixture(scope="module")
+def dataset(shapes):
+    return read_dataset(Source(shapes / "val.json"))
+
+
+def test_a_worked_example_with_a_duplicate_a_miss_and_a_crowd(tmp_path):
+    objects = [(1, [0, 0, 10, 10], 0), (1, [20, 0, 10, 10], 0), (2, [0, 0, 10, 10], 0), (2, [40, 40, 50, 50], 1)]
+    truth = {
+        "images": [{"id": 1, "width": 99, "height": 99}, {"id": 2, "width": 99, "height": 99}],
+        "categories": [{"id": 1, "name": "cell"}],
+        "annotations": [{"image_id": i, "category_id": 1, "bbox": box, "iscrowd": crowd} for i, box, crowd in objects],
+    }
+    rows = [(1, [0, 0, 10, 10], 0.9), (1, [1, 0, 10, 10], 0.8), (2, [50, 50, 9, 9], 0.7), (1, [20, 0, 10, 10], 0.6)]
+    rows.append((1, [60, 60, 10, 10], 0.2))
+    found = [{"image_id": image, "category_id": 1, "bbox": box, "score": score} for image, box, score in rows]
+    files = save(tmp_path / "truth.json", truth), save(tmp_path / "found.json", found)
+    assert evaluate_files(*files, "bbox").operating_point == OperatingPoint(0.4, 2 / 3, 2 / 3, 2 / 3, 1, 1.0)
+    assert evaluate_files(*files, "bbox", score_threshold=0.2).operating_point.count_error == 1.5
+    assert evaluate_files(*files, "bbox", score_threshold=2).operating_point == OperatingPoint(2, None, 0, 0, 0, 1.5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_best_threshold_beats_every_other_on_the_chosen_images(dataset, seed):
+    [matches] = match(dataset, collect(dataset, noisy_detections(dataset, seed, 0.15)), "bbox")
+    ranking, chosen = rank(matches), np.random.default_rng(seed).random(len(dataset.image_ids)) < 0.6
+    every, weights = [tally(ranking, score) for score in np.unique(ranking.scores)], chosen.astype(int)
+    for aim, merit in (("f1", lambda each: each.f1(weights)), ("count", lambda each: -each.count_error(weights))):
+        threshold = best_threshold(ranking, aim, chosen)
+        assert merit(tally(ranking, threshold)) == max(map(merit, every))
+        assert threshold not in ranking.scores[chosen[ranking.images]]
+
+
+def test_resamples_and_a_threshold_for_each_image_are_counted(dataset):
+    [matches] = match(dataset, collect(dataset, noisy_detections(dataset, 0, 0.15)), "bbox")
+    ranking, counts = rank(matches), resample_counts(len(dataset.image_ids), 3)
+    odd = np.arange(len(dataset.image_ids)) % 2 == 1
+    mixed = tally(ranking, np.where(odd, 0.3, 0.6))
+    assert (mixed.true == np.where(odd, tally(ranking, 0.3).true, tally(ranking, 0.6).true)).all()
+    drawn = np.repeat(np.arange(len(odd)), counts[2])
+    assert mixed.count_error(counts)[2] == pytest.approx(np.abs(mixed.detections - mixed.objects)[drawn].mean())
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 100, -1])
+def test_the_threshold_gives_its_figures_again_whatever_the_scale_of_the_scores(dataset, scale):
+    results = collect(dataset, noisy_detections(dataset, 1, 0.1))
+    results = replace(results, scores=scale * np.random.default_rng(0).random(len(results)))
+    point = evaluate(dataset, results, "bbox").operating_point
+    assert (
+        evaluate(dataset, results, "bbox", score_threshold=float(str(point.score_threshold))).operating_point == point
+    )
+    assert point.f1 > 0.3
+
+
+def test_the_printed_threshold_gives_the_printed_figures(ciou, dataset, tmp_path):
+    files = dataset.path, results_file(tmp_path / "found.json", dataset, 0, 0.1)
+    [row] = [line for line in ciou("eval", *files).stdout.split("Operating point")[1].splitlines() if "Boxes" in line]
+    _, threshold, _, _, f1, duplicates, _ = row.split()
+    point = json.loads(ciou("eval", *files, "--score-thr", threshold, "--json").stdout)["operating_point"]["bbox"]
+    assert (f"{100 * point['f1']:.2f}", str(point["duplicates"])) == (f1, duplicates)
