@@ -21,6 +21,16 @@ COCO_ADDRESS = "http://images.cocodataset.org"
 app = Typer(help="Check, split and download COCO-format data sets.", no_args_is_help=True)
 
 
+GroupBy = Annotated[
+    str | None,
+    Option(
+        "--group-by",
+        metavar="PATTERN",
+        help="A regular expression for the part of a file name that frames of one video, or tiles of one slide, share.",
+    ),
+]
+
+
 class Part(str, Enum):
     all = "all"
     train = "train"
@@ -86,12 +96,15 @@ def split(
     images: Annotated[
         Path | None, Option("--images", "--train-images", metavar="DIR", help="The folder of the images.")
     ] = None,
+    group_by: GroupBy = None,
 ) -> None:
     """Divide an export with one split into a training split and a validation split."""
     from ciou_plugin.data.splitting import split_dataset
 
     with output.working():
-        sizes = split_dataset(export, folder, images=images, val_fraction=val_fraction, seed=seed)
+        sizes = split_dataset(
+            export, folder, images=images, val_fraction=val_fraction, seed=seed, group_pattern=group_by
+        )
     for path, count in sizes.items():
         output.print_line(f"{path}: {count:,} images")
     output.print_line(f"Use it with --data {shlex.quote(str(folder))}. The images stay where they are.")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +25,27 @@ def plain(name: str | int) -> str:
     return unicodedata.normalize("NFC", str(name).strip())
 
 
+def match_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """The position in `known` of each name, or None.
+
+    Equal names are paired first. Of the rest, `_`, spaces and letter case do not matter where the match is unique.
+    """
+    exact = {plain(name): position for position, name in reversed(list(enumerate(known)))}
+    found = [exact.get(plain(name)) for name in names]
+    free = {position: _loose(known[position]) for position in set(exact.values()) - set(found)}
+    wanted = {row: _loose(names[row]) for row, position in enumerate(found) if position is None}
+    offers, claims = Counter(free.values()), Counter(wanted.values())
+    positions = {key: position for position, key in free.items()}
+    for row, key in wanted.items():
+        if offers[key] == claims[key] == 1:
+            found[row] = positions[key]
+    return found
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s_]", "", plain(name)).casefold()
+
+
 def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
@@ -33,17 +56,19 @@ def choose_classes(
     """`counts` holds the number of objects of each category. `wanted` fixes the classes and their order."""
     if len(records) > MAX_CLASSES:
         raise UserError(f"{faults.file} has {len(records):,} categories: keep to the limit of {MAX_CLASSES:,}.")
+    if wanted is not None and not records:  # a list of images alone
+        return Classes(tuple(wanted), tuple(range(1, len(wanted) + 1)), np.empty(0, np.int64))
     own = _own_classes(records, counts, faults)
     names = tuple(own) if wanted is None else tuple(wanted)
-    positions = [own.get(plain(name)) for name in names]
+    places = list(own.values())
+    positions = [None if at is None else places[at] for at in match_names(names, list(own))]
     labels = np.full(len(records), -1)
     for label, position in enumerate(positions):
         if position is not None:
             labels[position] = label
 
     others = [name for name, position in own.items() if counts[position] and labels[position] < 0]
-    all_names = {plain(record.name) for record in records}
-    absent = [name for name in names if plain(name) not in all_names]
+    absent = None in match_names(names, [plain(record.name) for record in records])
     if others and (absent or not counts[labels >= 0].any()):
         faults.add(
             f"the objects are of the classes {listed(others)}, which are not among the model's ({listed(names)})",

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
-from ciou_plugin.data.categories import choose_classes, plain
+from ciou_plugin.data.categories import choose_classes, match_names, plain
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco
 from ciou_plugin.data.formats.coco import Id
+from ciou_plugin.data.groups import group_keys, number_groups
 from ciou_plugin.data.images import check_files
 from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
 from ciou_plugin.data.records import Image, Source
@@ -24,6 +25,14 @@ from ciou_plugin.progress import track
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
 
 ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories")'
+
+
+class Federated(NamedTuple):
+    """What LVIS's rules need. The arrays have a row [image's position, label] for each case."""
+
+    negative: np.ndarray  # the class is known to be absent from the image
+    not_exhaustive: np.ndarray  # not every object of the class is labelled in the image
+    frequency: tuple[str, ...]  # for each class: "r", "c", "f", or "" where the file does not say
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +47,13 @@ class Dataset:
     category_ids: tuple[Id | None, ...]  # the user's own; None for a class that this file does not list
     other_categories: dict[Id, str]  # listed in the file, but not among the classes
     objects: Objects
+    names: Sequence[str]  # of the image files, as the annotations give them
+    groups: np.ndarray  # a number from 0 up for each image, shared by the frames of a video or the tiles of a slide
+    federated: Federated | None = None  # in an LVIS file
+
+    @property
+    def labelled(self) -> bool:
+        return len(self.objects) > 0
 
     @cached_property
     def images(self) -> Sequence[Image]:
@@ -45,16 +61,29 @@ class Dataset:
 
 
 def read_dataset(
-    source: Source, *, classes: Sequence[str] | None = None, masks: bool = False, check_images: bool = True
+    source: Source,
+    *,
+    classes: Sequence[str] | None = None,
+    masks: bool = False,
+    check_images: bool = True,
+    unlabelled: bool = False,
 ) -> Dataset:
-    """Read one split, or raise UserError at its first fault. `classes` fixes the label order, matched by name."""
-    dataset, faults = inspect(source, classes=classes, masks=masks, check_images=check_images)
+    """Read one split, or raise UserError at its first fault.
+
+    `classes` fixes the label order, matched by name. `unlabelled` also accepts a split with no annotations.
+    """
+    dataset, faults = inspect(source, classes=classes, masks=masks, check_images=check_images, unlabelled=unlabelled)
     faults.report()
     return dataset
 
 
 def inspect(
-    source: Source, *, classes: Sequence[str] | None = None, masks: bool | None = False, check_images: bool = True
+    source: Source,
+    *,
+    classes: Sequence[str] | None = None,
+    masks: bool | None = False,
+    check_images: bool = True,
+    unlabelled: bool = False,
 ) -> tuple[Dataset, Faults]:
     """What is sound in a split, and the faults of the rest. `masks=None` only advises on masks."""
     file = coco.decode(source.annotations, coco.AnnotationFile, ANNOTATIONS)
@@ -62,7 +91,9 @@ def inspect(
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
     image = _follow(file.annotations, "image_id", images, faults)
     category = _follow(file.annotations, "category_id", categories, faults)
-    if not file.annotations:
+    if not images and unlabelled:
+        faults.add("there are no images", "use a split that lists some")
+    if not file.annotations and not unlabelled:
         faults.add("there are no annotations", "use a split that has labelled objects")
 
     counts = np.bincount(category[category >= 0], minlength=len(categories))
@@ -77,9 +108,66 @@ def inspect(
     objects = reader.read(bool(masks))
     if masks is None:
         reader.advise_on_masks()
-    if not len(objects) and not faults.fatal:
+    if file.annotations and not len(objects) and not faults.fatal:
         faults.add("every object is empty or outside its image", "export the annotations again")
-    return Dataset(source.annotations, ids, files, sizes, chosen.names, chosen.ids, others, objects), faults
+    # Tracking data sets give their still images the video id -1.
+    videos = number_groups(None if record.video_id in (None, -1, "") else str(record.video_id) for record in images)
+    federated = _federated(images, categories, chosen.ids)
+    dataset = Dataset(
+        source.annotations, ids, files, sizes, chosen.names, chosen.ids, others, objects, names, videos, federated
+    )
+    return with_groups(dataset, source.group_pattern), faults
+
+
+def with_groups(dataset: Dataset, pattern: str | None) -> Dataset:
+    """Grouped by the part of the file names that `pattern` finds, if there is one, in place of `video_id`."""
+    return dataset if pattern is None else replace(dataset, groups=number_groups(group_keys(dataset.names, pattern)))
+
+
+def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
+    """With labels that index `classes`, among which every class that has objects must find its name."""
+    positions = match_names(dataset.classes, classes)
+    own = list(zip(positions, dataset.category_ids, dataset.classes, strict=True))
+    ids = {position: id_ for position, id_, _ in own}
+    dropped = {id_: name for position, id_, name in own if position is None and id_ is not None}
+    labels = np.array([-1 if position is None else position for position in positions], np.int64)
+    if federated := dataset.federated:
+        frequency = dict(zip(positions, federated.frequency, strict=True))
+        federated = Federated(
+            _relabelled(federated.negative, labels),
+            _relabelled(federated.not_exhaustive, labels),
+            tuple(frequency.get(position, "") for position in range(len(classes))),
+        )
+    return replace(
+        dataset,
+        federated=federated,
+        classes=tuple(classes),
+        category_ids=tuple(map(ids.get, range(len(classes)))),
+        other_categories=dataset.other_categories | dropped,
+        objects=replace(dataset.objects, labels=labels[dataset.objects.labels]),
+    )
+
+
+def _relabelled(pairs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    pairs = np.column_stack([pairs[:, 0], labels[pairs[:, 1]]])
+    return pairs[pairs[:, 1] >= 0]
+
+
+def _federated(
+    images: list[coco.ImageRecord], categories: list[coco.CategoryRecord], ids: Sequence[Id | None]
+) -> Federated | None:
+    if all(record.neg_category_ids is None for record in images):
+        return None
+    labels = {id_: label for label, id_ in enumerate(ids) if id_ is not None}
+
+    def pairs(field: str) -> np.ndarray:
+        lists = [getattr(record, field) or () for record in images]
+        found = coco.look_up([id_ for each in lists for id_ in each], labels)
+        return np.column_stack([np.repeat(np.arange(len(lists)), list(map(len, lists))), found])[found >= 0]
+
+    stated = {record.id: record.frequency for record in categories if record.frequency in ("r", "c", "f")}
+    frequency = tuple("" if id_ is None else stated.get(id_, "") for id_ in ids)
+    return Federated(pairs("neg_category_ids"), pairs("not_exhaustive_category_ids"), frequency)
 
 
 def _by_id(records: list[Record], kind: str, faults: Faults) -> list[Record]:

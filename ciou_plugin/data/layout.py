@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -32,6 +32,8 @@ class DataSpec:
     train_images: Path | None = None
     val_annotations: Path | None = None
     val_images: Path | None = None
+    # A regular expression for the part of a file name that a group of images shares. It names no data.
+    group_pattern: str | None = field(default=None, compare=False)
 
 
 def find_split(spec: DataSpec, split: Split) -> Source:
@@ -42,10 +44,12 @@ def find_split(spec: DataSpec, split: Split) -> Source:
     if images is not None:
         images = _existing(images, spec.folder, f"--{split}-images", "folder")
     if named is not None:
-        return Source(_existing(named, spec.folder, f"--{split}-annotations", "file"), images)
+        return Source(
+            _existing(named, spec.folder, f"--{split}-annotations", "file"), images, False, spec.group_pattern
+        )
     if spec.folder is None:
         raise UserError(f"No {split} split is named: pass --data DIR or --{split}-annotations FILE.")
-    return Source(_choose(spec.folder, split), images, guessed=True)
+    return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
 
 
 def _existing(path: Path, folder: Path | None, flag: str, kind: Literal["file", "folder"]) -> Path:

@@ -19,6 +19,7 @@ class Source:
     annotations: Path
     images: Path | None = None
     guessed: bool = field(default=False, compare=False)  # found in a folder, not named by a flag or a config
+    group_pattern: str | None = field(default=None, compare=False)  # as in DataSpec
 
 
 class Image(NamedTuple):

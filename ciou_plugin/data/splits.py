@@ -5,22 +5,23 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ciou_plugin.data.categories import listed
-from ciou_plugin.data.dataset import Dataset, read_dataset
+from ciou_plugin.data.categories import listed, match_names
+from ciou_plugin.data.dataset import Dataset, read_dataset, with_classes
 from ciou_plugin.data.faults import Faults
+from ciou_plugin.data.groups import group_keys, number_groups
+from ciou_plugin.data.objects import Objects
 from ciou_plugin.data.records import Source
 
 
-def compare_splits(train: Dataset, val: Dataset, *, strict: bool) -> Faults:
+def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern: str | None = None) -> Faults:
     """Training images in `val` are fatal if `strict`, unless they are a few copies, which most real data sets have."""
     faults = Faults(val.path)
-    in_use = [val.classes[label] for label in np.unique(val.objects.labels)]
-    if unknown := sorted(set(in_use) - set(train.classes)):
+    positions = match_names(val.classes, train.classes)
+    if unknown := [val.classes[label] for label in np.unique(val.objects.labels) if positions[label] is None]:
         faults.add(
             f"there are objects of the classes {listed(unknown)}, which {train.path} does not list",
             "spell each class alike in both files, or add it to that file's categories",
@@ -35,6 +36,15 @@ def compare_splits(train: Dataset, val: Dataset, *, strict: bool) -> Faults:
         remedy if fatal else "AP will be higher than on new images",
         fatal=fatal,
     )
+    if group_pattern is not None:
+        trained = dict(zip(group_keys(train.names, group_pattern), train.names, strict=True))
+        keys = group_keys(val.names, group_pattern)
+        faults.add_each(
+            [row for row, key in enumerate(keys) if key is not None and key in trained],
+            lambda row: f"{val.names[row]!r} is in one group with the training image {trained[keys[row]]!r}",
+            "AP will be higher than on new groups, unless you split the data with `ciou data split --group-by`",
+            fatal=False,
+        )
     return faults
 
 
@@ -61,27 +71,46 @@ def digest(path: Path) -> bytes:
 
 
 def read_splits(
-    train: Source, val: Source, *, classes: Sequence[str] | None = None, masks: bool = False
+    train: Source | Sequence[Source], val: Source, *, classes: Sequence[str] | None = None, masks: bool = False
 ) -> tuple[Dataset, Dataset]:
-    """The two splits with the same classes in the same order, whatever ids each file gives them."""
-    training = read_dataset(train, classes=classes, masks=masks)
+    """The two splits with the same classes in the same order, whatever ids each file gives them.
+
+    Several training sources become one data set.
+    """
+    sources = [train] if isinstance(train, Source) else train
+    training = _join([read_dataset(source, classes=classes, masks=masks) for source in sources])
     validation = read_dataset(val, classes=classes, masks=masks)
-    compare_splits(training, validation, strict=val.guessed).report()
-    return training, _with_classes(validation, training.classes)
+    compare_splits(training, validation, strict=val.guessed, group_pattern=val.group_pattern).report()
+    return training, with_classes(validation, training.classes)
 
 
-def _with_classes(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:
-    """`classes` must hold every class that has objects."""
-    ids, positions = (
-        dict(zip(dataset.classes, dataset.category_ids, strict=True)),
-        {n: i for i, n in enumerate(classes)},
-    )
-    labels = np.array([positions.get(name, -1) for name in dataset.classes])[dataset.objects.labels]
-    dropped = {id_: name for name, id_ in ids.items() if name not in positions and id_ is not None}
-    return replace(
-        dataset,
-        classes=classes,
-        category_ids=tuple(map(ids.get, classes)),
-        other_categories=dataset.other_categories | dropped,
-        objects=replace(dataset.objects, labels=labels),
+def _join(parts: Sequence[Dataset]) -> Dataset:
+    """Classes are matched by name. Images and categories are numbered anew, as the parts' own ids may clash."""
+    if len(parts) == 1:
+        return parts[0]
+    classes: list[str] = []
+    for part in parts:
+        classes += [
+            name for name, at in zip(part.classes, match_names(part.classes, classes), strict=True) if at is None
+        ]
+    objects = [with_classes(part, classes).objects for part in parts]
+    starts = np.cumsum([0, *(len(part.image_ids) for part in parts)])
+    return Dataset(
+        path=parts[0].path,
+        image_ids=tuple(range(1, starts[-1] + 1)),
+        files=[file for part in parts for file in part.files],
+        sizes=np.concatenate([part.sizes for part in parts]),
+        classes=tuple(classes),
+        category_ids=tuple(range(1, len(classes) + 1)),
+        other_categories={},
+        objects=Objects(
+            np.concatenate([each.image + start for each, start in zip(objects, starts, strict=False)]),
+            np.concatenate([each.labels for each in objects]),
+            np.concatenate([each.boxes for each in objects]),
+            np.concatenate([each.areas for each in objects]),
+            np.concatenate([each.crowd for each in objects]),
+            None if objects[0].masks is None else [mask for each in objects for mask in each.masks or ()],
+        ),
+        names=[name for part in parts for name in part.names],
+        groups=number_groups((at, group) for at, part in enumerate(parts) for group in part.groups.tolist()),
     )

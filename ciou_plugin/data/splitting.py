@@ -24,7 +24,13 @@ DRAWS = 100
 
 
 def split_dataset(
-    export: Path, output: Path, *, images: Path | None = None, val_fraction: float = 0.2, seed: int = 0
+    export: Path,
+    output: Path,
+    *,
+    images: Path | None = None,
+    val_fraction: float = 0.2,
+    seed: int = 0,
+    group_pattern: str | None = None,
 ) -> dict[Path, int]:
     """Write train.json and val.json into `output`, and return their numbers of images.
 
@@ -36,7 +42,7 @@ def split_dataset(
     for target in targets:
         if target.exists():
             raise UserError(f"{target} exists already: choose another folder with -o.")
-    dataset = read_dataset(Source(_only_file(export), images))
+    dataset = read_dataset(Source(_only_file(export), images, group_pattern=group_pattern))
     in_val = _draw(dataset, val_fraction, seed)
 
     contents = coco.decode(dataset.path, dict[str, Any], ANNOTATIONS)
@@ -66,30 +72,42 @@ def _only_file(export: Path) -> Path:
 
 
 def _groups(dataset: Dataset) -> np.ndarray:
-    """A number for each image, shared by copies of one picture: those must not end up on both sides."""
-    rows = np.arange(len(dataset.images))
+    """A number for each image, shared by a group and by copies of one picture: those must stay on one side."""
     by_bytes = [digest(image.path).hex() for image in dataset.images]
     by_name = [ROBOFLOW_COPY.sub("", str(image.path)) for image in dataset.images]
-    keys = np.unique(by_bytes + by_name, return_inverse=True)[1]
-    links = coo_matrix((np.ones(len(rows)), (keys[rows], keys[len(rows) + rows])), shape=(keys.max() + 1,) * 2)
-    return connected_components(links, directed=False)[1][keys[rows]]
+    keys = np.unique([*by_bytes, *by_name, *map(str, dataset.groups)], return_inverse=True)[1].reshape(3, -1)
+    ends = np.tile(keys[0], 2), keys[1:].ravel()
+    links = coo_matrix((np.ones(len(ends[0])), ends), shape=(keys.max() + 1,) * 2)
+    return connected_components(links, directed=False)[1][keys[0]]
 
 
 def _draw(dataset: Dataset, val_fraction: float, seed: int) -> np.ndarray:
-    """Which images validate: of some random draws, the first that has the most classes on both sides."""
+    """Which images validate: of some random draws, the first with every class on both sides and about the right size.
+
+    Failing that, the one with the most classes on both sides, and of those the nearest in size.
+    """
     groups, objects, random = _groups(dataset), dataset.objects, np.random.default_rng(seed)
-    count, labels, image = groups.max() + 1, objects.labels[~objects.crowd], objects.image[~objects.crowd]
-    size = min(max(round(val_fraction * count), 1), count - 1)
+    labels, image = objects.labels[~objects.crowd], objects.image[~objects.crowd]
+    sizes, classes, wanted = np.bincount(groups), np.unique(labels), val_fraction * len(groups)
 
     def on_both_sides(in_val: np.ndarray) -> np.ndarray:
         return np.intersect1d(labels[in_val[image]], labels[~in_val[image]])
 
-    best, classes = np.zeros(len(groups), bool), np.unique(labels)
-    for _ in range(DRAWS):
-        best = max(best, (random.permutation(count) < size)[groups], key=lambda in_val: len(on_both_sides(in_val)))
-        if not len(one_sided := np.setdiff1d(classes, on_both_sides(best))):
+    def merit(in_val: np.ndarray) -> tuple[int, float]:
+        return len(on_both_sides(in_val)), -abs(in_val.sum() - wanted)
+
+    best = np.zeros(len(groups), bool)
+    for _ in range(DRAWS if len(sizes) > 1 else 0):
+        ranks = random.permutation(len(sizes))
+        totals = np.cumsum(sizes[np.argsort(ranks)])[:-1]
+        best = max(best, (ranks <= np.abs(totals - wanted).argmin())[groups], key=merit)
+        if merit(best) >= (len(classes), -max(wanted / 10, 1)):
             return best
-    if not best.any():
-        raise UserError(f"No class of {dataset.path} is on two different images, one for each split: label more.")
-    note(f"The classes {listed([dataset.classes[label] for label in one_sided])} are too rare to be in both splits.")
+    if not len(on_both_sides(best)):
+        raise UserError(
+            f"No class of {dataset.path} is on two images that are not copies or of one group, such as one video: "
+            "label more, or choose smaller groups with --group-by."
+        )
+    if len(rare := np.setdiff1d(classes, on_both_sides(best))):
+        note(f"The classes {listed([dataset.classes[label] for label in rare])} are too rare to be in both splits.")
     return best

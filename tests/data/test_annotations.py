@@ -143,7 +143,7 @@ def test_many_crowds_are_pointed_out(tmp_path, capsys):
         (b'{"images": [],\n"annotations": [],}', "line 2"),
         (json.dumps(sample(), ensure_ascii=False).encode("cp1252"), "not UTF-8"),
         (b'{"info": ' + b"[" * 10**5, "nested too deeply"),
-        (b'{"images": [], "categories": []}', "missing required field `annotations`"),
+        (b'{"images": [], "categories": []}', "there are no annotations"),
         (b'{"images": [], "categories": [], "annotations": []}', "there are no annotations"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -101,9 +101,13 @@ def test_splits_are_matched_by_class_name(tmp_path):
     assert (validation.classes, validation.category_ids) == (train.classes, (1, 0))
     assert described(validation) == described(train)
 
-    val["categories"][2]["name"] = "Bolt"
+    val["categories"][2]["name"] = "Bo_lt"
     save(tmp_path / "val.json", val)
-    with pytest.raises(UserError, match=r"'Bolt', which .*train.json does not list"):
+    assert described(load(tmp_path)[1]) == described(train)
+
+    val["categories"][2]["name"] = "screw"
+    save(tmp_path / "val.json", val)
+    with pytest.raises(UserError, match=r"'screw', which .*train.json does not list"):
         load(tmp_path)
 
 

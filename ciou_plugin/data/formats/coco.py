@@ -29,12 +29,16 @@ class ImageRecord(msgspec.Struct, gc=False):
     coco_url: str | None = None  # LVIS has no file_name
     width: float | None = None
     height: float | None = None
+    video_id: Any = None
+    neg_category_ids: tuple[Id, ...] | None = None  # these two are LVIS's
+    not_exhaustive_category_ids: tuple[Id, ...] | None = None
 
 
 class CategoryRecord(msgspec.Struct, gc=False):
     id: Id
     name: str | int
     supercategory: Any = None
+    frequency: Any = None  # LVIS's "r", "c" or "f"
 
 
 class AnnotationRecord(msgspec.Struct, gc=False):
@@ -50,8 +54,8 @@ class AnnotationRecord(msgspec.Struct, gc=False):
 
 class AnnotationFile(msgspec.Struct):
     images: list[ImageRecord]
-    annotations: list[AnnotationRecord]
-    categories: list[CategoryRecord]
+    annotations: list[AnnotationRecord] = []  # test-dev's file has none
+    categories: list[CategoryRecord] = []
 
 
 class ResultRecord(msgspec.Struct, gc=False):
