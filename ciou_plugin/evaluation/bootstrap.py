@@ -10,6 +10,7 @@ from __future__ import annotations
 import numba
 import numpy as np
 
+from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.evaluation.matches import AT_75, THRESHOLDS, Matches
 
 RESAMPLES = 500  # they estimate only a variance: this many leave an error of 3% in an interval's width
@@ -20,6 +21,17 @@ def resample_counts(images: int, resamples: int = RESAMPLES, seed: int = 0) -> n
     """How often each image is in each resample. Row 0 is the data set itself. Runs that share these are paired."""
     drawn = np.random.default_rng(seed).multinomial(images, np.full(images, 1 / images), size=resamples)
     return np.vstack([np.ones(images), drawn]).astype(np.int32)
+
+
+def resample_dataset(dataset: Dataset) -> np.ndarray:
+    """The same for a data set, whose groups of images, such as the frames of one video, are drawn whole."""
+    return np.ascontiguousarray(resample_counts(int(dataset.groups.max()) + 1)[:, dataset.groups])
+
+
+def units(dataset: Dataset, matches: Matches, label: int | None = None) -> int:
+    """How many independent images or groups hold an object that is scored, of any class or of one."""
+    holding = matches.objects.any(axis=0) if label is None else matches.objects[label] > 0
+    return len(np.unique(dataset.groups[holding]))
 
 
 @numba.njit(cache=True, nogil=True)

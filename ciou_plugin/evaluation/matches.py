@@ -12,10 +12,10 @@ from hotcoco import mask as rle
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.overlaps import LOWEST_IOU, Pairs, box_pairs, cells_of, mask_pairs
+from ciou_plugin.evaluation.overlaps import LOWEST_IOU, Pairs, box_pairs, cells_of, mask_pairs, place_in_run
 from ciou_plugin.evaluation.results import Results
 
-COCO_CAP = 100
+COCO_CAP, LVIS_CAP = 100, 300
 THRESHOLDS = 10
 IOU_THRESHOLDS = np.linspace(LOWEST_IOU, 0.95, THRESHOLDS)
 AT_50, AT_75 = 0, 5  # positions among them
@@ -42,7 +42,10 @@ def detection_cap(dataset: Dataset) -> int:
     """How many detections an image may have: COCO's 100, unless an image holds more objects than that.
 
     Then it is twice the most objects, rounded up to a hundred, which leaves room for false detections.
+    LVIS has a cap of its own.
     """
+    if dataset.federated:
+        return LVIS_CAP
     most = int(np.bincount(dataset.objects.image[~dataset.objects.crowd]).max(initial=0))
     return COCO_CAP if most <= COCO_CAP else -(-2 * most // 100) * 100
 
@@ -50,12 +53,6 @@ def detection_cap(dataset: Dataset) -> int:
 def stable_order(keys: np.ndarray) -> np.ndarray:
     """For integers from 0. NumPy sorts those of 16 bits several times faster."""
     return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
-
-
-def place_in_run(keys: np.ndarray) -> np.ndarray:
-    """0, 1, 2, ... along each run of equal keys."""
-    rows = np.arange(len(keys))
-    return rows - np.maximum.accumulate(rows * (np.diff(keys, prepend=-1) != 0))
 
 
 def match(
@@ -66,7 +63,7 @@ def match(
     *,
     max_dets: int | None = None,
 ) -> list[Matches]:
-    """The matches for each of `sizes`. As in COCO, `max_dets` limits each class of an image."""
+    """The matches for each of `sizes`. `max_dets` limits each class of an image, or in LVIS the whole image."""
     objects, with_masks = dataset.objects, iou_type == "segm"
     if with_masks and objects.masks is None:
         raise ValueError("read the data set with masks=True to score masks")
@@ -76,6 +73,8 @@ def match(
 
     by_class = stable_order(results.image)  # equal scores go by image, and then by their order in the file
     by_class = by_class[np.argsort(-results.scores[by_class], kind="stable")]
+    if dataset.federated:
+        by_class = by_class[_judged_in_lvis(dataset, results, by_class, max_dets)]
     by_class = by_class[stable_order(results.labels[by_class])]
     rows = by_class[stable_order(results.image[by_class])]
     cells = cells_of(dataset, results.image[rows], results.labels[rows])
@@ -88,12 +87,18 @@ def match(
         masks = [results.masks[row] for row in rows.tolist()]
     # As in both hosts, a mask counts as small, medium or large by its own area, not by its box's.
     areas = rle.area(masks) if masks else boxes[:, 2] * boxes[:, 3]
-    pairs = mask_pairs(dataset, cells, masks or []) if with_masks else box_pairs(dataset, cells, boxes)
+    if with_masks:
+        pairs = mask_pairs(dataset, cells, masks or [])
+    else:
+        pairs = box_pairs(cells, boxes, cells_of(dataset, objects.image, objects.labels), objects.boxes, objects.crowd)
 
     unscored = _outside(objects.areas)
     unscored[objects.crowd] = EVERY_THRESHOLD
     hits, excused = _assign(pairs, cells, unscored, objects.crowd)
-    ignored = excused | (_outside(areas) & ~hits)
+    forgiven = _outside(areas)
+    if dataset.federated:
+        forgiven[np.isin(cells, cells_of(dataset, *dataset.federated.not_exhaustive.T))] = EVERY_THRESHOLD
+    ignored = excused | (forgiven & ~hits)
     on_object = np.bincount(pairs.detections, minlength=len(rows)) > 0
 
     position = np.full(len(results), -1)
@@ -117,6 +122,17 @@ def match(
         return Matches(starts, *columns, counts, ranks[at], on_object[at], max_dets)
 
     return [of_size(size) for size in sizes]
+
+
+def _judged_in_lvis(dataset: Dataset, results: Results, by_score: np.ndarray, max_dets: int) -> np.ndarray:
+    """Which of those rows count: an image's best, where its labellers found the class present or absent."""
+    assert dataset.federated is not None
+    images, objects = results.image[by_score], dataset.objects
+    order = stable_order(images)
+    best = np.empty(len(images), bool)
+    best[order] = place_in_run(images[order]) < max_dets
+    checked = cells_of(dataset, objects.image, objects.labels), cells_of(dataset, *dataset.federated.negative.T)
+    return best & np.isin(cells_of(dataset, images, results.labels[by_score]), np.concatenate(checked))
 
 
 def _outside(areas: np.ndarray) -> np.ndarray:

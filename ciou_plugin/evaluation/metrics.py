@@ -49,10 +49,13 @@ class Scores:
     max_dets: int
     images: int
     images_without_detections: int
+    lvis: bool = False  # then the summary also has APr, APc and APf, for rare, common and frequent classes
 
     @property
     def rules(self) -> str:
         """The cap in force, as a sentence."""
+        if self.lvis:
+            return f"Scored by LVIS's rules, with up to {self.max_dets:,} detections in each image."
         whose = "as in COCO" if self.max_dets == COCO_CAP else f"where COCO's rule is {COCO_CAP}"
         return f"Up to {self.max_dets:,} detections of a class count in each image, {whose}."
 
@@ -64,6 +67,7 @@ def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
         **{iou_type: each.summary for iou_type, each in scores.items()},
         "per_class": {iou_type: each.per_class for iou_type, each in scores.items()},
         "operating_point": {iou_type: asdict(each.operating_point) for iou_type, each in scores.items()},
+        "rules": "LVIS" if first.lvis else "COCO",
         "max_dets": first.max_dets,
         "images": first.images,
         "images_without_detections": first.images_without_detections,
@@ -135,6 +139,9 @@ def evaluate(
         f"AR{cap}": _recalls(whole, cap),
         **{f"AR{size}": _recalls(each, cap) for size, each in zip(SIZES, of_sizes, strict=True)},
     }
+    if dataset.federated:
+        frequency = np.array(dataset.federated.frequency)
+        by_class |= {f"AP{letter}": by_class["AP"][frequency == letter] for letter in "rcf"}
     shown = ("AP", "AP50", "AP75", "AR100", f"AR{cap}")
     return Scores(
         summary={name: _mean(values) for name, values in by_class.items()},
@@ -146,6 +153,7 @@ def evaluate(
         max_dets=cap,
         images=len(dataset.image_ids),
         images_without_detections=len(dataset.image_ids) - int(np.count_nonzero(np.bincount(results.image))),
+        lvis=dataset.federated is not None,
     )
 
 

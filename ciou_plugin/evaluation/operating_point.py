@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ciou_plugin.evaluation.matches import AT_50, Matches, place_in_run, stable_order
+from ciou_plugin.evaluation.matches import AT_50, Matches, stable_order
+from ciou_plugin.evaluation.overlaps import place_in_run
 
 
 @dataclass(frozen=True)

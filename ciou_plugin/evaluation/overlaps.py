@@ -31,16 +31,22 @@ def cells_of(dataset: Dataset, images: np.ndarray, labels: np.ndarray) -> np.nda
     return images.astype(np.int64) * len(dataset.classes) + labels
 
 
+def place_in_run(keys: np.ndarray) -> np.ndarray:
+    """0, 1, 2, ... along each run of equal keys."""
+    rows = np.arange(len(keys))
+    return rows - np.maximum.accumulate(rows * (np.diff(keys, prepend=-1) != 0))
+
+
 def _joined(parts: list[Pairs]) -> Pairs:
     none = Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))
     return Pairs(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
-def box_pairs(dataset: Dataset, cells: np.ndarray, boxes: np.ndarray) -> Pairs:
+def box_pairs(
+    cells: np.ndarray, boxes: np.ndarray, object_cells: np.ndarray, object_boxes: np.ndarray, crowd: np.ndarray
+) -> Pairs:
     """At an IoU of a half, a detection spans its object's centre. A crowd may lie anywhere in the cell."""
-    objects = dataset.objects
-    own_cells = cells_of(dataset, objects.image, objects.labels)
-    found, truth = _edges(boxes), _edges(objects.boxes)
+    found, truth = _edges(boxes), _edges(object_boxes)
     centres = (truth[0] + truth[2]) / 2
     first, span = centres.min(initial=0), np.ptp(np.append(centres, 0)) + 1
 
@@ -49,8 +55,8 @@ def box_pairs(dataset: Dataset, cells: np.ndarray, boxes: np.ndarray) -> Pairs:
 
     slack = 0.01 * boxes[:, 2]  # for rounding
     searches = (
-        (~objects.crowd, place(own_cells, centres), place(cells, found[0] - slack), place(cells, found[2] + slack)),
-        (objects.crowd, own_cells, cells, cells),
+        (~crowd, place(object_cells, centres), place(cells, found[0] - slack), place(cells, found[2] + slack)),
+        (crowd, object_cells, cells, cells),
     )
     parts = []
     for wanted, keys, low, high in searches:
@@ -59,7 +65,7 @@ def box_pairs(dataset: Dataset, cells: np.ndarray, boxes: np.ndarray) -> Pairs:
         rows = np.flatnonzero(wanted)[np.argsort(keys[wanted])]
         for detection, at in _ranges(np.searchsorted(keys[rows], low), np.searchsorted(keys[rows], high, "right")):
             other = rows[at]
-            iou = _box_iou(found.take(detection, axis=1), truth.take(other, axis=1), objects.crowd[other])
+            iou = _box_iou(found.take(detection, axis=1), truth.take(other, axis=1), crowd[other])
             close = np.flatnonzero(iou >= LOWEST_IOU)
             parts.append(Pairs(detection[close], other[close], iou[close]))
     return _joined(parts)
@@ -92,11 +98,11 @@ def mask_pairs(dataset: Dataset, cells: np.ndarray, masks: list[Rle]) -> Pairs:
     """`cells` are sorted."""
     objects = dataset.objects
     assert objects.masks is not None
-    own_cells = cells_of(dataset, objects.image, objects.labels)
-    order = np.argsort(own_cells, kind="stable")
+    object_cells = cells_of(dataset, objects.image, objects.labels)
+    order = np.argsort(object_cells, kind="stable")
     parts = []
-    for rows in np.split(order, np.flatnonzero(np.diff(own_cells[order])) + 1) if len(order) else ():
-        start, stop = np.searchsorted(cells, [own_cells[rows[0]], own_cells[rows[0]] + 1])
+    for rows in np.split(order, np.flatnonzero(np.diff(object_cells[order])) + 1) if len(order) else ():
+        start, stop = np.searchsorted(cells, [object_cells[rows[0]], object_cells[rows[0]] + 1])
         if start == stop:
             continue
         size = dataset.sizes[objects.image[rows[0]]].tolist()

@@ -1,4 +1,4 @@
-"""Detections for a whole data set, and COCO's results files."""
+"""Detections for a whole data set, and COCO's results files, ours or another program's."""
 
 from __future__ import annotations
 
@@ -8,19 +8,32 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from hotcoco import mask as rle
 
 from ciou_plugin.data import masks as mask_forms
-from ciou_plugin.data.boxes import REMEDY, box_array, other_convention
+from ciou_plugin.data.boxes import REMEDY, box_array, in_fractions
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco
-from ciou_plugin.data.formats.coco import Id, ResultRecord
+from ciou_plugin.data.formats.coco import Id
 from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.conventions import Reading, convention_that_fits, surest
+from ciou_plugin.evaluation.image_names import find_by_name
 
 RESULTS = 'COCO results (a list of objects with "image_id", "category_id", "bbox" and "score")'
+BY_ID = "their image ids"
+
+
+class ResultRecord(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id
+    score: float
+    bbox: tuple[float, ...] | None = None
+    segmentation: msgspec.Raw = msgspec.Raw()
+    file_name: Any = None  # Ultralytics adds it
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,33 +84,37 @@ def write_results(results: Results, path: Path) -> None:
     coco.write(path, [row for row in rows if row["category_id"] is not None])
 
 
-def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None) -> Results:
-    """Read a COCO results file for `dataset`. By default, masks are read if the data set's were."""
+def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None, ours: bool = False) -> Results:
+    """Read the detections for `dataset`. By default, masks are read if the data set's were.
+
+    `ours` says that we wrote the file for this data set, so that there is no other convention to look for.
+    """
     records = coco.decode(path, list[ResultRecord], RESULTS)
     faults = Faults(path)
-    image, labels = _positions(records, dataset, faults)
+    placings = _placings(records, dataset, faults, ours)
+    labels = _labels(records, dataset, faults)
     scores = np.array([record.score for record in records], np.float64)
-    boxes = box_array([record.bbox for record in records])
-    no_boxes = bool(records) and not any(record.bbox for record in records)
-    if masks is None:
-        masks = dataset.objects.masks is not None
-    has_masks = (masks or no_boxes) and (not records or any(len(record.segmentation) > 4 for record in records))
-
-    encoded = _masks(records, dataset.sizes[image], faults) if has_masks and not faults.fatal else None
-    if no_boxes and encoded and not faults.fatal:
-        boxes = rle.to_bbox(encoded)
-    faults.add_each(
-        np.flatnonzero(np.isnan(boxes[:, 0])),
-        lambda row: f"detection [{row}] has " + (f"the bbox {list(box)}" if (box := records[row].bbox) else "no bbox"),
-        REMEDY,
-    )
-    if not faults.fatal and (convention := other_convention(boxes, dataset.sizes[image])):
-        faults.add(convention, REMEDY)
     faults.add_each(
         np.flatnonzero(~np.isfinite(scores)),
         lambda row: f"detection [{row}] has the score {scores[row]}",
         "give every detection a finite score",
     )
+    no_boxes = bool(records) and not any(record.bbox for record in records)
+    if masks is None:
+        masks = dataset.objects.masks is not None
+    has_masks = (masks or no_boxes) and (not records or any(len(record.segmentation) > 4 for record in records))
+
+    first = next(iter(placings.values()))
+    encoded = _masks(records, dataset.sizes[first], faults) if has_masks and not faults.fatal else None
+    boxes = rle.to_bbox(encoded) if no_boxes and encoded else box_array([record.bbox for record in records])
+    faults.add_each(
+        np.flatnonzero(np.isnan(boxes[:, 0])),
+        lambda row: f"detection [{row}] has " + (f"the bbox {list(box)}" if (box := records[row].bbox) else "no bbox"),
+        REMEDY,
+    )
+    image = first if ours or faults.fatal or not records else _judge(dataset, placings, boxes, scores, faults)
+    if encoded and image is not first:
+        encoded = _masks(records, dataset.sizes[image], faults)
     faults.report()
     keep = labels < len(dataset.classes)
     kept_masks = None if encoded is None else list(compress(encoded, keep))
@@ -105,28 +122,91 @@ def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None) -> 
     return Results(image[keep], labels[keep], boxes[keep], scores[keep], kept_masks, *ids, sized_by_masks=no_boxes)
 
 
-def _positions(records: list[ResultRecord], dataset: Dataset, faults: Faults) -> tuple[np.ndarray, np.ndarray]:
-    """Each record's image and label. A category that is listed but is no class gets a label past the last."""
-    image = coco.look_up([r.image_id for r in records], {id_: at for at, id_ in enumerate(dataset.image_ids)})
+def _distinct(values: Sequence[Id]) -> tuple[list[Id], np.ndarray]:
+    """The distinct values, and which of them each value is."""
+    codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
+    return list(codes), np.fromiter(map(codes.__getitem__, values), np.int64, len(values))
+
+
+def _placings(records: list[ResultRecord], dataset: Dataset, faults: Faults, ours: bool) -> dict[str, np.ndarray]:
+    """Each record's image, in every way that finds all the images, the likeliest first."""
+    ids, codes = _distinct([record.image_id for record in records])
+    ways = {BY_ID: coco.look_up(ids, {id_: at for at, id_ in enumerate(dataset.image_ids)})[codes]}
+    if not ours:
+        ways["their image ids, which are the files' names"] = find_by_name(dataset, ids)[codes]
+        if records and all(isinstance(record.file_name, str) for record in records):
+            names, codes = _distinct([record.file_name for record in records])
+            by_name = find_by_name(dataset, names)[codes]
+            if not np.array_equal(by_name, ways[BY_ID]):
+                ways = {'their "file_name"': by_name, **ways}
+    if whole := {way: image for way, image in ways.items() if (image >= 0).all()}:
+        return whole
     faults.add_each(
-        np.flatnonzero(image < 0),
-        lambda row: f"detection [{row}] has the image id {records[row].image_id!r}, which {dataset.path} lacks",
+        min((np.flatnonzero(image < 0) for image in ways.values()), key=len),
+        lambda row: (
+            f"detection [{row}] has the image id {records[row].image_id!r}, "
+            f"which is neither an id in {dataset.path} nor the name of just one of its images"
+        ),
         "score the results against the split that they were made on",
     )
+    return ways
+
+
+def _judge(
+    dataset: Dataset, placings: dict[str, np.ndarray], boxes: np.ndarray, scores: np.ndarray, faults: Faults
+) -> np.ndarray:
+    """Each record's image, once the file as a whole has been held against the ground truth."""
+    way = next(iter(placings))
+    rows = surest(dataset, placings[way], scores)
+    readings = {
+        name: Reading(dataset, image[rows], boxes[rows])
+        for name, image in placings.items()
+        if name == way or not np.array_equal(image, placings[way])
+    }
+    way = next((name for name, reading in readings.items() if reading.beats(readings[way])), way)
+    if way != BY_ID:
+        faults.add(f"the image ids are not those of {dataset.path}", f"detections go by {way}", fatal=False)
+
+    given = readings.pop(way)
+    negative = np.flatnonzero((boxes[:, 2] < 0) | (boxes[:, 3] < 0))
+    if in_fractions(given.boxes, dataset.sizes[given.image]):
+        faults.add("the boxes are in fractions of their images", REMEDY)
+    elif len(negative) > max(len(boxes) / 2, 1):
+        faults.add("most boxes have a negative width or height", REMEDY)
+    elif convention := convention_that_fits(given, list(readings.values())):
+        faults.add(f"the boxes look like {convention}", REMEDY)
+    faults.add_each(
+        negative,
+        lambda row: f"detection [{row}] has the bbox {boxes[row].tolist()}, of negative size",
+        "it matches no object",
+        fatal=False,
+    )
+    return placings[way]
+
+
+def _labels(records: list[ResultRecord], dataset: Dataset, faults: Faults) -> np.ndarray:
+    """Each record's label. A category that is listed but is no class gets a label past the last."""
     categories = enumerate([*dataset.category_ids, *dataset.other_categories])
     labels = coco.look_up([r.category_id for r in records], {id_: at for at, id_ in categories if id_ is not None})
+    remedy = "write that file's category ids, not the model's labels"
     faults.add_each(
         np.flatnonzero(labels < 0),
         lambda row: f"detection [{row}] has the category id {records[row].category_id!r}, which {dataset.path} lacks",
-        "write that file's category ids, not the model's labels",
+        remedy,
     )
+    unscored = np.flatnonzero(labels >= len(dataset.classes))
+    # Roboflow gives the id 0 to a parent of all classes, so that labels from 0 pass for ids, each one too low.
+    from_zero = len(dataset.classes) - 1 not in labels and any(records[row].category_id == 0 for row in unscored)
     faults.add_each(
-        np.flatnonzero(labels >= len(dataset.classes)),
-        lambda row: f"detection [{row}] has the category id {records[row].category_id!r}, which is not a scored class",
-        "it is left out",
-        fatal=False,
+        unscored,
+        lambda row: (
+            f"detection [{row}] has the category id {records[row].category_id!r}, "
+            f"which is not a scored class of {dataset.path}"
+        ),
+        remedy if from_zero else "it is left out",
+        fatal=from_zero,
     )
-    return image, labels
+    return labels
 
 
 def _masks(records: list[ResultRecord], sizes: np.ndarray, faults: Faults) -> list[mask_forms.Rle]:
