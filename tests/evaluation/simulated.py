@@ -6,7 +6,7 @@ import numpy as np
 
 from ciou_plugin.data.records import Detections
 from ciou_plugin.evaluation.bootstrap import THRESHOLDS, Matches, class_scores, mean_of_classes, resample_counts
-from ciou_plugin.evaluation.interval import difference
+from ciou_plugin.evaluation.interval import difference, holm
 from ciou_plugin.evaluation.results import collect, write_results
 
 IMAGES, OBJECTS, CLASSES = 60, 4, 2
@@ -43,13 +43,16 @@ def _run(rng, quality):
     return Matches(starts, images[order], scores[order], hits[order], 0 * hits, objects, 0 * hits, hits > 0, 100)
 
 
-def simulated_comparison(rng, seeds, between_seeds, between_images, planted=0.0, resamples=100):
-    """Two methods, equal but for `planted`, on new seeds and new images. Each has its own good and bad images."""
+def simulated_rows(rng, seeds, between_seeds, between_images, planted, resamples=100):
+    """A baseline and methods that equal it but for `planted`, on new seeds and new images, and their differences.
+
+    Each method has its own good and bad images.
+    """
     counts = resample_counts(IMAGES, resamples, seed=rng.integers(2**31))
     ease = rng.normal(size=(IMAGES, 1)) * 0.5 + rng.normal(size=(IMAGES, OBJECTS)) * 0.5
-    sides = []
-    for shift in (0.0, planted):
+    rows = []
+    for shift in (0.0, *planted):
         method = ease + shift + between_images * rng.normal(size=(IMAGES, 1))
         runs = [method + between_seeds * rng.normal() + 0.3 * rng.normal(size=ease.shape) for _ in range(seeds)]
-        sides.append(np.stack([mean_of_classes(class_scores(_run(rng, run), counts)["AP"]) for run in runs]))
-    return difference(*sides, IMAGES)
+        rows.append(np.stack([mean_of_classes(class_scores(_run(rng, run), counts)["AP"]) for run in runs]))
+    return holm([difference(rows[0], row, IMAGES) for row in rows[1:]])

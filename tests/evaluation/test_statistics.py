@@ -6,12 +6,19 @@ from scipy import stats
 
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Detections, Source
-from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, precision_curves, resample_counts
-from ciou_plugin.evaluation.interval import difference
+from ciou_plugin.evaluation.bootstrap import (
+    class_scores,
+    mean_of_classes,
+    precision_curves,
+    resample_counts,
+    resample_dataset,
+    units,
+)
+from ciou_plugin.evaluation.interval import Difference, difference, holm
 from ciou_plugin.evaluation.matches import match, mistakes
 from ciou_plugin.evaluation.metrics import ALL, LARGE, MEDIUM, SMALL, evaluate
 from ciou_plugin.evaluation.results import collect, read_results
-from tests.evaluation.simulated import noisy_detections, simulated_comparison
+from tests.evaluation.simulated import noisy_detections, simulated_rows
 
 # The deviations of a method's quality between seeds and between images.
 NOISES = {"seeds": (0.3, 0.0), "both": (0.08, 0.4), "images": (0.0, 0.8)}
@@ -77,6 +84,31 @@ def test_with_no_variation_between_images_the_interval_is_the_paired_t_interval(
     baseline, candidate = np.array([0.40, 0.42, 0.39, 0.44]), np.array([0.41, 0.45, 0.40, 0.44])
     found = difference(np.tile(baseline[:, None], 50), np.tile(candidate[:, None], 50), images=100)
     assert (found.low, found.high) == pytest.approx(tuple(stats.ttest_rel(candidate, baseline).confidence_interval()))
+    assert found.p == pytest.approx(stats.ttest_rel(candidate, baseline).pvalue)
+
+
+def test_seeds_that_agree_by_luck_are_no_surer_than_the_images_make_their_mean():
+    gaps = 0.01 + np.c_[[0, 0], np.random.default_rng(0).normal(0, 0.007, (2, 2000))]
+    found = difference(np.zeros_like(gaps), gaps, images=1000)
+    assert found.high - found.mean == pytest.approx(1.96 * 0.007 / 2**0.5, rel=0.05)
+
+
+def test_copies_of_an_image_in_one_group_are_worth_one_image(dataset):
+    [matches] = match(dataset, collect(dataset, noisy_detections(dataset, 0, 0.1)), "bbox")
+    frames = replace(dataset, groups=np.arange(len(dataset.groups)) // 4)
+    counts = resample_dataset(frames)
+    assert (counts == np.repeat(resample_counts(3), 4, axis=1)).all()
+    assert (units(dataset, matches), units(frames, matches)) == (12, 3)
+
+
+def test_holm_multiplies_each_p_by_the_number_that_remain():
+    family = [Difference(1, 0, 2, "better", (), p) if p else None for p in (0.04, 0.01, None, 0.03)]
+    assert [each and (each.p, each.verdict) for each in holm(family)] == [
+        (0.06, "no clear difference"),
+        (0.03, "better"),
+        None,
+        (0.06, "no clear difference"),
+    ]
 
 
 def test_seeds_that_agree_do_not_hide_the_choice_of_images():
@@ -94,7 +126,7 @@ def test_equal_runs_do_not_differ_and_one_image_says_nothing():
 
 def declared(trials, seeds, noise, planted=0.0):
     rng = np.random.default_rng([seeds, list(NOISES).index(noise)])
-    return [simulated_comparison(rng, seeds, *NOISES[noise], planted).verdict for _ in range(trials)]
+    return [simulated_rows(rng, seeds, *NOISES[noise], [planted])[0].verdict for _ in range(trials)]
 
 
 def test_about_one_in_twenty_comparisons_of_equal_methods_declares_a_difference():
@@ -114,3 +146,20 @@ def test_false_differences_are_rare_whatever_the_source_of_noise(seeds, noise):
     rate = 1 - declared(1000, seeds, noise).count("no clear difference") / 1000
     print(f"\n{seeds} seeds, noise from {noise}: {rate:.1%} false differences")
     assert 0.015 <= rate <= 0.07
+
+
+def test_a_planted_difference_is_found_among_six_rows():
+    rng = np.random.default_rng(0)
+    tables = [simulated_rows(rng, 5, *NOISES["both"], [0, 0, 0.6, 0, 0]) for _ in range(20)]
+    assert sum(rows[2].verdict == "better" for rows in tables) >= 18
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_false_differences_are_rare_among_six_equal_rows(seeds, noise):
+    rng = np.random.default_rng([6, seeds, list(NOISES).index(noise)])
+    tables = [simulated_rows(rng, seeds, *NOISES[noise], [0] * 5) for _ in range(500)]
+    rate = np.mean([any(row.verdict != "no clear difference" for row in rows) for rows in tables])
+    print(f"\nSix rows, {seeds} seeds, noise from {noise}: {rate:.1%} with a false difference")
+    assert rate <= 0.06
