@@ -56,12 +56,15 @@ def cluster_nms(
         criterion: X is IoU ("iou"), IoU − D^beta ("diou") or IoU − D^beta − α·V ("ciou").
         beta: See `criterion`.
         decay: Instead of dropping boxes, each survivor multiplies the later scores by exp(−IoU² / sigma) ("overlap"),
-            or by that plus D^decay_beta, up to 1 ("distance").
+            or by that plus D^decay_beta, up to 1 ("distance"). "excess" is "overlap" with IoU counted from
+            `decay_threshold` on: max(0, IoU − decay_threshold) / (1 − decay_threshold).
         sigma: See `decay`.
         decay_beta: See `decay`.
+        decay_threshold: See `decay`.
         min_score: Only boxes whose final score is above this are returned. None is 0.001 with decay, or else no cut.
         merge_threshold: Each survivor becomes the mean of itself and the later boxes whose X is above this, weighted by
-            score times X.
+            (score · X)^merge_power.
+        merge_power: See `merge_threshold`.
         max_num: The most boxes to return.
 
     Returns:

@@ -18,9 +18,9 @@ from ciou_plugin.ops.checks import check_choice, check_fraction, check_positive,
 IOU, GIOU, DIOU, CIOU = range(4)
 KINDS = {"iou": IOU, "giou": GIOU, "diou": DIOU, "ciou": CIOU}
 BY_IOU, BY_DIOU, BY_CIOU = range(3)
-NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY = range(3)
+NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY, EXCESS_DECAY = range(4)
 CRITERIA = {"iou": BY_IOU, "diou": BY_DIOU, "ciou": BY_CIOU}
-DECAYS = {None: NO_DECAY, "overlap": OVERLAP_DECAY, "distance": DISTANCE_DECAY}
+DECAYS = {None: NO_DECAY, "overlap": OVERLAP_DECAY, "distance": DISTANCE_DECAY, "excess": EXCESS_DECAY}
 NO_MERGE = 2.0  # a merge_threshold that no pair passes
 MIN_SCORE = 0.001  # with decay, where neither the options nor a detector give one
 MAX_BOXES = 16_000_000  # the CPU kernel counts ranks in float32
@@ -32,15 +32,21 @@ def _check_not_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def _check_below_one(name: str, value: Any) -> float:
+    if not (is_number(value) and 0 <= value < 1):
+        raise UserError(f"{name} is {value!r}, but must be a number from 0 to below 1.")
+    return float(value)
+
+
 def _check_count(name: str, value: Any) -> int:
     if not (is_number(value) and isinstance(value, Integral) and int(value) >= 0):
         raise UserError(f"{name} is {value!r}, but must be a count of boxes, or None for no limit.")
     return int(value)
 
 
-def _number(default: float | None, check: Callable[[str, Any], Any], part_of: str | None = None) -> Any:
-    """An option that has no effect while the one that it is `part_of` is None."""
-    return field(default=default, metadata={"check": check, "part_of": part_of})
+def _number(default: float | None, check: Callable[[str, Any], Any], part_of: str = "", choice: str = "") -> Any:
+    """An option that has an effect only while the one that it is `part_of` is set, and set to `choice` if given."""
+    return field(default=default, metadata={"check": check, "part_of": part_of, "choice": choice})
 
 
 def _choice(default: str | None, codes: Mapping[Any, int]) -> Any:
@@ -56,22 +62,25 @@ class NMSOptions:
     beta: float = _number(1.0, check_positive)
     decay: str | None = _choice(None, DECAYS)
     sigma: float = _number(0.2, check_positive, part_of="decay")
-    decay_beta: float = _number(0.6, check_positive, part_of="decay")
+    decay_beta: float = _number(0.6, check_positive, part_of="decay", choice="distance")
+    decay_threshold: float = _number(0.35, _check_below_one, part_of="decay", choice="excess")
     min_score: float | None = _number(None, _check_not_negative)
     merge_threshold: float | None = _number(None, check_fraction)
+    merge_power: float = _number(1.0, check_positive, part_of="merge_threshold")
     max_num: int | None = _number(None, _check_count)
 
     def __post_init__(self) -> None:
-        for option in fields(NMSOptions):
-            name, value, whole = option.name, getattr(self, option.name), option.metadata.get("part_of")
-            if value is option.default:
-                continue
-            checked = option.metadata["check"](name, value)
+        given = [option for option in fields(NMSOptions) if getattr(self, option.name) is not option.default]
+        for option in given:
+            checked = option.metadata["check"](option.name, getattr(self, option.name))
             if "codes" not in option.metadata:
-                object.__setattr__(self, name, checked)
-            if whole and getattr(self, whole) is None and checked != option.default:
-                # No error, so that the decay alone can be switched off.
-                warnings.warn(f"{name} has no effect without {whole}: set {whole}, or drop {name}.", stacklevel=3)
+                object.__setattr__(self, option.name, checked)
+        for option in given:  # no error, so that the decay or the merge alone can be switched off
+            name, whole, choice = option.name, option.metadata.get("part_of"), option.metadata.get("choice")
+            unused = whole and (getattr(self, whole) != choice if choice else getattr(self, whole) is None)
+            if unused and getattr(self, name) != option.default:
+                needed = f"{whole}={choice!r}" if choice else whole
+                warnings.warn(f"{name} has no effect without {needed}: set that, or drop {name}.", stacklevel=3)
 
     @property
     def weighs_scores(self) -> bool:
@@ -86,9 +95,15 @@ class NMSOptions:
         return {name: value for name, value in self.keywords().items() if value != getattr(NMSOptions, name)}
 
     def without_decay(self) -> NMSOptions:
-        """With `decay`, and every option that is part of it, at its default."""
-        parts = {each.name: each.default for each in fields(NMSOptions) if each.metadata.get("part_of") == "decay"}
-        return replace(self, decay=None, **parts)  # type: ignore[arg-type]
+        return self._without("decay")
+
+    def without_merging(self) -> NMSOptions:
+        return self._without("merge_threshold")
+
+    def _without(self, whole: str) -> NMSOptions:
+        """With one option, and every option that is part of it, at its default."""
+        reset = [option.name for option in fields(NMSOptions) if whole in (option.name, option.metadata.get("part_of"))]
+        return replace(self, **{name: getattr(NMSOptions, name) for name in reset})
 
     def for_detector(self, score_threshold: float | None, max_num: int | None = None) -> NMSOptions:
         """The options as a detector with this threshold and cap runs them. Remembered, so call it for every image.
@@ -112,6 +127,7 @@ class NMSOptions:
             if "codes" in option.metadata:
                 numbers[option.name] = option.metadata["codes"][numbers[option.name]]
         numbers["merge_threshold"] = NO_MERGE if self.merge_threshold is None else self.merge_threshold
+        numbers["decay_threshold"] = self.decay_threshold if self.decay == "excess" else 0.0
         numbers["max_num"] = MAX_BOXES if self.max_num is None else min(self.max_num, MAX_BOXES)
         lowered, other = self._floors() if self.min_score is None else (self.min_score, self.min_score)
         return Rule(**{**numbers, "min_score": lowered}, min_undecayed_score=other)
@@ -139,5 +155,5 @@ def _for_detector(options: NMSOptions, score_threshold: float | None, max_num: i
 Rule = cast(Any, namedtuple)("Rule", [*(option.name for option in fields(NMSOptions)), "min_undecayed_score"])
 """The options as plain numbers, which Numba and Triton can read by name. Choices are integers, and None is resolved."""
 
-RECIPE_NMS = NMSOptions(decay="distance", merge_threshold=0.8)
+RECIPE_NMS = NMSOptions(iou_threshold=0.6, criterion="iou", decay="excess", merge_threshold=0.6, merge_power=2.5)
 """What the recipes and `ciou adapt` use."""

@@ -52,8 +52,10 @@ def nms(
     decay=None,
     sigma=0.2,
     decay_beta=0.6,
+    decay_threshold=0.35,
     min_score=None,
     merge_threshold=None,
+    merge_power=1.0,
     max_num=None,
 ):
     boxes, scores = boxes.tolist(), scores.tolist()
@@ -65,7 +67,7 @@ def nms(
     for place, i in enumerate(order):
         if i in suppressed:
             continue
-        group = [(scores[i], boxes[i])]
+        group = [(scores[i] ** merge_power, boxes[i])]
         for j in order[place + 1 :]:
             if labels[j] != labels[i]:
                 continue
@@ -74,10 +76,12 @@ def nms(
             x -= alpha_of(boxes[i], boxes[j], 0.5) * v if criterion == "ciou" else 0
             if x > iou_threshold:
                 suppressed.add(j)
-            if decay:
+            if decay == "excess":
+                final[j] *= math.exp(-((max(0, iou - decay_threshold) / (1 - decay_threshold)) ** 2) / sigma)
+            elif decay:
                 final[j] *= min(1, math.exp(-(iou**2) / sigma) + (r**decay_beta if decay == "distance" else 0))
             if merge_threshold is not None and x > merge_threshold:
-                group.append((scores[j] * x, boxes[j]))
+                group.append(((scores[j] * x) ** merge_power, boxes[j]))
         if mass := sum(weight for weight, _ in group):
             merged[i] = [sum(weight * box[edge] for weight, box in group) / mass for edge in range(4)]
     keep = [i for i in order if final[i] > min_score and (decay or i not in suppressed)]

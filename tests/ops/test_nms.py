@@ -23,6 +23,7 @@ from tools.benchmarks.boxes import crowd
 from tools.benchmarks.matrix_iteration import matrix_nms
 
 RECIPE = dataclasses.asdict(RECIPE_NMS)
+PAPER = {"decay": "distance", "merge_threshold": 0.8}
 BOXES, SCORES, LABELS = crowd(40)
 
 
@@ -53,7 +54,7 @@ def test_recipe_matches_the_reference_on_real_images(candidates):
 def test_result_is_that_of_the_papers_matrix_iteration(decay_and_merge):
     boxes, scores, labels = crowd(600)
     right = matrix_nms(boxes.double(), scores.double(), labels, decay_and_merge)
-    found = cluster_nms(boxes, scores, labels, **{**(RECIPE if decay_and_merge else {}), "criterion": "diou"})
+    found = cluster_nms(boxes, scores, labels, criterion="diou", **(PAPER if decay_and_merge else {}))
     for ours, theirs in zip(found, right, strict=True):
         assert_close(ours, theirs, 2e-5)
 
@@ -164,7 +165,7 @@ def test_options_store_numpy_numbers_as_python_numbers():
         ({"labels": LABELS[1:]}, r"labels has shape \(39,\)"),
         ({"labels": 0.5}, "labels is a float"),
         ({"criterion": "giou"}, "criterion is 'giou'.*'iou', 'diou' or 'ciou'"),
-        ({"decay": "gaussian"}, "decay is 'gaussian'.*None, 'overlap' or 'distance'"),
+        ({"decay": "gaussian"}, "decay is 'gaussian'.*None, 'overlap', 'distance' or 'excess'"),
         ({"decay": False}, "decay is False"),
         ({"iou_threshold": 50}, "iou_threshold is 50.*from 0 to 1"),
         ({"iou_threshold": [0.5]}, r"iou_threshold is \[0.5\]"),
@@ -202,3 +203,4 @@ def test_detectors_threshold_is_no_keyword():
 def test_switching_the_decay_off_resets_its_options_only():
     options = NMSOptions(decay="distance", sigma=0.5, decay_beta=1, merge_threshold=0.7, beta=2)
     assert options.without_decay().changed() == {"beta": 2, "merge_threshold": 0.7}
+    assert RECIPE_NMS.without_merging().without_decay().changed() == {"iou_threshold": 0.6, "criterion": "iou"}

@@ -7,7 +7,7 @@ import torch
 
 from ciou_plugin import cluster_nms
 from ciou_plugin.ops.nms import suppress
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuses
 from tools.benchmarks.boxes import crowd
 
@@ -28,7 +28,7 @@ def kept(*arguments, **options):
 
 
 def test_every_variant_matches_the_reference(device):
-    variants = itertools.product(("iou", "diou", "ciou"), (None, "overlap", "distance"), (None, 0.7))
+    variants = itertools.product(("iou", "diou", "ciou"), (None, "overlap", "distance", "excess"), (None, 0.7))
     for seed, (criterion, decay, merge) in enumerate(variants):
         assert_nms_matches_reference(
             device, crowd(75, seed=seed), criterion=criterion, decay=decay, merge_threshold=merge
@@ -45,6 +45,9 @@ def test_every_setting_is_used_as_in_the_reference(device):
         {"max_num": 5, "merge_threshold": 0.6},
         {"max_num": 7, "decay": "distance"},
         {"min_score": 0.5, "merge_threshold": 0.6},
+        {"decay": "excess", "decay_threshold": 0.6, "sigma": 0.5, "iou_threshold": 0.3},
+        {"merge_threshold": 0.4, "merge_power": 0.5},
+        RECIPE_NMS.changed(),
         {"max_num": 0},
         {"max_num": 10**30},
     ]:

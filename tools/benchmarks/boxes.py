@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,9 +35,30 @@ def crowd(count: int, labels: int = 2, seed: int = 0, extent: float = 150) -> tu
     return torch.cat([centre - size / 2, centre + size / 2], 1), torch.rand(count, generator=random), which % labels
 
 
-def read_candidates(data: Path) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """A real detector's boxes, scores and labels before NMS, for each of 1,500 images."""
-    with np.load(data / "yolox_nano" / "candidates.npz") as file:
-        sizes = np.diff(file["offsets"]).tolist()
-        columns = [torch.from_numpy(file[name]).split(sizes) for name in ("boxes", "scores", "category_ids")]
-    return list(zip(*columns, strict=True))
+class Detector(NamedTuple):
+    """A real detector whose boxes before NMS are in the test data, with its stock settings."""
+
+    candidates: str
+    ground_truth: str
+    score_threshold: float
+    iou_threshold: float
+    max_num: int = 100
+
+
+DETECTORS = {
+    "YOLOX-nano": Detector("yolox_nano/candidates.npz", "yolox_nano/val2017_boxes.json", 0.01, 0.65),
+    "NanoDet": Detector("candidates/nanodet.npz", "yolox_nano/val2017_boxes.json", 0.05, 0.6),
+    "FCOS, BCCD": Detector("candidates/bccd_fcos.npz", "bccd/val.json", 0.05, 0.5),
+    "Mask R-CNN, nuclei": Detector("candidates/nuclei_mask_rcnn.npz", "nuclei/val.json", 0.05, 0.5),
+}
+
+
+def read_candidates(
+    data: Path, detector: str = "YOLOX-nano", score_threshold: float = 0.0
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """A real detector's boxes, scores and category ids before NMS, for each image."""
+    with np.load(data / DETECTORS[detector].candidates) as file:
+        columns = file["boxes"], file["scores"], file["category_ids"].astype(np.int64)
+        kept = columns[1] >= np.float32(score_threshold)
+        sizes = np.diff(np.append(0, kept.cumsum())[file["offsets"]]).tolist()
+    return list(zip(*(torch.from_numpy(column[kept]).split(sizes) for column in columns), strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import exp, where
 from torch import pow as power
 
-from ciou_plugin.ops.geometry.terms import Box, Values, aspect, distance
+from ciou_plugin.ops.geometry.terms import Box, Values, aspect, distance, ratio
 from ciou_plugin.ops.options import BY_CIOU, BY_IOU, DISTANCE_DECAY
 
 CRITERION_GATE = 0.5  # the IoU from which the criterion counts the aspect ratio
@@ -23,11 +23,17 @@ def closeness(a: Box, b: Box, iou: Values, rule: Values) -> Values:
 
 
 def decay_factor(a: Box, b: Box, iou: Values, rule: Values) -> Values:
-    """What a survivor multiplies a later box's score by. Exactly 1 where they do not overlap."""
-    factor = exp(iou * iou * (-1.0 / rule.sigma))
+    """What a survivor multiplies a later box's score by. Exactly 1 up to `decay_threshold`, which is 0 in the paper."""
+    excess, span = iou - rule.decay_threshold, 1.0 - rule.decay_threshold
+    factor = exp(excess * excess * (-1.0 / (rule.sigma * span * span)))
     if rule.decay == DISTANCE_DECAY:
         factor = factor + power(distance(a, b), rule.decay_beta)
-    return where((iou > 0.0) & (factor < 1.0), factor, 1.0)
+    return where((excess > 0.0) & (factor < 1.0), factor, 1.0)
+
+
+def merge_weight(X: Values, survivors_score: Values, score: Values, rule: Values) -> Values:
+    """Of a later box in a survivor's mean, where the survivor itself weighs 1."""
+    return power(where(X > rule.merge_threshold, X * ratio(score, survivors_score), 0.0), rule.merge_power)
 
 
 def high_enough(score: Values, decayed: Values, rule: Values) -> Values:

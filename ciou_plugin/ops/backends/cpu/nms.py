@@ -57,7 +57,7 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
         store(ious, number * WIDTH, iou)
         close[index(closes)] = touched[index(touches)] = number
         closes += bits(iou > lowest) != 0
-        touches += bits(iou > 0.0) != 0
+        touches += bits(iou > rule.decay_threshold) != 0
 
     if rule.decay != NO_DECAY:
         for position in range(touches):
@@ -65,6 +65,7 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
             factor = geometry.decay_factor(a, box_at(table, block), iou, rule)
             store(table, block + FINAL, load(table, block + FINAL) * factor)
 
+    score = spread(table[here + SCORE], zero)
     mass = x1 = y1 = x2 = y2 = zero
     for position in range(closes):
         block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
@@ -73,13 +74,13 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
         rows = load(table, block + ROW)
         store(table, block + ROW, where(rule.iou_threshold < X, -abs(rows), rows))
         if rule.merge_threshold != NO_MERGE:
-            weight = where(rule.merge_threshold < X, X * load(table, block + SCORE), 0.0)
+            weight = geometry.merge_weight(X, score, load(table, block + SCORE), rule)
             mass = mass + weight
             x1, y1 = x1 + weight * (b[0] - a[0]), y1 + weight * (b[1] - a[1])
             x2, y2 = x2 + weight * (b[2] - a[2]), y2 + weight * (b[3] - a[3])
     if not bits(mass > 0.0):
         return 0.0, 0.0, 0.0, 0.0
-    share = 1.0 / (table[here + SCORE] + total(mass))
+    share = 1.0 / (1.0 + total(mass))
     return total(x1) * share, total(y1) * share, total(x2) * share, total(y2) * share
 
 

@@ -101,6 +101,10 @@ def _nms(
     alive = valid
     factors = tl.full([TILE, TILE], 1.0, tl.float32)
 
+    reach = rule.iou_threshold  # the IoU up to which a pair does not act
+    if rule.decay != NO_DECAY:
+        reach = tl.minimum(reach, rule.decay_threshold)
+
     # The earlier tiles, and last of all this one.
     left = _first_place(labels, order, top * 0, top, tl.load(labels + tl.load(order + top)), False) // TILE * TILE
     while left <= top:
@@ -108,7 +112,7 @@ def _nms(
         other = _across(earlier[0])
         paired = (earlier[2][None, :] == label[:, None]) & (left + lane[None, :] < top + lane[:, None])
         iou = tl.where(paired, geometry.overlap(other, own)[0], 0.0)
-        if tl.max(iou) > (0.0 if rule.decay != NO_DECAY else rule.iou_threshold):
+        if tl.max(iou) > reach:
             suppressed = geometry.closeness(other, own, iou, rule) > rule.iou_threshold
             if left < top:
                 verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")
@@ -155,7 +159,7 @@ def _merge(
     bottom = tl.minimum(top + TILE, count)
     end = _first_place(labels, order, bottom, count, tl.load(labels + tl.load(order + bottom - 1)), True)
     zero = tl.zeros([TILE], tl.float32)
-    mass, x1, y1, x2, y2 = score, zero, zero, zero, zero
+    mass, x1, y1, x2, y2 = zero + 1.0, zero, zero, zero, zero
     left = top
     while left < end:
         later = _load_tile(inputs, left + lane)
@@ -164,7 +168,7 @@ def _merge(
         iou = tl.where(paired, geometry.overlap(own, other)[0], 0.0)
         if tl.max(iou) > rule.merge_threshold:
             X = geometry.closeness(own, other, iou, rule)
-            weight = tl.where(rule.merge_threshold < X, X * later[1][None, :], 0.0)
+            weight = geometry.merge_weight(X, score[:, None], later[1][None, :], rule)
             mass += tl.sum(weight, 1)
             x1 += tl.sum(weight * (other[0] - own[0]), 1)
             y1 += tl.sum(weight * (other[1] - own[1]), 1)
@@ -173,7 +177,7 @@ def _merge(
         left += TILE
     pull = x1, y1, x2, y2
     for edge in tl.static_range(4):
-        tl.store(moved + edge, box[edge] + tl.where(mass > 0.0, pull[edge] / mass, 0.0), top + lane < count)
+        tl.store(moved + edge, box[edge] + pull[edge] / mass, top + lane < count)
 
 
 @lru_cache

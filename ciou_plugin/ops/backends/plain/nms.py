@@ -36,7 +36,7 @@ def nms(
 
     rank = torch.arange(len(order), device=boxes.device)
     alive = torch.ones_like(rank, dtype=torch.bool)
-    final, pull, mass = scores.clone(), torch.zeros_like(boxes), scores.clone()
+    final, pull, mass = scores.clone(), torch.zeros_like(boxes), torch.ones_like(scores)
     for top in range(0, len(order), ROWS):
         rows = slice(top, top + ROWS)
         end = int((labels <= labels[rows][-1]).sum())
@@ -55,12 +55,11 @@ def nms(
                 factor = suppression.decay_factor(a, b, iou, options.rule)
                 final[columns] *= torch.where(acting, factor, 1.0).prod(0)
             if options.merge_threshold is not None:
-                merges = acting & (options.merge_threshold < X)
-                weights = torch.where(merges, X * scores[columns], 0.0)
+                weights = acting * suppression.merge_weight(X, scores[rows, None], scores[columns], options.rule)
                 mass[rows] += weights.sum(1)
                 pull[rows] += (weights[..., None] * (boxes[columns] - boxes[rows, None])).sum(1)
 
-    boxes = boxes + torch.where(mass[:, None] > 0, pull / mass[:, None], 0.0)
+    boxes = boxes + pull / mass[:, None]
     kept = suppression.high_enough(scores, final, options.rule)
     kept = (kept if options.decay else kept & alive).nonzero()[:, 0]
     kept = kept[order[kept].argsort()]
