@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from enum import Enum
 from typing import Annotated
 
 from typer import Option
 
 from ciou_plugin.cli import options, output
+from ciou_plugin.progress import note
 
 SHOWN_STEPS = (20, 40, 80, 160, 200)
 
@@ -19,13 +21,16 @@ class Gradients(str, Enum):
 
 def simulate(
     gradients: Annotated[
-        Gradients, Option(help="The losses' true gradients, or the directions that the paper's authors derived.")
+        Gradients,
+        Option(help="The losses' true gradients, or the directions that the paper's authors derived for theirs."),
     ] = Gradients.true,
     points: Annotated[int, Option(min=10, max=200_000, help="Start points, with 343 cases each.")] = 5000,
     work_dir: options.WorkDir = None,
     as_json: options.Json = False,
 ) -> None:
-    """The paper's convergence experiment for IoU, GIoU, DIoU and CIoU, with pictures of the losses."""
+    """The DIoU paper's convergence experiment for every loss, with pictures of the losses."""
+    if os.environ.pop("NUMBA_DISABLE_JIT", "0") != "0":
+        note("The simulation exists only as compiled code, so NUMBA_DISABLE_JIT does not apply to it.")
     from ciou_plugin.experiments.simulate.cases import LOSSES
     from ciou_plugin.experiments.simulate.run import run
 

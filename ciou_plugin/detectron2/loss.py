@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
-from torch import Tensor
+from typing import Any
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.ops import ciou_loss, diou_loss, iou_loss
+from ciou_plugin.ops.loss_module import BoxLoss
+from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 
-BoxLoss = Callable[[Tensor, Tensor], Tensor]
-
-ASPECT_GATE = 0.5
+ASPECT_GATE = SETTINGS["aspect_gate"]
 
 
-def choose_loss(name: str, aspect_gate: float, host_losses: tuple[str, ...] = ("giou", "smooth_l1")) -> BoxLoss | None:
-    """Our loss of that name, summed over pairs of boxes, or None for a loss that is left to Detectron2."""
-    ours: dict[str, Callable[..., Tensor]] = {
-        "ciou": partial(ciou_loss, aspect_gate=aspect_gate),
-        "diou": diou_loss,
-        "iou": iou_loss,
-    }
-    if name in host_losses:
-        return None
-    if name not in ours:
-        raise UserError(f"The box loss type {name!r} is unknown: choose one of {', '.join([*ours, *host_losses])}.")
-    return partial(ours[name], reduction="sum")
+def choose_loss(
+    name: str,
+    aspect_gate: float = ASPECT_GATE,
+    *,
+    host_losses: tuple[str, ...] = ("giou", "smooth_l1"),
+    **settings: Any,
+) -> BoxLoss | None:
+    """Our loss of that kind, summed over pairs of boxes, or None for a loss that is left to Detectron2.
+
+    All of a model's losses share the `settings`, so each takes only its kind's. A loss that Detectron2 has too is
+    ours once one of those differs from its default, as for GIoU with a `power`.
+    """
+    settings["aspect_gate"] = aspect_gate
+    if unknown := sorted(settings.keys() - SETTINGS.keys()):
+        raise UserError(f"The box losses have no setting {unknown[0]!r}, only {', '.join(SETTINGS)}: remove it.")
+    known = list(dict.fromkeys([*KINDS, *host_losses]))
+    if name not in known:
+        raise UserError(f"The box loss type {name!r} is unknown: choose one of {', '.join(known)}.")
+    taken = KINDS.get(name, ())
+    changed = {key: value for key, value in settings.items() if key in taken and value != SETTINGS[key]}
+    return None if name in host_losses and not changed else BoxLoss(name, "sum", **changed)

@@ -1,4 +1,4 @@
-"""The IoU losses and the matching cost, in MMDetection's calling conventions."""
+"""The IoU losses, the matching cost and the IoU calculator, in MMDetection's calling conventions."""
 
 from __future__ import annotations
 
@@ -7,25 +7,32 @@ from typing import Any
 import torch
 from mmdet.models.task_modules.assigners.match_cost import BaseMatchCost
 from mmdet.registry import MODELS, TASK_UTILS
+from mmdet.structures.bbox import BaseBoxes, bbox_overlaps, get_box_tensor
 from mmengine.structures import InstanceData
-from torch import Tensor, nn
+from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.backends import is_compiling
-from ciou_plugin.ops.checks import check_choice, check_fraction
-from ciou_plugin.ops.losses import REDUCTIONS, box_loss
-from ciou_plugin.ops.options import KINDS
+from ciou_plugin.ops.checks import check_choice
+from ciou_plugin.ops.loss_module import BoxLoss
+from ciou_plugin.ops.loss_table import SETTINGS
+from ciou_plugin.ops.losses import evaluate
+from ciou_plugin.ops.overlap import box_overlap, similarity_settings
 
 AVG_FACTOR_EPS = torch.finfo(torch.float32).eps  # MMDetection adds this to every avg_factor
 TARGETS_TO_CHECK = 64  # an encoded delta looks like a box one time in four
 ROUNDING = 1e-4  # decoding can leave an empty box inverted by this much
 
 
-def _gate(kind: str, aspect_gate: float | None) -> float:
-    check_choice("kind", kind, KINDS)
-    if aspect_gate is not None and kind != "ciou":
-        raise UserError(f"kind={kind!r} has no aspect term: remove aspect_gate, or set kind='ciou'.")
-    return 0.5 if aspect_gate is None else check_fraction("aspect_gate", aspect_gate)
+def _given(owner: object, **settings: Any) -> dict[str, Any]:
+    """The settings that are not None. Any other name has most likely been merged in from a base config."""
+    for name in settings:
+        if name not in SETTINGS:
+            raise UserError(
+                f"{type(owner).__name__} has no setting {name!r}: remove it, or write _delete_=True in its dict if "
+                "it comes from a base config."
+            )
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _is_at_hand(value: Tensor) -> bool:
@@ -34,14 +41,15 @@ def _is_at_hand(value: Tensor) -> bool:
 
 
 @MODELS.register_module()
-class CompleteIoULoss(nn.Module):
+class CompleteIoULoss(BoxLoss):
     """A box loss on decoded `x1, y1, x2, y2` boxes, for a head's `loss_bbox` or a DETR head's `loss_iou`.
 
     Args:
-        kind: "ciou", "diou", "giou" or "iou".
+        kind: Any kind of loss, such as "ciou", "giou", "eiou", "siou" or "wiou".
         aspect_gate: For "ciou", the IoU from which the aspect term counts; 0.5 unless given.
         reduction: "mean", "sum" or "none".
         loss_weight: Multiplies the result.
+        settings: The kind's other settings, such as `power`, or `version` for "wiou".
     """
 
     def __init__(
@@ -50,17 +58,10 @@ class CompleteIoULoss(nn.Module):
         aspect_gate: float | None = None,
         reduction: str = "mean",
         loss_weight: float = 1.0,
-        **inherited: Any,
+        **settings: Any,
     ) -> None:
-        super().__init__()
-        if inherited:
-            raise UserError(
-                f"CompleteIoULoss has no setting {next(iter(inherited))!r}: remove it, or write _delete_=True in the "
-                "loss's dict if it comes from a base config."
-            )
-        check_choice("reduction", reduction, REDUCTIONS)
-        self.kind, self.aspect_gate = kind, _gate(kind, aspect_gate)
-        self.reduction, self.loss_weight = reduction, loss_weight
+        super().__init__(kind, reduction, **_given(self, aspect_gate=aspect_gate, **settings))
+        self.loss_weight = loss_weight
         self._unchecked = TARGETS_TO_CHECK  # not a buffer, which would enter checkpoints
 
     def forward(
@@ -81,7 +82,7 @@ class CompleteIoULoss(nn.Module):
                 divisor = avg_factor + AVG_FACTOR_EPS
             else:
                 scale = scale / (float(avg_factor) + AVG_FACTOR_EPS)
-        loss = box_loss(self.kind, pred, target, weight, reduction, self.aspect_gate, scale)
+        loss = self.scaled(pred, target, weight, reduction, scale)
         if self._unchecked > 0:
             self._check_targets(target, weight)
         return loss if divisor is None else loss / divisor
@@ -99,20 +100,72 @@ class CompleteIoULoss(nn.Module):
         self._unchecked -= int((sides > ROUNDING).sum())
 
     def extra_repr(self) -> str:
-        return f"kind={self.kind!r}, reduction={self.reduction!r}, loss_weight={self.loss_weight}"
+        return f"{super().extra_repr()}, loss_weight={self.loss_weight}"
 
 
 @TASK_UTILS.register_module()
 class CompleteIoUCost(BaseMatchCost):
-    """The cost that goes with `CompleteIoULoss` in a `HungarianAssigner`, in place of `IoUCost`."""
+    """The cost that goes with `CompleteIoULoss` in a `HungarianAssigner`, in place of `IoUCost`.
 
-    def __init__(self, kind: str = "ciou", aspect_gate: float | None = None, weight: float = 1.0) -> None:
+    It takes the loss's `kind` and settings. "wiou" matches by its version 1.
+    """
+
+    def __init__(
+        self, kind: str = "ciou", aspect_gate: float | None = None, weight: float = 1.0, **settings: Any
+    ) -> None:
         super().__init__(weight=weight)
-        self.kind, self.aspect_gate = kind, _gate(kind, aspect_gate)
+        self.kind, self.keywords = kind, _given(self, aspect_gate=aspect_gate, **settings)
+        similarity_settings(kind, self.keywords)
 
     def __call__(
         self, pred_instances: InstanceData, gt_instances: InstanceData, img_meta: dict | None = None, **unused: Any
     ) -> Tensor:
         """Minus the similarity of each prediction to each object, times `weight`."""
-        pred, truth = torch.broadcast_tensors(pred_instances.bboxes.detach()[:, None], gt_instances.bboxes[None])
-        return box_loss(self.kind, pred, truth, aspect_gate=self.aspect_gate, scale=self.weight) - self.weight
+        pred, truth = get_box_tensor(pred_instances.bboxes).detach(), get_box_tensor(gt_instances.bboxes)
+        return box_overlap(pred, truth, self.kind, **self.keywords) * -self.weight
+
+
+@TASK_UTILS.register_module()
+class CompleteIoUOverlaps2D:
+    """An assigner's `iou_calculator`, in place of `BboxOverlaps2D`: CIoU in label assignment, as in YOLOv8.
+
+    Assigners take logarithms and powers of an IoU, and mark ignored boxes with -1, so a similarity below 0 becomes 0.
+
+    Args:
+        kind: Any kind of loss.
+        settings: Those of that loss. YOLOv8's CIoU is `aspect_gate=0`.
+    """
+
+    def __init__(self, kind: str = "ciou", **settings: Any) -> None:
+        self.kind, self.keywords = kind, _given(self, **settings)
+        self._settings = similarity_settings(kind, self.keywords)
+
+    def __call__(
+        self, bboxes1: Tensor | BaseBoxes, bboxes2: Tensor | BaseBoxes, mode: str = "iou", is_aligned: bool = False
+    ) -> Tensor:
+        """Only the mode "iou" is replaced. Assigners ask for "iof" to find the boxes inside a region to ignore."""
+        check_choice("mode", mode, ("iou", "iof", "giou"))
+        first, second = _edges(bboxes1), _edges(bboxes2)
+        if mode != "iou":
+            return bbox_overlaps(first, second, mode, is_aligned)
+        if not is_aligned and first.ndim == 2:
+            similarity = box_overlap(first, second, self.kind, **self.keywords)
+        else:
+            pairs = (
+                (first, second) if is_aligned else torch.broadcast_tensors(first.unsqueeze(-2), second.unsqueeze(-3))
+            )
+            similarity = 1 - evaluate(self.kind, self._settings, pairs[0], pairs[1], None, "none")[0]
+        similarity = similarity.clamp(0, 1)
+        # Assigners write the result into tensors of the boxes' own type.
+        dtype = torch.promote_types(first.dtype, second.dtype)
+        return similarity.to(dtype) if dtype.is_floating_point else similarity
+
+    def __repr__(self) -> str:
+        values = {"kind": self.kind, **self.keywords}
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+
+def _edges(boxes: Tensor | BaseBoxes) -> Tensor:
+    """Without the scores that may stand in a fifth column. No boxes may come as a tensor of any empty shape."""
+    tensor = get_box_tensor(boxes)
+    return tensor[..., :4] if tensor.shape[-1] else tensor.new_zeros((0, 4))

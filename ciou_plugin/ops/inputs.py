@@ -1,13 +1,27 @@
-"""Checking the tensors that users pass, and choosing the precision to work in."""
+"""Checking the tensors and settings that users pass, and choosing the precision to work in."""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.backends import is_compiling
+from ciou_plugin.ops.loss_table import Settings, check_settings
+
+_remembered_settings = lru_cache(typed=True)(check_settings)  # the check takes longer than a small loss's kernel
+
+
+def checked_settings(kind: str, **given: Any) -> Settings:
+    if is_compiling():
+        return check_settings(kind, **given)
+    try:
+        return _remembered_settings(kind, **given)
+    except TypeError:  # a list, say, which the cache cannot take and the check will name
+        return check_settings(kind, **given)
 
 
 def check_tensor(name: str, value: Any, beside: Tensor | None = None) -> None:

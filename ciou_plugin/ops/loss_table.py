@@ -1,10 +1,56 @@
-"""The one table of losses, from which hosts, commands and experiments take their names. Imports no torch."""
+"""The one table of losses, from which functions, hosts, commands and experiments take their names. Imports no torch.
+
+A kind is a formula: a line of `KINDS` here, and two functions in geometry/losses.py.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import namedtuple
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.ops.checks import check_choice, check_fraction, is_number
+
+
+class Setting(NamedTuple):
+    default: float
+    check: Callable[[str, Any], float | None]  # gives the value as the geometry reads it
+
+
+def _check_power(name: str, value: Any) -> float | None:
+    """Below 0.5 the distance's gradient has no bound at the target. 1 becomes None, which the kernels compile away."""
+    if not (is_number(value) and 0.5 <= value <= 10):
+        raise UserError(f"{name} is {value!r}, but must be a number from 0.5 to 10.")
+    return None if value == 1 else float(value)
+
+
+def _check_version(name: str, value: Any) -> float:
+    if not (is_number(value) and value in (1, 3)):
+        raise UserError(f"{name} is {value!r}, but must be 1 or 3.")
+    return float(value)
+
+
+_SETTINGS = {
+    "aspect_gate": Setting(0.5, check_fraction),
+    "power": Setting(1.0, _check_power),
+    "version": Setting(3, _check_version),
+    "momentum": Setting(0.01, check_fraction),
+}
+SETTINGS: dict[str, Any] = {name: setting.default for name, setting in _SETTINGS.items()}
+"""Every keyword of any loss, with its default."""
+
+# Each kind, with the settings that it takes.
+KINDS = {
+    "iou": ("power",),
+    "giou": ("power",),
+    "diou": ("power",),
+    "ciou": ("aspect_gate", "power"),
+    "eiou": ("power",),
+    "siou": ("power",),
+    "wiou": ("version", "momentum"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,4 +68,38 @@ LOSSES = {
     "diou": NamedLoss("DIoU", "diou"),
     "ciou": NamedLoss("CIoU", "ciou"),
     "ciou-ungated": NamedLoss("Ungated CIoU", "ciou", {"aspect_gate": 0.0}),
+    "alpha-ciou": NamedLoss("α-CIoU", "ciou", {"power": 3.0}),
+    "eiou": NamedLoss("EIoU", "eiou"),
+    "siou": NamedLoss("SIoU", "siou"),
+    "wiou-v1": NamedLoss("WIoU v1", "wiou", {"version": 1}),
+    "wiou": NamedLoss("WIoU v3", "wiou"),
 }
+
+RUNNING_MEAN = "wiou_mean"
+"""The last part of the key under which a checkpoint holds WIoU's running mean. No prediction depends on it."""
+
+Settings = namedtuple("Settings", list(SETTINGS))  # type: ignore[misc]
+"""Every setting, checked, in a form that Numba and Triton can read by name."""
+
+
+def settings_of(kind: str) -> dict[str, Any]:
+    """The keywords that this kind takes, with their defaults."""
+    check_choice("kind", kind, KINDS)
+    return {name: SETTINGS[name] for name in KINDS[kind]}
+
+
+def check_settings(kind: str, **given: Any) -> Settings:
+    """Refuses a setting that the loss would not read."""
+    check_choice("kind", kind, KINDS)
+    for name in given:
+        if name not in KINDS[kind]:
+            raise UserError(f"kind={kind!r} has no setting {name!r}, only {' and '.join(KINDS[kind])}: remove {name}.")
+    values = {name: each.check(name, given.get(name, each.default)) for name, each in _SETTINGS.items()}
+    if values["version"] == 1 and values["momentum"] != SETTINGS["momentum"]:
+        raise UserError("WIoU's version 1 has no running mean: remove momentum, or set version=3.")
+    return Settings(*[values[name] for name in SETTINGS])
+
+
+def has_running_mean(kind: str, settings: Any) -> bool:
+    """Whether the loss weighs each box by its S over the running mean of S, as WIoU's version 3 does."""
+    return "version" in KINDS[kind] and settings.version == 3

@@ -1,4 +1,4 @@
-"""The four box losses."""
+"""The box losses, as functions."""
 
 from __future__ import annotations
 
@@ -11,29 +11,41 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends.plain import loss as plain
 from ciou_plugin.ops.checks import check_choice, check_fraction
-from ciou_plugin.ops.inputs import check_tensor, packed, working_dtype
-from ciou_plugin.ops.options import KINDS
+from ciou_plugin.ops.inputs import check_tensor, checked_settings, packed, working_dtype
+from ciou_plugin.ops.loss_table import Settings, has_running_mean
 
 REDUCTIONS = ("none", "mean", "sum")
 
 
-def iou_loss(pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none") -> Tensor:
+def iou_loss(
+    pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
+) -> Tensor:
     """1 − IoU. The arguments are those of `ciou_loss`."""
-    return box_loss("iou", pred, target, weight, reduction)
+    return evaluate("iou", checked_settings("iou", power=power), pred, target, weight, reduction)[0]
 
 
-def giou_loss(pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none") -> Tensor:
+def giou_loss(
+    pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
+) -> Tensor:
     """1 − IoU plus the empty share of the enclosing box (arXiv 1902.09630). The arguments are those of `ciou_loss`."""
-    return box_loss("giou", pred, target, weight, reduction)
+    return evaluate("giou", checked_settings("giou", power=power), pred, target, weight, reduction)[0]
 
 
-def diou_loss(pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none") -> Tensor:
+def diou_loss(
+    pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
+) -> Tensor:
     """1 − IoU plus the centre distance D (arXiv 1911.08287). The arguments are those of `ciou_loss`."""
-    return box_loss("diou", pred, target, weight, reduction)
+    return evaluate("diou", checked_settings("diou", power=power), pred, target, weight, reduction)[0]
 
 
 def ciou_loss(
-    pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", aspect_gate: float = 0.5
+    pred: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "none",
+    aspect_gate: float = 0.5,
+    *,
+    power: float = 1.0,
 ) -> Tensor:
     """The Complete-IoU loss S + D + α·V: overlap, centre distance and aspect ratio (arXiv 2005.03572).
 
@@ -47,26 +59,84 @@ def ciou_loss(
         reduction: "none" for a result of shape (...), "sum", or "mean" over all rows. No rows give 0.
         aspect_gate: The IoU from which the aspect term counts. 0.5 is the journal paper and MMDetection; 0 is the
             earlier paper (arXiv 1911.08287), torchvision and Detectron2.
+        power: IoU and each penalty are raised to this, from 0.5 to 10. α-IoU (arXiv 2110.13675) takes 3.
 
     Returns:
         The loss in float64 if either set of boxes is, and otherwise in float32.
     """
-    return box_loss("ciou", pred, target, weight, reduction, aspect_gate)
+    settings = checked_settings("ciou", aspect_gate=aspect_gate, power=power)
+    return evaluate("ciou", settings, pred, target, weight, reduction)[0]
 
 
-def box_loss(
-    kind: str,
+def eiou_loss(
+    pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
+) -> Tensor:
+    """Efficient IoU: DIoU plus each side's error (arXiv 2101.08158). The arguments are those of `ciou_loss`."""
+    return evaluate("eiou", checked_settings("eiou", power=power), pred, target, weight, reduction)[0]
+
+
+def siou_loss(
+    pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
+) -> Tensor:
+    """1 − IoU plus a distance and a shape cost (arXiv 2205.12740). The arguments are those of `ciou_loss`."""
+    return evaluate("siou", checked_settings("siou", power=power), pred, target, weight, reduction)[0]
+
+
+def wiou_loss(
     pred: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     reduction: str = "none",
-    aspect_gate: float = 0.5,
-    scale: float = 1.0,
+    *,
+    version: int = 3,
+    running_mean: Tensor | float | None = None,
 ) -> Tensor:
-    """The loss of any `kind`, times `scale`, which costs nothing here and a node of the graph outside."""
-    check_choice("kind", kind, KINDS)
+    """Wise-IoU (arXiv 2301.10051). The first arguments are those of `ciou_loss`.
+
+    Version 1 is S · exp(D). Version 3 weighs each box by its S over `running_mean`, for which the mean S of these
+    boxes stands in if it is None. To train as the paper does, use `BoxLoss("wiou")`, which keeps the running mean.
+    """
+    if running_mean is None:
+        return box_loss("wiou", pred, target, weight, reduction, version=version)
+    settings = checked_settings("wiou", version=version)
+    if not has_running_mean("wiou", settings):
+        raise UserError("WIoU's version 1 has no running mean: remove running_mean, or set version=3.")
+    if isinstance(running_mean, Tensor) and running_mean.numel() == 1:
+        mean: Tensor | float = running_mean.detach().clone().view(())  # the caller may update it before the backward
+    else:
+        mean = check_fraction("running_mean", running_mean)
+    return evaluate("wiou", settings, pred, target, weight, reduction, mean=mean)[0]
+
+
+def box_loss(
+    kind: str, pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", **settings: Any
+) -> Tensor:
+    """The loss of any `kind`, with that kind's `settings`. The other arguments are those of `ciou_loss`."""
+    checked, mean = checked_settings(kind, **settings), None
+    if "momentum" in settings:
+        raise UserError("A function keeps no running mean: remove momentum, or use BoxLoss.")
+    if has_running_mean(kind, checked):
+        with torch.no_grad():
+            _, sum_of_s, counted = evaluate("iou", checked, pred, target, weight, "sum", mean=1.0)
+        mean = sum_of_s / (counted + (counted == 0))
+    return evaluate(kind, checked, pred, target, weight, reduction, mean=mean)[0]
+
+
+def evaluate(
+    kind: str,
+    settings: Settings,
+    pred: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    scale: float = 1.0,
+    mean: Tensor | float | None = None,
+) -> tuple[Tensor, Any, Any]:
+    """The loss times `scale`, which costs nothing here and a node of the graph outside.
+
+    With a running `mean` of S, also these boxes' sum of S and their number, each a float or a tensor.
+    """
     check_choice("reduction", reduction, REDUCTIONS)
-    gate = check_fraction("aspect_gate", aspect_gate)
     check_tensor("pred", pred)
     check_tensor("target", target, pred)
     shape = pred.shape
@@ -82,15 +152,17 @@ def box_loss(
         weight = _row_weights(weight, pred, shape)
     scale = float(scale) / (max(pred.shape[0], 1) if reduction == "mean" else 1)
 
-    settings = KINDS[kind], gate, scale, reduction != "none"
-    kernel = None if weight is not None and weight.requires_grad else backends.choose("loss", pred, target, weight)
-    if kernel is None:
-        result = plain.loss(pred, target, weight, *settings)
-    elif torch.is_grad_enabled() and (pred.requires_grad or target.requires_grad):
-        result = _apply_fused(pred, target, weight, (kernel, settings))
-    else:
-        result = kernel(pred, target, weight, *settings, False)[0]
-    return result.view(shape[:-1]) if reduction == "none" and len(shape) != 2 else result
+    arguments = target, weight, kind, settings, mean, scale, reduction != "none"
+    training = torch.is_grad_enabled()
+    # A kernel gives the gradient by the prediction only.
+    others = training and (target.requires_grad or (weight is not None and weight.requires_grad))
+    kernel = None if others else backends.choose("loss", pred, target, weight)
+    if kernel is None or backends.has_tangent(pred, target, weight):
+        kernel = plain.loss
+    value, gradient, sum_of_s, counted = kernel(pred, *arguments, training and pred.requires_grad)
+    if gradient is not None:
+        value = _Fused.apply(pred, (value, gradient, kernel, arguments))
+    return value.view(shape[:-1]) if reduction == "none" and len(shape) != 2 else value, sum_of_s, counted
 
 
 def _row_weights(weight: Tensor, rows: Tensor, shape: torch.Size) -> Tensor:
@@ -108,39 +180,33 @@ def _row_weights(weight: Tensor, rows: Tensor, shape: torch.Size) -> Tensor:
 
 
 class _Fused(torch.autograd.Function):
-    """A kernel finds the gradient along with the value, so the backward pass only scales it."""
+    """A kernel has found the gradient along with the value, so the backward pass only scales it."""
 
     @staticmethod
-    def forward(ctx: Any, pred: Tensor, target: Tensor, weight: Tensor | None, how: Any) -> Tensor:
-        kernel, ctx.settings = how
-        for_pred, for_target, _, _ = ctx.needs_input_grad
-        value, by_pred = kernel(pred, target, weight, *ctx.settings, for_pred)
-        ctx.grads = by_pred, kernel(target, pred, weight, *ctx.settings, True)[1] if for_target else None
-        ctx.save_for_backward(pred, target, weight)
+    def forward(ctx: Any, pred: Tensor, found: tuple[Tensor, Tensor, Any, tuple[Any, ...]]) -> Tensor:
+        value, ctx.gradient, ctx.kernel, arguments = found
+        ctx.save_for_backward(pred, *arguments[:2])
+        ctx.options = arguments[2:]
         return value
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None  # scaled in place and given away, so they serve once
-        if grads is None or torch.is_grad_enabled() or not backends.is_ordinary(upstream):
-            return (*_by_autograd(ctx, upstream), None, None)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        gradient, ctx.gradient = ctx.gradient, None  # scaled in place and given away, so it serves once
+        if torch.is_grad_enabled() or not backends.is_ordinary(upstream):
+            return _by_autograd(ctx, upstream), None
+        if gradient is None:  # a second backward pass
+            gradient = ctx.kernel(*ctx.saved_tensors, *ctx.options, True)[1]
+        if gradient is None:  # the kernel has given way to plain torch since
+            return _by_autograd(ctx, upstream), None
         if upstream.ndim or not upstream.is_cpu or upstream.item() != 1:  # looking is free on the CPU only
-            upstream = upstream.unsqueeze(1) if upstream.ndim else upstream
-            grads = [None if grad is None else grad.mul_(upstream) for grad in grads]
-        return (*grads, None, None)
+            gradient.mul_(upstream.unsqueeze(1) if upstream.ndim else upstream)
+        return gradient, None
 
 
-# `_Fused.apply` without its Python wrapper, which is there for the transforms that `backends.choose` has ruled out.
-_apply_fused = super(torch.autograd.Function, _Fused).apply
-
-
-def _by_autograd(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
-    """For a second backward pass, a batch of them, or a gradient that is to be differentiated in turn."""
+def _by_autograd(ctx: Any, upstream: Tensor) -> Tensor:
+    """For a batch of backward passes, or a gradient that is to be differentiated in turn."""
     pred, target, weight = ctx.saved_tensors
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
-        boxes = pred.view_as(pred), target.view_as(target)  # distinct nodes, though one may be computed from the other
-        value = plain.loss(*boxes, weight, *ctx.settings)
-    wanted = [each for each in boxes if each.requires_grad]
-    found = iter(torch.autograd.grad(value, wanted, upstream, create_graph=differentiable))
-    return [next(found) if each.requires_grad else None for each in boxes]
+        value = plain.loss(pred, target, weight, *ctx.options)[0]
+    return torch.autograd.grad(value, pred, upstream, create_graph=differentiable)[0]

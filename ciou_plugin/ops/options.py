@@ -15,8 +15,6 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops.checks import check_choice, check_fraction, check_positive, is_number
 
 # The kernels take each choice as a number.
-IOU, GIOU, DIOU, CIOU = range(4)
-KINDS = {"iou": IOU, "giou": GIOU, "diou": DIOU, "ciou": CIOU}
 BY_IOU, BY_DIOU, BY_CIOU = range(3)
 NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY, EXCESS_DECAY = range(4)
 CRITERIA = {"iou": BY_IOU, "diou": BY_DIOU, "ciou": BY_CIOU}

@@ -5,10 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
-from ciou_plugin.experiments.simulate.cases import LOSSES, RATES, simulate, trace
-from ciou_plugin.experiments.simulate.descent import descend
+from ciou_plugin.experiments.simulate import cases
+from ciou_plugin.experiments.simulate.cases import LOSSES, RATES, descend, losses_for, running_means, simulate, trace
 from ciou_plugin.experiments.simulate.pictures import ANIMATED_START, TARGET
-from ciou_plugin.ops.geometry import losses, terms
+from ciou_plugin.ops.loss_module import BoxLoss
+from ciou_plugin.ops.losses import iou_loss
 
 # The mean error at steps 20, 40, 80, 160 and 200 of all 1,715,000 cases, from a separate program in float64.
 REFERENCE = {
@@ -31,12 +32,17 @@ REFERENCE = {
 def stepped(boxes, name, published):
     """How one step at rate 1 moves each box."""
     moved = np.array(boxes, np.float64)
-    descend(moved, TARGET, np.ones(1), LOSSES[name].kind, LOSSES[name].gate, published)
-    return moved - boxes
+    descend(moved, TARGET, name, published, slice(1))
+    return (moved - boxes) / RATES[0]
+
+
+def corners(boxes):
+    return torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
 
 
 @pytest.mark.parametrize("published", [False, True])
-def test_the_errors_are_those_of_the_reference(published):
+def test_the_errors_are_those_of_the_reference(published, monkeypatch):
+    monkeypatch.setattr(cases, "LOSSES", {name: LOSSES[name] for name in REFERENCE[published]})
     simulation = simulate(210, published)
     for name, expected in REFERENCE[published].items():
         assert simulation.curves[name][[20, 40, 80, 160, 200]] / simulation.cases == pytest.approx(expected, rel=0.05)
@@ -60,22 +66,35 @@ def test_a_box_apart_from_its_target_takes_the_worked_direction(name, published,
 def test_a_true_step_follows_autograd(name):
     boxes = np.random.default_rng(0).uniform([9, 9, 0.3, 0.3], [11, 11, 2, 2], (203, 4))
     pred, target = torch.tensor(boxes, requires_grad=True), torch.tensor(TARGET[None])
-    a, b = (torch.cat([x[:, :2] - x[:, 2:] / 2, x[:, :2] + x[:, 2:] / 2], 1).unbind(1) for x in (pred, target))
-    losses.loss(a, b, LOSSES[name].kind, LOSSES[name].gate).sum().backward()
-    expected = -(2 - terms.overlap(a, b)[0].detach())[:, None] * pred.grad
+    a, b = corners(pred), corners(target).expand(203, 4)
+    BoxLoss(LOSSES[name].kind, "sum", **LOSSES[name].settings)(a, b).backward()
+    expected = -(1 + iou_loss(a.detach(), b))[:, None] * pred.grad
     np.testing.assert_allclose(stepped(boxes, name, False), expected, atol=1e-10)
+
+
+def test_wious_running_mean_is_that_of_the_module_on_the_same_boxes():
+    loss, starts = BoxLoss("wiou").double(), cases._starts(cases.start_points(cases.POINTS_FOR_MEAN))
+    groups = [starts.copy() for _ in cases.TARGETS]
+    targets = corners(torch.tensor(cases.TARGETS)).repeat_interleave(len(starts), 0)
+    for step in range(10):
+        assert running_means("wiou")[step] == pytest.approx(loss.wiou_mean.item(), abs=1e-9)
+        loss(corners(torch.tensor(np.vstack(groups))), targets)
+        for boxes, target in zip(groups, cases.TARGETS, strict=True):
+            descend(boxes, target, "wiou", False, slice(step, step + 1))
+    assert running_means("wiou")[-1] < 0.9 and running_means("wiou_v1") is None
 
 
 @pytest.mark.parametrize("published", [False, True])
 def test_in_the_animation_giou_swells_most_and_iou_never_moves(published):
-    paths = {name: trace(ANIMATED_START, TARGET, loss, published) for name, loss in LOSSES.items()}
+    paths = {name: trace(ANIMATED_START, TARGET, name, published) for name in losses_for(published)}
     largest = {name: (path[:, 2] * path[:, 3]).max() for name, path in paths.items()}
     assert max(largest, key=largest.get) == "giou"
     assert largest["giou"] > 3
     assert (paths["iou"] == ANIMATED_START).all()
 
 
-def test_the_command_saves_its_pictures_and_never_overwrites_them(ciou, tmp_path):
+def test_the_command_saves_its_pictures_and_never_overwrites_them(ciou, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # which must not stop it
     summary = json.loads(ciou("simulate", "--points", 10, "--gradients", "published", "--json", cwd=tmp_path).stdout)
     assert list(summary["total_error"]) == ["iou", "giou", "diou", "ciou", "ciou_ungated"]
     assert (summary["cases"], len(summary["mean_error"]["giou"])) == (3430, len(RATES) + 1)

@@ -95,9 +95,9 @@ def test_a_real_head_without_the_flag_is_caught(name):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (dict(kind="eiou"), "kind is 'eiou'"),
+        (dict(kind="EIoU"), "kind is 'EIoU'"),
         (dict(reduction="avg"), "reduction is 'avg'"),
-        (dict(kind="diou", aspect_gate=0), "no aspect term"),
+        (dict(kind="diou", aspect_gate=0), "no setting 'aspect_gate'"),
         (dict(beta=1.0), "_delete_=True"),
     ],
 )

@@ -14,7 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ciou_plugin.ops.backends.gpu import compiling, loss, nms, overlap, sorting
-from ciou_plugin.ops.options import CIOU, DIOU, GIOU, IOU, RECIPE_NMS, NMSOptions
+from ciou_plugin.ops.loss_table import KINDS, check_settings
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 
 
 def compile_for(architecture):
@@ -32,10 +33,11 @@ def compile_for(architecture):
 
     loss.launch = nms.launch = overlap.launch = sorting.launch = build
     boxes, column, labels = torch.zeros(600, 4), torch.zeros(600), torch.zeros(600, dtype=torch.int64)
-    loss.loss(boxes, boxes, boxes, CIOU, 0.5, 1.0, True, True)
-    loss.loss(boxes, boxes, column, GIOU, 0.5, 1.0, False, True)
-    loss.loss(boxes, boxes, None, IOU, 0.5, 1.0, False, False)
-    overlap.overlap(boxes, boxes, DIOU)
+    for kind in KINDS:
+        loss.loss(boxes, boxes, boxes, kind, check_settings(kind), 0.5 if kind == "wiou" else None, 1.0, True, True)
+    loss.loss(boxes, boxes, column, "ciou", check_settings("ciou", power=3), None, 1.0, False, True)
+    loss.loss(boxes, boxes, None, "iou", check_settings("iou"), None, 1.0, False, False)
+    overlap.overlap(boxes, boxes, "diou", check_settings("diou"))
     nms.nms(boxes, column, labels, RECIPE_NMS)
     nms.nms(boxes, column, None, NMSOptions())
     nms.nms(boxes, column, labels, NMSOptions(criterion="iou", decay="overlap"))

@@ -1,14 +1,20 @@
 """Inputs and assertions that the tests share. Needs no pytest: see on_gpu.py."""
 
 import unittest
+from functools import partial
 
 import torch
 
 import ciou_plugin
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops import loss_table, losses
 from tests.ops import reference
 
-LOSSES = {kind: getattr(ciou_plugin, f"{kind}_loss") for kind in ("iou", "giou", "diou", "ciou")}
+# Every row of the table, and every kind with a power below and above 1, as kind and settings.
+VARIANTS = [(row.kind, dict(row.settings)) for row in loss_table.LOSSES.values()] + [
+    (kind, {"power": power}) for kind, takes in loss_table.KINDS.items() if "power" in takes for power in (0.5, 2.5)
+]
+LOSSES = {name: partial(getattr(losses, f"{row.kind}_loss"), **row.settings) for name, row in loss_table.LOSSES.items()}
 
 
 def value_and_gradient(loss, pred, *arguments, **keywords):

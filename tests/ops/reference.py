@@ -21,24 +21,50 @@ def alpha_of(a, b, gate):
     return v / (1 - iou + v) if iou >= gate and v > 0 else 0.0
 
 
-def loss(kind, a, b, alpha):
-    iou, empty, r, v = terms(a, b)
-    return 1 - iou + {"iou": 0, "giou": empty, "diou": r, "ciou": r + alpha * v}[kind]
+def loss(kind, a, b, held=None, aspect_gate=0.5, power=1, version=3, mean=None):
+    """What carries no gradient is taken from the pair of boxes `held`. WIoU is version 1 unless it gets a `mean`."""
+    held = held or (a, b)
+    iou, empty, D, V = terms(a, b)
+    sides = [(a[at + 2] - a[at], b[at + 2] - b[at]) for at in (0, 1)]
+    dx, dy = ((a[at] + a[at + 2] - b[at] - b[at + 2]) / 2 for at in (0, 1))
+    cw, ch = enclosing(a, b)
+    if kind == "wiou":
+        beta = mean and (1 - terms(*held)[0]) / mean
+        gain = beta / (3 * 1.9 ** (beta - 3)) if mean and version == 3 else 1
+        return gain * (1 - iou) * math.exp((dx**2 + dy**2) / math.hypot(*enclosing(*held)) ** 2)
+    angle = math.sin(2 * math.atan2(abs(dy), abs(dx)))
+    apart = sum(1 - math.exp(-(2 - angle) * rho) for rho in ((dx / cw) ** 2, (dy / ch) ** 2))
+    shape = sum((1 - math.exp(-abs(ours - theirs) / max(ours, theirs))) ** 4 for ours, theirs in sides)
+    penalties = {
+        "iou": [],
+        "giou": [max(empty, 0) * (empty > 1e-12)],
+        "diou": [D],
+        "ciou": [D, alpha_of(*held, aspect_gate) * V],
+        "eiou": [D, ((sides[0][0] - sides[0][1]) / cw) ** 2, ((sides[1][0] - sides[1][1]) / ch) ** 2],
+        "siou": [(apart + shape) / 2],
+    }
+    return 1 - iou**power + sum(penalty**power for penalty in penalties[kind])
 
 
-def losses(kind, pred, target, gate=0.5):
-    """Each row's loss, and its gradients by both boxes, from central differences with α held still."""
-    values, slopes = [], []
-    for a, b in zip(pred.tolist(), target.tolist(), strict=True):
-        alpha, step = alpha_of(a, b, gate), 1e-7 * (a[2] - a[0])
-        values.append(loss(kind, a, b, alpha))
+def enclosing(a, b):
+    return max(a[2], b[2]) - min(a[0], b[0]), max(a[3], b[3]) - min(a[1], b[1])
+
+
+def losses(kind, pred, target, **settings):
+    """Each row's loss, and its gradients by both boxes, from central differences."""
+    rows, values, grads = list(zip(pred.tolist(), target.tolist(), strict=True)), [], []
+    settings.setdefault("mean", sum(1 - terms(a, b)[0] for a, b in rows) / len(rows))
+    for a, b in rows:
+        step = 1e-7 * (a[2] - a[0])
+        values.append(loss(kind, a, b, **settings))
         for edge in range(8):
             up, down = a + b, a + b
             up[edge] += step
             down[edge] -= step
-            slopes.append((loss(kind, up[:4], up[4:], alpha) - loss(kind, down[:4], down[4:], alpha)) / (2 * step))
-    slopes = torch.tensor(slopes, dtype=torch.float64).view(-1, 8)
-    return torch.tensor(values, dtype=torch.float64), slopes[:, :4], slopes[:, 4:]
+            above, below = (loss(kind, each[:4], each[4:], (a, b), **settings) for each in (up, down))
+            grads.append((above - below) / (2 * step))
+    grads = torch.tensor(grads, dtype=torch.float64).view(-1, 8)
+    return torch.tensor(values, dtype=torch.float64), grads[:, :4], grads[:, 4:]
 
 
 def nms(

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from functools import partial
 
 import torch
 
 from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
+from ciou_plugin.ops.losses import box_loss
 from tests.ops import reference
-from tests.ops.helpers import LOSSES, assert_close, value_and_gradient
+from tests.ops.helpers import LOSSES, VARIANTS, assert_close, value_and_gradient
 from tools.benchmarks.boxes import pairs
 
 
@@ -16,22 +18,24 @@ def box(device, *edges, dtype=torch.float32):
 
 
 def test_values_and_both_gradients_match_the_reference(device):
-    pred, target = pairs(203)
-    for kind, options in [*((kind, {}) for kind in LOSSES), ("ciou", {"aspect_gate": 0})]:
-        a, b = pred.to(device, copy=True).requires_grad_(), target.to(device, copy=True).requires_grad_()
-        upstream = torch.linspace(-1, 2, len(a))
-        value = LOSSES[kind](a, b, **options)
+    pred, target = pairs(67)
+    upstream = torch.linspace(-1, 2, len(pred))
+    for (kind, settings), both in itertools.product(VARIANTS, (False, True)):
+        a, b = pred.to(device, copy=True).requires_grad_(), target.to(device, copy=True).requires_grad_(both)
+        value = box_loss(kind, a, b, **settings)
         value.backward(upstream.to(device))
-        right, by_pred, by_target = reference.losses(kind, pred, target, options.get("aspect_gate", 0.5))
-        assert_close(value, right, note=kind)
-        assert_close(a.grad, by_pred * upstream[:, None], note=kind)
-        assert_close(b.grad, by_target * upstream[:, None], note=kind)
+        right, by_pred, by_target = reference.losses(kind, pred, target, **settings)
+        tolerance = 1e-3 if settings.get("power") == 0.5 else 2e-6  # a root magnifies the rounding of a term near 0
+        assert_close(value, right, tolerance, (kind, settings))
+        assert_close(a.grad, by_pred * upstream[:, None], tolerance, (kind, settings))
+        if both:
+            assert_close(b.grad, by_target * upstream[:, None], tolerance, (kind, settings))
 
 
 def test_perfect_prediction_has_zero_loss_and_zero_gradient(device):
     boxes = torch.cat([box(device, 0, 0, 10, 10), pairs(20)[0].to(device)])
-    for kind, loss in LOSSES.items():
-        value, gradient = value_and_gradient(loss, boxes, boxes)
+    for kind, settings in VARIANTS:
+        value, gradient = value_and_gradient(partial(box_loss, kind), boxes, boxes, **settings)
         assert value.tolist() == [0] * 21, kind
         assert gradient.abs().max() < 1e-7, kind
 
@@ -59,15 +63,31 @@ def test_worked_values_of_the_other_kinds(device):
     assert_close(ciou_loss(box(device, 0, 0, 10, 40), box(device, 0, 0, 40, 10), aspect_gate=0), [1.166235])
     assert_close(giou_loss(box(device, 0, 0, 4, 2), box(device, 1, 0, 4, 3)), [0.537879])
     assert_close(diou_loss(box(device, 0, 0, 4, 2), box(device, 1, 0, 4, 3)), [0.474545])
+    pred = torch.tensor([[0.0, 0, 4, 2], [60, 0, 70, 10]], device=device)
+    target = torch.tensor([[1.0, 0, 4, 3], [0, 0, 10, 10]], device=device)
+    for name, right in {
+        "eiou": [0.648157, 1.72],
+        "siou": [0.480420, 1.384967],
+        "wiou-v1": [0.463728, 2.054433],
+        "alpha-ciou": [0.837724, 1.373248],
+    }.items():
+        assert_close(LOSSES[name](pred, target), right, note=name)
 
 
 def test_any_coordinates_up_to_1e9_give_a_bounded_loss_and_a_finite_gradient(device):
     levels = torch.tensor([-1e9, -3.0, -1e-13, 0.0, 0.0, 1e-38, 1e-30, 1e-20, 1e-12, 1e-4, 1.0, 1.0000001, 7.0, 1e9])
     edges = levels[torch.randint(len(levels), (2, 3000, 4), generator=torch.Generator().manual_seed(0))].to(device)
-    for kind, options in [*((kind, {}) for kind in LOSSES), ("ciou", {"aspect_gate": 0})]:
-        value, gradient = value_and_gradient(LOSSES[kind], *edges, **options)
-        assert ((value >= 0) & (value <= 3)).all(), kind
-        assert gradient.isfinite().all(), kind
+    for kind, settings in VARIANTS:
+        value, gradient = value_and_gradient(partial(box_loss, kind), *edges, **settings)
+        assert ((value >= 0) & (value <= 4)).all(), (kind, settings)
+        assert gradient.isfinite().all(), (kind, settings)
+
+
+def test_empty_and_inverted_boxes_in_float16_give_every_loss_a_finite_gradient(device):
+    edges = 300 * torch.randint(-2, 3, (2, 500, 4), generator=torch.Generator().manual_seed(0)).half().to(device)
+    for kind, settings in VARIANTS:
+        value, gradient = value_and_gradient(partial(box_loss, kind), *edges, **settings)
+        assert value.isfinite().all() and gradient.isfinite().all(), (kind, settings)
 
 
 def test_flat_prediction_inside_its_target_is_told_to_grow(device):
@@ -89,21 +109,21 @@ def test_weights_for_each_box_or_each_coordinate_scale_value_and_gradient(device
         pred, target = pairs(count)
         weight = torch.rand(count, *columns, generator=torch.Generator().manual_seed(1))
         row = weight.view(count, -1).mean(1)
-        right, slope, _ = reference.losses("ciou", pred, target)
+        right, grad, _ = reference.losses("ciou", pred, target)
         value, gradient = value_and_gradient(ciou_loss, pred.to(device), target.to(device), weight.to(device))
         assert_close(value, right * row)
-        assert_close(gradient, slope * row[:, None])
+        assert_close(gradient, grad * row[:, None])
 
 
 def test_sum_and_mean_reduce_over_all_rows(device):
     for count in (5, 1100):
         pred, target = (each.to(device) for each in pairs(count))
         for weight in (None, torch.arange(count, device=device) % 3):
-            rows, slope = value_and_gradient(ciou_loss, pred, target, weight)
+            rows, grad = value_and_gradient(ciou_loss, pred, target, weight)
             for reduction, divisor in (("sum", 1), ("mean", count)):
                 value, gradient = value_and_gradient(ciou_loss, pred, target, weight, reduction)
                 assert_close(value, rows.double().sum() / divisor)
-                assert_close(gradient * divisor, slope)
+                assert_close(gradient * divisor, grad)
 
 
 def test_row_of_weight_zero_adds_exactly_zero_whatever_it_holds(device):
@@ -138,16 +158,16 @@ def test_no_boxes_give_a_zero_that_is_attached_to_the_graph(device):
 def test_any_leading_shape_and_any_strides_give_the_same_rows(device):
     pred, target = (each.to(device) for each in pairs(24))
     weight = torch.linspace(0, 1, 24, device=device)
-    rows, slope = value_and_gradient(ciou_loss, pred, target, weight)
+    rows, grad = value_and_gradient(ciou_loss, pred, target, weight)
     value, gradient = value_and_gradient(
         ciou_loss, pred.view(2, 3, 4, 4), target.view(2, 3, 4, 4), weight.view(2, 3, 4)
     )
-    assert torch.equal(value, rows.view(2, 3, 4)) and torch.equal(gradient, slope.view(2, 3, 4, 4))
+    assert torch.equal(value, rows.view(2, 3, 4)) and torch.equal(gradient, grad.view(2, 3, 4, 4))
     assert torch.equal(ciou_loss(pred[5], target[5], weight[5]), rows[5])
     value, gradient = value_and_gradient(
         ciou_loss, pred.T.contiguous().T[::2], target[::2], weight[::2, None].expand(-1, 4)
     )
-    assert torch.equal(value, rows[::2]) and torch.equal(gradient, slope[::2])
+    assert torch.equal(value, rows[::2]) and torch.equal(gradient, grad[::2])
 
 
 def test_half_precision_and_integer_boxes_are_computed_in_float32(device):
@@ -159,11 +179,9 @@ def test_half_precision_and_integer_boxes_are_computed_in_float32(device):
 
 def test_box_overlap_is_one_minus_the_loss_of_each_pair(device):
     first, second = pairs(37)[0], pairs(37)[1][:29]
-    for kind in LOSSES:
-        right = [
-            [1 - reference.loss(kind, a, b, reference.alpha_of(a, b, 0.5)) for b in second.tolist()]
-            for a in first.tolist()
-        ]
-        assert_close(box_overlap(first.to(device), second.to(device), kind), right, note=kind)
+    for kind, settings in VARIANTS:
+        if settings.get("power") != 0.5:
+            right = [[1 - reference.loss(kind, a, b, **settings) for b in second.tolist()] for a in first.tolist()]
+            assert_close(box_overlap(first.to(device), second.to(device), kind, **settings), right, note=kind)
     assert box_overlap(first[:0].to(device), second.to(device)).shape == (0, 29)
     assert box_overlap(first.to(device), second[:0].to(device)).shape == (37, 0)

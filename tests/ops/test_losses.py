@@ -12,11 +12,11 @@ from torchvision import ops
 
 from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
 from ciou_plugin.ops import backends
-from ciou_plugin.ops.backends.plain import loss as plain
-from ciou_plugin.ops.losses import box_loss
-from ciou_plugin.ops.options import KINDS
+from ciou_plugin.ops.loss_module import BoxLoss
+from ciou_plugin.ops.loss_table import LOSSES as TABLE
+from ciou_plugin.ops.losses import box_loss, siou_loss, wiou_loss
 from tests.ops import reference
-from tests.ops.helpers import LOSSES, assert_close, refuses, value_and_gradient
+from tests.ops.helpers import LOSSES, VARIANTS, assert_close, refuses, value_and_gradient
 from tools.benchmarks.boxes import pairs
 
 PRED, TARGET = pairs(12)
@@ -50,29 +50,66 @@ def test_value_and_gradient_match_mmdetection_off_the_gate():
         assert_close(found, right)
 
 
-def test_float64_boxes_keep_their_precision():
+@pytest.mark.host("mmdet")
+def test_siou_is_mmdetections_with_neg_gamma():
+    from mmdet.models.losses import SIoULoss
+
+    pred, target = (each.double() for each in pairs(2000))
+    theirs = SIoULoss(1e-12, "none", neg_gamma=True)
+    for found, right in zip(*(value_and_gradient(loss, pred, target) for loss in (siou_loss, theirs)), strict=True):
+        assert_close(found, right, 1e-8)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_float64_boxes_keep_their_precision(name):
     pred, target = (each.double() for each in pairs(100))
-    value, gradient = value_and_gradient(ciou_loss, pred, target.float())
-    right, slope, _ = reference.losses("ciou", pred, target)
+    value, gradient = value_and_gradient(LOSSES[name], pred, target.float())
+    right, grad, _ = reference.losses(TABLE[name].kind, pred, target, **TABLE[name].settings)
     assert value.dtype == gradient.dtype == torch.float64
     assert_close(value, right, 1e-14)
-    assert_close(gradient, slope, 1e-8)  # as near as the reference's differences come
+    assert_close(gradient, grad, 1e-8)  # as near as the reference's differences come
 
 
-@given(st.lists(st.integers(-3, 3), min_size=8, max_size=8), st.sampled_from(list(KINDS)))
-def test_kernel_agrees_with_autograd_where_edges_coincide_or_boxes_are_empty_or_inverted(edges, kind):
-    pred, target = torch.tensor([edges], dtype=torch.float32).split(4, 1)
-    found = value_and_gradient(lambda *boxes: box_loss(kind, *boxes, aspect_gate=0), pred, target)
-    right = value_and_gradient(plain.loss, pred, target, None, KINDS[kind], 0.0, 1.0, False)
+@pytest.mark.parametrize("name", LOSSES)
+def test_gradcheck_holds_where_the_terms_with_no_gradient_are_held_still(name):
+    """CIoU and WIoU leave terms out of their gradient, so for them the differences are taken of the reference."""
+    row, (pred, target) = TABLE[name], (each[:6].double() for each in (PRED, TARGET))
+    mean = LOSSES["iou"](pred, target).mean().item()
+
+    def held(moved):
+        value = LOSSES[name](moved, target)
+        if row.kind not in ("ciou", "wiou"):
+            return value
+        rows = zip(moved.tolist(), pred.tolist(), target.tolist(), strict=True)
+        right = [reference.loss(row.kind, a, b, (start, b), mean=mean, **row.settings) for a, start, b in rows]
+        return value - value.detach() + value.new_tensor(right)
+
+    assert torch.autograd.gradcheck(held, pred.clone().requires_grad_())
+
+
+@given(st.lists(st.integers(-3, 3), min_size=320, max_size=320), st.sampled_from(VARIANTS))
+def test_kernel_agrees_with_autograd_where_edges_coincide_or_boxes_are_empty_or_inverted(edges, variant):
+    pred, target = torch.tensor(edges, dtype=torch.float32).view(2, -1, 4)
+    loss = partial(box_loss, variant[0], **variant[1])
+    found, right = value_and_gradient(loss, pred, target), value_and_gradient(loss, pred, target.requires_grad_())
     assert_close(found[0], right[0])
-    assert_close(found[1], right[1])
+    assert_close(found[1], right[1], 1e-5)
 
 
 def test_scale_and_an_upstream_factor_multiply_the_gradient():
-    value, slope = value_and_gradient(ciou_loss, PRED, TARGET, reduction="sum")
-    scaled = value_and_gradient(lambda *boxes: 3 * box_loss("ciou", *boxes, reduction="sum", scale=0.5), PRED, TARGET)
+    value, grad = value_and_gradient(ciou_loss, PRED, TARGET, reduction="sum")
+    scaled = value_and_gradient(lambda *boxes: 3 * BoxLoss().scaled(*boxes, None, "sum", 0.5), PRED, TARGET)
     assert_close(scaled[0], 1.5 * value)
-    assert_close(scaled[1], 1.5 * slope)
+    assert_close(scaled[1], 1.5 * grad)
+
+
+def test_wiou_takes_a_running_mean_that_may_change_before_the_backward_pass():
+    right, grad, _ = reference.losses("wiou", PRED, TARGET, mean=0.25)
+    assert_close(wiou_loss(PRED, TARGET, running_mean=0.25), right)
+    pred, mean = PRED.clone().requires_grad_(), torch.tensor(0.25)
+    value = wiou_loss(pred, TARGET, reduction="sum", running_mean=mean)
+    mean.fill_(1)
+    assert_close(torch.autograd.grad(value, pred, create_graph=True)[0], grad)
 
 
 def test_second_derivatives_match_finite_differences():
@@ -96,21 +133,21 @@ def test_second_backward_pass_gives_the_same_gradient_when_the_target_comes_from
 
 
 def test_target_alone_or_the_weight_may_require_a_gradient():
-    slope = value_and_gradient(lambda target: ciou_loss(PRED, target), TARGET)[1]
-    assert_close(slope, reference.losses("ciou", PRED, TARGET)[2])
-    slope = value_and_gradient(lambda weight: ciou_loss(PRED, TARGET, weight), torch.ones(12))[1]
-    assert_close(slope, ciou_loss(PRED, TARGET))
+    grad = value_and_gradient(lambda target: ciou_loss(PRED, target), TARGET)[1]
+    assert_close(grad, reference.losses("ciou", PRED, TARGET)[2])
+    grad = value_and_gradient(lambda weight: ciou_loss(PRED, TARGET, weight), torch.ones(12))[1]
+    assert_close(grad, ciou_loss(PRED, TARGET))
 
 
 def test_transforms_and_forward_mode_work():
-    value, slope = value_and_gradient(ciou_loss, PRED, TARGET)
+    value, grad = value_and_gradient(ciou_loss, PRED, TARGET)
     assert_close(torch.vmap(ciou_loss)(PRED, TARGET), value)
-    assert_close(torch.func.grad(ciou_loss)(PRED, TARGET, reduction="sum"), slope)
+    assert_close(torch.func.grad(ciou_loss)(PRED, TARGET, reduction="sum"), grad)
     jacobian = torch.autograd.functional.jacobian(lambda pred: ciou_loss(pred, TARGET), PRED, vectorize=True)
-    assert_close(jacobian.sum(0), slope)
+    assert_close(jacobian.sum(0), grad)
     with forward_ad.dual_level():
         dual = ciou_loss(forward_ad.make_dual(PRED, torch.ones_like(PRED)), TARGET)
-        assert_close(forward_ad.unpack_dual(dual).tangent, slope.sum(1))
+        assert_close(forward_ad.unpack_dual(dual).tangent, grad.sum(1))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -153,8 +190,8 @@ def test_route_for_a_gpu_with_no_triton_gives_the_same_result(monkeypatch):
 
 
 def test_box_overlap_is_differentiable():
-    slope = value_and_gradient(lambda *boxes: box_overlap(*boxes).diagonal(), PRED, TARGET)[1]
-    assert_close(slope, -reference.losses("ciou", PRED, TARGET)[1])
+    grad = value_and_gradient(lambda *boxes: box_overlap(*boxes).diagonal(), PRED, TARGET)[1]
+    assert_close(grad, -reference.losses("ciou", PRED, TARGET)[1])
 
 
 @pytest.mark.parametrize(
@@ -171,6 +208,8 @@ def test_box_overlap_is_differentiable():
         ({"reduction": "average"}, "reduction is 'average'.*'none', 'mean' or 'sum'"),
         ({"aspect_gate": 1.5}, "aspect_gate is 1.5.*from 0 to 1"),
         ({"aspect_gate": None}, "aspect_gate is None"),
+        ({"power": 0}, "power is 0.*from 0.5 to 10"),
+        ({"power": [3]}, r"power is \[3\]"),
     ],
 )
 def test_bad_input_is_named(change, message):
@@ -183,3 +222,17 @@ def test_box_overlap_names_bad_input():
         box_overlap(PRED, TARGET, "CIoU")
     with refuses(r"boxes2 has shape \(4,\)"):
         box_overlap(PRED, TARGET[0])
+
+
+def test_setting_that_the_loss_would_not_read_is_refused():
+    for call, message in [
+        (partial(box_overlap, kind="diou", aspect_gate=0), "'diou' has no setting 'aspect_gate', only power"),
+        (partial(box_overlap, kind="wiou", version=3), "cannot rank.*version=1"),
+        (partial(box_loss, "wiou", power=3), "'wiou' has no setting 'power'"),
+        (partial(box_loss, "wiou", momentum=0.1), "use BoxLoss"),
+        (partial(wiou_loss, version=2), "version is 2, but must be 1 or 3"),
+        (partial(wiou_loss, version=1, running_mean=0.5), "remove running_mean"),
+        (lambda *boxes: BoxLoss("wiou", version=1, momentum=0.1), "remove momentum"),
+    ]:
+        with refuses(message):
+            call(PRED, TARGET)

@@ -4,28 +4,16 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
-from ciou_plugin.experiments.simulate.descent import descend
-from ciou_plugin.ops.options import CIOU, DIOU, GIOU, IOU
+from ciou_plugin.experiments.simulate.descent import PUBLISHED, descent_for
+from ciou_plugin.ops import loss_table
+from ciou_plugin.ops.loss_table import NamedLoss, check_settings, has_running_mean
 from ciou_plugin.progress import track
 
-
-class Loss(NamedTuple):
-    title: str
-    kind: int
-    gate: float = 0.0
-
-
-LOSSES = {
-    "iou": Loss("IoU", IOU),
-    "giou": Loss("GIoU", GIOU),
-    "diou": Loss("DIoU", DIOU),
-    "ciou": Loss("CIoU", CIOU, 0.5),
-    "ciou_ungated": Loss("CIoU, ungated", CIOU),
-}
+LOSSES = {name.replace("-", "_"): loss for name, loss in loss_table.LOSSES.items()}  # by their keys in simulation.json
 CENTRE, RADIUS = 10.0, 3.0
 ASPECTS = (1 / 4, 1 / 3, 1 / 2, 1, 2, 3, 4)
 AREAS = (0.5, 0.67, 0.75, 1, 1.33, 1.5, 2)
@@ -33,6 +21,7 @@ START_SIDES = np.sqrt([(area * aspect, area / aspect) for area in AREAS for aspe
 TARGETS = np.array([(CENTRE, CENTRE, aspect**0.5, aspect**-0.5) for aspect in ASPECTS])
 RATES = np.repeat([0.1, 0.01, 0.001], [160, 20, 20])
 POINTS_AT_ONCE = 200
+POINTS_FOR_MEAN = 100
 
 
 @dataclass(frozen=True)
@@ -56,15 +45,24 @@ def start_points(count: int) -> np.ndarray:
     return CENTRE + np.column_stack([radius * np.cos(angle), radius * np.sin(angle)])
 
 
+def losses_for(published: bool) -> dict[str, NamedLoss]:
+    """The authors derived directions for their own paper's losses only."""
+    return {
+        name: loss
+        for name, loss in LOSSES.items()
+        if not published or (loss.kind in PUBLISHED and "power" not in loss.settings)
+    }
+
+
 def simulate(count: int, published: bool) -> Simulation:
     """Run every case that starts at `count` points. The result does not depend on the number of cores."""
-    points = start_points(count)
-    work = [(name, slice(at, at + POINTS_AT_ONCE)) for name in LOSSES for at in range(0, count, POINTS_AT_ONCE)]
-    curves = {name: np.zeros(len(RATES) + 1) for name in LOSSES}
-    surfaces = {name: np.zeros(count) for name in LOSSES}
+    points, names = start_points(count), list(losses_for(published))
+    work = [(name, slice(at, at + POINTS_AT_ONCE)) for name in names for at in range(0, count, POINTS_AT_ONCE)]
+    curves = {name: np.zeros(len(RATES) + 1) for name in names}
+    surfaces = {name: np.zeros(count) for name in names}
     pool = ThreadPoolExecutor()
     try:
-        done = pool.map(lambda part: _run(points[part[1]], LOSSES[part[0]], published), work)
+        done = pool.map(lambda part: _run(points[part[1]], part[0], published), work)
         for (curve, final), (name, rows) in zip(track(done, len(work), "Simulating"), work, strict=True):
             curves[name] += curve
             surfaces[name][rows] = final
@@ -73,20 +71,46 @@ def simulate(count: int, published: bool) -> Simulation:
     return Simulation(published, points, curves, surfaces)
 
 
-def _run(points: np.ndarray, loss: Loss, published: bool) -> tuple[np.ndarray, np.ndarray]:
-    starts = np.hstack([np.repeat(points, len(START_SIDES), axis=0), np.tile(START_SIDES, (len(points), 1))])
+def descend(boxes: np.ndarray, target: np.ndarray, name: str, published: bool, steps: slice) -> np.ndarray:
+    """Move `boxes` in place through those steps. Returns their total error at the start and after each."""
+    loss, means = LOSSES[name], running_means(name)
+    settings, kernel = check_settings(loss.kind, **loss.settings), descent_for(loss.kind, published)
+    return kernel(boxes, target, RATES[steps], settings, None if means is None else means[steps])[0]
+
+
+@cache
+def running_means(name: str) -> np.ndarray | None:
+    """The loss's running mean of S at each step, if it has one. The cases of a fixed few points are its batch."""
+    loss = LOSSES[name]
+    settings = check_settings(loss.kind, **loss.settings)
+    if not has_running_mean(loss.kind, settings):
+        return None
+    groups, kernel = [_starts(start_points(POINTS_FOR_MEAN)) for _ in TARGETS], descent_for(loss.kind, False)
+    means = np.ones(len(RATES) + 1)
+    for step in range(len(RATES)):
+        now = slice(step, step + 1)
+        sums = [kernel(*case, RATES[now], settings, means[now])[1] for case in zip(groups, TARGETS, strict=True)]
+        means[step + 1] = means[step] + settings.momentum * (np.mean(sums) / len(groups[0]) - means[step])
+    return means
+
+
+def _starts(points: np.ndarray) -> np.ndarray:
+    return np.hstack([np.repeat(points, len(START_SIDES), axis=0), np.tile(START_SIDES, (len(points), 1))])
+
+
+def _run(points: np.ndarray, name: str, published: bool) -> tuple[np.ndarray, np.ndarray]:
     curve, final = np.zeros(len(RATES) + 1), np.zeros(len(points))
     for target in TARGETS:
-        boxes = starts.copy()
-        curve += descend(boxes, target, RATES, loss.kind, loss.gate, published)
+        boxes = _starts(points)
+        curve += descend(boxes, target, name, published, slice(None))
         final += np.abs(boxes - target).reshape(len(points), -1).sum(axis=1)
     return curve, final
 
 
-def trace(start: np.ndarray, target: np.ndarray, loss: Loss, published: bool) -> np.ndarray:
+def trace(start: np.ndarray, target: np.ndarray, name: str, published: bool) -> np.ndarray:
     """One box at the start and after each step."""
     path = [np.array([start], np.float64)]
-    for rate in RATES[:, None]:
+    for step in range(len(RATES)):
         path.append(path[-1].copy())
-        descend(path[-1], target, rate, loss.kind, loss.gate, published)
+        descend(path[-1], target, name, published, slice(step, step + 1))
     return np.vstack(path)

@@ -6,14 +6,19 @@ lowers the loss.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from ciou_plugin.ops.backends.binding import formula
 from ciou_plugin.ops.backends.cpu.compiling import geometry, inlined, kernel
 from ciou_plugin.ops.backends.cpu.lanes import WIDTH, load_boxes, load_column, spread, store_rows, total, where
 from ciou_plugin.ops.geometry.terms import RIGHT_ANGLE, Box, Values
-from ciou_plugin.ops.options import CIOU, GIOU, IOU
+from ciou_plugin.ops.loss_table import Settings
+
+penalty_grad: Any = None  # each kernel gets its own two
+direction: Any = None
 
 
 @inlined
@@ -23,8 +28,14 @@ def _corners(box: Box) -> Box:
 
 
 @inlined
-def _true_direction(a: Box, b: Box, kind: int, gate: float) -> Box:
-    x1, y1, x2, y2 = geometry.loss_gradient(a, b, kind, gate)
+def _iou(a: Box, b: Box) -> Values:
+    x, y = geometry.loss_axes(a, b)
+    return geometry.overlap_of(x, y)[0]
+
+
+@inlined
+def _true_direction(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
+    x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
     return -(x1 + x2), -(y1 + y2), 0.5 * (x1 - x2), 0.5 * (y1 - y2)
 
 
@@ -41,53 +52,60 @@ def _outside(a: Box, b: Box) -> Box:
 
 
 @inlined
-def _published_enclosure(a: Box, b: Box) -> Box:
-    """For U / C. The intersection's sides are not floored at 0, so boxes that are apart get a spurious one."""
-    (w, h), (target_w, target_h) = geometry.sides(a), geometry.sides(b)
-    (shared_w, shared_h), (enclosing_w, enclosing_h) = geometry.shared_sides(a, b), geometry.enclosing_sides(a, b)
-    per_area = 1.0 / (enclosing_w * enclosing_h)
-    filled = (w * h + target_w * target_h - shared_w * shared_h) * per_area
+def _published_iou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
+    """The authors' hand-derived directions start from this one. docs/losses.md sets them against the gradient."""
+    x, y, w, h = _true_direction(a, b, geometry.iou_penalty_grad, settings)
+    return x, y, 2.0 * w, 2.0 * h
+
+
+@inlined
+def _published_giou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
+    """The intersection's sides are not floored at 0, so boxes that are apart get a spurious one."""
+    x, y = geometry.axes(a, b)
+    per_area = 1.0 / (x.enclosing * y.enclosing)
+    filled = (x.side * y.side + x.target_side * y.target_side - x.shared * y.shared) * per_area
     left, top, right, bottom = _outside(a, b)
     # The derivatives by an edge that moves outwards: one outside the target's edge, and one inside it.
-    out_x, in_x = (h - filled * enclosing_h) * per_area, (h - shared_h) * per_area
-    out_y, in_y = (w - filled * enclosing_w) * per_area, (w - shared_w) * per_area
+    out_x, in_x = (y.side - filled * y.enclosing) * per_area, (y.side - y.shared) * per_area
+    out_y, in_y = (x.side - filled * x.enclosing) * per_area, (x.side - x.shared) * per_area
+    g = _published_iou(a, b, penalty_grad, settings)
     return (
-        (right - left) * (out_x - in_x),
-        (bottom - top) * (out_y - in_y),
-        (right + left) * (out_x - in_x) + 2.0 * in_x,
-        (bottom + top) * (out_y - in_y) + 2.0 * in_y,
+        g[0] + (right - left) * (out_x - in_x),
+        g[1] + (bottom - top) * (out_y - in_y),
+        g[2] + ((right + left) * (out_x - in_x) + 2.0 * in_x),
+        g[3] + ((bottom + top) * (out_y - in_y) + 2.0 * in_y),
     )
 
 
 @inlined
-def _published_distance(a: Box, b: Box) -> Box:
-    """For D. The enclosing box's part has the opposite sign to the gradient's, and pulls the centre harder."""
-    (x, y), (w, h) = geometry.centre_offset(a, b), geometry.enclosing_sides(a, b)
+def _published_diou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
+    """The enclosing box's part has the opposite sign to the gradient's, and pulls the centre harder."""
+    x, y = geometry.axes(a, b)
+    w, h = x.enclosing, y.enclosing
     pull = 2.0 / (w * w + h * h)
-    push = pull * geometry.distance(a, b)
+    push = pull * geometry.distance_of(x, y)
     left, top, right, bottom = _outside(a, b)
     wider, taller = 0.5 * (left + right), 0.5 * (top + bottom)
+    g = _published_iou(a, b, penalty_grad, settings)
     return (
-        -pull * x - push * (w + h) * (right - left),
-        -pull * y - push * (w + h) * (bottom - top),
-        push * (w * where(wider >= 1.0, -1.0, wider) + h * wider),
-        push * (w * taller + h * where(taller >= 1.0, -1.0, taller)),
+        g[0] - (pull * x.offset + push * (w + h) * (right - left)),
+        g[1] - (pull * y.offset + push * (w + h) * (bottom - top)),
+        g[2] + push * (w * where(wider >= 1.0, -1.0, wider) + h * wider),
+        g[3] + push * (w * taller + h * where(taller >= 1.0, -1.0, taller)),
     )
 
 
 @inlined
-def _published_direction(a: Box, b: Box, iou: Values, kind: int, gate: float) -> Box:
-    """The authors' hand-derived direction, which docs/losses.md sets against the gradient."""
-    x, y, w, h = _true_direction(a, b, IOU, gate)
-    w, h = 2.0 * w, 2.0 * h
-    if kind != IOU:
-        more = _published_enclosure(a, b) if kind == GIOU else _published_distance(a, b)
-        x, y, w, h = x + more[0], y + more[1], w + more[2], h + more[3]
-    if kind == CIOU:  # without the gradient's factor 1 / (w² + h²)
-        turn = geometry.aspect(a, b, iou, gate)[1] * geometry.aspect_angle(a, b) * (2.0 / RIGHT_ANGLE)
-        width, height = geometry.sides(a)
-        w, h = w - turn * height, h + turn * width
-    return x, y, w, h
+def _published_ciou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
+    """Without the gradient's factor 1 / (w² + h²)."""
+    x, y = geometry.axes(a, b)
+    alpha = geometry.aspect_of(x, y, _iou(a, b), settings.aspect_gate)[1]
+    turn = geometry.with_sign(geometry.wider(x, y), alpha * geometry.aspect_angle(x, y) * (2.0 / RIGHT_ANGLE))
+    g = _published_diou(a, b, penalty_grad, settings)
+    return g[0], g[1], g[2] - turn * y.side, g[3] + turn * x.side
+
+
+PUBLISHED = {"iou": _published_iou, "giou": _published_giou, "diou": _published_diou, "ciou": _published_ciou}
 
 
 @inlined
@@ -95,10 +113,8 @@ def _error(box: Box, goal: Box) -> Values:
     return abs(box[0] - goal[0]) + abs(box[1] - goal[1]) + abs(box[2] - goal[2]) + abs(box[3] - goal[3])
 
 
-@kernel
-def descend(boxes: Any, target: Any, rates: Any, kind: int, gate: float, published: bool) -> Any:
-    """Move `boxes` (N x 4, float64) in place, one step for each rate. Returns their total L1 error at each step."""
-    errors, ones = np.zeros(len(rates) + 1), np.ones(WIDTH)
+def _descend(boxes: Any, target: Any, rates: Any, settings: Settings, means: Any) -> tuple[Any, Any]:
+    errors, sums_of_s, ones = np.zeros(len(rates) + 1), np.zeros(len(rates)), np.ones(WIDTH)
     for row in range(0, len(boxes), WIDTH):
         box = load_boxes(boxes, 4 * row)
         real = load_column(ones, max(row + WIDTH - len(boxes), 0))[0] > 0.0  # false past the last row
@@ -108,10 +124,23 @@ def descend(boxes: Any, target: Any, rates: Any, kind: int, gate: float, publish
         errors[0] += total(where(real, _error(box, goal), 0.0))
         for step in range(len(rates)):
             a = _corners(box)
-            iou = geometry.overlap(geometry.collapse_inverted(a), geometry.collapse_inverted(b))[0]
-            g = _published_direction(a, b, iou, kind, gate) if published else _true_direction(a, b, kind, gate)
+            iou, g = _iou(a, b), direction(a, b, penalty_grad, settings)
             size = rates[step] * (2.0 - iou)
+            if means is not None:
+                size = size * geometry.focus(iou, means[step])
+                sums_of_s[step] += total(where(real, 1.0 - iou, 0.0))
             box = box[0] + size * g[0], box[1] + size * g[1], box[2] + size * g[2], box[3] + size * g[3]
             errors[step + 1] += total(where(real, _error(box, goal), 0.0))
         store_rows(boxes, 4 * row, box)
-    return errors
+    return errors, sums_of_s
+
+
+@cache
+def descent_for(kind: str, published: bool) -> Any:
+    """The kernel `descend(boxes, target, rates, settings, means)`, which moves N x 4 float64 `boxes` in place.
+
+    They take one step for each rate. `means` is None, or WIoU's running mean at each step. It returns the boxes' total
+    L1 error at the start and after each step and, with `means`, their total S before each step.
+    """
+    chosen = PUBLISHED[kind] if published else _true_direction
+    return kernel(_descend, kind, published, direction=chosen, **formula(geometry, kind))

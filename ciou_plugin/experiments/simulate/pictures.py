@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import torch
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
+from matplotlib.colors import LogNorm, to_hex
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FormatStrFormatter
 
-from ciou_plugin.experiments.simulate.cases import CENTRE, LOSSES, RATES, Loss, Simulation, trace
+from ciou_plugin.experiments.simulate.cases import CENTRE, LOSSES, RATES, Simulation, losses_for, trace
 from ciou_plugin.files import replacing
-from ciou_plugin.ops.geometry.losses import loss as loss_of_corners
+from ciou_plugin.ops.loss_module import BoxLoss
+from ciou_plugin.ops.loss_table import NamedLoss
 from ciou_plugin.reporting import plots
 
 DPI = 100
-COLOURS = dict(zip(LOSSES, (plots.COLOURS[at] for at in (7, 1, 2, 0, 3)), strict=True))
+COLOURS = dict(zip(LOSSES, itertools.cycle(to_hex(colormaps["tab10"](at)) for at in (7, 1, 2, 0, 3, 4, 5, 6, 8, 9))))
+COLUMNS = 5  # of panels, one for each loss
 TARGET = np.array([CENTRE, CENTRE, 1, 1])
 ANIMATED_START = np.array([CENTRE + 2.2, CENTRE + 1.7, 0.6, 1.3])
 STEPS_IN_A_FRAME = 4
+OFFSETS = "x from the target", "y from the target"
 # For each factor, two boxes that differ in it and are alike in the factors before it.
 FACTORS: dict[str, list[tuple[float, ...]]] = {
     "Overlap S": [(0, 0, 0.9, 0.9), (0, 0, 0.5, 0.5)],
@@ -53,10 +58,24 @@ def _direction(published: bool) -> str:
     return "the authors' directions" if published else "true gradients"
 
 
-def _losses(boxes: np.ndarray, loss: Loss) -> np.ndarray:
+def _losses(boxes: np.ndarray, loss: NamedLoss) -> np.ndarray:
     """Against TARGET, for boxes whose centre x, centre y, width and height lie along the first axis."""
     pred, target = (torch.from_numpy(np.concatenate([b[:2] - b[2:] / 2, b[:2] + b[2:] / 2])) for b in (boxes, TARGET))
-    return loss_of_corners(pred.unbind(), target.unbind(), loss.kind, loss.gate).numpy()
+    pred = pred.movedim(0, -1)
+    return BoxLoss(loss.kind, **loss.settings)(pred, target.expand_as(pred)).numpy()
+
+
+def _rows(count: int) -> int:
+    return -(-count // COLUMNS)
+
+
+def _panels(figure: FigureBase, titles: list[str], across: str = "", up: str = "") -> list[Axes]:
+    """A square panel for each title, in rows."""
+    panels = list(figure.subplots(_rows(len(titles)), COLUMNS, sharex=True, sharey=True, squeeze=False).flat)
+    for axes, title in itertools.zip_longest(panels, titles):
+        axes.set(title=title, aspect="equal", xlabel=across, ylabel=up, visible=title is not None)
+        axes.label_outer()
+    return panels[: len(titles)]
 
 
 def _rectangle(axes: Axes, box: np.ndarray, colour: str, fill: bool = True) -> Rectangle:
@@ -66,7 +85,7 @@ def _rectangle(axes: Axes, box: np.ndarray, colour: str, fill: bool = True) -> R
 
 
 def error_curves(simulation: Simulation) -> Figure:
-    figure = Figure((9, 3.3), layout="constrained")
+    figure = Figure((10, 3.8), layout="constrained")
     figure.suptitle(f"Error in {simulation.cases:,} cases, with {_direction(simulation.published)}")
     linear, logarithmic = figure.subplots(1, 2)
     for name, curve in simulation.curves.items():
@@ -76,49 +95,44 @@ def error_curves(simulation: Simulation) -> Figure:
     linear.set(xlabel="Step", ylabel="Mean error", xlim=(0, len(RATES)), ylim=0)
     logarithmic.set(xlabel="Step", ylabel="The same, on a log scale", xlim=(0, len(RATES)), yscale="log")
     logarithmic.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-    logarithmic.legend(loc="lower left")
+    logarithmic.legend(loc="center left", bbox_to_anchor=(1.02, 0.5))
     return figure
 
 
 def final_errors(simulation: Simulation) -> Figure:
-    figure = Figure((10, 2.6), layout="constrained")
+    figure = Figure((10, 0.7 + 1.9 * _rows(len(simulation.surfaces))), layout="constrained")
     figure.suptitle(f"Final error by start point, with {_direction(simulation.published)}")
     errors = np.array(list(simulation.surfaces.values()))
     scale = LogNorm(errors.min(), errors.max())
-    panels = figure.subplots(1, len(LOSSES), sharey=True)
-    for axes, loss, error in zip(panels, LOSSES.values(), errors, strict=True):
+    panels = _panels(figure, [LOSSES[name].title for name in simulation.surfaces], *OFFSETS)
+    for axes, error in zip(panels, errors, strict=True):
         surface = axes.tripcolor(*(simulation.points - CENTRE).T, error, norm=scale, cmap="magma_r")
-        axes.set(title=loss.title, aspect="equal", xlabel="x from the target")
-    panels[0].set(ylabel="y from the target")
     figure.colorbar(surface, ax=panels, format="%g", label="Sum over a point's cases", pad=0.02)
     return figure
 
 
 def loss_surfaces() -> Figure:
-    figure = Figure((10, 5), layout="constrained")
-    figure.suptitle(
-        "Loss against a unit square: by the place of a box of its size, and by the size of one at its centre"
-    )
+    figure = Figure((10, 1.4 + 3.8 * _rows(len(LOSSES))), layout="constrained")
     offsets, sides = np.meshgrid(*[np.linspace(-3, 3, 121)] * 2), np.meshgrid(*[np.linspace(0.05, 3, 119)] * 2)
     one, centre = np.ones_like(offsets[0]), np.full_like(sides[0], CENTRE)
-    views = [
-        (offsets, [CENTRE + offsets[0], CENTRE + offsets[1], one, one], "x from the target", "y from the target", 2.0),
-        (sides, [centre, centre, *sides], "Width", "Height", 1.9),
-    ]
-    for panels, (grid, boxes, across, up, top) in zip(
-        figure.subplots(2, len(LOSSES), sharey="row"), views, strict=True
-    ):
-        for axes, loss in zip(panels, LOSSES.values(), strict=True):
-            values = _losses(np.array(boxes), loss).round(9)  # or rounding speckles a plateau that lies on a level
-            surface = axes.contourf(*grid, values, np.arange(0, top + 0.05, 0.1).round(9), cmap="viridis")
-            axes.set(title=loss.title, aspect="equal", xlabel=across)
-        panels[0].set(ylabel=up)
-        figure.colorbar(surface, ax=panels, label="Loss", pad=0.02)
+    views = {
+        "the place of a box of its size": (offsets, [CENTRE + offsets[0], CENTRE + offsets[1], one, one], OFFSETS),
+        "the size of a box at its centre": (sides, [centre, centre, *sides], ("Width", "Height")),
+    }
+    for part, (view, (grid, boxes, labels)) in zip(figure.subfigures(2), views.items(), strict=True):
+        part.suptitle(f"Loss against a unit square, by {view}")
+        panels = _panels(part, [loss.title for loss in LOSSES.values()], *labels)
+        # Without the rounding, a plateau that lies on a level is speckled.
+        surfaces = [_losses(np.array(boxes), loss).round(9) for loss in LOSSES.values()]
+        levels = np.arange(0, np.max(surfaces) + 0.1, 0.1).round(9)
+        for axes, values in zip(panels, surfaces, strict=True):
+            surface = axes.contourf(*grid, values, levels, cmap="viridis")
+        part.colorbar(surface, ax=panels, label="Loss", pad=0.02)
     return figure
 
 
 def factors() -> Figure:
-    figure = Figure((9, 2.6), layout="constrained")
+    figure = Figure((9, 3.4), layout="constrained")
     for part, (title, pair) in zip(figure.subfigures(1, len(FACTORS)), FACTORS.items(), strict=True):
         part.suptitle(title)
         for axes, placed in zip(part.subplots(1, 2), pair, strict=True):
@@ -127,21 +141,22 @@ def factors() -> Figure:
             _rectangle(axes, box, COLOURS["ciou"])
             lines = [f"{loss.title} {_losses(box, loss):.3f}" for loss in LOSSES.values()]
             axes.text(CENTRE + 0.5, CENTRE - 0.6, "\n".join(lines), ha="right", va="top", fontsize=8)
-            axes.set(xlim=(CENTRE - 0.65, CENTRE + 0.55), ylim=(CENTRE - 1.4, CENTRE + 0.55), aspect="equal")
+            axes.set(xlim=(CENTRE - 0.65, CENTRE + 0.55), ylim=(CENTRE - 1.9, CENTRE + 0.55), aspect="equal")
             axes.set_axis_off()
     return figure
 
 
 def frames(published: bool) -> list[PIL.Image.Image]:
     """One box on its way to the target, under each loss."""
-    paths = {name: trace(ANIMATED_START, TARGET, loss, published) for name, loss in LOSSES.items()}
+    paths = {name: trace(ANIMATED_START, TARGET, name, published) for name in losses_for(published)}
     boxes = np.vstack([TARGET, *paths.values()])
     low, high = (boxes[:, :2] - boxes[:, 2:] / 2).min() - 0.2, (boxes[:, :2] + boxes[:, 2:] / 2).max() + 0.2
-    figure = Figure((9, 2.3), dpi=DPI)
-    figure.subplots_adjust(0.01, 0.02, 0.99, 0.78, wspace=0.08)
+    height = 0.3 + 2 * _rows(len(paths))
+    figure = Figure((9, height), dpi=DPI)
+    figure.subplots_adjust(0.01, 0.02, 0.99, 1 - 0.6 / height, wspace=0.08)
     canvas, heading, moving = FigureCanvasAgg(figure), figure.suptitle(""), {}
-    for axes, (name, loss) in zip(figure.subplots(1, len(LOSSES)), LOSSES.items(), strict=True):
-        axes.set(title=loss.title, xlim=(low, high), ylim=(low, high), aspect="equal")
+    for axes, name in zip(_panels(figure, [LOSSES[name].title for name in paths]), paths, strict=True):
+        axes.set(xlim=(low, high), ylim=(low, high))
         axes.set_axis_off()
         _rectangle(axes, TARGET, "#000000", fill=False)
         moving[name] = _rectangle(axes, ANIMATED_START, COLOURS[name])

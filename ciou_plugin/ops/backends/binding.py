@@ -21,5 +21,12 @@ def bind(jit: Callable[[Any], Any], constant: Callable[[Any], Any], **primitives
             namespace[name] = jit(FunctionType(value.__code__, namespace))
         elif name.isupper():
             namespace[name] = constant(value)
+        elif isinstance(value, type) and issubclass(value, tuple):
+            namespace[name] = value
     namespace.update(primitives)
     return bound
+
+
+def formula(geometry: Any, kind: str) -> dict[str, Any]:
+    """The two functions that make a kind, from the bound `geometry`."""
+    return {name: getattr(geometry, f"{kind}_{name}") for name in ("penalty", "penalty_grad")}

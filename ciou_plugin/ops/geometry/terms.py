@@ -7,7 +7,7 @@ and Instance Segmentation" (arXiv 2005.03572).
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import absolute, atan, detach, div, maximum, minimum, where
 
@@ -17,13 +17,23 @@ Box = Any  # the four Values x1, y1, x2, y2
 # An area below this counts as zero. It stands in for the usual epsilon, which would make results depend on scale.
 # Its reciprocal times a side of 1e9 is still finite in float32.
 TINY = 1e-24
+INFINITY = math.inf
 RIGHT_ANGLE = math.pi / 2
 
 
+class Axis(NamedTuple):
+    """The lengths of a box and its target along x or along y. Every term is a function of these."""
+
+    side: Values
+    target_side: Values
+    shared: Values  # the intersection's side, which is negative where the boxes are apart
+    enclosing: Values  # the side of the smallest box that holds both
+    offset: Values  # from the target's centre to the box's
+
+
 def ratio(part: Values, whole: Values) -> Values:
-    """part / whole, or 0 where the whole is empty. The inner `where` keeps 0 / 0 out of autograd."""
-    empty = whole < TINY
-    return where(empty, 0.0, div(part, where(empty, 1.0, whole)))
+    """part / whole, or 0 with no gradient where the whole is empty."""
+    return div(part, where(whole < TINY, INFINITY, whole))
 
 
 def not_negative(x: Values) -> Values:
@@ -38,61 +48,65 @@ def atan_series(t: Values) -> Values:
     return t + t * s * (-0.3333314528 + s * (0.1999355085 + s * (-0.1420889944 + s * tail)))
 
 
-def collapse_inverted(a: Box) -> Box:
-    """The box with each inverted side shrunk to its midpoint. It is then empty, and still has its centre."""
-    x, y = 0.5 * (a[0] + a[2]), 0.5 * (a[1] + a[3])
-    flip_x, flip_y = a[2] < a[0], a[3] < a[1]
-    return where(flip_x, x, a[0]), where(flip_y, y, a[1]), where(flip_x, x, a[2]), where(flip_y, y, a[3])
+def collapse_inverted(low: Values, high: Values) -> tuple[Values, Values]:
+    """Two opposite edges, both moved to their midpoint if inverted. The box is then empty, and still has its centre."""
+    middle, inverted = 0.5 * (low + high), high < low
+    return where(inverted, middle, low), where(inverted, middle, high)
 
 
-def sides(a: Box) -> tuple[Values, Values]:
-    return a[2] - a[0], a[3] - a[1]
+def along(low: Values, high: Values, target_low: Values, target_high: Values) -> Axis:
+    side, target_side = high - low, target_high - target_low
+    shared = minimum(high, target_high) - maximum(low, target_low)
+    offset = 0.5 * ((low - target_low) + (high - target_high))
+    return Axis(side, target_side, shared, side + target_side - shared, offset)
 
 
-def shared_sides(a: Box, b: Box) -> tuple[Values, Values]:
-    """Of the intersection. Negative along an axis on which the boxes are apart."""
-    return minimum(a[2], b[2]) - maximum(a[0], b[0]), minimum(a[3], b[3]) - maximum(a[1], b[1])
+def axes(a: Box, b: Box) -> tuple[Axis, Axis]:
+    return along(a[0], a[2], b[0], b[2]), along(a[1], a[3], b[1], b[3])
 
 
-def enclosing_sides(a: Box, b: Box) -> tuple[Values, Values]:
-    return maximum(a[2], b[2]) - minimum(a[0], b[0]), maximum(a[3], b[3]) - minimum(a[1], b[1])
-
-
-def centre_offset(a: Box, b: Box) -> tuple[Values, Values]:
-    return 0.5 * ((a[0] - b[0]) + (a[2] - b[2])), 0.5 * ((a[1] - b[1]) + (a[3] - b[3]))
-
-
-def aspect_angle(a: Box, b: Box) -> Values:
-    """atan(w_a / h_a) − atan(w_b / h_b) in right angles, as the angle between the diagonals. 0 for a point."""
-    wa, ha = sides(a)
-    wb, hb = sides(b)
-    cross, dot = wa * hb - wb * ha, wa * wb + ha * hb
-    size = absolute(cross)
-    steep = size > dot  # then take the complement, so that atan is needed from 0 to 1 only
-    angle = atan(ratio(where(steep, dot, size), where(steep, size, dot))) * (1.0 / RIGHT_ANGLE)
-    angle = where(steep, 1.0 - angle, angle)
-    return where(cross < 0.0, -angle, angle)
-
-
-def overlap(a: Box, b: Box) -> tuple[Values, Values]:
+def overlap_of(x: Axis, y: Axis) -> tuple[Values, Values]:
     """IoU and the union's area. The paper's S is 1 − IoU."""
-    wa, ha = sides(a)
-    wb, hb = sides(b)
-    w, h = shared_sides(a, b)
-    intersection = not_negative(w) * not_negative(h)
-    union = wa * ha + wb * hb - intersection
+    intersection = not_negative(x.shared) * not_negative(y.shared)
+    union = x.side * y.side + x.target_side * y.target_side - intersection
     return ratio(intersection, union), union
 
 
-def distance(a: Box, b: Box) -> Values:
+def distance_of(x: Axis, y: Axis) -> Values:
     """D = ρ² / c²: the distance between the centres over the enclosing box's diagonal, squared."""
-    x, y = centre_offset(a, b)
-    w, h = enclosing_sides(a, b)
-    return ratio(x * x + y * y, w * w + h * h)
+    return ratio(x.offset * x.offset + y.offset * y.offset, x.enclosing * x.enclosing + y.enclosing * y.enclosing)
+
+
+def wider(x: Axis, y: Axis) -> Values:
+    """Positive where the box has a wider shape than its target, and negative where it has a taller one."""
+    return x.side * y.target_side - x.target_side * y.side
+
+
+def aspect_angle(x: Axis, y: Axis) -> Values:
+    """|atan(w / h) − atan(w_target / h_target)| in right angles, as the angle between the diagonals. 0 for a point."""
+    size, dot = absolute(wider(x, y)), x.side * x.target_side + y.side * y.target_side
+    steep = size > dot  # then take the complement, so that atan is needed from 0 to 1 only
+    angle = atan(ratio(where(steep, dot, size), where(steep, size, dot))) * (1.0 / RIGHT_ANGLE)
+    return where(steep, 1.0 - angle, angle)
+
+
+def aspect_of(x: Axis, y: Axis, iou: Values, gate: Values) -> tuple[Values, Values]:
+    """V = (4 / π²) · (atan(w / h) − atan(w_target / h_target))², and its weight α, which carries no gradient."""
+    angle = aspect_angle(x, y)
+    V = angle * angle
+    return V, detach(where(iou >= gate, ratio(V, 1.0 - iou + V), 0.0))
+
+
+def overlap(a: Box, b: Box) -> tuple[Values, Values]:
+    x, y = axes(a, b)
+    return overlap_of(x, y)
+
+
+def distance(a: Box, b: Box) -> Values:
+    x, y = axes(a, b)
+    return distance_of(x, y)
 
 
 def aspect(a: Box, b: Box, iou: Values, gate: Values) -> tuple[Values, Values]:
-    """V = (4 / π²) · (atan(w_a / h_a) − atan(w_b / h_b))², and its weight α, which carries no gradient."""
-    angle = aspect_angle(a, b)
-    V = angle * angle
-    return V, detach(where(iou >= gate, ratio(V, 1.0 - iou + V), 0.0))
+    x, y = axes(a, b)
+    return aspect_of(x, y, iou, gate)

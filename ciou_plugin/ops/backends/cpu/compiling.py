@@ -6,8 +6,8 @@ import hashlib
 import math
 import operator
 import re
-from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numba.extending import intrinsic
 
+from ciou_plugin.jit import cached_njit
 from ciou_plugin.ops.backends.binding import bind
 from ciou_plugin.ops.backends.cpu import lanes
 
@@ -31,14 +32,17 @@ inlined: Any = numba.njit(
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 
-def kernel(function: Any, *variant: object) -> Any:
-    """Compile on first use, and keep the result beside the source or, where that is read-only, in the user's cache."""
+def kernel(function: Any, *variant: object, **names: Any) -> Any:
+    """Compile on first use, and keep the result on disk under a name that holds `variant`.
+
+    `names` become globals of the function. Compiled functions must come this way, as in a closure they would give
+    the kernel another cache key in every process.
+    """
+    if names:
+        function = FunctionType(function.__code__, function.__globals__ | names, closure=function.__closure__)
     # This names the cache's files. Numba itself would notice a change in the kernel's own source file only.
     function.__qualname__ += "_" + re.sub(r"\W", "", f"{variant}_{_DIGEST}")
-    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-    with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
-        compiled.enable_caching()
-    return compiled
+    return cached_njit(function, error_model="numpy", no_cfunc_wrapper=True)
 
 
 @intrinsic
@@ -61,7 +65,7 @@ ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves no bits for the fraction
 
 @inlined
 def _two_to(x: Any) -> Any:
-    """Of float32 lanes up to 0, by Taylor's series around the nearest whole number. Below 2 ** -126 it is 0."""
+    """Of float32 lanes up to 126, by Taylor's series around the nearest whole number. Below 2 ** -126 it is 0."""
     x = lanes.maximum(x, -127.0)
     whole = (x + ROUNDER) - ROUNDER
     t = (x - whole) * LN2
@@ -92,12 +96,12 @@ def _exp(x: Any) -> Any:
 
 @inlined
 def _power(x: Any, exponent: float) -> Any:
-    """For x from 0 to 1. An inverted box's D can be larger, and must not overflow `_two_to` into a negative number."""
+    """For x of 0 or more. An inverted box's D can be so large that it would overflow `_two_to`."""
     if exponent == 1.0:
         return x
     if lanes.is_double(x):
         return lanes.exact_power(x, exponent)
-    return lanes.where(x > 0.0, _two_to(lanes.minimum(_log2(x) * exponent, 0.0)), 0.0)
+    return lanes.where(x > 0.0, _two_to(lanes.minimum(_log2(x) * exponent, 126.0)), 0.0)
 
 
 geometry = bind(

@@ -10,7 +10,8 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, geometry, inlined, kernel, pointer
+from ciou_plugin.ops.backends.binding import formula
+from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, geometry, kernel, pointer
 from ciou_plugin.ops.backends.cpu.lanes import (
     WIDTH,
     bits,
@@ -23,70 +24,93 @@ from ciou_plugin.ops.backends.cpu.lanes import (
     where,
     zeros,
 )
+from ciou_plugin.ops.loss_table import Settings
 
-
-@inlined
-def _loss(pred: Any, target: Any, weight: Any, kind: int, gate: float, scale: float, rows: Any, gradient: Any) -> float:
-    """Return the sum, and fill `rows` and `gradient`. Those two and the flat `weight` are each empty where unused."""
-    count, result, zero = len(pred), 0.0, zeros(pred)
-    for row in range(0, count, WIDTH):
-        if len(weight) == count:
-            factor = load_column(weight, row)[0]
-        elif len(weight):
-            each = load_boxes(weight, 4 * row)
-            factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
-        else:
-            factor = where(numbered(zero) < count - row, spread(1.0, zero), 0.0)
-        used = factor != 0.0
-        value, grad = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
-        if bits(used):
-            a, b = load_boxes(pred, 4 * row), load_boxes(target, 4 * row)
-            factor = factor * scale
-            value = where(used, geometry.loss(a, b, kind, gate) * factor, 0.0)
-            result += total(value)
-            if len(gradient):
-                x1, y1, x2, y2 = geometry.loss_gradient(a, b, kind, gate)
-                grad = (
-                    where(used, x1 * factor, 0.0),
-                    where(used, y1 * factor, 0.0),
-                    where(used, x2 * factor, 0.0),
-                    where(used, y2 * factor, 0.0),
-                )
-        if len(rows):
-            store_rows(rows, row, (value,))
-        if len(gradient):
-            store_rows(gradient, 4 * row, grad)
-    return result
+penalty: Any = None  # each kind's kernel gets its own two
+penalty_grad: Any = None
 
 
 @cache
-def _kernel_for(dtype: torch.dtype, kind: int) -> tuple[Any, Any]:
+def _kernel_for(dtype: torch.dtype, kind: str) -> tuple[Any, Any]:
     """With NumPy's name for the dtype. Once the kind is fixed, the compiler sees what value and gradient share."""
     real = NUMPY_TYPES[dtype]
 
     def run(
-        pred: int,
-        target: int,
+        pred_address: int,
+        target_address: int,
         count: int,
-        weight: int,
+        weight_address: int,
         weights: int,
-        gate: float,
+        settings: Settings,
+        mean: float | None,
         scale: float,
         rows: Any,
         gradient: Any,
-    ) -> float:
-        a, b = carray(pointer(pred), (count, 4), real), carray(pointer(target), (count, 4), real)
-        return _loss(a, b, carray(pointer(weight), weights, real), kind, gate, scale, rows, gradient)
+    ) -> tuple[float, float, float]:
+        """Fill `rows` and `gradient`, which are empty where unused. Returns the sums of the loss, of S and of rows."""
+        pred, target = (
+            carray(pointer(pred_address), (count, 4), real),
+            carray(pointer(target_address), (count, 4), real),
+        )
+        weight = carray(pointer(weight_address), weights, real)
+        result, sum_of_s, counted, zero = 0.0, 0.0, 0.0, zeros(pred)
+        for row in range(0, count, WIDTH):
+            if weights == count:
+                factor = load_column(weight, row)[0]
+            elif weights:
+                each = load_boxes(weight, 4 * row)
+                factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
+            else:
+                factor = where(numbered(zero) < count - row, spread(1.0, zero), 0.0)
+            used = factor != 0.0
+            value, grad = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
+            if bits(used):
+                a, b = load_boxes(pred, 4 * row), load_boxes(target, 4 * row)
+                x, y = geometry.loss_axes(a, b)
+                value, iou = geometry.loss(x, y, penalty, settings)
+                factor = factor * scale
+                if mean is not None:
+                    factor = factor * geometry.focus(iou, mean)
+                    sound = used & (value >= 0.0)  # not NaN
+                    sum_of_s += total(where(sound, 1.0 - iou, 0.0))
+                    counted += total(where(sound, spread(1.0, zero), 0.0))
+                value = where(used, value * factor, 0.0)
+                result += total(value)
+                if len(gradient):
+                    x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
+                    grad = (
+                        where(used, x1 * factor, 0.0),
+                        where(used, y1 * factor, 0.0),
+                        where(used, x2 * factor, 0.0),
+                        where(used, y2 * factor, 0.0),
+                    )
+            if len(rows):
+                store_rows(rows, row, (value,))
+            if len(gradient):
+                store_rows(gradient, 4 * row, grad)
+        return result, sum_of_s, counted
 
-    return kernel(run, dtype, kind), real
+    return kernel(run, dtype, kind, **formula(geometry, kind)), real
 
 
 def loss(
-    pred: Tensor, target: Tensor, weight: Tensor | None, kind: int, gate: float, scale: float, total: bool, grad: bool
-) -> tuple[Tensor, Tensor | None]:
+    pred: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    kind: str,
+    settings: Settings,
+    mean: Tensor | float | None,
+    scale: float,
+    total: bool,
+    grad: bool,
+) -> tuple[Tensor, Tensor | None, Any, Any]:
     """What `plain.loss.loss` gives and, if `grad`, each row's gradient by `pred`. The tensors are contiguous."""
     (run, real), count = _kernel_for(pred.dtype, kind), pred.shape[0]
     rows, gradient = np.empty(0 if total else count, real), np.empty((count if grad else 0, 4), real)
     weights = (0, 0) if weight is None else (weight.data_ptr(), weight.numel())
-    result = run(pred.data_ptr(), target.data_ptr(), count, *weights, gate, scale, rows, gradient)
-    return torch.from_numpy(np.array(result, real) if total else rows), torch.from_numpy(gradient) if grad else None
+    mean = None if mean is None else float(mean)
+    result, sum_of_s, counted = run(
+        pred.data_ptr(), target.data_ptr(), count, *weights, settings, mean, scale, rows, gradient
+    )
+    value = torch.from_numpy(np.array(result, real) if total else rows)
+    return value, torch.from_numpy(gradient) if grad else None, sum_of_s, counted

@@ -83,6 +83,7 @@ geometry = bind(
     tl=tl,  # Triton's interpreter looks for it
     Values=Tile,
     Box=Tile,
+    Partials=Tile,
     absolute=_abs,
     atan=_atan,
     detach=_same,

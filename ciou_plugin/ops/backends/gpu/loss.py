@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ciou_plugin.ops.backends.gpu.compiling import Address, geometry, launch, load_boxes
+from ciou_plugin.ops.backends.binding import formula
+from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, launch, load_boxes
+from ciou_plugin.ops.loss_table import Settings
 
 ROWS = 256  # for each program
 
@@ -16,15 +20,17 @@ def _loss(
     pred: Address,
     target: Address,
     weight: Address,
+    mean: Address,
     values: Address,
     gradient: Address,
+    sums: Address,
     count: int,
-    gate: float,
+    settings: Tile,
     scale: float,
-    KIND: tl.constexpr,
+    PENALTY: tl.constexpr,
+    PENALTY_GRAD: tl.constexpr,
     WEIGHT_AXES: tl.constexpr,
     TOTAL: tl.constexpr,
-    GRAD: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -38,26 +44,45 @@ def _loss(
         factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
     used = factor != 0.0  # other rows are never read, so NaN in them cannot spread
     a, b = load_boxes(pred, rows, used), load_boxes(target, rows, used)
+    x, y = geometry.loss_axes(a, b)
+    value, iou = geometry.loss(x, y, PENALTY, settings)
     factor = factor * scale
-    value = geometry.loss(a, b, KIND, gate) * factor
+    if mean is not None:
+        factor = factor * geometry.focus(iou, tl.load(mean))
+        sound = used & (value >= 0.0)  # not NaN
+        tl.store(sums + 2 * tl.program_id(0), tl.sum(tl.where(sound, 1.0 - iou, 0.0)))
+        tl.store(sums + 2 * tl.program_id(0) + 1, tl.sum(tl.where(sound, 1.0, 0.0)))
+    value = value * factor
     if TOTAL:
         tl.store(values + tl.program_id(0), tl.sum(value))
     else:
         tl.store(values + rows, value, inside)
-    if GRAD:
-        grad = geometry.loss_gradient(a, b, KIND, gate)
+    if gradient is not None:
+        grad = geometry.loss_gradient(a, b, PENALTY_GRAD, settings)
         for edge in tl.static_range(4):
             tl.store(gradient + 4 * rows + edge, grad[edge] * factor, inside)
 
 
 def loss(
-    pred: Tensor, target: Tensor, weight: Tensor | None, kind: int, gate: float, scale: float, total: bool, grad: bool
-) -> tuple[Tensor, Tensor | None]:
+    pred: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    kind: str,
+    settings: Settings,
+    mean: Tensor | float | None,
+    scale: float,
+    total: bool,
+    grad: bool,
+) -> tuple[Tensor, Tensor | None, Any, Any]:
     """What `cpu.loss.loss` gives. Programs' sums are added by torch, as atomic adds would differ from run to run."""
     count = pred.shape[0]
     programs = max(-(-count // ROWS), 1)
     values = pred.new_empty(count if not total else programs if programs > 1 else ())
     gradient = pred.new_empty((count, 4)) if grad else None
-    axes = 0 if weight is None else weight.ndim
-    launch(_loss, programs, pred, target, weight, values, gradient, count, gate, scale, kind, axes, total, grad, ROWS)
-    return values.sum() if total and programs > 1 else values, gradient
+    if mean is not None:
+        mean = mean.to(pred) if isinstance(mean, Tensor) else pred.new_full((), mean)
+    sums = None if mean is None else pred.new_empty((programs, 2))
+    constants = *formula(geometry, kind).values(), 0 if weight is None else weight.ndim, total, ROWS
+    launch(_loss, programs, pred, target, weight, mean, values, gradient, sums, count, settings, scale, *constants)
+    sum_of_s, counted = (None, None) if sums is None else sums.sum(0).unbind()
+    return values.sum() if total and programs > 1 else values, gradient, sum_of_s, counted

@@ -1,0 +1,96 @@
+"""The box losses as a module, which is what WIoU's running mean needs: a place in checkpoints, and in each step."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ciou_plugin.ops import backends
+from ciou_plugin.ops.checks import check_choice
+from ciou_plugin.ops.loss_table import RUNNING_MEAN, check_settings, has_running_mean, settings_of
+from ciou_plugin.ops.losses import REDUCTIONS, evaluate
+
+# Processes pair their running means by the order in which they built them. Each always sends this many, so that they
+# never disagree on a message's size, even if one still holds a model that another has freed.
+SLOTS = 256
+_serials = itertools.count()
+_in_slot: weakref.WeakValueDictionary[int, BoxLoss] = weakref.WeakValueDictionary()
+
+
+class BoxLoss(nn.Module):
+    """The loss of any `kind`, with that kind's `settings`. It is called as `loss(pred, target, weight=None)`.
+
+    WIoU's version 3 keeps its running mean of S here. It starts at 1, and each call in training mode moves it by
+    `momentum` towards the mean S of that call's boxes. It is saved in checkpoints, and one without it loads too.
+    Under `torch.distributed`, the processes average it after each step of their optimizer.
+    """
+
+    def __init__(self, kind: str = "ciou", reduction: str = "none", **settings: Any) -> None:
+        super().__init__()
+        check_choice("reduction", reduction, REDUCTIONS)
+        self._settings: Any = check_settings(kind, **settings)
+        self.kind, self.reduction, self.keywords = kind, reduction, settings_of(kind) | settings
+        self._slot = None
+        if has_running_mean(kind, self._settings):
+            self.register_buffer(RUNNING_MEAN, torch.ones(()))
+            self._slot = next(_serials) % SLOTS
+            self._take_slot()
+
+    def forward(self, pred: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        return self.scaled(pred, target, weight, self.reduction, 1.0)
+
+    def scaled(self, pred: Tensor, target: Tensor, weight: Tensor | None, reduction: str, scale: float) -> Tensor:
+        """The loss with another reduction, times `scale`."""
+        if self._slot is None:
+            return evaluate(self.kind, self._settings, pred, target, weight, reduction, scale)[0]
+        running = getattr(self, RUNNING_MEAN)
+        mean = running.item() if running.is_cpu and backends.is_ordinary(running) else running.clone()
+        value, sum_of_s, counted = evaluate(self.kind, self._settings, pred, target, weight, reduction, scale, mean)
+        if self.training:
+            step = self._settings.momentum * (sum_of_s - counted * mean) / (counted + (counted == 0))
+            running.fill_((mean + step).to(running.device) if isinstance(step, Tensor) else mean + step)
+            if not backends.is_compiling() and _in_slot.get(self._slot) is not self:
+                self._take_slot()  # of a model and its copies, the one that is being trained
+        return value
+
+    def _take_slot(self) -> None:
+        assert self._slot is not None
+        _in_slot[self._slot] = self
+        _watch_optimizers()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
+        """Weights pass between models with and without a running mean. torch hands this method a copy to change."""
+        if self._slot is None:
+            state_dict.pop(prefix + RUNNING_MEAN, None)
+        else:
+            state_dict.setdefault(prefix + RUNNING_MEAN, torch.ones(()))
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
+
+    def extra_repr(self) -> str:
+        values = {"kind": self.kind, **self.keywords, "reduction": self.reduction}
+        return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_average_over_processes)
+
+
+def _average_over_processes(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
+    """All processes come here equally often. They do not call a loss equally often: heads skip it with no positive."""
+    if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
+        return
+    means = {slot: getattr(loss, RUNNING_MEAN) for slot, loss in _in_slot.items()}
+    device = next(parameter.device for group in optimizer.param_groups for parameter in group["params"])
+    sums = torch.zeros((SLOTS, 2), dtype=torch.float32, device=device)
+    for slot, mean in means.items():
+        sums[slot, 0], sums[slot, 1] = mean, 1
+    distributed.all_reduce(sums)
+    for slot, mean in means.items():
+        mean.copy_(sums[slot, 0] / sums[slot, 1])
