@@ -7,11 +7,11 @@ an interval over several seeds needs.
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.evaluation.matches import AT_75, THRESHOLDS, Matches
+from ciou_plugin.jit import cached_njit
 
 RESAMPLES = 500  # they estimate only a variance: this many leave an error of 3% in an interval's width
 RECALLS = np.linspace(0, 1, 101)
@@ -34,7 +34,7 @@ def units(dataset: Dataset, matches: Matches, label: int | None = None) -> int:
     return len(np.unique(dataset.groups[holding]))
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_njit
 def _class_curves(matches: Matches, label: int, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A class's precision at each threshold and recall level, and its recall at each threshold. NaN with no objects."""
     precision = np.zeros((THRESHOLDS, len(RECALLS)))
@@ -67,7 +67,7 @@ def _class_curves(matches: Matches, label: int, counts: np.ndarray) -> tuple[np.
     return precision, true / objects
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_njit
 def _score(matches: Matches, counts: np.ndarray) -> np.ndarray:
     values = np.empty((3, len(counts), len(matches.objects)))
     for label in range(len(matches.objects)):

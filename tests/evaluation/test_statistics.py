@@ -159,7 +159,8 @@ def test_a_planted_difference_is_found_among_six_rows():
 @pytest.mark.parametrize("seeds", [2, 3, 5])
 def test_false_differences_are_rare_among_six_equal_rows(seeds, noise):
     rng = np.random.default_rng([6, seeds, list(NOISES).index(noise)])
-    tables = [simulated_rows(rng, seeds, *NOISES[noise], [0] * 5) for _ in range(500)]
+    trials = 3000 if noise == "seeds" else 500  # there the rate is near 5%, and 500 would leave an error of 1%
+    tables = [simulated_rows(rng, seeds, *NOISES[noise], [0] * 5) for _ in range(trials)]
     rate = np.mean([any(row.verdict != "no clear difference" for row in rows) for rows in tables])
     print(f"\nSix rows, {seeds} seeds, noise from {noise}: {rate:.1%} with a false difference")
     assert rate <= 0.06
