@@ -22,7 +22,7 @@ class Gradients(str, Enum):
 def simulate(
     gradients: Annotated[
         Gradients,
-        Option(help="The losses' true gradients, or the directions that the paper's authors derived for theirs."),
+        Option(help="The losses' true gradients, or the directions that the paper's authors derived."),
     ] = Gradients.true,
     points: Annotated[int, Option(min=10, max=200_000, help="Start points, with 343 cases each.")] = 5000,
     work_dir: options.WorkDir = None,

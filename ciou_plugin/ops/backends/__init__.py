@@ -44,9 +44,11 @@ def is_ordinary(tensor: Tensor) -> bool:
     return True
 
 
-def has_tangent(*tensors: Tensor | None) -> bool:
+def has_tangent(first: Tensor, second: Tensor, third: Tensor | None = None) -> bool:
     """Whether forward-mode differentiation follows any of them."""
-    return any(each is not None and unpack_dual(each).tangent is not None for each in tensors)
+    if unpack_dual(first).tangent is not None or unpack_dual(second).tangent is not None:
+        return True
+    return third is not None and unpack_dual(third).tangent is not None
 
 
 def choose(job: str, boxes: Tensor, second: Tensor, third: Tensor | None = None) -> Callable[..., Any] | None:

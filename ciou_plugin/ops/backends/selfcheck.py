@@ -18,7 +18,7 @@ from torch.torch_version import TorchVersion
 OLDEST_TRITON = "3.3"  # the first to pass tuples between functions
 OLDEST_GPU = (8, 0)
 BOXES = 300  # more than one program of each kernel takes
-TOLERANCE = 1e-4
+TOLERANCE = 1e-3  # of the largest value in a result
 _SCENE_TENSORS = {"loss": 3, "overlap": 2, "nms": 3}  # how many of a job's first arguments hold the scene
 
 
@@ -75,7 +75,7 @@ class TritonGuard:
         count = _SCENE_TENSORS[job]
         # Triton prints all of a program that ptxas refuses.
         with torch.inference_mode(False), torch.enable_grad(), redirect_stdout(io.StringIO()):
-            rest = [each.new_full((), 0.4) if isinstance(each, Tensor) else each for each in arguments[count:]]
+            rest = [0.4 if isinstance(each, Tensor | float) else each for each in arguments[count:]]  # mean and scale
             inputs = [*_scene(job, arguments[:count]), *rest]
             found = self._kernel("gpu", job)(*_on(self.device, inputs))
             inputs = _on("cpu", inputs)

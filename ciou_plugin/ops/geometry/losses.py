@@ -76,16 +76,20 @@ def nan_if_infinite(union: Values) -> Values:
 def raised(term: Values, exponent: Values) -> Values:
     """A term of α-IoU (arXiv 2110.13675), to the power `exponent`, where None stands for 1."""
     if exponent is not None:
-        small = term < SMALLEST_BASE
-        term = where(small, 0.0, power(where(small, 1.0, term), exponent))
+        term = term * raised_one_less(term, exponent)
     return term
 
 
 def raised_grad(by: Values, term: Values, exponent: Values) -> Values:
     """A derivative of `raised(term, exponent)`, from the same derivative of `term`."""
     if exponent is not None:
-        by = by * (exponent * ratio(raised(term, exponent), term))
+        by = by * (exponent * raised_one_less(term, exponent))
     return by
+
+
+def raised_one_less(term: Values, exponent: Values) -> Values:
+    small = term < SMALLEST_BASE
+    return where(small, 0.0, power(where(small, 1.0, term), exponent - 1.0))
 
 
 def with_sign(sign: Values, value: Values) -> Values:
@@ -145,7 +149,7 @@ def ciou_penalty_grad(x: Axis, y: Axis, iou: Values, union: Values, settings: Va
     by_iou, by_union, by_x, by_y = diou_penalty_grad(x, y, iou, union, settings)
     V, alpha = aspect_of(x, y, iou, settings.aspect_gate)
     by_angle = raised_grad(alpha * aspect_angle(x, y) * (2.0 / RIGHT_ANGLE), alpha * V, settings.power)
-    turn = ratio(with_sign(wider(x, y), by_angle), x.side * x.side + y.side * y.side)
+    turn = ratio(where(wider(x, y) < 0.0, -by_angle, by_angle), x.side * x.side + y.side * y.side)
     return (
         by_iou,
         by_union,

@@ -99,6 +99,8 @@ def _power(x: Any, exponent: float) -> Any:
     """For x of 0 or more. An inverted box's D can be so large that it would overflow `_two_to`."""
     if exponent == 1.0:
         return x
+    if exponent == 2.0:
+        return x * x
     if lanes.is_double(x):
         return lanes.exact_power(x, exponent)
     return lanes.where(x > 0.0, _two_to(lanes.minimum(_log2(x) * exponent, 126.0)), 0.0)
