@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 COCO_ADDRESS = "http://images.cocodataset.org"
 
-app = Typer(help="Check, split and download COCO-format data sets.", no_args_is_help=True)
+app = Typer(help="Check, split and download data sets.", no_args_is_help=True)
 
 
 GroupBy = Annotated[
@@ -39,18 +39,22 @@ class Part(str, Enum):
 
 @app.command()
 def check(
-    folder: Annotated[Path | None, Argument(metavar="DIR", help="A COCO-format folder.")] = None,
+    folder: Annotated[
+        Path | None, Argument(metavar="DIR", help="A COCO, YOLO or Pascal VOC folder, or a data.yaml.")
+    ] = None,
     train_annotations: options.TrainAnnotations = None,
     train_images: options.TrainImages = None,
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
+    group_by: GroupBy = None,
     as_json: options.Json = False,
 ) -> None:
     """List a data set's faults and class counts. Ends with status 1 if a fault would stop a run."""
     from ciou_plugin.data.check import survey
 
+    spec = options.data_spec(folder, train_annotations, train_images, val_annotations, val_images)
     with output.working():
-        report = survey(options.data_spec(folder, train_annotations, train_images, val_annotations, val_images))
+        report = survey(replace(spec, group_pattern=group_by))
     if as_json:
         output.print_json({"ok": report.ok, **json.loads(json.dumps(asdict(report), default=str))})
     else:
@@ -84,7 +88,7 @@ def _print_faults(report: Survey) -> None:
         output.print_line(f"\nNote: {sentence} A run reads this file only if you name it.")
     for sentence in report.advice[-1:]:
         output.print_line(f"\nNote: {sentence}")
-    output.print_line("\nNo fault in these files stops a run." if report.ok else "\nMend these faults before a run.")
+    output.print_line("\nNo fault in these files stops a run." if report.ok else "\nFix these faults before a run.")
 
 
 @app.command()

@@ -32,7 +32,7 @@ class Contents:
 class Survey:
     splits: list[Contents] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    unreadable: list[str] = field(default_factory=list)  # a sentence for each file that is not COCO JSON at all
+    unreadable: list[str] = field(default_factory=list)  # a sentence for each file that cannot be read at all
     advice: list[str] = field(default_factory=list)  # what training on this folder would ask for
     unused: list[str] = field(default_factory=list)  # what would stop a run in files that no run reads unasked
 
@@ -60,9 +60,9 @@ def survey(spec: DataSpec) -> Survey:
         raise UserError("There is nothing to check: name a folder, or a file with --train-annotations.")
 
     read: dict[str, Dataset] = {}
-    taken = [source.annotations for source in chosen.values()]
+    taken = [source.annotations.resolve() for source in chosen.values()]
     for split in ("train", "val", "test", "all"):
-        others = [path for path in files.get(split, ()) if not any(map(path.samefile, taken))]
+        others = [path for path in files.get(split, ()) if path.resolve() not in taken]
         unused = split not in chosen and not report.advice  # a run reads the two chosen files only
         for source in [chosen[split]] if split in chosen else map(Source, others):
             try:
@@ -75,7 +75,10 @@ def survey(spec: DataSpec) -> Survey:
                 report.unused += [str(fault) for fault in faults.found if fault.fatal]
             report.faults += [fault for fault in faults.found if not (unused and fault.fatal)]
     if not report.advice and not report.unreadable:
-        report.faults += compare_splits(read["train"], read["val"], strict=chosen["val"].guessed).found
+        strict = chosen["val"].guessed
+        report.faults += compare_splits(
+            read["train"], read["val"], strict=strict, group_pattern=spec.group_pattern
+        ).found
     return report
 
 

@@ -1,4 +1,4 @@
-"""The one reader of COCO annotation files, for training, testing and scoring. It never changes the user's files."""
+"""The one reader of annotations, for training, testing and scoring. It never changes the user's files."""
 
 from __future__ import annotations
 
@@ -7,32 +7,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
 
+from ciou_plugin.data.cache import Facts, ImageCache
 from ciou_plugin.data.categories import choose_classes, match_names, plain
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco
 from ciou_plugin.data.formats.coco import Id
+from ciou_plugin.data.formats.table import format_of
 from ciou_plugin.data.groups import group_keys, number_groups
 from ciou_plugin.data.images import check_files
+from ciou_plugin.data.lvis import Federated, read_federated
 from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
-from ciou_plugin.data.records import Image, Source
-from ciou_plugin.progress import track
+from ciou_plugin.data.records import Image, Source, Storage
+from ciou_plugin.errors import UserError
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
 
-ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories")'
-
-
-class Federated(NamedTuple):
-    """What LVIS's rules need. The arrays have a row [image's position, label] for each case."""
-
-    negative: np.ndarray  # the class is known to be absent from the image
-    not_exhaustive: np.ndarray  # not every object of the class is labelled in the image
-    frequency: tuple[str, ...]  # for each class: "r", "c", "f", or "" where the file does not say
+FINGERPRINT_MARK = "2:"  # its version
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +36,7 @@ class Dataset:
 
     path: Path
     image_ids: tuple[Id, ...]  # the user's own
-    files: Sequence[Path | str]  # absolute paths where the images were checked, or else the names in the file
+    files: Sequence[str]  # absolute paths where the images were checked, or else the names in the file
     sizes: np.ndarray  # width and height of each image; 0 where unknown
     classes: tuple[str, ...]
     category_ids: tuple[Id | None, ...]  # the user's own; None for a class that this file does not list
@@ -49,6 +44,7 @@ class Dataset:
     objects: Objects
     names: Sequence[str]  # of the image files, as the annotations give them
     groups: np.ndarray  # a number from 0 up for each image, shared by the frames of a video or the tiles of a slide
+    facts: Sequence[Facts | None]  # of each image file that was checked
     federated: Federated | None = None  # in an LVIS file
 
     @property
@@ -57,7 +53,19 @@ class Dataset:
 
     @cached_property
     def images(self) -> Sequence[Image]:
-        return [Image(Path(file), *size) for file, size in zip(self.files, self.sizes.tolist(), strict=True)]
+        storages = [facts.storage if facts else Storage() for facts in self.facts]
+        columns = zip(self.files, self.sizes.tolist(), storages, strict=True)
+        return [Image(Path(file), width, height, storage) for file, (width, height), storage in columns]
+
+    def digests(self, rows: Sequence[int]) -> list[bytes]:
+        """Of those image files' bytes. Only files that were not digested as they were checked are read for it."""
+        known = {row: each.digest for row in rows if (each := self.facts[row]) and each.digest}
+        rest = [row for row in rows if row not in known]
+        for row, facts in zip(rest, ImageCache(digests=True).examine([self.files[row] for row in rest]), strict=True):
+            if not isinstance(facts, Facts):
+                raise UserError(f"{self.files[row]} {facts.cause}: {facts.remedy}.")
+            known[row] = facts.digest or b""
+        return [known[row] for row in rows]
 
 
 def read_dataset(
@@ -67,12 +75,16 @@ def read_dataset(
     masks: bool = False,
     check_images: bool = True,
     unlabelled: bool = False,
+    digests: bool = False,
 ) -> Dataset:
     """Read one split, or raise UserError at its first fault.
 
     `classes` fixes the label order, matched by name. `unlabelled` also accepts a split with no annotations.
+    Ask for `digests` where `fingerprint` will follow, so that one reading of each image serves both.
     """
-    dataset, faults = inspect(source, classes=classes, masks=masks, check_images=check_images, unlabelled=unlabelled)
+    dataset, faults = inspect(
+        source, classes=classes, masks=masks, check_images=check_images, unlabelled=unlabelled, digests=digests
+    )
     faults.report()
     return dataset
 
@@ -84,17 +96,18 @@ def inspect(
     masks: bool | None = False,
     check_images: bool = True,
     unlabelled: bool = False,
+    digests: bool = False,
 ) -> tuple[Dataset, Faults]:
     """What is sound in a split, and the faults of the rest. `masks=None` only advises on masks."""
-    file = coco.decode(source.annotations, coco.AnnotationFile, ANNOTATIONS)
-    faults = Faults(source.annotations)
+    faults, cache, file_format = Faults(source.annotations), ImageCache(digests), format_of(source.annotations)
+    file, folder = file_format.read(source, cache, faults)
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
     image = _follow(file.annotations, "image_id", images, faults)
     category = _follow(file.annotations, "category_id", categories, faults)
     if not images and unlabelled:
         faults.add("there are no images", "use a split that lists some")
-    if not file.annotations and not unlabelled:
-        faults.add("there are no annotations", "use a split that has labelled objects")
+    if not file.annotations and not unlabelled and not faults.fatal:
+        faults.add("there are no annotations", file_format.IF_EMPTY)
 
     counts = np.bincount(category[category >= 0], minlength=len(categories))
     chosen = choose_classes(categories, counts, classes, faults)
@@ -103,7 +116,9 @@ def inspect(
 
     ids, sizes = tuple(record.id for record in images), _sizes(images, faults)
     names = [record.file_name or record.coco_url or "" for record in images]
-    files = check_files(source, ids, names, sizes, faults) if check_images else names
+    files, facts = names, cast(list[Facts | None], [None] * len(names))
+    if check_images or file_format.NEEDS_IMAGES:
+        files, facts = check_files(replace(source, images=folder), ids, names, sizes, cache, faults)
     reader = ObjectReader(file.annotations, image, labels, sizes, faults)
     objects = reader.read(bool(masks))
     if masks is None:
@@ -112,9 +127,20 @@ def inspect(
         faults.add("every object is empty or outside its image", "export the annotations again")
     # Tracking data sets give their still images the video id -1.
     videos = number_groups(None if record.video_id in (None, -1, "") else str(record.video_id) for record in images)
-    federated = _federated(images, categories, chosen.ids)
+    federated = read_federated(images, categories, chosen.ids)
     dataset = Dataset(
-        source.annotations, ids, files, sizes, chosen.names, chosen.ids, others, objects, names, videos, federated
+        source.annotations,
+        ids,
+        files,
+        sizes,
+        chosen.names,
+        chosen.ids,
+        others,
+        objects,
+        names,
+        videos,
+        facts,
+        federated,
     )
     return with_groups(dataset, source.group_pattern), faults
 
@@ -131,43 +157,14 @@ def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     ids = {position: id_ for position, id_, _ in own}
     dropped = {id_: name for position, id_, name in own if position is None and id_ is not None}
     labels = np.array([-1 if position is None else position for position in positions], np.int64)
-    if federated := dataset.federated:
-        frequency = dict(zip(positions, federated.frequency, strict=True))
-        federated = Federated(
-            _relabelled(federated.negative, labels),
-            _relabelled(federated.not_exhaustive, labels),
-            tuple(frequency.get(position, "") for position in range(len(classes))),
-        )
     return replace(
         dataset,
-        federated=federated,
+        federated=dataset.federated and dataset.federated.relabelled(labels, len(classes)),
         classes=tuple(classes),
         category_ids=tuple(map(ids.get, range(len(classes)))),
         other_categories=dataset.other_categories | dropped,
         objects=replace(dataset.objects, labels=labels[dataset.objects.labels]),
     )
-
-
-def _relabelled(pairs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    pairs = np.column_stack([pairs[:, 0], labels[pairs[:, 1]]])
-    return pairs[pairs[:, 1] >= 0]
-
-
-def _federated(
-    images: list[coco.ImageRecord], categories: list[coco.CategoryRecord], ids: Sequence[Id | None]
-) -> Federated | None:
-    if all(record.neg_category_ids is None for record in images):
-        return None
-    labels = {id_: label for label, id_ in enumerate(ids) if id_ is not None}
-
-    def pairs(field: str) -> np.ndarray:
-        lists = [getattr(record, field) or () for record in images]
-        found = coco.look_up([id_ for each in lists for id_ in each], labels)
-        return np.column_stack([np.repeat(np.arange(len(lists)), list(map(len, lists))), found])[found >= 0]
-
-    stated = {record.id: record.frequency for record in categories if record.frequency in ("r", "c", "f")}
-    frequency = tuple("" if id_ is None else stated.get(id_, "") for id_ in ids)
-    return Federated(pairs("neg_category_ids"), pairs("not_exhaustive_category_ids"), frequency)
 
 
 def _by_id(records: list[Record], kind: str, faults: Faults) -> list[Record]:
@@ -232,12 +229,16 @@ def write_clean(dataset: Dataset, path: Path) -> None:
 
 def fingerprint(dataset: Dataset) -> str:
     """A digest of the ids, the labels and the images' contents. Moving or copying the data set leaves it alone."""
+    digest = digest_labels(dataset)
+    digest.update(b"".join(dataset.digests(range(len(dataset.files)))))
+    return FINGERPRINT_MARK + digest.hexdigest()
+
+
+def digest_labels(dataset: Dataset) -> hashlib._Hash:
     objects = dataset.objects
     digest = hashlib.sha256(msgspec.json.encode([dataset.image_ids, dataset.classes, dataset.category_ids]))
     for column in (objects.image, objects.labels, objects.boxes, objects.areas, objects.crowd):
         digest.update(column.astype("<f8").tobytes())
     for mask in objects.masks or ():
         digest.update(mask)
-    for image in track(dataset.images, len(dataset.images), "Reading images"):
-        digest.update(image.path.read_bytes())
-    return digest.hexdigest()
+    return digest

@@ -1,13 +1,13 @@
-"""Where a folder keeps its splits: COCO's own layout, and those of Roboflow, CVAT, Label Studio and FiftyOne."""
+"""Which annotations in a folder are which split, whatever their format."""
 
 from __future__ import annotations
 
-import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from ciou_plugin.data.formats.folders import Splits, file_and_split
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
 
@@ -16,18 +16,12 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "val"]
 
-SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "minival", "eval", "dev"], "val")
-# COCO's other tasks, and what detectors write. Label Studio's annotations are in "result.json".
-OTHER_FILES = re.compile(r"^(\.|captions_|person_keypoints_|panoptic_|stuff_|image_info_)|results|predictions|metrics")
-MAX_DEPTH = 3
-
 
 @dataclass(frozen=True)
 class DataSpec:
     """What the command line says about the data. A named file or folder comes before what `folder` holds."""
 
-    folder: Path | None = None
+    folder: Path | None = None  # or a YOLO data.yaml
     train_annotations: Path | None = None
     train_images: Path | None = None
     val_annotations: Path | None = None
@@ -37,27 +31,34 @@ class DataSpec:
 
 
 def find_split(spec: DataSpec, split: Split) -> Source:
-    """The split's annotation file. Unless a flag names the folder of images, the reader finds it by their names."""
+    """The split's annotations. Unless a flag names the folder of images, the reader finds it."""
     from ciou_plugin.data.records import Source  # the command line imports this module, and NumPy would slow its help
 
     named, images = getattr(spec, f"{split}_annotations"), getattr(spec, f"{split}_images")
-    if images is not None:
-        images = _existing(images, spec.folder, f"--{split}-images", "folder")
+    if images is not None and not (images := _near(images, spec.folder)).is_dir():
+        raise UserError(f"There is no folder {images}: check the path after --{split}-images.")
     if named is not None:
-        return Source(
-            _existing(named, spec.folder, f"--{split}-annotations", "file"), images, False, spec.group_pattern
-        )
+        return Source(_named(_near(named, spec.folder), split), images, False, spec.group_pattern)
     if spec.folder is None:
         raise UserError(f"No {split} split is named: pass --data DIR or --{split}-annotations FILE.")
     return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
 
 
-def _existing(path: Path, folder: Path | None, flag: str, kind: Literal["file", "folder"]) -> Path:
+def _near(path: Path, folder: Path | None) -> Path:
     """A relative path may start from the working folder or from --data."""
-    for candidate in (path, (folder or Path()) / path):
-        if candidate.is_file() if kind == "file" else candidate.is_dir():
-            return candidate
-    raise UserError(f"There is no {kind} {path}: check the path after {flag}.")
+    return next((each for each in (path, (folder or Path()) / path) if file_and_split(each)[0].exists()), path)
+
+
+def _named(path: Path, split: Split) -> Path:
+    """A flag may name what holds several splits: a data.yaml, or a folder."""
+    from ciou_plugin.data.formats import yolo
+
+    if not file_and_split(path)[0].exists():
+        raise UserError(f"There is no file {path}: check the path after --{split}-annotations.")
+    if not path.is_dir() and not (path.is_file() and yolo.owns(path)):
+        return path
+    everything = [each for paths in annotation_files(path).values() for each in paths]
+    return everything[0] if len(everything) == 1 else _choose(path, split)
 
 
 def _choose(folder: Path, split: Split) -> Path:
@@ -70,7 +71,7 @@ def _choose(folder: Path, split: Split) -> Path:
         return choices[0]
     flag = f"--{split}-annotations"
     everything = [path for paths in files.values() for path in paths]
-    names = ", ".join(str(path.relative_to(folder)) for path in (choices or everything)[:6])
+    names = ", ".join(name_within(path, folder) for path in (choices or everything)[:6])
     if choices:
         raise UserError(f"{folder} has several {split} splits ({names}): choose one with {flag} FILE.")
     if len(everything) == 1:
@@ -81,49 +82,30 @@ def _choose(folder: Path, split: Split) -> Path:
     raise UserError(f"The names in {folder} ({names}) show no {split} split: name it with {flag} FILE.")
 
 
-def annotation_files(folder: Path) -> dict[str, list[Path]]:
-    """The files that may hold annotations, under "train", "val", "test" or, where names do not tell, "all".
+def name_within(path: Path, folder: Path) -> str:
+    return str(path.relative_to(folder)) if folder in path.parents else path.name or str(path)
 
-    Of each kind, only those nearest the top count: deeper ones are copies, such as those of a work folder.
-    """
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder: name the unpacked folder that holds the annotations and images.")
-    otherwise = "val" if folder.resolve().name.lower() in ("val", "valid", "validation") else "all"
-    found: dict[str, list[Path]] = {}
-    for depth in range(MAX_DEPTH):
-        level: dict[str, list[Path]] = {}
-        for path in sorted(folder.glob("*/" * depth + "*.[jJ][sS][oO][nN]")):
-            parts = path.relative_to(folder).parts
-            if not OTHER_FILES.search(parts[-1].lower()) and not any(p.startswith((".", "__")) for p in parts[:-1]):
-                level.setdefault(_split_of(parts) or otherwise, []).append(path)
-        found = level | found
-        if "train" in found and "val" in found:
-            break
-    if not found:
+
+def annotation_files(folder: Path) -> Splits:
+    """The splits in a folder, in the first format that has both a training and a validation split, or else has most."""
+    from ciou_plugin.data.formats import coco, yolo
+    from ciou_plugin.data.formats.table import FORMATS
+
+    if not folder.is_dir() and not (folder.is_file() and yolo.owns(folder)):
         raise UserError(
-            f"{folder} holds no annotation file: export the data set there as COCO JSON, "
-            "or name the files with --train-annotations and --val-annotations."
+            f"{folder} is not a folder: name the unpacked folder of annotations and images, or a data.yaml."
         )
-    return found
-
-
-def _split_of(parts: tuple[str, ...]) -> str | None:
-    for part in reversed(parts):
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)
-        splits = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
-        if splits:
-            return splits.pop() if len(splits) == 1 else "all"
-    return None
-
-
-def image_folders(annotations: Path) -> list[Path]:
-    """Where the images of an annotation file may be, the most specific first."""
-    here = annotations.absolute().parent
-    subset = re.sub(r"^(instances?|annotations?)_|[_.](annotations?|coco)$", "", annotations.stem)
-    split, folders = _split_of((annotations.stem,)), []
-    for base in (here, here.parent):
-        folders += [base / subset, base / subset / "images", base / "images" / subset, base / "images" / here.name]
-        folders += [base / name for name in ("images", "data", "JPEGImages", "imgs", "img", "")]
-        alike = [path for path in base.glob("*/") if split and _split_of((path.name,)) == split and path.is_dir()]
-        folders += alike if len(alike) == 1 else []
-    return [folder for folder in folders if folder.is_dir()]
+    best: Splits = {}
+    for each in FORMATS if folder.is_dir() else [yolo]:
+        best = max(best, each.find_splits(folder), key=lambda found: ("train" in found, "val" in found, len(found)))
+        if "train" in best and "val" in best:
+            break
+    if not best:
+        coco.refuse_labelme(folder)
+        raise UserError(
+            f"{folder} holds no annotations as COCO JSON, as YOLO labels with a data.yaml, or as Pascal VOC: export "
+            "the data set there in one of these, or name its files with --train-annotations and --val-annotations."
+        )
+    if list(best) == ["all"] and folder.resolve().name.lower() in ("val", "valid", "validation"):
+        return {"val": best["all"]}
+    return best

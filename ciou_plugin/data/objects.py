@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -13,10 +14,17 @@ from hotcoco import mask as rle
 from ciou_plugin.data import masks as mask_forms
 from ciou_plugin.data.boxes import REMEDY, box_array, other_convention
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.formats.coco import AnnotationRecord
+from ciou_plugin.data.formats.coco import AnnotationRecord, Place
 
 FLAGS: dict[object, int] = {None: 0, 0: 0, 1: 1, "": 0, "0": 0, "1": 1}
 FLAGS |= {"false": 0, "False": 0, "FALSE": 0, "true": 1, "True": 1, "TRUE": 1}
+
+
+class _Attributes(msgspec.Struct):
+    rotation: float = 0.0  # in degrees, about the box's centre
+
+
+_ATTRIBUTES: msgspec.json.Decoder[_Attributes] = msgspec.json.Decoder(_Attributes, strict=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +60,8 @@ class ObjectReader:
         self.areas = np.array([record.area or 0.0 for record in records], np.float64)
 
     def read(self, with_masks: bool) -> Objects:
+        self._enclose_rotated_boxes()
+        self._distrust_large_areas()
         self._fill_in_from_masks()
         self._check_boxes()
         crowd = self._crowd_flags()
@@ -71,11 +81,42 @@ class ObjectReader:
         """`problem` has a place for the value of the record's `field`."""
 
         def describe(row: int) -> str:
-            value = msgspec.json.encode(getattr(self.records[row], field)).decode()
+            value = msgspec.json.encode(getattr(self.records[row], field), enc_hook=str.__str__).decode()
             return f"{name_annotation(self.records, row)} {problem.format(value[:100])}"
 
         self.faults.add_each(np.flatnonzero(rows & self.keep), describe, remedy, fatal=fatal)
         self.keep &= ~rows
+
+    def _enclose_rotated_boxes(self) -> None:
+        """CVAT gives a rotated box as it was before the rotation, with the angle among its attributes."""
+        angles = np.zeros(len(self.records))
+        for row, record in enumerate(self.records):
+            if record.attributes and len(record.segmentation) <= len("null"):  # a mask's box is upright already
+                with suppress(msgspec.ValidationError):  # other tools' attributes
+                    angles[row] = _ATTRIBUTES.decode(record.attributes).rotation
+        rows = np.flatnonzero(np.isfinite(angles) & (angles != 0) & (self.boxes[:, 2:] > 0).all(axis=1))
+        radians, sides = np.radians(angles[rows, None]), self.boxes[rows, 2:]
+        self.areas[rows] = sides.prod(axis=1)
+        upright = (sides * np.abs(np.cos(radians)) + sides[:, ::-1] * np.abs(np.sin(radians))).round(6)
+        self.boxes[rows] = np.hstack([self.boxes[rows, :2] + (sides - upright) / 2, upright])
+        self.faults.add_each(
+            rows,
+            lambda row: f"{name_annotation(self.records, row)} is rotated by {angles[row]:g} degrees",
+            "the upright box around it is used",
+            fatal=False,
+        )
+
+    def _distrust_large_areas(self) -> None:
+        """Some converters write the image's area. A mask in whole pixels may be a little larger than its box."""
+        sides = self.boxes[:, 2:]
+        rows = np.flatnonzero(self.keep & (sides > 0).all(axis=1) & (self.areas > 2 * (sides + 1).prod(axis=1)))
+        self.faults.add_each(
+            rows,
+            lambda row: f"{name_annotation(self.records, row)} has the area {self.areas[row]:g}, far above its box's",
+            "that of its mask or box is used",
+            fatal=False,
+        )
+        self.areas[rows] = 0
 
     def _fill_in_from_masks(self) -> None:
         """COCO's area is the mask's, and the box's only where there is no mask."""
@@ -120,11 +161,15 @@ class ObjectReader:
             fatal=False,
         )
         crowds, objects = int((flags[self.keep] == 1).sum()), int(self.keep.sum())
-        remedy = 'crowds are neither learnt nor scored, so set "iscrowd" to 0 for single objects'
+        remedy = (
+            'those are neither learnt nor scored, so set "iscrowd", or VOC\'s <difficult>, to 0 for ordinary objects'
+        )
         if crowds and crowds == objects:
-            self.faults.add("every object is marked as a crowd", remedy)
+            self.faults.add("every object is marked as a crowd or as difficult", remedy)
         elif crowds > 0.1 * objects:  # COCO has 1%. CVAT marks every painted mask so.
-            self.faults.add(f"{crowds:,} of {objects:,} objects are marked as crowds", remedy, fatal=False)
+            self.faults.add(
+                f"{crowds:,} of {objects:,} objects are marked as crowds or as difficult", remedy, fatal=False
+            )
         return flags == 1
 
     def _masks(self) -> list[msgspec.Raw]:
@@ -150,5 +195,6 @@ class ObjectReader:
 
 def name_annotation(records: Sequence[AnnotationRecord], row: int) -> str:
     """Ids may be missing or repeated, so the place in the list is given too."""
-    identifier = records[row].id
+    if isinstance(identifier := records[row].id, Place):
+        return identifier
     return f"annotations[{row}]" if identifier is None else f"annotation {identifier!r} (annotations[{row}])"

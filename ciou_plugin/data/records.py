@@ -14,12 +14,27 @@ IouType = Literal["bbox", "segm"]
 
 @dataclass(frozen=True)
 class Source:
-    """Where one split lies: its COCO annotation file, and the folder of its images if that is known."""
+    """Where one split lies: its annotations, in any format, and the folder of its images if that is known."""
 
     annotations: Path
     images: Path | None = None
     guessed: bool = field(default=False, compare=False)  # found in a folder, not named by a flag or a config
     group_pattern: str | None = field(default=None, compare=False)  # as in DataSpec
+
+
+class Storage(NamedTuple):
+    """How an image file holds its pixels."""
+
+    format: str = "JPEG"
+    bits: int = 8  # for each value
+    bands: int = 3
+    orientation: int = 1  # EXIF's, from 1 to 8
+    plain: bool = True  # both hosts' own loaders give the pixels of `read_pixels`
+    stack: bool = False  # it has further pages, which are not read
+
+    def __str__(self) -> str:
+        turned = f" and the EXIF orientation {self.orientation}" * (self.orientation > 1)
+        return f"a {self.format} with {self.bands} band{'s' * (self.bands > 1)} of {self.bits} bits{turned}"
 
 
 class Image(NamedTuple):
@@ -28,6 +43,7 @@ class Image(NamedTuple):
     path: Path
     width: int
     height: int
+    storage: Storage = Storage()
 
 
 class Detections(NamedTuple):

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -26,9 +23,9 @@ def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern:
             f"there are objects of the classes {listed(unknown)}, which {train.path} does not list",
             "spell each class alike in both files, or add it to that file's categories",
         )
-    twins = _twins([image.path for image in train.images], [image.path for image in val.images])
-    same_files = any(twin == val.images[row].path for row, twin in twins.items())
-    fatal = strict and (same_files or len(twins) > max(1, 0.05 * len(val.images)))
+    twins = _twins(train, val)
+    same_files = any(twin == val.files[row] for row, twin in twins.items())
+    fatal = strict and (same_files or len(twins) > max(1, 0.05 * len(val.files)))
     remedy = "remove it from one of the splits, or accept this by naming the file with --val-annotations"
     faults.add_each(
         list(twins),
@@ -48,26 +45,18 @@ def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern:
     return faults
 
 
-def _twins(train: list[Path], val: list[Path]) -> dict[int, Path]:
-    """For positions in `val`, a training file with the same bytes. Only files of equal length are read."""
-    train_lengths, val_lengths = _lengths(train), _lengths(val)
-    common = set(train_lengths.values()) & set(val_lengths.values())
-    originals = {digest(path): path for path, length in train_lengths.items() if length in common}
+def _twins(train: Dataset, val: Dataset) -> dict[int, str]:
+    """For positions in `val`, a training file with the same bytes. Only files of equal length need their digests."""
+    lengths = [{row: facts.length for row, facts in enumerate(each.facts) if facts} for each in (train, val)]
+    common = set(lengths[0].values()) & set(lengths[1].values())
+    train_rows, val_rows = ([row for row, length in each.items() if length in common] for each in lengths)
+    trained = [train.files[row] for row in train_rows]
+    originals, same = dict(zip(train.digests(train_rows), trained, strict=True)), set(trained)
     return {
-        row: twin
-        for row, path in enumerate(val)
-        if val_lengths.get(path) in common and (twin := path if path in train_lengths else originals.get(digest(path)))
+        row: val.files[row] if val.files[row] in same else originals[digest]
+        for row, digest in zip(val_rows, val.digests(val_rows), strict=True)
+        if digest in originals
     }
-
-
-def _lengths(paths: Iterable[Path]) -> dict[Path, int]:
-    """An image that is missing or cannot be opened is a fault of its own."""
-    readable = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))  # noqa: PTH113
-    return {path: path.stat().st_size for path in readable}
-
-
-def digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def read_splits(
@@ -78,8 +67,8 @@ def read_splits(
     Several training sources become one data set.
     """
     sources = [train] if isinstance(train, Source) else train
-    training = _join([read_dataset(source, classes=classes, masks=masks) for source in sources])
-    validation = read_dataset(val, classes=classes, masks=masks)
+    training = _join([read_dataset(source, classes=classes, masks=masks, digests=True) for source in sources])
+    validation = read_dataset(val, classes=classes, masks=masks, digests=True)
     compare_splits(training, validation, strict=val.guessed, group_pattern=val.group_pattern).report()
     return training, with_classes(validation, training.classes)
 
@@ -112,5 +101,6 @@ def _join(parts: Sequence[Dataset]) -> Dataset:
             None if objects[0].masks is None else [mask for each in objects for mask in each.masks or ()],
         ),
         names=[name for part in parts for name in part.names],
+        facts=[facts for part in parts for facts in part.facts],
         groups=number_groups((at, group) for at, part in enumerate(parts) for group in part.groups.tolist()),
     )

@@ -6,16 +6,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
+from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.categories import listed
-from ciou_plugin.data.dataset import ANNOTATIONS, Dataset, read_dataset
-from ciou_plugin.data.formats import coco
-from ciou_plugin.data.layout import annotation_files
+from ciou_plugin.data.dataset import Dataset, read_dataset
+from ciou_plugin.data.faults import Faults
+from ciou_plugin.data.formats import coco, yolo
+from ciou_plugin.data.formats.table import format_of
+from ciou_plugin.data.layout import annotation_files, name_within
 from ciou_plugin.data.records import Source
-from ciou_plugin.data.splits import digest
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
 
@@ -42,10 +45,11 @@ def split_dataset(
     for target in targets:
         if target.exists():
             raise UserError(f"{target} exists already: choose another folder with -o.")
-    dataset = read_dataset(Source(_only_file(export), images, group_pattern=group_pattern))
+    source = Source(_only_split(export), images, group_pattern=group_pattern)
+    dataset = read_dataset(source, digests=True)
     in_val = _draw(dataset, val_fraction, seed)
 
-    contents = coco.decode(dataset.path, dict[str, Any], ANNOTATIONS)
+    contents = _as_coco(source)
     positions = {identifier: at for at, identifier in enumerate(dataset.image_ids)}
     records = {positions[record["id"]]: record for record in contents["images"]}
     owners = coco.look_up([record["image_id"] for record in contents["annotations"]], positions)
@@ -53,7 +57,7 @@ def split_dataset(
     for target, chosen in zip(targets, (~in_val, in_val), strict=True):
         rows = np.flatnonzero(chosen).tolist()
         part = {
-            "images": [records[row] | {"file_name": str(dataset.files[row])} for row in rows],
+            "images": [records[row] | {"file_name": dataset.files[row]} for row in rows],
             "annotations": [contents["annotations"][row] for row in np.flatnonzero(chosen[owners])],
         }
         coco.write(target, contents | part)
@@ -61,20 +65,29 @@ def split_dataset(
     return sizes
 
 
-def _only_file(export: Path) -> Path:
-    if export.is_file():
+def _as_coco(source: Source) -> dict[str, Any]:
+    if (file_format := format_of(source.annotations)) is coco:
+        return coco.decode(source.annotations, dict[str, Any], coco.ANNOTATIONS)
+    file = file_format.read(source, ImageCache(), Faults(source.annotations))[0]
+    for number, record in enumerate(file.annotations, 1):
+        record.id, record.iscrowd = number, int(bool(record.iscrowd))
+    return msgspec.json.decode(msgspec.json.encode(file))
+
+
+def _only_split(export: Path) -> Path:
+    if not export.is_dir() and not (export.is_file() and yolo.owns(export)):
         return export
     files = [path for paths in annotation_files(export).values() for path in paths]
     if len(files) > 1:
-        names = listed([str(path.relative_to(export)) for path in files])
-        raise UserError(f"{export} has several annotation files ({names}): name the one to divide.")
+        names = listed([name_within(path, export) for path in files])
+        raise UserError(f"{export} has several splits ({names}): name the one to divide.")
     return files[0]
 
 
 def _groups(dataset: Dataset) -> np.ndarray:
     """A number for each image, shared by a group and by copies of one picture: those must stay on one side."""
-    by_bytes = [digest(image.path).hex() for image in dataset.images]
-    by_name = [ROBOFLOW_COPY.sub("", str(image.path)) for image in dataset.images]
+    by_bytes = [digest.hex() for digest in dataset.digests(range(len(dataset.files)))]
+    by_name = [ROBOFLOW_COPY.sub("", file) for file in dataset.files]
     keys = np.unique([*by_bytes, *by_name, *map(str, dataset.groups)], return_inverse=True)[1].reshape(3, -1)
     ends = np.tile(keys[0], 2), keys[1:].ravel()
     links = coo_matrix((np.ones(len(ends[0])), ends), shape=(keys.max() + 1,) * 2)

@@ -10,7 +10,9 @@ import pytest
 from PIL import Image
 
 from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
+from ciou_plugin.data.splits import read_splits
 
 WIDTH, HEIGHT = 64, 48
 
@@ -83,3 +85,16 @@ def pycocotools_scores(truth, results, iou_type):
         scorer.summarize()
     by_class = scorer.eval["precision"][..., 0, -1].mean(axis=(0, 1))
     return [[None if value < 0 else value for value in values] for values in (scorer.stats, by_class)]
+
+
+def load(folder, masks=False, **flags):
+    spec = DataSpec(folder, **flags)
+    return read_splits(find_split(spec, "train"), find_split(spec, "val"), masks=masks)
+
+
+def ground_truth(dataset):
+    """What must not depend on the format: each image's size, and its objects by class name."""
+    found = {image.path.name: (image.width, image.height, []) for image in dataset.images}
+    for image, *rest in described(dataset):
+        found[dataset.images[image].path.name][2].append(rest)
+    return found

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ciou_plugin.data.dataset import read_dataset
-from ciou_plugin.data.formats import coco
+from ciou_plugin.data.formats import coco, folders
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
@@ -156,7 +156,7 @@ def test_a_file_that_holds_no_data_set_says_why(tmp_path, data, message):
 
 def test_sizes_past_the_limits_are_refused(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(coco.MAX_FILE_BYTES + 1)  # sparse, so it takes no disk
+        file.truncate(folders.MAX_FILE_BYTES + 1)  # sparse, so it takes no disk
     with pytest.raises(UserError, match="limit of 8 GiB"):
         read_dataset(Source(tmp_path / "huge.json"))
     categories = [{"id": id_, "name": str(id_)} for id_ in range(coco.MAX_CLASSES + 1)]
@@ -232,3 +232,28 @@ def test_a_polygon_nested_otherwise_is_named_in_a_mask_task_only(tmp_path, segme
     assert described(read(tmp_path, contents)) == described(read(tmp_path, sample()))
     with pytest.raises(UserError, match=message):
         read(tmp_path, contents, masks=True)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "box"),
+    [
+        ({"occluded": False, "rotation": 90.0}, [9, -1, 10, 20]),
+        ({"rotation": "30"}, [2.84, -0.33, 22.32, 18.66]),
+        ({"rotation": 0}, [4, 4, 20, 10]),
+        (["rotation"], [4, 4, 20, 10]),
+    ],
+)
+def test_a_rotated_box_gives_the_upright_box_around_it(tmp_path, attributes, box):
+    contents = sample()
+    contents["annotations"][0] |= {"attributes": attributes, "segmentation": []}
+    objects = read(tmp_path, contents).objects
+    assert [*objects.boxes[0], objects.areas[0]] == pytest.approx([*box, 200], abs=0.01)
+    assert read(tmp_path, with_polygons(contents)).objects.boxes[0].tolist() == [4, 4, 20, 10]
+
+
+def test_an_area_far_above_its_box_counts_as_missing(tmp_path):
+    contents = sample()
+    for record, area in zip(contents["annotations"], (WIDTH * HEIGHT, 400, WIDTH * HEIGHT, 90), strict=True):
+        record["area"] = area
+    contents["annotations"][2]["segmentation"] = [[4, 4, 24, 4, 4, 14]]
+    assert read(tmp_path, contents).objects.areas.tolist() == [200, 400, pytest.approx(100, abs=5), 90]

@@ -9,9 +9,8 @@ from ciou_plugin.data.check import survey
 from ciou_plugin.data.dataset import fingerprint, read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
-from ciou_plugin.data.splits import read_splits
 from ciou_plugin.errors import UserError
-from tests.data.samples import HEIGHT, WIDTH, described, export, paint, sample, save, with_polygons
+from tests.data.samples import HEIGHT, WIDTH, described, export, load, paint, sample, save, with_polygons
 
 # The annotation file and the image folder of the training split, then of the validation split.
 LAYOUTS = {
@@ -31,11 +30,6 @@ SINGLE = {
     "fiftyone": ("labels.json", "data"),
     "roboflow": ("train/_annotations.coco.json", "train"),
 }
-
-
-def load(folder, **flags):
-    spec = DataSpec(folder, **flags)
-    return read_splits(find_split(spec, "train"), find_split(spec, "val"))
 
 
 def contents_of(folder):
@@ -164,7 +158,7 @@ def test_bytes_after_the_end_of_a_jpeg_are_no_fault(tmp_path):
 def test_sizes_are_those_after_exif_rotation(tmp_path, name):
     source = export(tmp_path, sample([name]))
     paint(tmp_path / "images" / name, (HEIGHT, WIDTH), orientation=6)
-    assert read_dataset(source).images[0][1:] == (WIDTH, HEIGHT)
+    assert read_dataset(source).images[0][1:3] == (WIDTH, HEIGHT)
     paint(tmp_path / "images" / name, orientation=6)
     with pytest.raises(UserError, match="given as 64 x 48 but is 48 x 64 after its EXIF rotation"):
         read_dataset(source)
@@ -176,7 +170,7 @@ def test_sizes_are_those_after_exif_rotation(tmp_path, name):
 def test_a_missing_size_comes_from_the_file(tmp_path):
     contents = with_polygons(sample())
     del contents["images"][0]["width"], contents["images"][0]["height"]
-    assert read_dataset(export(tmp_path, contents), masks=True).images[0][1:] == (WIDTH, HEIGHT)
+    assert read_dataset(export(tmp_path, contents), masks=True).images[0][1:3] == (WIDTH, HEIGHT)
 
 
 def test_the_fingerprint_follows_labels_and_pixels_but_not_the_place(tmp_path):
@@ -252,4 +246,44 @@ def test_check_names_images_that_have_no_file_name_in_either_split(tmp_path):
 def test_a_whole_jpeg_with_broken_exif_is_read_as_it_is_stored(tmp_path, exif):
     source = export(tmp_path, sample())
     Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / "images/a.jpg", exif=exif, dpi=(72, 72))
-    assert read_dataset(source).images[0][1:] == (WIDTH, HEIGHT)
+    assert read_dataset(source).images[0][1:3] == (WIDTH, HEIGHT)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["day1/000.jpg", "day2/000.jpg"],
+        ["001.jpg", "day2/000.jpg"],
+        ["day2/000.jpg"],
+        ["/old/day1/000.jpg", "/old/day2/000.jpg"],
+    ],
+)
+def test_a_missing_folder_does_not_lead_to_another_picture_of_that_name(tmp_path, names):
+    for name in ("day1/000.jpg", "000.jpg", "001.jpg"):
+        paint(tmp_path / "images" / name)
+    with pytest.raises(UserError, match=r"day2/000.jpg'\) is not in .*may be another picture: restore the folder"):
+        read_dataset(Source(save(tmp_path / "labels.json", sample(names))))
+
+
+def test_a_folder_that_was_renamed_can_be_named(tmp_path):
+    picture = paint(tmp_path / "images/000.jpg")
+    source = Source(save(tmp_path / "labels.json", sample(["day2/000.jpg"])), picture.parent)
+    assert read_dataset(source).images[0].path == picture
+
+
+@pytest.mark.parametrize("name", ["biometrics", "lab_results", "predictions", "stuff"])
+def test_a_word_in_its_name_does_not_hide_an_annotation_file(tmp_path, name):
+    for split in ("train", "val"):
+        export(tmp_path, sample(), f"{name}_{split}.json", split)
+    save(tmp_path / "val_results.json", [{"image_id": 1}])
+    save(tmp_path / "val/metrics.json", {"annotations": "val.json"})
+    assert [split.path.stem for split in load(tmp_path)] == [f"{name}_train", f"{name}_val"]
+
+
+def test_a_labelme_folder_is_named_in_one_line(command, tmp_path):
+    for number in range(3):
+        paint(tmp_path / f"{number}.png")
+        file = save(tmp_path / f"{number}.json", {"version": "5.2.1", "shapes": [], "imagePath": f"{number}.png"})
+    for arguments in (["data", "check", tmp_path], ["eval", file, file]):
+        said = command(*arguments, refused=True)
+        assert "holds LabelMe annotations" in said and "\n" not in said

@@ -1,4 +1,4 @@
-"""The records of COCO's JSON files, as loosely typed as exporters write them, and the limits on their size."""
+"""COCO's JSON files. Their records, as loosely typed as exporters write them, are also what other formats give."""
 
 from __future__ import annotations
 
@@ -12,18 +12,31 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from ciou_plugin.data.cache import ImageCache
+from ciou_plugin.data.faults import Faults
+from ciou_plugin.data.formats import folders
+from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_text
 
 T = TypeVar("T")
 Id = int | float | str
 
-MAX_FILE_BYTES = 8 * 2**30  # COCO train2017 has 0.44 GiB
+ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories")'
+NEEDS_IMAGES = False
+IF_EMPTY = "use a split that has labelled objects"
+NEVER = re.compile(r"image_info_|notes\.json$")  # COCO's unlabelled splits, and Label Studio's notes on YOLO labels
+OTHER_TASKS = re.compile(r"captions_|person_keypoints_|panoptic_|stuff_")
+OUTPUTS = re.compile(r"results|predictions|metrics")  # what detectors write, unless the contents say otherwise
 MAX_CLASSES = 20_000  # LVIS has 1,203
 MAX_IMAGE_SIDE = 65_535  # so that a mask's pixels can be counted in 32 bits
 
 
-class ImageRecord(msgspec.Struct, gc=False):
+class Place(str):
+    """Where a record stands in a file of another format, in words. It takes the place of the record's id."""
+
+
+class ImageRecord(msgspec.Struct, gc=False, omit_defaults=True):
     id: Id
     file_name: str | None = None
     coco_url: str | None = None  # LVIS has no file_name
@@ -34,14 +47,14 @@ class ImageRecord(msgspec.Struct, gc=False):
     not_exhaustive_category_ids: tuple[Id, ...] | None = None
 
 
-class CategoryRecord(msgspec.Struct, gc=False):
+class CategoryRecord(msgspec.Struct, gc=False, omit_defaults=True):
     id: Id
     name: str | int
     supercategory: Any = None
     frequency: Any = None  # LVIS's "r", "c" or "f"
 
 
-class AnnotationRecord(msgspec.Struct, gc=False):
+class AnnotationRecord(msgspec.Struct, gc=False, omit_defaults=True):
     image_id: Id
     category_id: Id
     id: Any = None  # only ever shown in messages
@@ -50,6 +63,7 @@ class AnnotationRecord(msgspec.Struct, gc=False):
     iscrowd: bool | int | float | str | None = None
     ignore: bool | int | float | str | None = None
     segmentation: msgspec.Raw = msgspec.Raw()  # most of a file's bytes, so parsed only where it is needed
+    attributes: msgspec.Raw = msgspec.Raw()  # CVAT's, which may hold a "rotation"
 
 
 class AnnotationFile(msgspec.Struct):
@@ -66,9 +80,58 @@ class ResultRecord(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw()
 
 
+def owns(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and not path.is_dir()
+
+
+def find_splits(folder: Path) -> folders.Splits:
+    """Of each split, only the files nearest the top count: deeper ones are copies, such as those of a work folder."""
+    found: folders.Splits = {}
+    for depth in range(folders.MAX_DEPTH):
+        level: folders.Splits = {}
+        for path in filter(_may_be_annotations, folders.files_at(folder, depth, "*.[jJ][sS][oO][nN]")):
+            level.setdefault(folders.split_of(path.relative_to(folder).parts) or "all", []).append(path)
+        for split, paths in level.items():
+            found.setdefault(split, [path for path in paths if not OTHER_TASKS.match(path.name.lower())] or paths)
+        if "train" in found and "val" in found:
+            break
+    return found
+
+
+def _may_be_annotations(path: Path) -> bool:
+    name = path.name.lower()
+    if NEVER.match(name) or _is_labelme(path):
+        return False
+    if OTHER_TASKS.match(name) and re.search(r"(train|val)201[47]", name):
+        return False
+    return not OUTPUTS.search(name) or bool(
+        re.search(r'"(images|annotations|categories)"\s*:\s*\[', folders.beginning(path))
+    )
+
+
+def _is_labelme(path: Path) -> bool:
+    text = folders.beginning(path, 2**12)
+    return bool(re.search(r'"(shapes|imagePath)"\s*:', text)) and not re.search(r'"(images|annotations)"\s*:', text)
+
+
+def refuse_labelme(place: Path) -> None:
+    """`place` is a file, or a folder with no other annotations."""
+    files = (path for depth in range(folders.MAX_DEPTH) for path in folders.files_at(place, depth, "*.json"))
+    if any(map(_is_labelme, files if place.is_dir() else [place])):
+        raise UserError(
+            f"{place} holds LabelMe annotations, one JSON file for each image: "
+            "convert them to COCO JSON, for example with `labelme2coco`."
+        )
+
+
+def read(source: Source, cache: ImageCache, faults: Faults) -> tuple[AnnotationFile, Path | None]:
+    refuse_labelme(source.annotations)
+    return decode(source.annotations, AnnotationFile, ANNOTATIONS), source.images
+
+
 def decode(path: Path, shape: type[T], expected: str) -> T:
     """The contents of a JSON file. `expected` says what it should hold, for the message where it does not."""
-    text = _read_text(path)
+    text = folders.read_text(path)
     try:
         return msgspec.json.decode(text, type=shape, strict=False)
     except msgspec.ValidationError as error:
@@ -83,18 +146,6 @@ def write(path: Path, value: Any) -> None:
     if not text.isascii():
         text = re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
     write_text(path, text)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB: divide it into parts.")
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}): name a COCO JSON file.") from None
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (see byte {error.start}): save it as JSON in UTF-8.") from None
 
 
 def _locate(error: Exception, text: str) -> str:

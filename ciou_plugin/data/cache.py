@@ -1,0 +1,123 @@
+"""What is known of image files, kept in the user's cache folder so that an unchanged file is not read again."""
+
+# Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
+# ruff: noqa: PTH111, PTH116, PTH120, PTH123
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ciou_plugin.data.records import Storage
+from ciou_plugin.progress import track
+
+FOLDER = "images-1"  # raise the number with any change to Facts, or to what `measure` finds
+TICK_NS = 10_000_000  # two changes to a file within this time may get the same time stamp
+UNUSED_SECONDS = 90 * 24 * 3600
+
+
+class Facts(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Of one sound image file."""
+
+    length: int  # in bytes. While this and the next two stay the same, the file counts as unchanged
+    modified: int
+    changed: int  # `cp -p` and unpacking restore the time of modification, but not this one
+    width: int  # after the EXIF rotation
+    height: int
+    storage: Storage
+    digest: bytes | None  # SHA-256 of the file, where that has been asked for
+
+
+class Unreadable(msgspec.Struct):
+    cause: str
+    remedy: str
+
+
+class ImageCache:
+    """Examines image files. With `digests`, the one reading of a file also gives its digest."""
+
+    def __init__(self, digests: bool = False) -> None:
+        self._digests = digests
+        self._tables: dict[str, dict[bytes, Facts]] = {}
+
+    def examine(self, paths: Sequence[str]) -> list[Facts | Unreadable]:
+        """The paths are absolute. One cache file serves the folder that they all lie in."""
+        if not paths:
+            return []
+        folder = os.path.dirname(os.path.commonprefix(list(paths)))
+        if folder not in self._tables:
+            self._tables[folder] = load(folder, dict[bytes, Facts]) or {}
+        table, found, news = self._tables[folder], [], False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
+            for path in track(paths, len(paths), "Checking images"):
+                key = os.fsencode(path[len(folder) :])
+                facts = self._examine(path, table.get(key))
+                if isinstance(facts, Facts) and facts is not table.get(key):
+                    table[key], news = facts, True
+                found.append(facts)
+        if news:
+            save(folder, table)
+        return found
+
+    def _examine(self, path: str, known: Facts | None) -> Facts | Unreadable:
+        try:
+            status = os.stat(path)
+            stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if known and (known.length, known.modified, known.changed) == stamp and (known.digest or not self._digests):
+                return known
+            if 0 <= time.time_ns() - status.st_ctime_ns < TICK_NS:
+                time.sleep(TICK_NS / 1e9)
+            return self._read(path, stamp)
+        except OSError as error:
+            return Unreadable(f"cannot be read ({error.strerror})", "restore the file, or the right to read it")
+
+    def _read(self, path: str, stamp: tuple[int, int, int]) -> Facts | Unreadable:
+        from ciou_plugin.data import pixels  # scoring a results file opens no image, and needs no Pillow
+
+        with open(path, "rb") as file:
+            data = file.read() if self._digests else None
+            try:
+                measured = pixels.measure(file if data is None else io.BytesIO(data))
+            except pixels.ImageError as error:
+                return Unreadable(error.cause, error.remedy)
+        return Facts(*stamp, *measured, None if data is None else hashlib.sha256(data).digest())
+
+
+def _file(key: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return home / "ciou-plugin" / FOLDER / hashlib.sha256(os.fsencode(key)).hexdigest()
+
+
+def load(key: str, shape: Any) -> Any:
+    """None where nothing whole is stored. A cache that cannot be read or written only costs time."""
+    file = _file(key)
+    with suppress(OSError):
+        os.utime(file)  # it is in use
+    try:
+        return msgspec.msgpack.decode(file.read_bytes(), type=shape)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def save(key: str, value: Any) -> None:
+    """Several processes may do this at once. Entries that have long gone unused are removed."""
+    file = _file(key)
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+            draft.write(msgspec.msgpack.encode(value))
+        Path(draft.name).replace(file)
+        for other in os.scandir(file.parent):
+            if other.stat().st_mtime < time.time() - UNUSED_SECONDS:
+                Path(other.path).unlink()

@@ -1,0 +1,127 @@
+"""What the formats share: reading text, and telling splits and images from the names of files and folders."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ciou_plugin.errors import UserError
+
+Splits = dict[str, list[Path]]  # under "train", "val", "test" or, where names do not tell, "all"
+
+SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "minival", "eval", "dev"], "val")
+IMAGE_FOLDERS = ("images", "data", "JPEGImages", "imgs", "img")
+IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+IMAGE_SUFFIXES += (".avif", ".jp2", ".ppm", ".pgm")
+MAX_DEPTH = 3
+MAX_FILE_BYTES = 8 * 2**30  # COCO train2017 has 0.44 GiB
+
+
+def file_and_split(path: Path) -> tuple[Path, str]:
+    """A file that describes several splits stands for the validation split, and FILE#train or FILE#test for others."""
+    name, _, split = path.name.rpartition("#")
+    return (path.with_name(name), split) if name and split in ("train", "val", "test") else (path, "val")
+
+
+def split_in(file: Path, split: str) -> Path:
+    return file.with_name(f"{file.name}#{split}") if split in ("train", "test") else file
+
+
+def read_bytes(path: Path | str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path for each of 100,000 files takes a second)
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB: divide it into parts.")
+            return file.read()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}): check the path.") from None
+
+
+def read_text(path: Path | str) -> str:
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (see byte {error.start}): save it in UTF-8.") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that hold anything, stripped."""
+    return [line for line in map(str.strip, read_text(path).splitlines()) if line]
+
+
+def beginning(path: Path, length: int = 2**16) -> str:
+    """Enough of a file to tell its format. A fault in it is for its reader to report."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(length)
+    except OSError:
+        return ""
+    return data.decode(json.detect_encoding(data), errors="ignore")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "__"))
+
+
+def files_at(folder: Path, depth: int, pattern: str) -> list[Path]:
+    """Those that lie `depth` folders down, and in no hidden one."""
+    paths = sorted(folder.glob("*/" * depth + pattern))
+    return [path for path in paths if not any(map(is_hidden, path.parts[-1 - depth :]))]
+
+
+def files_below(folder: Path | str, suffixes: tuple[str, ...]) -> Iterator[str]:
+    """Their paths from `folder`, in a fixed order. Links are followed, but not round in a circle."""
+
+    def walk(prefix: str, above: frozenset[str]) -> Iterator[str]:
+        real = os.path.realpath(here := f"{folder}/{prefix}")
+        for entry in () if real in above else sorted(os.scandir(here), key=lambda entry: entry.name):
+            if entry.is_dir():
+                yield from () if is_hidden(entry.name) else walk(f"{prefix}{entry.name}/", above | {real})
+            elif entry.name.lower().endswith(suffixes) and entry.name[0] != ".":
+                yield prefix + entry.name
+
+    try:
+        yield from walk("", frozenset())
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read ({error.strerror}): check the path.") from None
+
+
+def without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def ids_from_names(names: Sequence[str]) -> list[int | str]:
+    """A file's stem, as a number if it is one: so Ultralytics writes results. Files that share one keep their names."""
+    stems = (without_suffix(name.rpartition("/")[2]) for name in names)
+    ids = [int(stem) if stem.isdecimal() and len(stem) < 19 else stem for stem in stems]
+    counts = Counter(ids)
+    return [id_ if counts[id_] == 1 else name for id_, name in zip(ids, names, strict=True)]
+
+
+def split_of(parts: Sequence[str]) -> str | None:
+    """The split that the last of these names to mention one stands for."""
+    for part in reversed(parts):
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)
+        splits = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
+        if splits:
+            return splits.pop() if len(splits) == 1 else "all"
+    return None
+
+
+def image_folders(annotations: Path) -> list[Path]:
+    """Where the images of an annotation file may be, the most specific first."""
+    here = annotations.absolute().parent
+    subset = re.sub(r"^(instances?|annotations?)_|[_.](annotations?|coco)$", "", annotations.stem)
+    split, folders = split_of((annotations.stem,)), []
+    for base in (here, here.parent):
+        folders += [base / subset, base / subset / "images", base / "images" / subset, base / "images" / here.name]
+        folders += [base / name for name in (*IMAGE_FOLDERS, "")]
+        alike = [path for path in base.glob("*/") if split and split_of((path.name,)) == split and path.is_dir()]
+        folders += alike if len(alike) == 1 else []
+    return [folder for folder in folders if folder.is_dir()]

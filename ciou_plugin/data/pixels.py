@@ -1,0 +1,234 @@
+"""From an image file to upright 8-bit RGB pixels. Depth, channels and orientation are decided here, and only here."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import PIL.Image
+from PIL import TiffImagePlugin as tiff
+
+from ciou_plugin.data.depth import to_8_bits
+from ciou_plugin.data.records import Storage
+from ciou_plugin.errors import UserError
+
+ORIENTATION, GDAL_NODATA = 0x0112, 42113
+_Turn = PIL.Image.Transpose
+TURNS = {2: _Turn.FLIP_LEFT_RIGHT, 3: _Turn.ROTATE_180, 4: _Turn.FLIP_TOP_BOTTOM, 5: _Turn.TRANSPOSE}
+TURNS |= {6: _Turn.ROTATE_270, 7: _Turn.TRANSVERSE, 8: _Turn.ROTATE_90}
+JPEG_END = b"\xff\xd9"
+OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+class ImageError(Exception):
+    """Why a file gives no pixels, in words that follow its name, and what to do about it."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+
+def read_pixels(path: Path | str) -> np.ndarray:
+    """The picture as a detector sees it: upright, uint8, height x width x 3, RGB."""
+    with naming(path), _decoding():
+        return np.array(_decode(Path(path).read_bytes())[0])
+
+
+def plain_bytes(path: Path | str) -> bytes:
+    """The contents of an image file from which either host's own loader gets the pixels of `read_pixels`."""
+    with naming(path), _decoding():
+        data = Path(path).read_bytes()
+        with suppress(PIL.UnidentifiedImageError):
+            if _storage(PIL.Image.open(io.BytesIO(data)), data).plain:
+                return data
+        converted = io.BytesIO()
+        _decode(data)[0].save(converted, "PPM")
+        return converted.getvalue()
+
+
+def measure(file: BinaryIO) -> tuple[int, int, Storage]:
+    """The width and height of what `read_pixels` gives, and how it is stored. Raises ImageError where it would fail.
+
+    A plain JPEG or PNG is only checked to be whole: decoding every image would take minutes on COCO.
+    """
+    with _decoding():
+        with suppress(PIL.UnidentifiedImageError):
+            picture = PIL.Image.open(file)
+            data = _contents(file) if picture.format == "PNG" else b""
+            storage = _storage(picture, data)
+            if storage.plain and _is_whole(picture, file):
+                width, height = picture.size[:: -1 if storage.orientation > 4 else 1]
+                return width, height, storage
+        upright, storage = _decode(_contents(file))
+        return *upright.size, storage
+
+
+@contextmanager
+def naming(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        raise UserError(f"{path} {error.cause}: {error.remedy}.") from None
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except PIL.Image.DecompressionBombError:
+        raise ImageError("has more than Pillow's limit of 178 million pixels", "cut it into tiles") from None
+    except PIL.UnidentifiedImageError:
+        raise ImageError("cannot be read as an image", "replace it with a whole JPEG, PNG or TIFF file") from None
+    except (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error) as error:  # Pillow's
+        raise ImageError(f"cannot be read as an image ({error})", "replace it with a whole file") from None
+
+
+def _contents(file: BinaryIO) -> bytes:
+    position = file.tell()
+    file.seek(0)
+    data = file.read()
+    file.seek(position)
+    return data
+
+
+def _is_whole(picture: Any, file: BinaryIO) -> bool:
+    """False where only decoding can tell."""
+    if picture.format != "PNG":
+        file.seek(-len(JPEG_END), io.SEEK_END)
+        return file.read() == JPEG_END
+    if picture.tile:  # or else it has been decoded
+        picture.verify()
+    return True
+
+
+def _storage(picture: Any, data: bytes) -> Storage:
+    """Call it before the pixels are loaded. `data` holds the file's bytes, which only a PNG needs."""
+    kind, bands = "JPEG" if picture.format == "MPO" else picture.format, len(picture.getbands())
+    if kind == "TIFF":
+        return _tiff_storage(picture.tag_v2)._replace(stack=picture.is_animated and _has_full_second_page(picture))
+    deep = picture.mode[0] in "IF" or (kind == "PNG" and ";16" in picture.tile[0][3])
+    if kind == "PNG" and (b"eXIf" in data or b"Raw profile type exif" in data or b"tiff:Orientation" in data):
+        picture.load()  # these may follow the pixels
+    elif kind == "PNG":
+        return Storage(kind, 16 if deep else 8, bands, 1, not deep and not picture.is_animated)
+    exif, orientation, pillows = PIL.Image.Exif(), 1, 1
+    with suppress(SyntaxError, ValueError, struct.error):  # both hosts load an image with broken EXIF as it is stored
+        if picture.info.get("exif"):
+            exif.load(picture.info["exif"])
+            orientation = stated if (stated := exif.get(ORIENTATION)) in TURNS else 1
+        pillows = picture.getexif().get(ORIENTATION) or 1  # Pillow, and so Detectron2, would follow XMP too
+    plain = kind in ("JPEG", "PNG") and not deep and picture.mode != "CMYK" and pillows == orientation
+    if plain and orientation > 1:  # OpenCV, and so MMDetection, looks at a JPEG's first APP1 segment only
+        plain = kind == "JPEG" and next(body for name, body in picture.applist if name == "APP1").startswith(b"Exif")
+    return Storage(kind, 16 if deep else 8, bands, int(orientation), plain)
+
+
+def _tiff_storage(tags: Any) -> Storage:
+    bits, orientation = int(np.max(tags.get(tiff.BITSPERSAMPLE, 1))), tags.get(ORIENTATION)
+    return Storage("TIFF", bits, tags.get(tiff.SAMPLESPERPIXEL, 1), orientation if orientation in TURNS else 1, False)
+
+
+def _has_full_second_page(picture: Any) -> bool:
+    """Smaller pages are previews."""
+    size = picture.size
+    with suppress(SyntaxError, EOFError):  # a page that Pillow cannot read
+        picture.seek(1)
+    same = picture.size == size
+    picture.seek(0)
+    return same
+
+
+def _decode(data: bytes) -> tuple[PIL.Image.Image, Storage]:
+    """Pillow is given bytes: from a path it scrambles an uncompressed TIFF that has an orientation."""
+    values: np.ndarray | None = None
+    tags = _tiff_tags(data)
+    try:
+        picture: Any = PIL.Image.open(io.BytesIO(data))
+    except PIL.UnidentifiedImageError:
+        if tiff.IMAGEWIDTH not in tags:
+            raise
+        storage, values = _tiff_storage(tags), _decode_with_opencv(data, tags)
+    else:
+        storage = _storage(picture, data)
+        if storage.bits > 8:
+            values = _deep_values(picture, data, tags)
+    if values is not None:
+        picture = PIL.Image.fromarray(to_8_bits(values, _no_data(tags)))
+    if "transparency" in picture.info:  # alpha is dropped, as in both hosts, and Pillow would warn of that
+        del picture.info["transparency"]
+    picture = picture.convert("RGB")
+    if storage.format != "TIFF" and storage.orientation > 1:  # both libraries turn a TIFF as they load it
+        picture = picture.transpose(TURNS[storage.orientation])
+    return picture, storage
+
+
+def _tiff_tags(data: bytes) -> PIL.Image.Exif:
+    tags = PIL.Image.Exif()
+    if data.startswith(tuple(tiff.PREFIXES)):
+        tags.load_from_fp(io.BytesIO(data))
+    return tags
+
+
+def _no_data(tags: PIL.Image.Exif) -> float:
+    """The value that marks what lies outside a GeoTIFF's map."""
+    try:
+        return float(tags.get(GDAL_NODATA, math.nan))
+    except ValueError:
+        return math.nan
+
+
+def _deep_values(picture: Any, data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
+    """Height x width, or height x width x 3, at the file's own depth."""
+    swapped = data.startswith(b"MM") and picture.mode in ("I", "F") and tags.get(tiff.COMPRESSION, 1) != 1
+    if swapped or (len(picture.getbands()) > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2):
+        return _decode_with_opencv(data, tags)  # Pillow gives wrong values for these
+    if len(picture.getbands()) == 1:
+        values = np.asarray(picture)
+        return ~values if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0 and values.dtype.kind == "u" else values
+    if picture.mode not in ("RGB", "RGBA", "RGBX"):
+        return np.asarray(picture.convert("RGB")).astype(np.uint16) << 8
+    # Pillow keeps the high byte of a 16-bit colour. Told the other byte order, it gives the low one.
+    other: Any = PIL.Image.open(io.BytesIO(data))
+    if other.tile[0][3] == "LA;16B":  # a PNG's grey and alpha are four bytes, as a colour's are
+        other.tile = [_with_layout(tile, "RGBA") for tile in other.tile]
+        return np.asarray(other).view(">u2")[..., 0]
+    other.tile = [_with_layout(tile, None) for tile in other.tile]
+    high, low = (np.asarray(each)[..., :3] for each in (picture, other))
+    return high.astype(np.uint16) << 8 | low
+
+
+def _with_layout(tile: Any, layout: str | None) -> Any:
+    """A part of a file, to be decoded as this raw mode, or else in the other byte order."""
+    own, *rest = (tile[3],) if isinstance(tile[3], str) else tile[3]
+    arguments = (layout or own[:-1] + OTHER_BYTE_ORDER[own[-1]], *rest)
+    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)
+
+
+def _decode_with_opencv(data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
+    """For the TIFF files that Pillow lacks, such as floats in colour."""
+    storage = _tiff_storage(tags)
+    planes = storage.bands > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2
+    kind = (
+        f"is a TIFF with {storage.bands} {'separate ' * planes}band{'s' * (storage.bands > 1)} of {storage.bits} bits"
+    )
+    unread = ImageError(kind, "save the bands that you want as one grey band, or as interleaved RGB, of 8 or 16 bits")
+    if planes or storage.bands not in ((3, 4) if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) in (2, 32845) else (1,)):
+        raise unread
+    try:
+        import cv2
+    except ImportError:
+        raise ImageError(kind, "run `pip install opencv-python-headless`, as only OpenCV reads those") from None
+    try:
+        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    except cv2.error:
+        values = None
+    if values is None:
+        raise unread
+    return values[..., 2::-1] if values.ndim == 3 else values

@@ -1,0 +1,69 @@
+"""What holds in every format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ciou_plugin.data.dataset import fingerprint, read_dataset
+from ciou_plugin.data.records import Source
+from tests.data.samples import ground_truth, load, save
+from tests.data.writers import write_voc, write_yolo
+
+every_format = pytest.mark.parametrize("write", [write_yolo, write_voc])
+
+
+@every_format
+def test_bccd_has_the_same_ground_truth_in_every_format(data, tmp_path, write):
+    write(data / "bccd", tmp_path)
+    assert list(map(ground_truth, load(tmp_path))) == list(map(ground_truth, load(data / "bccd")))
+
+
+@every_format
+def test_a_split_is_read_again_from_its_stored_path_and_from_a_copy(coco, tmp_path, write):
+    write(coco, tmp_path / "here")
+    shutil.copytree(tmp_path / "here", tmp_path / "there")
+    for split, copy in zip(load(tmp_path / "here"), load(tmp_path / "there"), strict=True):
+        again = read_dataset(Source(Path(str(split.path.resolve()))))
+        assert fingerprint(again) == fingerprint(split) == fingerprint(copy)
+
+
+@every_format
+def test_results_are_scored_by_file_stems_and_category_ids_from_1(command, coco, tmp_path, write):
+    place = write(coco, tmp_path / "other")
+    boxes = {1: [4, 4, 20, 10], 2: [30, 20, 16, 24]}
+    rows = [{"image_id": i, "category_id": c, "bbox": box, "score": 1} for i in (7, "é") for c, box in boxes.items()]
+    for truth in {place, tmp_path / "other"}:
+        scores = json.loads(command("eval", truth, save(tmp_path / "found.json", rows), "--json"))
+        assert scores["bbox"]["AP"] == pytest.approx(1)
+
+
+@every_format
+def test_check_counts_the_objects_and_changes_nothing(command, coco, tmp_path, write):
+    place = write(coco, tmp_path / "other")
+    before = sorted(tmp_path.rglob("*"))
+    report = json.loads(command("data", "check", place, "--json"))
+    assert [each["classes"] for each in report["splits"]] == [{"bolt": 3, "écrou": 3}, {"bolt": 2, "écrou": 2}]
+    assert (report["faults"], sorted(tmp_path.rglob("*"))) == ([], before)
+
+
+@pytest.mark.parametrize(
+    ("write", "layout"),
+    [
+        (write_yolo, {"images": "images", "labels": "labels", "polygons": True}),
+        (write_voc, {"images": "", "annotations": ""}),
+    ],
+)
+def test_a_folder_with_one_split_is_split(command, coco, tmp_path, write, layout):
+    write(coco, tmp_path / "other", **layout)
+    assert "ciou data split" in command("data", "check", tmp_path / "other")
+    command("data", "split", tmp_path / "other", "-o", tmp_path / "new", "--val-fraction", 0.4)
+    train, val = map(ground_truth, load(tmp_path / "new", masks=write is write_yolo))
+    assert len(val) == 2
+    assert train | val == {name: each for split in load(coco) for name, each in ground_truth(split).items()}
+
+
+def test_a_folder_in_two_formats_is_read_as_coco_unless_the_yaml_is_named(coco):
+    yaml = write_yolo(coco, coco)
+    assert [load(place)[1].path.name for place in (coco, yaml)] == ["val.json", "data.yaml"]
