@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +17,7 @@ from ciou_plugin.ops.backends.plain import nms as plain
 from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, working_dtype
 from ciou_plugin.ops.options import MAX_BOXES, NMSOptions
 
+_is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)  # from torch 2.7
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -85,16 +87,14 @@ _remembered_options = lru_cache(typed=True)(NMSOptions)  # the check takes longe
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     """`cluster_nms` with options that are already checked."""
+    if torch.jit.is_tracing() or _is_exporting():
+        return _in_graph(boxes, scores, labels, options)
     if backends.is_compiling():  # the output's size depends on the data, so the graph ends here
         return torch.compiler.disable(suppress)(boxes, scores, labels, options)
-    if torch._C._is_tracing():
-        raise UserError("A trace would fix cluster_nms to one image's result: trace the model up to the NMS only.")
-    check_box_list("boxes", boxes)
+    _check_inputs(boxes, scores, labels)
     if boxes.shape[0] > MAX_BOXES:
         raise UserError(f"{len(boxes):,} boxes are more than the NMS takes ({MAX_BOXES:,}): drop the lowest scores.")
-    _check_column("scores", scores, boxes)
     if labels is not None:
-        _check_column("labels", labels, boxes)
         if labels.is_floating_point():  # equal numbers have equal bits, once -0.0 is 0.0
             labels = labels.detach() + 0.0
             labels = labels.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[labels.element_size()])
@@ -109,12 +109,28 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
         raise UserError(
             "scores has negative values, which decay and merging cannot weigh: pass probabilities, not logits."
         )
-    kept, final, keep = found
-    if boxes.dtype is not dtype:
-        kept = _like(boxes, kept, keep, changed=options.merge_threshold is not None)
-    if scores.dtype is not dtype:
-        final = _like(scores, final, keep, changed=options.decay is not None)
-    return NMSResult(kept, final, keep)
+    if boxes.dtype is dtype and scores.dtype is dtype:
+        return NMSResult(*found)
+    return _like_inputs(boxes, scores, found, options)
+
+
+def _in_graph(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
+    from ciou_plugin.ops.backends.graph import nms as graph
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # that the trace will not repeat the checks
+        _check_inputs(boxes, scores, labels)
+    if labels is not None:
+        labels = labels.to(working_dtype(labels, labels) if labels.is_floating_point() else torch.int64)
+    boxes, scores, dtype = boxes.detach(), scores.detach(), working_dtype(boxes, scores)
+    return _like_inputs(boxes, scores, graph.nms(boxes.to(dtype), scores.to(dtype), labels, options), options)
+
+
+def _check_inputs(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> None:
+    check_box_list("boxes", boxes)
+    _check_column("scores", scores, boxes)
+    if labels is not None:
+        _check_column("labels", labels, boxes)
 
 
 def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
@@ -123,8 +139,15 @@ def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
         raise UserError(f"{name} has shape {tuple(column.shape)}, but must be ({len(boxes)},): one for each box.")
 
 
-def _like(given: Tensor, result: Tensor, keep: Tensor, changed: bool) -> Tensor:
-    """`result` in the caller's dtype, unless that would cut fractions off."""
-    if not changed:
-        return given[keep]
-    return result.to(given.dtype) if given.is_floating_point() else result
+def _like_inputs(boxes: Tensor, scores: Tensor, found: tuple[Tensor, Tensor, Tensor], options: NMSOptions) -> NMSResult:
+    """The result in the caller's dtypes, unless that would cut fractions off."""
+    kept, final, keep = found
+
+    def like(given: Tensor, result: Tensor, changed: bool) -> Tensor:
+        if given.is_floating_point():
+            return result.to(given.dtype)
+        return result if changed else given[keep]
+
+    return NMSResult(
+        like(boxes, kept, options.merge_threshold is not None), like(scores, final, bool(options.decay)), keep
+    )

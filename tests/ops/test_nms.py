@@ -136,12 +136,6 @@ def test_compiled_model_may_end_in_the_nms():
         assert torch.equal(compiled(BOXES[:count], SCORES[:count]), right)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_tracing_is_refused_as_it_would_freeze_the_result():
-    with refuses("trace"):
-        torch.jit.trace(lambda boxes, scores: cluster_nms(boxes, scores).keep, (BOXES, SCORES))
-
-
 def test_function_and_options_have_the_same_keywords_and_defaults():
     assert list(inspect.getfullargspec(cluster_nms).kwonlydefaults.items()) == list(
         dataclasses.asdict(NMSOptions()).items()

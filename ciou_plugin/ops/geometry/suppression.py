@@ -33,9 +33,9 @@ def decay_factor(a: Box, b: Box, iou: Values, rule: Values) -> Values:
 
 def merge_weight(X: Values, survivors_score: Values, score: Values, rule: Values) -> Values:
     """Of a later box in a survivor's mean, where the survivor itself weighs 1."""
-    return power(where(X > rule.merge_threshold, X * ratio(score, survivors_score), 0.0), rule.merge_power)
+    return power(where(rule.merge_threshold < X, X * ratio(score, survivors_score), 0.0), rule.merge_power)
 
 
 def high_enough(score: Values, decayed: Values, rule: Values) -> Values:
     """Whether a box may be returned, given its score before and after any decay."""
-    return where(decayed < score, decayed - rule.min_score, decayed - rule.min_undecayed_score) > 0.0
+    return (decayed > rule.min_score) | ((decayed >= score) & (decayed > rule.min_undecayed_score))

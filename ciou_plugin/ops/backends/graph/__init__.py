@@ -1,0 +1,1 @@
+"""Operations that a tracer can record for any number of boxes, and that ONNX has standard operators for."""
