@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -72,10 +73,10 @@ def cluster_nms(
     Returns:
         `boxes`, `scores` and `keep`, sorted by final score, with ties to the lower index.
     """
-    return suppress(boxes, scores, labels, checked(options))
+    return suppress(boxes, scores, labels, check_options(options))
 
 
-def checked(options: dict[str, Any]) -> NMSOptions:
+def check_options(options: dict[str, Any]) -> NMSOptions:
     try:
         return (NMSOptions if backends.is_compiling() else _remembered_options)(**options)
     except TypeError:  # a list, say, which the cache cannot take and the check will name
@@ -87,7 +88,7 @@ _remembered_options = lru_cache(typed=True)(NMSOptions)  # the check takes longe
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     """`cluster_nms` with options that are already checked."""
-    if torch.jit.is_tracing() or _is_exporting():
+    if is_recorded():
         return _in_graph(boxes, scores, labels, options)
     if backends.is_compiling():  # the output's size depends on the data, so the graph ends here
         return torch.compiler.disable(suppress)(boxes, scores, labels, options)
@@ -114,16 +115,31 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
     return _like_inputs(boxes, scores, found, options)
 
 
+def is_recorded() -> bool:
+    """Whether a tracer or an exporter is making a graph, which must then hold for other inputs too."""
+    return torch.jit.is_tracing() or _is_exporting()
+
+
 def _in_graph(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     from ciou_plugin.ops.backends.graph import nms as graph
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # that the trace will not repeat the checks
+    with checks_only():
         _check_inputs(boxes, scores, labels)
     if labels is not None:
         labels = labels.to(working_dtype(labels, labels) if labels.is_floating_point() else torch.int64)
     boxes, scores, dtype = boxes.detach(), scores.detach(), working_dtype(boxes, scores)
     return _like_inputs(boxes, scores, graph.nms(boxes.to(dtype), scores.to(dtype), labels, options), options)
+
+
+@contextmanager
+def checks_only() -> Iterator[None]:
+    """Around checks of shapes, of which a tracer would warn that its graph does not repeat them."""
+    if not torch.jit.is_tracing():
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        yield
 
 
 def _check_inputs(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> None:

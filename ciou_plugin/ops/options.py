@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache, partial
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, cast
 
 from ciou_plugin.errors import UserError
@@ -155,3 +156,6 @@ Rule = cast(Any, namedtuple)("Rule", [*(option.name for option in fields(NMSOpti
 
 RECIPE_NMS = NMSOptions(iou_threshold=0.6, criterion="iou", decay="excess", merge_threshold=0.6, merge_power=2.5)
 """What the recipes and `ciou adapt` use."""
+
+RECIPE_OPTIONS = MappingProxyType(RECIPE_NMS.changed())
+"""The same as keywords: `cluster_nms(boxes, scores, labels, **RECIPE_OPTIONS)`."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .boxes import crowd, pairs, read_candidates
+from .boxes import DETECTORS, crowd, pairs, read_candidates
 from .harness import Context
 
 CHECKPOINT = "yolox_nano/yolox_nano_coco.pth"  # in the real data
@@ -38,6 +40,38 @@ def candidates(context: Context) -> list[Scene]:
         Scene(boxes.to(context.device), scores.to(context.device), labels.to(context.device, torch.int64))
         for boxes, scores, labels in images
     ]
+
+
+def detector_candidates(context: Context, name: str, images: int = 300) -> list[Scene]:
+    """What enters a real detector's NMS at its own score threshold, for at most so many `images`."""
+    assert context.data is not None
+    scenes = read_candidates(context.data, name, DETECTORS[name].score_threshold)
+    return [Scene(*(each.to(context.device) for each in scene)) for scene in scenes[:: len(scenes) // images + 1]]
+
+
+def has_yolox(context: Context) -> bool:
+    return context.data is not None and importlib.util.find_spec("mmdet") is not None
+
+
+def yolox_outputs(context: Context) -> tuple[Tensor, Tensor]:
+    """YOLOX-nano's boxes (16, 8400, 4) and class scores (16, 8400, 80) for 16 real images at 640 px."""
+    import mmcv
+    from mmdet.apis import init_detector
+
+    assert context.data is not None
+    config = Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_giou.py"
+    model = init_detector(config, str(context.data / CHECKPOINT), palette="coco", device="cpu")
+    paths = sorted((context.data / "coco" / "val2017").iterdir())[:16]
+    images = [
+        mmcv.impad(mmcv.imrescale(mmcv.imread(path), (640, 640)), shape=(640, 640), pad_val=114) for path in paths
+    ]
+    with torch.no_grad():
+        maps = model(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).float())
+    classes, offsets, objectness = (torch.cat([level.flatten(2).mT for level in each], 1) for each in maps)
+    head, sizes = model.bbox_head, [level.shape[2:] for level in maps[0]]
+    priors = torch.cat(head.prior_generator.grid_priors(sizes, device="cpu", with_stride=True))
+    boxes, scores = head._bbox_decode(priors, offsets), classes.sigmoid() * objectness.sigmoid()
+    return boxes.to(context.device), scores.contiguous().to(context.device)
 
 
 def tiled(context: Context, count: int) -> Scene:

@@ -6,7 +6,7 @@ from torchvision.ops import box_iou
 
 
 def matrix_nms(boxes: Tensor, scores: Tensor, labels: Tensor, decay_and_merge: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Cluster-NMS on one N × N matrix, with the DIoU criterion at 0.5 and, if asked, the recipes' decay and merge."""
+    """Cluster-NMS on one N × N matrix, with the DIoU criterion at 0.5 and, if asked, the paper's decay and merge."""
     scores, order = scores.sort(descending=True, stable=True)
     boxes, labels = boxes[order], labels[order]
     iou = (box_iou(boxes, boxes) * (labels[:, None] == labels)).triu(1)

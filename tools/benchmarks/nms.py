@@ -1,4 +1,4 @@
-"""`cluster_nms`. Ours always has the CIoU criterion; the libraries do plain NMS, which is less work."""
+"""`cluster_nms`, with the CIoU criterion or with the recipes' rule. The libraries do plain NMS, which is less work."""
 
 from __future__ import annotations
 
@@ -7,16 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torchvision.ops import batched_nms
 
-from ciou_plugin import cluster_nms
+from ciou_plugin import RECIPE_OPTIONS, cluster_nms, multiclass_cluster_nms
+from ciou_plugin.ops.nms import suppress
+from ciou_plugin.ops.options import RECIPE_NMS
 
 from . import inputs
+from .boxes import DETECTORS
 from .harness import Case, Context
 from .inputs import Scene
 from .matrix_iteration import matrix_nms
 
 MATRIX, SOFT = "matrix iteration", "mmcv Soft-NMS"
+RECIPE = "The recipes' NMS"
+TARGETS = {"YOLOX-nano": 8, "NanoDet": 10, "FCOS, BCCD": 5, "Mask R-CNN, nuclei": 5}  # over each host's plain NMS
 MATRIX_UP_TO = 5000  # boxes; it needs about 30 N² bytes
 SOFT_NMS = {"type": "soft_nms", "iou_threshold": 0.5, "method": "gaussian", "sigma": 0.2, "min_score": 0.001}
 
@@ -35,7 +41,7 @@ def _for_lsnms(scene: Scene) -> tuple[Any, ...]:
 
 
 def _case(name: str, scenes: list[Scene], recipe: bool, targets: dict[str, float] | None = None) -> Case:
-    ours = partial(cluster_nms, decay="distance", merge_threshold=0.8) if recipe else cluster_nms
+    ours = partial(cluster_nms, **RECIPE_OPTIONS) if recipe else cluster_nms
     ours(*scenes[0])
     size = max(len(scene.scores) for scene in scenes)
     peers = {"torchvision": over(partial(batched_nms, iou_threshold=0.5), scenes)}
@@ -51,8 +57,56 @@ def _case(name: str, scenes: list[Scene], recipe: bool, targets: dict[str, float
         peers["lsnms"] = over(lambda boxes, scores, labels: lsnms(boxes, scores, 0.5, class_ids=labels), arrays)
     if size <= MATRIX_UP_TO:
         peers[MATRIX] = over(partial(matrix_nms, decay_and_merge=recipe), scenes)
-    name = f"{'Decay and merge' if recipe else 'CIoU NMS'}, {name}"
+    name = f"{RECIPE if recipe else 'CIoU NMS'}, {name}"
     return Case(name, over(ours, scenes), peers, targets or {}, items=len(scenes))
+
+
+def _detector_case(context: Context, name: str) -> Case:
+    """As a host runs it, with the detector's threshold and cap. The hosts' own NMS leaves the cap to them."""
+    detector, scenes = DETECTORS[name], inputs.detector_candidates(context, name)
+    options = RECIPE_NMS.for_detector(detector.score_threshold, detector.max_num)
+    ours = over(lambda boxes, scores, labels: suppress(boxes, scores, labels, options), scenes)
+    ours()
+
+    def detectron2(boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        keep = batched_nms(boxes, scores, labels, detector.iou_threshold)[: detector.max_num]
+        return boxes[keep], scores[keep], keep
+
+    peers = {"torchvision": over(detectron2, scenes)}
+    if importlib.util.find_spec("mmcv"):
+        plain = {"type": "nms", "iou_threshold": detector.iou_threshold, "max_num": detector.max_num}
+        peers["mmcv"] = over(partial(importlib.import_module("mmcv.ops").batched_nms, nms_cfg=plain), scenes)
+    targets = dict.fromkeys(peers, TARGETS[name]) if context.device == "cpu" else {}
+    return Case(f"{RECIPE}, for an image of {name}", ours, peers, targets, items=len(scenes))
+
+
+def _batch_case(context: Context, threshold: float = 0.01) -> Case:
+    boxes, scores = inputs.yolox_outputs(context)
+    ours = partial(multiclass_cluster_nms, boxes, scores, score_threshold=threshold, **RECIPE_OPTIONS)
+    ours()
+
+    def one_image(boxes: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
+        rows, labels = (scores > threshold).nonzero(as_tuple=True)
+        boxes, scores = boxes[rows], scores[rows, labels]
+        keep = batched_nms(boxes, scores, labels, 0.65)[:100]
+        return boxes[keep], scores[keep], labels[keep]
+
+    peers = {"torchvision": over(one_image, list(zip(boxes, scores, strict=True)))}
+    return Case("Raw outputs of YOLOX-nano, 16 × 8,400 × 80", ours, peers, {"torchvision": 3})
+
+
+def _growth_case(name: str, nms: Callable[..., object], small: Scene, large: Scene) -> Case:
+    smaller = "ours on 30,000 boxes, 15 times"
+    return Case(
+        f"Growth of {name}: 300,000 boxes", over(nms, [large]), {smaller: over(nms, [small] * 15)}, {smaller: 1}
+    )
+
+
+def _outlier_case(scene: Scene) -> Case:
+    boxes, without = scene.boxes.clone(), "ours without that box, twice"
+    boxes[0] += 1e9
+    peers = {without: over(cluster_nms, [scene[:2]] * 2)}
+    return Case("One box at 1e9 among 100,000", over(cluster_nms, [(boxes, scene.scores)]), peers, {without: 1})
 
 
 def cases(context: Context) -> Iterator[Case]:
@@ -64,6 +118,10 @@ def cases(context: Context) -> Iterator[Case]:
     images = inputs.candidates(context)[::3]
     yield _case(f"{inputs.origin(context)} candidates, for an image", images, False, plain)
     yield _case(f"{inputs.origin(context)} candidates, for an image", images, True, recipe)
+    if context.data is not None:
+        yield from (_detector_case(context, name) for name in DETECTORS)
+    if inputs.has_yolox(context):
+        yield _batch_case(context)
     yield _case("10 boxes", [inputs.tiled(context, 10)], False)
     scenes = {count: [inputs.tiled(context, count)] for count in (5000, 30_000, 300_000)}
     for count, scene in scenes.items():
@@ -72,10 +130,6 @@ def cases(context: Context) -> Iterator[Case]:
     for with_recipe in (False, True):
         yield _case("5,000 boxes of one class in one frame", [inputs.stacked(context, 5000, 1)], with_recipe)
     yield _case("30,000 boxes of 1,203 classes in one frame", [inputs.stacked(context, 30_000, 1203)], False)
-    smaller = "ours on 30,000 boxes, 15 times"
-    yield Case(
-        "Growth: 300,000 boxes",
-        over(cluster_nms, scenes[300_000]),
-        {smaller: over(cluster_nms, scenes[30_000] * 15)},
-        {smaller: 1},
-    )
+    for name, options in (("CIoU NMS", {}), ("the recipes' NMS", RECIPE_OPTIONS)):
+        yield _growth_case(name, partial(cluster_nms, **options), *scenes[30_000], *scenes[300_000])
+    yield _outlier_case(inputs.tiled(context, 100_000))

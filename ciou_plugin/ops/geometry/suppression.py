@@ -5,29 +5,29 @@ from __future__ import annotations
 from torch import exp, where
 from torch import pow as power
 
-from ciou_plugin.ops.geometry.terms import Box, Values, aspect, distance, ratio
+from ciou_plugin.ops.geometry.terms import INFINITY, Axis, Values, aspect_of, distance_of, ratio
 from ciou_plugin.ops.options import BY_CIOU, BY_IOU, DISTANCE_DECAY
 
 CRITERION_GATE = 0.5  # the IoU from which the criterion counts the aspect ratio
 
 
-def closeness(a: Box, b: Box, iou: Values, rule: Values) -> Values:
+def closeness(x: Axis, y: Axis, iou: Values, rule: Values) -> Values:
     """X, which the NMS holds against its thresholds: IoU, IoU − D^β, or IoU − D^β − α · V. Never above IoU."""
     X = iou
     if rule.criterion != BY_IOU:
-        X = X - power(distance(a, b), rule.beta)
+        X = X - power(distance_of(x, y), rule.beta)
     if rule.criterion == BY_CIOU:
-        V, alpha = aspect(a, b, iou, CRITERION_GATE)
+        V, alpha = aspect_of(x, y, iou, CRITERION_GATE)
         X = X - alpha * V
     return X
 
 
-def decay_factor(a: Box, b: Box, iou: Values, rule: Values) -> Values:
+def decay_factor(x: Axis, y: Axis, iou: Values, rule: Values) -> Values:
     """What a survivor multiplies a later box's score by. Exactly 1 up to `decay_threshold`, which is 0 in the paper."""
     excess, span = iou - rule.decay_threshold, 1.0 - rule.decay_threshold
     factor = exp(excess * excess * (-1.0 / (rule.sigma * span * span)))
     if rule.decay == DISTANCE_DECAY:
-        factor = factor + power(distance(a, b), rule.decay_beta)
+        factor = factor + power(distance_of(x, y), rule.decay_beta)
     return where((excess > 0.0) & (factor < 1.0), factor, 1.0)
 
 
@@ -38,4 +38,4 @@ def merge_weight(X: Values, survivors_score: Values, score: Values, rule: Values
 
 def high_enough(score: Values, decayed: Values, rule: Values) -> Values:
     """Whether a box may be returned, given its score before and after any decay."""
-    return (decayed > rule.min_score) | ((decayed >= score) & (decayed > rule.min_undecayed_score))
+    return (where(decayed < score, decayed, INFINITY) > rule.min_score) & (decayed > rule.min_undecayed_score)

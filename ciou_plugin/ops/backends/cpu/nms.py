@@ -53,7 +53,8 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
     for position in range(first, last):
         number = queue[index(position)] if root else position
         block = number * BLOCK
-        iou = where(load(table, block + RANK) > rank, geometry.overlap(a, box_at(table, block))[0], 0.0)
+        x, y = geometry.axes(a, box_at(table, block))
+        iou = where(load(table, block + RANK) > rank, geometry.overlap_of(x, y)[0], 0.0)
         store(ious, number * WIDTH, iou)
         close[index(closes)] = touched[index(touches)] = number
         closes += bits(iou > lowest) != 0
@@ -62,7 +63,8 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
     if rule.decay != NO_DECAY:
         for position in range(touches):
             block, iou = touched[position] * BLOCK, load(ious, touched[position] * WIDTH)
-            factor = geometry.decay_factor(a, box_at(table, block), iou, rule)
+            x, y = geometry.axes(a, box_at(table, block))
+            factor = geometry.decay_factor(x, y, iou, rule)
             store(table, block + FINAL, load(table, block + FINAL) * factor)
 
     score = spread(table[here + SCORE], zero)
@@ -70,7 +72,8 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
     for position in range(closes):
         block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
         b = box_at(table, block)
-        X = geometry.closeness(a, b, iou, rule)
+        x, y = geometry.axes(a, b)
+        X = geometry.closeness(x, y, iou, rule)
         rows = load(table, block + ROW)
         store(table, block + ROW, where(rule.iou_threshold < X, -abs(rows), rows))
         if rule.merge_threshold != NO_MERGE:

@@ -109,11 +109,11 @@ def _nms(
     left = _first_place(labels, order, top * 0, top, tl.load(labels + tl.load(order + top)), False) // TILE * TILE
     while left <= top:
         earlier = _load_tile(inputs, left + lane)
-        other = _across(earlier[0])
+        x, y = geometry.axes(_across(earlier[0]), own)
         paired = (earlier[2][None, :] == label[:, None]) & (left + lane[None, :] < top + lane[:, None])
-        iou = tl.where(paired, geometry.overlap(other, own)[0], 0.0)
+        iou = tl.where(paired, geometry.overlap_of(x, y)[0], 0.0)
         if tl.max(iou) > reach:
-            suppressed = geometry.closeness(other, own, iou, rule) > rule.iou_threshold
+            suppressed = geometry.closeness(x, y, iou, rule) > rule.iou_threshold
             if left < top:
                 verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")
                 while verdict == 0:
@@ -124,7 +124,7 @@ def _nms(
                 acting = _find_survivors(suppressed, alive)
                 alive = acting
             if rule.decay != NO_DECAY:
-                factor = geometry.decay_factor(other, own, iou, rule)
+                factor = geometry.decay_factor(x, y, iou, rule)
                 factors *= tl.where(acting[None, :], factor, 1.0)
         left += TILE
     tl.atomic_xchg(shared + VERDICTS + tile, tl.sum(tl.where(alive, bit, 0)) + 1, sem="relaxed")
@@ -164,10 +164,11 @@ def _merge(
     while left < end:
         later = _load_tile(inputs, left + lane)
         other = _across(later[0])
+        x, y = geometry.axes(own, other)
         paired = alive[:, None] & (later[2][None, :] == label[:, None]) & (left + lane[None, :] > top + lane[:, None])
-        iou = tl.where(paired, geometry.overlap(own, other)[0], 0.0)
+        iou = tl.where(paired, geometry.overlap_of(x, y)[0], 0.0)
         if tl.max(iou) > rule.merge_threshold:
-            X = geometry.closeness(own, other, iou, rule)
+            X = geometry.closeness(x, y, iou, rule)
             weight = geometry.merge_weight(X, score[:, None], later[1][None, :], rule)
             mass += tl.sum(weight, 1)
             x1 += tl.sum(weight * (other[0] - own[0]), 1)

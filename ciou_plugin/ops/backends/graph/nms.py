@@ -131,18 +131,18 @@ def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOption
 
     reach = min(rule.iou_threshold, rule.merge_threshold, rule.decay_threshold if options.decay else 1.0)
     i, j = _neighbours(edges[0], edges[2], labels, reach)
-    iou = geometry.overlap(_boxes_at(edges, i), _boxes_at(edges, j))[0]
+    iou = geometry.overlap_of(*geometry.axes(_boxes_at(edges, i), _boxes_at(edges, j)))[0]
     i, j, iou = _select(iou > reach, i, j, iou)
     score_i, score_j = _at(scores, i), _at(scores, j)
     in_order = (score_i > score_j) | ((score_i == score_j) & (i < j))
     i, j = torch.where(in_order, i, j), torch.where(in_order, j, i)
-    X = geometry.closeness(_boxes_at(edges, i), _boxes_at(edges, j), iou, rule)
+    X = geometry.closeness(*geometry.axes(_boxes_at(edges, i), _boxes_at(edges, j)), iou, rule)
     alive = _find_survivors(scores, *_select(rule.iou_threshold < X, i, j))
 
     i, j, iou, X = _select(_at(alive, i), i, j, iou, X)
     a, b, final = _boxes_at(edges, i), _boxes_at(edges, j), scores
     if options.decay is not None:
-        final = scores.scatter_reduce(0, j, geometry.decay_factor(a, b, iou, rule), "prod")
+        final = scores.scatter_reduce(0, j, geometry.decay_factor(*geometry.axes(a, b), iou, rule), "prod")
     if options.merge_threshold is not None:
         weight = geometry.merge_weight(X, _at(scores, i), _at(scores, j), rule)
         mass = torch.ones_like(scores).scatter_add(0, i, weight)

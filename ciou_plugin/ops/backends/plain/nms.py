@@ -42,17 +42,17 @@ def nms(
         end = int((labels <= labels[rows][-1]).sum())
         for left in range(top, end, COLUMNS):
             columns = slice(left, min(left + COLUMNS, end))
-            a, b = boxes[rows, None].unbind(2), boxes[None, columns].unbind(2)
+            x, y = terms.axes(boxes[rows, None].unbind(2), boxes[None, columns].unbind(2))
             paired = (labels[rows, None] == labels[columns]) & (rank[rows, None] < rank[columns])
-            iou = torch.where(paired, terms.overlap(a, b)[0], 0.0)
-            X = suppression.closeness(a, b, iou, options.rule)
+            iou = torch.where(paired, terms.overlap_of(x, y)[0], 0.0)
+            X = suppression.closeness(x, y, iou, options.rule)
             suppresses = options.iou_threshold < X
             if left == top:
                 alive[rows] = _find_survivors(suppresses[:, :ROWS], alive[rows])
             acting = alive[rows, None]
             alive[columns] &= ~(suppresses & acting).any(0)
             if options.decay is not None:
-                factor = suppression.decay_factor(a, b, iou, options.rule)
+                factor = suppression.decay_factor(x, y, iou, options.rule)
                 final[columns] *= torch.where(acting, factor, 1.0).prod(0)
             if options.merge_threshold is not None:
                 weights = acting * suppression.merge_weight(X, scores[rows, None], scores[columns], options.rule)

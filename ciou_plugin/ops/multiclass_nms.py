@@ -1,0 +1,94 @@
+"""From a detector's raw outputs for a batch of images to each image's detections."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.ops.checks import check_choice, check_fraction
+from ciou_plugin.ops.inputs import check_tensor, working_dtype
+from ciou_plugin.ops.nms import check_options, checks_only, is_recorded, suppress, takes_options
+
+
+class MulticlassResult(NamedTuple):
+    """One image's detections, best first. `boxes` are x1, y1, x2, y2, and `keep` indexes the image's N rows."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    keep: Tensor
+
+
+@takes_options
+def multiclass_cluster_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    *,
+    score_threshold: float = 0.05,
+    max_num: int | None = 100,
+    box_format: str = "xyxy",
+    multi_label: bool = True,
+    class_agnostic: bool = False,
+    **options: Any,
+) -> list[MulticlassResult]:
+    """Threshold the class scores, run `cluster_nms` and cap the result, for each image of a batch.
+
+    Args:
+        boxes: (B, N, 4).
+        scores: (B, N, C) probabilities, with no column for the background.
+        score_threshold: Only scores above this enter the NMS. Unless `min_score` is set, only they come out.
+        max_num: The most detections for an image, or None for no limit.
+        box_format: "xyxy" for corners, or "cxcywh" for centre and size.
+        multi_label: Whether a box may stand for each class that passes the threshold, or only for its best one.
+        class_agnostic: Whether boxes of different classes act on each other.
+        **options: Those of `cluster_nms`, with the same defaults.
+    """
+    score_threshold = check_fraction("score_threshold", score_threshold)
+    check_choice("box_format", box_format, ("xyxy", "cxcywh"))
+    checked = check_options({**options, "max_num": max_num}).for_detector(score_threshold)
+    with checks_only():
+        _check_batch(boxes, scores)
+    boxes, scores = boxes.detach(), scores.detach()
+
+    results = []
+    for image_boxes, image_scores in zip(boxes.unbind(), scores.unbind(), strict=True):
+        rows, labels, passing = _above(image_scores, score_threshold, multi_label)
+        candidates = image_boxes[rows]
+        if box_format == "cxcywh":
+            centre, size = candidates.to(working_dtype(boxes, boxes)).split(2, 1)
+            candidates = torch.cat([centre - 0.5 * size, centre + 0.5 * size], 1)
+        kept, final, keep = suppress(candidates, passing, None if class_agnostic else labels, checked)
+        if not is_recorded() and any(best > 1.01 for best in final[:1].tolist()):
+            raise UserError(
+                f"scores has values up to {final[0]:g}, but must be probabilities: apply the sigmoid first."
+            )
+        results.append(MulticlassResult(kept, final, labels[keep], rows[keep]))
+    return results
+
+
+def _above(scores: Tensor, threshold: float, multi_label: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, classes and values of the (N, C) scores that pass. Few rows have any, so those are found first."""
+    rows = (scores.amax(1) > threshold).nonzero()[:, 0]
+    scores = scores.index_select(0, rows)
+    if not multi_label:
+        best, labels = scores.max(1)
+        return rows, labels, best
+    among, labels = (scores > threshold).nonzero().unbind(1)
+    return rows[among], labels, scores[among, labels]
+
+
+def _check_batch(boxes: Tensor, scores: Tensor) -> None:
+    check_tensor("boxes", boxes)
+    check_tensor("scores", scores, boxes)
+    if boxes.ndim != 3 or boxes.shape[2] != 4:
+        raise UserError(
+            f"boxes has shape {tuple(boxes.shape)}, but must be (B, N, 4): for one image, pass boxes[None]."
+        )
+    if scores.ndim != 3 or scores.shape[:2] != boxes.shape[:2] or scores.shape[2] == 0:
+        raise UserError(
+            f"scores has shape {tuple(scores.shape)}, but must be ({boxes.shape[0]}, {boxes.shape[1]}, C): "
+            "a score for each box and class."
+        )
