@@ -77,7 +77,7 @@ def _above(scores: Tensor, threshold: float, multi_label: bool) -> tuple[Tensor,
         best, labels = scores.max(1)
         return rows, labels, best
     among, labels = (scores > threshold).nonzero().unbind(1)
-    return rows[among], labels, scores[among, labels]
+    return rows[among], labels, scores.flatten()[among * scores.shape[1] + labels]
 
 
 def _check_batch(boxes: Tensor, scores: Tensor) -> None:

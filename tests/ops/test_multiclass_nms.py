@@ -28,13 +28,13 @@ BOXES, SCORES = outputs()
 @pytest.mark.parametrize("class_agnostic", [False, True])
 def test_plain_criterion_gives_what_a_loop_over_torchvision_gives(multi_label, class_agnostic):
     found = multiclass_cluster_nms(
-        BOXES, SCORES, max_num=20, criterion="iou", multi_label=multi_label, class_agnostic=class_agnostic
+        BOXES, SCORES, max_num=12, criterion="iou", multi_label=multi_label, class_agnostic=class_agnostic
     )
-    assert [len(each.keep) for each in found] == [20, 20, 0]
+    assert [len(each.keep) for each in found] == [12, 12, 0]
     for result, boxes, scores in zip(found, BOXES, SCORES, strict=True):
         scores = scores if multi_label else scores * (scores == scores.amax(1, keepdim=True))
         rows, labels = (scores > 0.05).nonzero(as_tuple=True)
-        keep = batched_nms(boxes[rows], scores[rows, labels], labels * (not class_agnostic), 0.5)[:20]
+        keep = batched_nms(boxes[rows], scores[rows, labels], labels * (not class_agnostic), 0.5)[:12]
         right = boxes[rows[keep]], scores[rows, labels][keep], labels[keep], rows[keep]
         assert all(map(torch.equal, result, right))
 

@@ -25,6 +25,7 @@ from tools.benchmarks.matrix_iteration import matrix_nms
 RECIPE = dataclasses.asdict(RECIPE_NMS)
 PAPER = {"decay": "distance", "merge_threshold": 0.8}
 BOXES, SCORES, LABELS = crowd(40)
+TOO_MANY = {"boxes": BOXES[:1].expand(MAX_BOXES + 1, 4), "scores": SCORES[:1].expand(MAX_BOXES + 1), "labels": None}
 
 
 def torchvision_per_class(boxes, scores, labels, threshold):
@@ -153,7 +154,7 @@ def test_options_store_numpy_numbers_as_python_numbers():
         ({"boxes": BOXES.tolist()}, "boxes is a list"),
         ({"boxes": torch.zeros(40, 5)}, r"boxes has shape \(40, 5\).*\(N, 4\)"),
         ({"boxes": BOXES[None]}, r"boxes has shape \(1, 40, 4\)"),
-        ({"boxes": BOXES[:1].expand(MAX_BOXES + 1, 4)}, "16,000,001 boxes are more"),
+        (TOO_MANY, "16,000,001 boxes are more"),
         ({"scores": SCORES[:, None]}, r"scores has shape \(40, 1\).*\(40,\)"),
         ({"scores": SCORES.to("meta")}, "scores is on meta"),
         ({"labels": LABELS[1:]}, r"labels has shape \(39,\)"),

@@ -41,7 +41,7 @@ def _for_lsnms(scene: Scene) -> tuple[Any, ...]:
 
 
 def _case(name: str, scenes: list[Scene], recipe: bool, targets: dict[str, float] | None = None) -> Case:
-    ours = partial(cluster_nms, **RECIPE_OPTIONS) if recipe else cluster_nms
+    ours = partial(cluster_nms, **(dict(RECIPE_OPTIONS) if recipe else {}))
     ours(*scenes[0])
     size = max(len(scene.scores) for scene in scenes)
     peers = {"torchvision": over(partial(batched_nms, iou_threshold=0.5), scenes)}
@@ -130,6 +130,6 @@ def cases(context: Context) -> Iterator[Case]:
     for with_recipe in (False, True):
         yield _case("5,000 boxes of one class in one frame", [inputs.stacked(context, 5000, 1)], with_recipe)
     yield _case("30,000 boxes of 1,203 classes in one frame", [inputs.stacked(context, 30_000, 1203)], False)
-    for name, options in (("CIoU NMS", {}), ("the recipes' NMS", RECIPE_OPTIONS)):
+    for name, options in (("CIoU NMS", {}), ("the recipes' NMS", dict(RECIPE_OPTIONS))):
         yield _growth_case(name, partial(cluster_nms, **options), *scenes[30_000], *scenes[300_000])
     yield _outlier_case(inputs.tiled(context, 100_000))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import exp, where
 from torch import pow as power
 
-from ciou_plugin.ops.geometry.terms import INFINITY, Axis, Values, aspect_of, distance_of, ratio
+from ciou_plugin.ops.geometry.terms import Axis, Values, aspect_of, distance_of, ratio
 from ciou_plugin.ops.options import BY_CIOU, BY_IOU, DISTANCE_DECAY
 
 CRITERION_GATE = 0.5  # the IoU from which the criterion counts the aspect ratio
@@ -38,4 +38,4 @@ def merge_weight(X: Values, survivors_score: Values, score: Values, rule: Values
 
 def high_enough(score: Values, decayed: Values, rule: Values) -> Values:
     """Whether a box may be returned, given its score before and after any decay."""
-    return (where(decayed < score, decayed, INFINITY) > rule.min_score) & (decayed > rule.min_undecayed_score)
+    return (decayed > rule.min_score) | ((decayed >= score) & (decayed > rule.min_undecayed_score))

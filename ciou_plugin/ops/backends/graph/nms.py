@@ -19,7 +19,8 @@ from ciou_plugin.ops.options import NMSOptions
 def _where(mask: Tensor, a: Any, b: Any) -> Tensor:
     """torch 2.1 exports a Python number in `where` as a double, which runtimes refuse beside floats."""
     like = a if isinstance(a, Tensor) else b
-    return torch.where(mask, *(each if isinstance(each, Tensor) else like.new_full((), each) for each in (a, b)))
+    a, b = (each if isinstance(each, Tensor) else like.new_full((), each) for each in (a, b))
+    return torch.where(mask, a, b)
 
 
 geometry = bind(
