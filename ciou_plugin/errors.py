@@ -1,5 +1,30 @@
 """The error that the commands show as one sentence, with no traceback."""
 
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class UserError(ValueError):
     """Something that the user can put right. The message names the input, the cause and the fix."""
+
+
+@contextmanager
+def as_user_error(subject: str, fix: str) -> Iterator[None]:
+    """Around a host's code that runs on the user's input, and raises all sorts of errors where that is wrong.
+
+    An error that arises in our own code is our fault, and keeps its traceback.
+    """
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if origin.is_relative_to(Path(__file__).parent) and "configs" not in origin.parts[-3:]:
+            raise
+        cause = " ".join(str(error.args[0] if isinstance(error, KeyError) else error).split()).rstrip(".!")
+        raise UserError(f"{subject} ({cause[:300] or type(error).__name__}): {fix}.") from error

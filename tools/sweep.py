@@ -14,17 +14,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmengine import Config
-
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.keys import flatten
 from ciou_plugin.hosts.protocol import Job, Swap
-from ciou_plugin.mmdet.config.loading import ZOO, load_config, one_line
-from ciou_plugin.mmdet.config.swap import apply_swap, write_adapted
-from ciou_plugin.ops.options import RECIPE_NMS
+from ciou_plugin.mmdet.config.loading import ZOO, load_config, one_line, settings
+from ciou_plugin.mmdet.config.swap import apply_swap
+from ciou_plugin.mmdet.host import adapt
 from ciou_plugin.progress import track
 
-SWAP = Swap(loss="ciou", nms=RECIPE_NMS)
+SWAP = Swap(adapt=True)
 ADAPTED = {(True, True): "loss and NMS", (True, False): "loss only", (False, True): "NMS only"}
 KINDS = (*ADAPTED.values(), "refused", "does not load, or has no model", "FAULT")
 BOX_KEYS = {"loss_bbox", "loss_bbox_refine", "loss_iou", "loss_wh", "nms"}
@@ -34,10 +31,6 @@ class Outcome(NamedTuple):
     kind: str
     counts: bool = False  # a COCO box or instance-mask config that has a box loss or an NMS
     detail: str = ""
-
-
-def settings(cfg: Config) -> dict[str, Any]:
-    return {key: value for key, value in flatten(cfg.to_dict()) if not key.endswith("._scope_")}
 
 
 def counts(stock: dict[str, Any]) -> bool:
@@ -54,7 +47,7 @@ def examine(path: Path, output: Path) -> Outcome:
         return Outcome(KINDS[4], detail=str(error))
     stock = settings(cfg)
     try:
-        lines = write_adapted(Job(str(path), swap=SWAP), output)
+        lines = adapt(Job(str(path), swap=SWAP), output)
     except UserError as error:
         return Outcome("refused", counts(stock), str(error))
     written = settings(load_config(str(output)))

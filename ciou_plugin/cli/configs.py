@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import enum
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,23 +10,21 @@ from typer import Option
 
 from ciou_plugin.cli import options, output
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.loss_table import LOSSES
 
 if TYPE_CHECKING:
     from ciou_plugin.hosts.protocol import Swap
 
 
-class Loss(str, enum.Enum):
-    ciou = "ciou"
-    ciou_ungated = "ciou-ungated"
-    diou = "diou"
-    giou = "giou"
-    iou = "iou"
-
-
 PANEL = "Loss and NMS"
 LossOption = Annotated[
-    Loss | None,
-    Option("--loss", help="The box loss; giou is the baseline.", show_default="ciou", rich_help_panel=PANEL),
+    str | None,
+    Option(
+        "--loss",
+        metavar="LOSS",
+        help=f"The box loss: {', '.join(LOSSES)}, or a registered class. giou is the baseline.",
+        rich_help_panel=PANEL,
+    ),
 ]
 LossWeight = Annotated[
     float | None,
@@ -35,15 +33,12 @@ LossWeight = Annotated[
 NmsOnly = Annotated[bool, Option("--nms-only", help="Put in our NMS, and leave training alone.", rich_help_panel=PANEL)]
 
 
-def make_swap(loss: Loss | None, loss_weight: float | None, nms_only: bool) -> Swap:
-    from ciou_plugin.hosts.protocol import Swap
-    from ciou_plugin.ops.options import RECIPE_NMS
+def make_swap(loss: str | None, loss_weight: float | None, nms_only: bool, adapt: bool = False) -> Swap:
+    from ciou_plugin.hosts.swap import Swap
 
     if nms_only and (loss is not None or loss_weight is not None):
         raise UserError("--nms-only leaves the loss alone: drop it, or drop --loss and --loss-weight.")
-    if loss_weight is not None and not 0 < loss_weight < float("inf"):
-        raise UserError(f"--loss-weight is {loss_weight}: give a number above 0.")
-    return Swap(None if nms_only else (loss or Loss.ciou).value, loss_weight, RECIPE_NMS)
+    return Swap(nms="ours") if nms_only else Swap(loss, loss_weight, adapt=adapt)
 
 
 def adapt(
@@ -52,20 +47,22 @@ def adapt(
     loss: LossOption = None,
     loss_weight: LossWeight = None,
     nms_only: NmsOnly = False,
+    reset_nms: Annotated[
+        bool,
+        Option("--reset-nms", help="Replace its settings of our NMS by the recipes'.", rich_help_panel=PANEL),
+    ] = False,
     cfg_options: options.CfgOptions = None,
     force: Annotated[bool, Option("--force", help="Replace FILE if it exists.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a short config that puts our loss and NMS into a stock one."""
-    from ciou_plugin.hosts.discovery import open_host
+    from ciou_plugin.engine.adapt import write_config
+    from ciou_plugin.ops.options import RECIPE_NMS
 
-    job = options.make_job(config, cfg_options, make_swap(loss, loss_weight, nms_only))
-    if destination.resolve() == Path(job.config).resolve():
-        raise UserError(f"The new config builds on {config}, so it cannot replace it: give -o another name.")
-    if destination.exists() and not force:
-        raise UserError(f"{destination} exists: give -o another name, or add --force to replace it.")
+    swap = make_swap(loss, loss_weight, nms_only, adapt=True)
+    job = options.make_job(config, cfg_options, replace(swap, nms=RECIPE_NMS) if reset_nms else swap)
     with output.working():
-        changes = open_host(job.config).adapt(job, destination, strict=True)
+        changes = write_config(job, destination, force)
     if as_json:
         output.print_json({"config": str(destination), "changes": changes})
     else:

@@ -92,9 +92,8 @@ def train(
     from ciou_plugin.engine.train import train_job
     from ciou_plugin.hosts import discovery, distributed
 
-    adapting = adapt or nms_only or loss is not None or loss_weight is not None
     settings = [*(cfg_options or ()), *(["auto_scale_lr.enable=True"] if auto_scale_lr else [])]
-    job = options.make_job(config, settings, configs.make_swap(loss, loss_weight, nms_only) if adapting else None)
+    job = options.make_job(config, settings, configs.make_swap(loss, loss_weight, nms_only, adapt))
     if auto_scale_lr and discovery.host_name(job.config) != "mmdet":
         raise UserError("--auto-scale-lr is MMDetection's: drop it, and set the learning rate with --cfg-options.")
     spec = options.data_spec(data, train_annotations, train_images, val_annotations, val_images)
@@ -144,7 +143,7 @@ def test(
 
     if adapt and stock_nms:
         raise UserError("--adapt asks for our NMS and --stock-nms for the host's: drop one.")
-    swap = configs.make_swap(None, None, nms_only=True) if adapt else Swap(nms="stock" if stock_nms else None)
+    swap = Swap(nms="ours" if adapt else "stock" if stock_nms else None)
     job = options.make_job(config, cfg_options, swap, tta)
     jobs.existing_checkpoint(checkpoint)
     outputs.check_destinations(out, show_dir)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,12 @@ from ciou_plugin.cli import options, output
 from ciou_plugin.cli.compare import print_table
 
 
+class Metric(str, Enum):
+    ap = "ap"
+    f1 = "f1"
+    count = "count"  # type: ignore[assignment]
+
+
 def tune_nms(
     config: options.Config,
     checkpoint: options.Checkpoint,
@@ -18,6 +25,9 @@ def tune_nms(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="The config to write.", show_default="in the work folder"),
     ] = None,
+    metric: Annotated[
+        Metric, Option(help="The aim: box AP; or F1 or the count error, for which a score threshold is chosen too.")
+    ] = Metric.ap,
     work_dir: options.WorkDir = None,
     cfg_options: options.CfgOptions = None,
     as_json: options.Json = False,
@@ -25,16 +35,16 @@ def tune_nms(
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
 ) -> None:
-    """Find the NMS settings with the best box AP, from one pass of the network, and write them as a config."""
+    """Find the NMS settings that serve you best, from one pass of the network, and write them as a config."""
     from ciou_plugin.experiments.tune import run, summary
 
     job = options.make_job(config, cfg_options)
     spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
     with output.working():
-        tuning = run.tune(job, checkpoint, spec, work_dir, tuned_config)
+        tuning = run.tune(job, checkpoint, spec, work_dir, tuned_config, metric.value)
     if as_json:
-        output.print_json(tuning.as_json())
+        output.print_json(summary.as_json(tuning))
         return
     print_table(summary.settings_table(tuning.found))
     print_table(summary.gains_table(tuning.found))
-    output.print_line(f"\n{summary.verdict(tuning.found)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")
+    output.print_line(f"\n{summary.verdict(tuning)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")

@@ -17,8 +17,9 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.loss import ASPECT_GATE, BoxLoss, choose_loss
+from ciou_plugin.detectron2.loss import BoxLoss, choose_loss
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
+from ciou_plugin.detectron2.settings import loss_settings, take_loss_settings
 
 
 def _loss_of_positives(
@@ -65,12 +66,12 @@ class _Detector:
         candidates = self._decode_multi_level_predictions(
             anchors, box_cls, box_delta, self.test_score_thresh, self.test_topk_candidates, image_size
         )
-        return self.nms(candidates, self.test_nms_thresh, self.max_detections_per_image)[0]
+        return self.nms(candidates, self.test_nms_thresh, self.max_detections_per_image, self.test_score_thresh)[0]
 
 
 @META_ARCH_REGISTRY.register()
 class CIoURetinaNet(_Detector, RetinaNet):
-    """`RetinaNet` in which the "ciou", "diou" and "iou" losses are ours, and any box loss takes a weight."""
+    """`RetinaNet` with our losses beside its "giou" and "smooth_l1", and a weight for any of them."""
 
     box_entry = "loss_box_reg"
 
@@ -80,11 +81,10 @@ class CIoURetinaNet(_Detector, RetinaNet):
         *,
         box_reg_loss_type: str = "smooth_l1",
         box_reg_loss_weight: float = 1.0,
-        aspect_gate: float = ASPECT_GATE,
         nms: ClusterNMS | None = None,
         **stock: Any,
     ) -> None:
-        loss = choose_loss(box_reg_loss_type, aspect_gate)
+        loss = choose_loss(box_reg_loss_type, **take_loss_settings(stock))
         super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
         self.box_loss, self.box_reg_loss_weight, self.nms = loss, box_reg_loss_weight, nms
 
@@ -92,7 +92,7 @@ class CIoURetinaNet(_Detector, RetinaNet):
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         return super().from_config(cfg) | {
             "box_reg_loss_weight": cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT,
-            "aspect_gate": cfg.MODEL.CIOU.ASPECT_GATE,
+            **loss_settings(cfg),
             "nms": nms_from_config(cfg),
         }
 
@@ -107,28 +107,28 @@ class CIoUFCOS(_Detector, FCOS):
         *,
         box_reg_loss_type: str = "giou",
         box_reg_loss_weight: float = 1.0,
-        aspect_gate: float = ASPECT_GATE,
         nms: ClusterNMS | None = None,
         **stock: Any,
     ) -> None:
+        loss = choose_loss(box_reg_loss_type, host_losses=("giou",), **take_loss_settings(stock))
         super().__init__(**stock)
-        self.box_loss = choose_loss(box_reg_loss_type, aspect_gate, host_losses=("giou",))
+        self.box_loss = loss
         self.box_reg_loss_weight, self.nms = box_reg_loss_weight, nms
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
 class CIoURPN(RPN):
-    """`RPN` in which the "ciou", "diou" and "iou" losses are ours. Its NMS is stock: its scores are logits."""
+    """`RPN` with our losses beside its "giou" and "smooth_l1". Its NMS is stock: its scores are logits."""
 
     @configurable
-    def __init__(self, *, box_reg_loss_type: str = "smooth_l1", aspect_gate: float = ASPECT_GATE, **stock: Any) -> None:
-        loss = choose_loss(box_reg_loss_type, aspect_gate)
+    def __init__(self, *, box_reg_loss_type: str = "smooth_l1", **stock: Any) -> None:
+        loss = choose_loss(box_reg_loss_type, **take_loss_settings(stock))
         super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
         self.box_loss = loss
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        return super().from_config(cfg, input_shape) | {"aspect_gate": cfg.MODEL.CIOU.ASPECT_GATE}
+        return super().from_config(cfg, input_shape) | loss_settings(cfg)
 
     def losses(
         self,

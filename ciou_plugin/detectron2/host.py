@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import detectron2
 import torch
 from detectron2.utils import comm
 
-from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.detectron2.config.loading import load_config, open_config
+from ciou_plugin.detectron2.config.report import report
 from ciou_plugin.detectron2.engine import predict
 from ciou_plugin.detectron2.engine import train as trainer
 from ciou_plugin.detectron2.engine.data import catalog_classes, catalog_source
 from ciou_plugin.detectron2.engine.logs import logging_to
-from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_text
-from ciou_plugin.hosts.keys import check_options_survive
-from ciou_plugin.hosts.protocol import Description, Detector, Job, Swap, Training
+from ciou_plugin.hosts.protocol import Description, Detector, Job, Training
 
 DEFAULT_OUTPUT_DIR = "./output"
+soft_nms = None
 
 
 @logging_to(None)
 def describe(job: Job) -> Description:
     config = open_config(job)
     settings = config.settings()
-    final = [site for site in config.sites() if site.nms_threshold is not None]
     return Description(
         text="\n".join(config.lines()) + "\n",
         iou_types=("bbox", "segm") if settings.masks else ("bbox",),
@@ -36,22 +34,25 @@ def describe(job: Job) -> Description:
         classes=catalog_classes(settings.test_sets),
         seed=settings.seed if settings.seed >= 0 else None,
         work_dir=None if settings.output_dir == DEFAULT_OUTPUT_DIR else Path(settings.output_dir),
-        nms_threshold=final[-1].nms_threshold if final else None,
-        score_threshold=final[-1].score_threshold if final else None,
+        detector=report(config),
+        lost_options=config.lost_options,
         versions={"detectron2": detectron2.__version__, "torch": str(torch.__version__)},
         changes=tuple(config.changes),
     )
 
 
 @logging_to(None)
-def adapt(job: Job, output: Path, strict: bool = False) -> list[str]:
+def suffixes(config: str) -> tuple[str, ...]:
+    return load_config(config).suffixes
+
+
+@logging_to(None)
+def adapt(job: Job, output: Path, classes: Sequence[str] | None = None) -> list[str]:
     config = open_config(job)
-    if strict and job.options:
-        check_options_survive(job.options, open_config(replace(job, swap=Swap())).lines(), config.lines())
-    if output.suffix not in config.suffixes:
-        raise UserError(f"{output} must be of the same kind as {job.config}: end its name with {config.suffixes[0]}.")
+    if classes is not None:
+        config.set_class_count(len(classes))
     write_text(output, config.short_text(output))
-    return config.changes or ["The config already has this loss and NMS."]
+    return config.changes
 
 
 def train(job: Job, training: Training) -> Path:

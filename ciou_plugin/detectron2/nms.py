@@ -27,12 +27,19 @@ class ClusterNMS(nn.Module):
             keywords["iou_threshold"] = iou_threshold
         self.options = NMSOptions(**keywords)
 
-    def forward(self, candidates: Instances, threshold: float, limit: int) -> tuple[Instances, Tensor]:
+    def options_at(self, threshold: float) -> NMSOptions:
+        """Its options in a detector whose own NMS has that IoU threshold."""
+        return self.options if self.has_threshold else _at_threshold(self.options, threshold)
+
+    def forward(
+        self, candidates: Instances, threshold: float, limit: int, score_threshold: float | None = None
+    ) -> tuple[Instances, Tensor]:
         """One image's detections, best first, and their indices among `candidates`.
 
-        `threshold` and `limit` are the detector's: its NMS threshold, and its most detections (negative for any).
+        The other arguments are the detector's: its NMS threshold, its most detections (negative for any), and its
+        score threshold, below which a decay takes no box that is returned.
         """
-        options = _completed(self.options, self.options.iou_threshold if self.has_threshold else threshold, limit)
+        options = self.options_at(threshold).for_detector(score_threshold, limit)
         labels = candidates.pred_classes
         boxes, scores, keep = suppress(candidates.pred_boxes.tensor, candidates.scores, labels, options)
         return Instances(candidates.image_size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels[keep]), keep
@@ -42,10 +49,9 @@ class ClusterNMS(nn.Module):
 
 
 @lru_cache
-def _completed(options: NMSOptions, threshold: float, limit: int) -> NMSOptions:
+def _at_threshold(options: NMSOptions, threshold: float) -> NMSOptions:
     """Remembered, as checking options takes as long as a small NMS."""
-    limits = [count for count in (options.max_num, limit) if count is not None and count >= 0]
-    return replace(options, iou_threshold=threshold, max_num=min(limits, default=None))
+    return replace(options, iou_threshold=threshold)
 
 
 def nms_from_config(cfg: CfgNode) -> ClusterNMS | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -12,24 +13,25 @@ from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers,
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.loss import ASPECT_GATE, choose_loss
+from ciou_plugin.detectron2.loss import choose_loss
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
+from ciou_plugin.detectron2.settings import loss_settings, take_loss_settings
+from ciou_plugin.errors import UserError
 
 
 class CIoUOutputLayers(FastRCNNOutputLayers):
-    """`FastRCNNOutputLayers` in which the "ciou", "diou" and "iou" losses are ours. `nms=None` keeps the stock NMS."""
+    """`FastRCNNOutputLayers` with our losses beside its "giou" and "smooth_l1". `nms=None` keeps the stock NMS."""
 
     @configurable
-    def __init__(
-        self, input_shape: ShapeSpec, *, aspect_gate: float = ASPECT_GATE, nms: ClusterNMS | None = None, **stock: Any
-    ) -> None:
+    def __init__(self, input_shape: ShapeSpec, *, nms: ClusterNMS | None = None, **stock: Any) -> None:
+        settings = take_loss_settings(stock)
         super().__init__(input_shape, **stock)
-        self.box_loss = choose_loss(self.box_reg_loss_type, aspect_gate)
+        self.box_loss = choose_loss(self.box_reg_loss_type, **settings)
         self.nms = nms
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
-        ours = {"aspect_gate": cfg.MODEL.CIOU.ASPECT_GATE, "nms": nms_from_config(cfg)}
+        ours = {**loss_settings(cfg), "nms": nms_from_config(cfg)}
         return super().from_config(cfg, input_shape) | ours
 
     def box_reg_loss(self, proposal_boxes: Tensor, gt_boxes: Tensor, pred_deltas: Tensor, gt_classes: Tensor) -> Tensor:
@@ -45,6 +47,12 @@ class CIoUOutputLayers(FastRCNNOutputLayers):
         if self.nms is None:
             return super().inference(predictions, proposals)
         return self.detect(predictions[1], self.predict_probs(predictions, proposals), proposals)
+
+    def predict_boxes(self, predictions: tuple[Tensor, Tensor], proposals: list[Instances]) -> Any:
+        caller = sys._getframe(1).f_locals.get("self") if self.nms and not self.training else None
+        if isinstance(caller, CascadeROIHeads) and not isinstance(caller, CIoUCascadeROIHeads):
+            raise UserError("CascadeROIHeads would ignore its layers' nms: set its _target_ to CIoUCascadeROIHeads.")
+        return super().predict_boxes(predictions, proposals)
 
     def detect(
         self, deltas: Tensor, probabilities: list[Tensor], proposals: list[Instances]
@@ -64,7 +72,7 @@ class CIoUOutputLayers(FastRCNNOutputLayers):
                 regions.image_size, pred_boxes=Boxes(boxes[finite]), scores=scores[rows, labels], pred_classes=labels
             )
             candidates.pred_boxes.clip(regions.image_size)
-            found, keep = self.nms(candidates, self.test_nms_thresh, self.test_topk_per_image)
+            found, keep = self.nms(candidates, self.test_nms_thresh, self.test_topk_per_image, self.test_score_thresh)
             detections.append(found)
             origins.append(rows[keep])
         return detections, origins

@@ -10,7 +10,7 @@ from ciou_plugin.data.images import read_image
 from ciou_plugin.data.records import Detections
 from ciou_plugin.engine import folders, jobs
 from ciou_plugin.engine.folders import numbered
-from ciou_plugin.engine.nms_choice import stock_threshold, with_nms, with_our_nms
+from ciou_plugin.engine.nms_choice import nms_pair
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import replacing
 from ciou_plugin.hosts.protocol import Job
@@ -50,8 +50,7 @@ def detect(
     folders.refuse_if_used(work_dir)
     files = _files(paths)
     images = [read_image(file) for file in files]
-    stock_threshold(job)
-    stock, ours = (jobs.load_detector(each, checkpoint, None) for each in (with_nms(job, "stock"), with_our_nms(job)))
+    stock, ours = (jobs.load_detector(each, checkpoint, None) for each in nms_pair(job))
     folder = folders.fresh(work_dir, jobs.WORK_DIRS / f"detect_{Path(job.config).stem}")
 
     drawn = []

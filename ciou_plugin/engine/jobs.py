@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -19,8 +19,8 @@ from ciou_plugin.evaluation.results import Results, collect, write_results
 from ciou_plugin.files import write_stored
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.discovery import open_host
-from ciou_plugin.hosts.keys import check_options_survive
-from ciou_plugin.hosts.protocol import Description, Detector, Job, Swap
+from ciou_plugin.hosts.keys import refuse_lost_options
+from ciou_plugin.hosts.protocol import Description, Detector, Job
 from ciou_plugin.progress import note
 
 WORK_DIRS = Path("work_dirs")
@@ -41,9 +41,7 @@ def describe(job: Job) -> Description:
 
 def announce_changes(job: Job) -> None:
     description = describe(job)
-    if job.options and job.swap != Swap():
-        before = describe(replace(job, swap=Swap()))
-        check_options_survive(job.options, before.text.splitlines(), description.text.splitlines())
+    refuse_lost_options(description.lost_options)
     for change in description.changes:
         note(change)
 

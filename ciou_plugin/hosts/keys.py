@@ -24,12 +24,15 @@ def _items(node: list[Any] | tuple[Any, ...]) -> Iterator[Any]:
         yield from _items(item) if isinstance(item, list | tuple) else [item]
 
 
-def check_options_survive(options: Iterable[str], before: Iterable[str], after: Iterable[str]) -> None:
-    """A swap comes after the options, and writes a whole loss and a whole NMS. The lines read `key = value`."""
-    lost = set(before) - set(after)
-    for key in (option.partition("=")[0] for option in options):
-        if any(line.startswith((f"{key} = ", f"{key}.")) for line in lost):
-            raise UserError(
-                f"--cfg-options {key} would have no effect, as the change of loss or NMS replaces it: "
-                "drop it, or give it with a config that already has that loss and NMS."
-            )
+def lost_options(keys: Iterable[str], before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Those of the options' `keys` that a swap has set again, as it comes after them and writes a whole loss or NMS."""
+    replaced = [name for name, value in before.items() if name not in after or after[name] != value]
+    return [key for key in keys if any(f"{name}.".startswith(f"{key}.") for name in replaced)]
+
+
+def refuse_lost_options(keys: Iterable[str]) -> None:
+    for key in keys:
+        raise UserError(
+            f"--cfg-options {key} would have no effect, as the change of loss or NMS replaces it: "
+            "drop it, or give it with a config that already has that loss and NMS."
+        )

@@ -7,26 +7,20 @@ between processes and saving results all happen outside the adapters, once for b
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ciou_plugin.hosts.swap import Swap
 
 if TYPE_CHECKING:
     import numpy as np
+    from torch import Tensor
 
     from ciou_plugin.data.records import Detections, Image, IouType, Source
-    from ciou_plugin.ops.options import NMSOptions
+    from ciou_plugin.hosts.detector import DetectorSettings
 
-LossName = Literal["ciou", "ciou-ungated", "diou", "giou", "iou"]
-
-
-@dataclass(frozen=True)
-class Swap:
-    """What to change in a config. None leaves that part as the config has it."""
-
-    loss: LossName | None = None  # "giou" is the host's own GIoU, the baseline; the others are ours
-    loss_weight: float | None = None  # None keeps an IoU loss's weight, and takes a published one in place of L1's
-    nms: NMSOptions | Literal["stock"] | None = None  # "stock" is the host's, as it was before ours went in
+LossName = str
 
 
 @dataclass(frozen=True)
@@ -35,8 +29,12 @@ class Job:
 
     config: str  # a path, or a name in the host's model zoo: mmdet::..., detectron2::...
     options: tuple[str, ...] = ()  # KEY=VALUE
-    swap: Swap = Swap()
+    swap: Swap = field(default_factory=Swap)
     tta: bool = False  # predict with the config's test-time augmentation
+
+    @property
+    def option_keys(self) -> list[str]:
+        return [option.partition("=")[0] for option in self.options]
 
 
 @dataclass(frozen=True)
@@ -50,12 +48,16 @@ class Description:
     classes: tuple[str, ...] | None  # where the config names the classes of its own data, in label order
     seed: int | None
     work_dir: Path | None  # where the config sets one
-    nms_threshold: float | None  # the IoU threshold of the host's own final NMS; None where there is no NMS
-    score_threshold: float | None  # the score that a box needs to enter it
+    detector: DetectorSettings  # after the job's options and swap
     versions: Mapping[str, str]  # of the host's packages
     test: Source | None = None  # where the config tests on other data than it validates on
     trains_on_masks: bool = False  # though it may predict none, as with copy-and-paste augmentation
     changes: Sequence[str] = ()  # what the job's swap changed, what it could not, and settings that go unused
+    lost_options: Sequence[str] = ()  # the keys of the job's options that its swap replaced
+
+    @property
+    def nms_threshold(self) -> float | None:
+        return self.detector.final and (self.detector.final.stock_threshold or 0.5)
 
 
 class Candidates(NamedTuple):
@@ -107,13 +109,23 @@ class Training:
     polygons: bool = True  # False where some masks to train on are run-length encodings
 
 
+class SoftNmsFunction(Protocol):
+    def __call__(self, boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
+        """The new scores, falling, and their indices. The settings are those of mmcv's `soft_nms`."""
+
+
 class Host(Protocol):
+    soft_nms: SoftNmsFunction | None  # the baseline for our NMS, where the host has one
+
     def describe(self, job: Job) -> Description: ...
 
-    def adapt(self, job: Job, output: Path, strict: bool = False) -> list[str]:
-        """Write the job as a short config on top of `job.config`. Returns what changed and what could not.
+    def suffixes(self, config: str) -> tuple[str, ...]:
+        """Those that a config which builds on this one can have. It reads the config and its bases afresh."""
 
-        If `strict`, it refuses an option that the swap would replace.
+    def adapt(self, job: Job, output: Path, classes: Sequence[str] | None = None) -> list[str]:
+        """Write the job as a short config on top of `job.config`, for `classes` if given.
+
+        Returns what changed and what could not.
         """
 
     def train(self, job: Job, training: Training) -> Path:

@@ -1,21 +1,30 @@
-"""The one file that alters MMDetection: it rebinds `batched_nms` in the modules that import it.
+"""What importing the plugin alters in MMDetection: `batched_nms` in its callers, and a check on building a model.
 
 mmcv has no registry of NMS types, passes no labels to the NMS, and discards the boxes that it returns. So each module
 gets a dispatcher, which runs `ClusterNMS` itself and hands every other call to the module's own function, untouched.
+
+The host drops a key of `test_cfg` that it does not read without a word, so a model that names our types is checked
+as it is built.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
+from numbers import Real
+from types import FrameType
 from typing import Any, Literal
 
 import torch
+from mmengine import Config, DefaultScope
+from mmengine.registry import build_functions
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.candidates import watcher
+from ciou_plugin.mmdet.config.report import check, names_ours
 from ciou_plugin.mmdet.nms import from_config, is_ours
 
 WriteBack = Literal["nothing", "boxes", "boxes and scores"]
@@ -36,6 +45,11 @@ SITES: dict[str, WriteBack] = {
     "mmdet.models.test_time_augs.det_tta": "nothing",
 }
 
+# These join detections that have passed a threshold which they do not know. Their lowest score stands in for it.
+SECOND_PASSES = ("mmdet.models.test_time_augs.det_tta", "mmdet.utils.large_image")
+# Of toolboxes that build on MMDetection, for when they are in use.
+TOOLBOX_SITES: dict[str, WriteBack] = {"mmyolo.models.dense_heads.rtmdet_ins_head": "boxes"}
+
 LEFT_ALONE = {
     "mmdet.models.detectors.ddq_detr": "selects queries, in training too",
     "mmdet.models.layers.transformer.ddq_detr_layers": "selects queries, in training too",
@@ -49,6 +63,7 @@ class Dispatcher:
 
     stock: Callable[..., tuple[Tensor, Tensor]]
     write_back: WriteBack
+    module: str
 
     def __call__(
         self, boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: dict[str, Any] | None, class_agnostic: bool = False
@@ -58,15 +73,44 @@ class Dispatcher:
         if nms_cfg is None or not is_ours(nms_cfg):
             return self.stock(boxes, scores, idxs, nms_cfg, class_agnostic)
         nms = from_config(nms_cfg)
-        kept, final, keep = nms(boxes, scores, idxs, class_agnostic)
+        kept, final, keep = nms(boxes, scores, idxs, class_agnostic, self._score_threshold(nms_cfg, scores))
         if self.write_back != "nothing" and nms.options.merge_threshold is not None:
             boxes.index_copy_(0, keep, kept)
         if self.write_back == "boxes and scores":
             scores.index_copy_(0, keep, final)
         return torch.cat((kept, final.unsqueeze(1)), 1), keep
 
+    def _score_threshold(self, nms_cfg: Any, scores: Tensor) -> float | None:
+        """The one that the caller has just applied. `batched_nms` is not told it, so it is read in the caller's frame.
+
+        That is the only place where it is sure to be current: scripts set it on a built model, or pass a `cfg`.
+        """
+        if self.module in SECOND_PASSES:
+            return float(scores.min()) if len(scores) else None
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            if frame.f_globals.get("__name__") == self.module:
+                names = frame.f_locals
+                if isinstance(names.get("score_thr"), Real):
+                    return names["score_thr"]
+                for cfg in (names.get("cfg"), names.get("test_cfg"), getattr(names.get("self"), "test_cfg", None)):
+                    if isinstance(cfg, Mapping) and cfg.get("nms") is nms_cfg:
+                        return cfg.get("score_thr")
+            frame = frame.f_back
+        return None
+
 
 _installed: dict[str, Dispatcher] = {}
+_build = build_functions.build_from_cfg  # which MMEngine looks up anew for each model
+
+
+def _build_checked(cfg: Any, *arguments: Any, **keywords: Any) -> Any:
+    if isinstance(cfg, Mapping) and "backbone" in cfg and names_ours(cfg):
+        scope = DefaultScope.get_current_instance()
+        check(Config({"model": cfg, "default_scope": scope and scope.scope_name}))
+        for name in TOOLBOX_SITES.keys() & sys.modules.keys():
+            install(name, TOOLBOX_SITES[name])
+    return _build(cfg, *arguments, **keywords)
 
 
 def install(module: str | None = None, write_back: WriteBack = "nothing") -> None:
@@ -81,11 +125,14 @@ def install(module: str | None = None, write_back: WriteBack = "nothing") -> Non
         if "batched_nms" not in namespace:
             raise UserError(f"{name} does not import batched_nms: name the module that calls it.")
         stock = _installed[name].stock if name in _installed else namespace["batched_nms"]
-        namespace["batched_nms"] = _installed[name] = Dispatcher(stock, written)
+        namespace["batched_nms"] = _installed[name] = Dispatcher(stock, written, name)
+    if module is None:
+        build_functions.build_from_cfg = _build_checked
 
 
 def uninstall() -> None:
     """Give every module its own function back."""
+    build_functions.build_from_cfg = _build
     while _installed:
         name, dispatcher = _installed.popitem()
         vars(import_module(name))["batched_nms"] = dispatcher.stock

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from mmdet.models import dense_heads as dense
 from mmdet.models import roi_heads as roi
@@ -13,13 +12,7 @@ from mmdet.models.detectors import Detectron2Wrapper, SemiBaseDetector
 from mmdet.models.mot import BaseMOTModel
 from mmdet.models.roi_heads.bbox_heads import MultiInstanceBBoxHead, SABLHead
 
-
-class Weight(NamedTuple):
-    """A published weight for an IoU loss, for where it replaces a loss on another scale."""
-
-    value: float
-    source: str
-
+from ciou_plugin.hosts.detector import Weight
 
 ROI = Weight(12.0, "MMDetection's own Faster R-CNN CIoU config")
 DENSE = Weight(2.0, "the IoU loss of ATSS and GFL")
@@ -36,17 +29,25 @@ class Family:
     needs_flag: bool = False  # its loss sees boxes only with reg_decoded_bbox=True
     weight: Weight = DENSE
     matches: bool = False  # it pairs predictions with objects by a cost that mirrors the loss
+    reduction: str | None = None  # the one that its loss must have, as the head reduces the result itself
     capped: bool = True  # it keeps at most max_per_img boxes
     no_loss: str = ""
     no_nms: str = ""
     no_decay: str = ""
     no_replay: str = ""  # why its detections do not follow from the candidates of one NMS
 
+    @property
+    def ignores_nms(self) -> bool:
+        """Whether it is known never to run the `nms` of its test_cfg."""
+        return self.no_nms in (NO_NMS, NO_BOXES, OWN_NMS)
+
 
 ENCODED = "regresses encoded offsets one by one, which an IoU loss cannot replace"
 NO_NMS = "predicts without NMS"
 FOR_PROPOSALS = "makes proposals, whose NMS is left alone"
-MASKS_ONLY = Family(no_loss="predicts masks without boxes", no_nms="predicts masks without boxes")
+NO_BOXES = "predicts masks without boxes"
+OWN_NMS = "runs a set NMS of its own"
+MASKS_ONLY = Family(no_loss=NO_BOXES, no_nms=NO_BOXES)
 OTHER_DENSE = Family()  # takes an IoU loss only where it has one already, which shows that it regresses boxes
 SET_PREDICTION = Family(("loss_iou",), matches=True, no_nms=NO_NMS)
 
@@ -61,22 +62,23 @@ HEADS: dict[type, Family] = {
     dense.FCOSHead: Family(),
     dense.FoveaHead: Family(no_loss=ENCODED),
     dense.FreeAnchorRetinaHead: Family(no_loss=ENCODED),
+    dense.FSAFHead: Family(needs_flag=True, reduction="none"),
     dense.GARPNHead: Family(needs_flag=True, weight=PROPOSALS, no_nms=FOR_PROPOSALS),
     dense.GFLHead: Family(),
     dense.MaskFormerHead: MASKS_ONLY,
     dense.PISARetinaHead: Family(no_loss=ENCODED),
     dense.PISASSDHead: Family(no_loss=ENCODED),
-    dense.RepPointsHead: Family(("loss_bbox_refine",)),  # its first boxes start as points, where IoU has no slope
+    dense.RepPointsHead: Family(("loss_bbox_refine",)),  # its first boxes start as points, where IoU has no gradient
     dense.RPNHead: Family(needs_flag=True, weight=PROPOSALS, no_nms=FOR_PROPOSALS),
     dense.SABLRetinaHead: Family(no_loss=ENCODED),
     dense.SSDHead: Family(needs_flag=True, weight=MULTIBOX),
     dense.VFNetHead: Family(("loss_bbox", "loss_bbox_refine")),
     dense.YOLACTHead: Family(needs_flag=True, weight=MULTIBOX),
     dense.YOLOV3Head: Family(weight=YOLO),
-    dense.YOLOXHead: Family(weight=YOLO, capped=False),
+    dense.YOLOXHead: Family(weight=YOLO, reduction="sum", capped=False),
     roi.BBoxHead: Family(needs_flag=True, weight=ROI),
     roi.DIIHead: SET_PREDICTION,
-    MultiInstanceBBoxHead: Family(no_loss=ENCODED, no_nms="runs a set NMS of its own"),
+    MultiInstanceBBoxHead: Family(no_loss=ENCODED, no_nms=OWN_NMS),
     SABLHead: Family(no_loss=ENCODED),
 }
 

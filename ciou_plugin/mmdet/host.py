@@ -6,17 +6,23 @@ import copy
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import mmcv
 import mmdet
 import mmengine
 import torch
+from mmcv.ops import batched_nms
 from mmengine import Config
+from torch import Tensor
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Description, Detector, Job, Swap, Training
-from ciou_plugin.mmdet.config.loading import config_path, load_config, setting_lines
-from ciou_plugin.mmdet.config.swap import apply_swap, stock_thresholds, write_adapted
+from ciou_plugin.hosts.keys import lost_options
+from ciou_plugin.hosts.protocol import Description, Detector, Job, Training
+from ciou_plugin.mmdet.config.loading import config_path, load_config, setting_lines, settings
+from ciou_plugin.mmdet.config.report import check, report
+from ciou_plugin.mmdet.config.swap import apply_swap
+from ciou_plugin.mmdet.config.writing import write_config
 from ciou_plugin.mmdet.engine import checkpoints, data
 from ciou_plugin.mmdet.engine import train as trainer
 
@@ -24,14 +30,14 @@ from ciou_plugin.mmdet.engine import train as trainer
 _HARMLESS_EVALUATOR_KEYS = ("ann_file", "classwise")
 
 
-def _prepared(job: Job) -> tuple[Config, list[str]]:
-    """The job's config, which the caller may change, and what the swap did to it."""
+def _prepared(job: Job) -> tuple[Config, list[str], list[str]]:
+    """The job's config, which the caller may change, what the swap did to it, and the options that it replaced."""
     return copy.deepcopy(_prepare(job, config_path(job.config).read_bytes()))
 
 
 @functools.lru_cache(maxsize=16)
-def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str]]:
-    for key in (option.partition("=")[0] for option in job.options):
+def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str], list[str]]:
+    for key in job.option_keys:
         if key.startswith(("val_evaluator.", "test_evaluator.")) and not key.endswith(_HARMLESS_EVALUATOR_KEYS):
             raise UserError(
                 f"--cfg-options {key} would have no effect, as ciou scores with its own evaluator: drop it."
@@ -44,7 +50,10 @@ def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str]]:
     cfg = load_config(job.config, job.options)
     if job.tta:
         _complete_tta(cfg)
-    return cfg, apply_swap(cfg, job.swap) if job.swap != Swap() else []
+    before = settings(cfg) if job.options else {}
+    changes = apply_swap(cfg, job.swap, job.option_keys)
+    check(cfg)
+    return cfg, changes, lost_options(job.option_keys, before, settings(cfg))
 
 
 def _complete_tta(cfg: Config) -> None:
@@ -71,8 +80,7 @@ def _unused_settings(cfg: Config) -> Iterator[str]:
 
 
 def describe(job: Job) -> Description:
-    cfg, changes = _prepared(job)
-    nms_threshold, score_threshold = stock_thresholds(cfg)
+    cfg, changes, lost = _prepared(job)
     return Description(
         text="\n".join(setting_lines(cfg)) + "\n",
         iou_types=data.iou_types(cfg),
@@ -82,16 +90,24 @@ def describe(job: Job) -> Description:
         classes=data.own_classes(cfg),
         seed=cfg.get("randomness", {}).get("seed"),
         work_dir=Path(cfg.work_dir) if cfg.get("work_dir") else None,
-        nms_threshold=nms_threshold,
-        score_threshold=score_threshold,
+        detector=report(cfg),
+        lost_options=lost,
         versions={package.__name__: str(package.__version__) for package in (mmdet, mmcv, mmengine, torch)},
         trains_on_masks=bool(data.mask_loaders(cfg)),
         changes=[*changes, *_unused_settings(cfg)],
     )
 
 
-def adapt(job: Job, output: Path, strict: bool = False) -> list[str]:
-    return write_adapted(job, output, strict)
+def suffixes(config: str) -> tuple[str, ...]:
+    load_config(config)
+    return (".py",)
+
+
+def adapt(job: Job, output: Path, classes: Sequence[str] | None = None) -> list[str]:
+    cfg, changes, _ = _prepared(job)
+    if classes is not None:
+        data.set_classes(cfg, classes)
+    return write_config(job.config, cfg, output, changes)
 
 
 def train(job: Job, training: Training) -> Path:
@@ -100,3 +116,8 @@ def train(job: Job, training: Training) -> Path:
 
 def load(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
     return checkpoints.load_predictor(_prepared(job)[0], checkpoint, classes, job.tta)
+
+
+def soft_nms(boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
+    rows, keep = batched_nms(boxes, scores, labels, {"type": "soft_nms", **settings})
+    return rows[:, 4], keep

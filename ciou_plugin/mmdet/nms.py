@@ -1,4 +1,4 @@
-"""`ClusterNMS`, the NMS type that configs name, and a way to watch what enters a model's NMS."""
+"""`ClusterNMS`, the NMS type that configs name."""
 
 from __future__ import annotations
 
@@ -10,11 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.ops.nms import NMSResult, suppress
 from ciou_plugin.ops.options import NMSOptions
-
-__all__ = ["ClusterNMS", "from_config", "is_ours", "recording"]
 
 SETTINGS = (*(field.name for field in fields(NMSOptions)), "class_agnostic")
 PLUMBING = ("type", "_scope_", "_delete_", "split_thr")  # keys of the config system and of mmcv that change no result
@@ -40,11 +37,18 @@ class ClusterNMS:
             settings["max_num"] = None
         self.options, self.class_agnostic = NMSOptions(**settings), class_agnostic
 
-    def __call__(self, boxes: Tensor, scores: Tensor, labels: Tensor | None, class_agnostic: bool = False) -> NMSResult:
-        """As in mmcv, the config's `class_agnostic` comes before the caller's."""
+    def __call__(
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        labels: Tensor | None,
+        class_agnostic: bool = False,
+        score_threshold: float | None = None,
+    ) -> NMSResult:
+        """As in mmcv, the config's `class_agnostic` comes before the caller's. `score_threshold` is the head's."""
         if self.class_agnostic is not None:
             class_agnostic = self.class_agnostic
-        return suppress(boxes, scores, None if class_agnostic else labels, self.options)
+        return suppress(boxes, scores, None if class_agnostic else labels, self.options.for_detector(score_threshold))
 
 
 NAMES = ("ClusterNMS", "ciou_plugin.mmdet.ClusterNMS", "ciou_plugin.mmdet.nms.ClusterNMS", ClusterNMS)

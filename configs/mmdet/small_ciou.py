@@ -1,6 +1,7 @@
 # A small FCOS that trains from scratch on a CPU in about a minute, with the CIoU loss
 _base_ = "./_small.py"
 
+nms = dict(type="ClusterNMS", criterion="iou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5)
 model = dict(
     type="FCOS",
     data_preprocessor=_base_.preprocessor,
@@ -33,7 +34,7 @@ model = dict(
     test_cfg=dict(
         nms_pre=1000,
         score_thr=0.05,
-        nms=dict(type="ClusterNMS", decay="distance", merge_threshold=0.8),
+        nms=nms,
         max_per_img=100,
     ),
 )

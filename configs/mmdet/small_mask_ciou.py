@@ -4,6 +4,7 @@ _base_ = ["mmdet::_base_/models/mask-rcnn_r50_fpn.py", "./_small.py"]
 strides = [4, 8, 16]
 extractor = dict(out_channels=24, featmap_strides=strides, finest_scale=32, roi_layer=dict(sampling_ratio=1))
 proposals = dict(nms_pre=400, max_per_img=200)
+nms = dict(type="ClusterNMS", criterion="iou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5)
 model = dict(
     data_preprocessor=_base_.preprocessor,
     backbone=_base_.backbone,
@@ -23,7 +24,7 @@ model = dict(
     train_cfg=dict(rpn_proposal=proposals, rcnn=dict(sampler=dict(num=96, pos_fraction=0.33))),
     test_cfg=dict(
         rpn=proposals,
-        rcnn=dict(nms=dict(_delete_=True, type="ClusterNMS", decay="distance", merge_threshold=0.8, min_score=0.01)),
+        rcnn=dict(nms=dict(nms, _delete_=True)),
     ),
 )
 

@@ -1,6 +1,7 @@
 # YOLOv3 Darknet-53 at 608 px on COCO, with the CIoU loss and Cluster-NMS.
 _base_ = "mmdet::yolo/yolov3_d53_8xb8-ms-608-273e_coco.py"
 custom_imports = dict(imports=["ciou_plugin.mmdet"])
+nms = dict(type="ClusterNMS", criterion="iou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5)
 model = dict(
     bbox_head=dict(
         type="CompleteIoUYOLOV3Head",
@@ -8,8 +9,5 @@ model = dict(
         loss_xy=None,
         loss_wh=None,
     ),
-    test_cfg=dict(
-        nms=dict(_delete_=True, type="ClusterNMS", decay="distance", merge_threshold=0.8),
-        stock_nms=_base_.model.test_cfg.nms,
-    ),
+    test_cfg=dict(nms=dict(nms, _delete_=True), stock_nms=_base_.model.test_cfg.nms),
 )

@@ -48,15 +48,19 @@ def refusal(*arguments):
         pytest.param("train small_ciou --cfg-options val_dataloader.dataset.indices=9", "every image", marks=MMDET),
         pytest.param("train faster_rcnn_ciou --cfg-options model.test_cfg.score_thr=0", "rcnn.score_thr", marks=MMDET),
         pytest.param("train small_ciou --cfg-options model.test_cfg.rcnn.nms_pre=9", "test_cfg.nms_pre?", marks=MMDET),
-        pytest.param("train small_ciou --adapt --cfg-options model.test_cfg.nms.sigma=1", "replaces it", marks=MMDET),
-        pytest.param("adapt small_ciou -o a.py --cfg-options model.test_cfg.nms.sigma=1", "replaces it", marks=MMDET),
         pytest.param(
-            "adapt detectron2/small_ciou -o a.yaml --cfg-options MODEL.CIOU.NMS.SIGMA=1",
+            "train small_ciou --loss iou --cfg-options model.bbox_head.loss_bbox.power=2", "replaces it", marks=MMDET
+        ),
+        pytest.param(
+            "adapt small_ciou -o a.py --reset-nms --cfg-options model.test_cfg.nms.sigma=1", "replaces it", marks=MMDET
+        ),
+        pytest.param(
+            "adapt detectron2/small_ciou -o a.yaml --reset-nms --cfg-options MODEL.CIOU.NMS.SIGMA=1",
             "replaces it",
             marks=pytest.mark.host("detectron2"),
         ),
         pytest.param(
-            "train detectron2/small_ciou --adapt --cfg-options MODEL.CIOU.NMS.SIGMA=1",
+            "train detectron2/small_ciou --loss iou --cfg-options MODEL.CIOU.ASPECT_GATE=0.3",
             "replaces it",
             marks=pytest.mark.host("detectron2"),
         ),

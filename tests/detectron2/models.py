@@ -4,7 +4,7 @@ import torch
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints
 from detectron2.utils.events import EventStorage
 
-from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.engine.predict import build_model
 from ciou_plugin.hosts.protocol import Job, Swap
 
@@ -78,6 +78,13 @@ def model(name, swap=NOTHING, *options):
     if name == "fcos":
         torch.nn.init.constant_(built.head.bbox_pred.bias, 6.0)
     return built
+
+
+def model_with_rpn(name, loss):
+    """The RPN follows the head where both have one IoU loss."""
+    both = (f"MODEL.{part}.BBOX_REG_LOSS_TYPE=diou" for part in ("RPN", "ROI_BOX_HEAD"))
+    weights = ("MODEL.RPN.BBOX_REG_LOSS_WEIGHT=2", "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT=10")
+    return model(name, Swap(loss), *((*both, *weights) if "rcnn" in name else ()))
 
 
 def batch(boxes=((4.0, 6.0, 40.0, 36.0), (24.0, 20.0, 60.0, 58.0))):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from detectron2.layers import ShapeSpec
@@ -7,9 +9,8 @@ from detectron2.structures import Boxes, Instances
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ciou_plugin import cluster_nms
+from ciou_plugin import cluster_nms, giou_loss
 from ciou_plugin.detectron2 import CIoUOutputLayers, ClusterNMS
-from ciou_plugin.detectron2 import loss as our_losses
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
@@ -41,13 +42,14 @@ def watch_nms(model):
 
 
 @every_detector
-def test_our_loss_alone_supplies_the_box_gradient(name, monkeypatch):
+def test_our_loss_alone_supplies_the_box_gradient(name):
     def gradients(factor):
-        monkeypatch.setattr(our_losses, "ciou_loss", lambda *boxes, **keywords: factor * real(*boxes, **keywords))
-        model = models.model(name, Swap("ciou"))
+        model = models.model_with_rpn(name, "ciou")
+        for part in model.modules():
+            if getattr(part, "box_loss", None) is not None:
+                part.box_loss.register_forward_hook(lambda _, __, loss: factor * loss)
         return box_gradients(model, models.losses(model))
 
-    real = our_losses.ciou_loss
     plain, doubled = gradients(1), gradients(2)
     assert len(plain) == {"retinanet": 1, "fcos": 1, "cascade_rcnn": 4}.get(name, 2)
     for once, twice in zip(plain, doubled, strict=True):
@@ -59,18 +61,17 @@ def test_our_loss_alone_supplies_the_box_gradient(name, monkeypatch):
 @pytest.mark.parametrize(("ours", "theirs"), [("ciou-ungated", "ciou"), ("giou", "giou")])
 def test_losses_and_gradients_equal_detectron2s_own(name, ours, theirs):
     stock = models.model(name, Swap(), *(option.format(theirs) for option in STOCK_LOSS))
-    swapped = models.model(name, Swap(ours))
+    swapped = models.model_with_rpn(name, ours)
     assert "CIoU" in repr(swapped) and "CIoU" not in repr(stock)
     expected, found = models.losses(stock), models.losses(swapped)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(box_gradients(swapped, found), box_gradients(stock, expected), atol=1e-5, rtol=1e-3)
 
 
-def test_fcos_divides_and_weighs_our_loss_as_it_does_its_own(monkeypatch):
-    from ciou_plugin import giou_loss
-
-    monkeypatch.setattr(our_losses, "iou_loss", giou_loss)  # the stock FCOS has no other loss to compare with
-    expected, found = models.losses(models.model("fcos")), models.losses(models.model("fcos", Swap("iou", 3.0)))
+def test_fcos_divides_and_weighs_our_loss_as_it_does_its_own():
+    ours = models.model("fcos", Swap("iou", 3.0))
+    ours.box_loss.register_forward_hook(lambda _, boxes, __: giou_loss(*boxes).sum())  # the stock FCOS has no other
+    expected, found = models.losses(models.model("fcos")), models.losses(ours)
     torch.testing.assert_close(found, expected | {"loss_fcos_loc": 3 * expected["loss_fcos_loc"]})
 
 
@@ -92,10 +93,10 @@ def test_merged_boxes_reach_the_instances(name):
     model = models.model(name, Swap(nms=RECIPE_NMS))
     calls = watch_nms(model)
     found = models.detections(model)
-    ((candidates, _, limit),) = calls
+    ((candidates, _, limit, threshold),) = calls
     before = candidates.pred_boxes.tensor
     boxes, scores, keep = cluster_nms(
-        before, candidates.scores, candidates.pred_classes, decay="distance", merge_threshold=0.8, max_num=limit
+        before, candidates.scores, candidates.pred_classes, **RECIPE_NMS.changed(), min_score=threshold, max_num=limit
     )
     shown = Boxes(boxes.clamp(0, 64)).nonempty()
     assert torch.equal(found.pred_boxes.tensor, boxes.clamp(0, 64)[shown])
@@ -169,5 +170,24 @@ def test_the_nms_follows_the_detectors_threshold_unless_it_has_its_own():
 
 
 def test_an_unknown_loss_is_refused_when_the_model_is_built():
-    with pytest.raises(UserError, match="'siou' is unknown: choose one of ciou"):
-        models.model("retinanet", Swap(nms=RECIPE_NMS), "MODEL.RETINANET.BBOX_REG_LOSS_TYPE=siou")
+    with pytest.raises(UserError, match="'xiou'"):
+        models.model("retinanet", Swap(nms=RECIPE_NMS), "MODEL.RETINANET.BBOX_REG_LOSS_TYPE=xiou")
+
+
+@every_detector
+@pytest.mark.parametrize("threshold", [0.05, 0.3, 0.7])
+def test_no_box_comes_out_below_a_threshold_that_is_set_on_the_built_model(name, threshold):
+    nms = replace(RECIPE_NMS, sigma=0.05)  # so that some box falls below the lowest threshold
+
+    def scores(nms):
+        model = models.model(name, Swap(nms=nms))
+        for part in model.modules():
+            if hasattr(part, "test_score_thresh"):
+                part.test_score_thresh = threshold
+                part.test_topk_per_image = part.max_detections_per_image = 1000
+        for key, bias in model.named_parameters():
+            if key.endswith(("cls_score.bias", "ctrness.bias")):
+                bias.data[0] = 4.0  # sure of one class, so that its boxes pass and then decay
+        return models.detections(model).scores
+
+    assert scores(replace(nms, min_score=0.0)).min() < threshold < scores(nms).min()

@@ -10,7 +10,7 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import DefaultPredictor, DefaultTrainer
 
 from ciou_plugin.detectron2 import CIoUOutputLayers, host
-from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.recipes import FOLDER
 from ciou_plugin.ops.options import RECIPE_NMS

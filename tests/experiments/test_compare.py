@@ -13,7 +13,6 @@ from ciou_plugin.engine.nms_choice import with_our_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments.compare import plan
 from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.ops.options import RECIPE_NMS
 from ciou_plugin.reporting import drawing
 from tests.experiments.conftest import SHORT
 
@@ -110,8 +109,8 @@ def test_each_loss_meets_giou_at_its_own_weight_and_ciou_meets_the_original(smal
 
 def test_a_stock_config_gets_the_recipes_nms(small):
     stock = {"mmdet": "atss/atss_r50_fpn_1x_coco.py", "detectron2": "COCO-Detection/retinanet_R_50_FPN_1x.yaml"}
-    assert with_our_nms(Job(f"{small.host}::{stock[small.host]}")).swap.nms == RECIPE_NMS
-    assert with_our_nms(small.job()) == small.job()
+    assert with_our_nms(Job(f"{small.host}::{stock[small.host]}")).swap.nms == "ours"
+    assert with_our_nms(small.job()).swap.nms is None
 
 
 @pytest.mark.slow

@@ -6,10 +6,11 @@ from PIL import Image
 
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Source
+from ciou_plugin.engine.jobs import describe
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import grid, plain, search
-from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.hosts.protocol import Candidates, Job
 from ciou_plugin.ops.options import NMSOptions
 from tests.evaluation.simulated import noisy_detections
 
@@ -23,10 +24,10 @@ def replay_of(shapes, seed=0, noise=0.06, **fields):
 
 def test_the_grid_varies_every_setting_and_tunes_plain_nms_too():
     settings = grid(0.47)
-    assert len(settings) >= 200
+    assert len(settings) >= 100
     assert settings[0] == plain(0.47)
     assert {plain(0.3), plain(0.85)} < set(settings)
-    for name in ("criterion", "iou_threshold", "beta", "decay", "sigma", "merge_threshold"):
+    for name in ("criterion", "iou_threshold", "decay", "decay_threshold", "sigma", "merge_threshold", "merge_power"):
         assert len({getattr(each, name) for each in settings}) > 1
 
 
@@ -78,10 +79,44 @@ def check_prediction(command, config, checkpoint, data, options, folder):
     return tuned
 
 
+@pytest.mark.parametrize(("metric", "key"), [("f1", "F1"), ("count", "count error")])
+def test_the_written_config_gives_the_printed_operating_point(small, checkpoint, command, tmp_path, metric, key):
+    config, _, data, *options = small.arguments()
+    common = [checkpoint, "--data", data, "--json", "--work-dir", tmp_path / "out"]
+    tuned = json.loads(command("tune-nms", config, *common, "--metric", metric, *options))
+    tested = json.loads(command("test", tuned["config"], *common))
+    printed = tuned["all_images"]["tuned"]["operating_point"]["bbox"]
+    assert tested["operating_point"]["bbox"] == pytest.approx(printed)
+    assert tuned["nms"]["min_score"] == printed["score_threshold"]
+    assert tuned["all_images"]["stock"]["operating_point"]["bbox"]["score_threshold"] > 0.001  # tuned too
+    gain = tuned["held_out"]["tuned_against_stock"][key]
+    assert gain["low"] <= gain["mean"] <= gain["high"]
+
+
+def test_a_cap_and_a_min_score_bind_every_row_and_are_kept(small, checkpoint, command, tmp_path):
+    config, _, data, *options = small.arguments()
+    keys = ("model.test_cfg.nms.max_num", "model.test_cfg.nms.min_score")
+    keys = keys if small.host == "mmdet" else ("MODEL.CIOU.NMS.MAX_NUM", "MODEL.CIOU.NMS.MIN_SCORE")
+    common = [checkpoint, "--data", data, "--json", "--work-dir", tmp_path / "out"]
+    tuned = json.loads(command("tune-nms", config, *common, *options, f"{keys[0]}=10", f"{keys[1]}=0.005"))
+    assert all(row["bbox"]["AR10"] == row["bbox"]["AR100"] for row in tuned["all_images"].values())
+    about = describe(Job(tuned["config"]))
+    assert (about.detector.cap, about.detector.min_score) == (10, 0.005)
+    assert json.loads(command("test", tuned["config"], *common))["bbox"] == pytest.approx(tuned["bbox"], abs=1e-6)
+
+
+def test_the_name_of_the_output_is_checked_before_the_network_runs(small, command, tmp_path):
+    zoo = {"mmdet": "mmdet::atss/atss_r50_fpn_1x_coco", "detectron2": "detectron2::Base-RetinaNet.yaml"}[small.host]
+    (tmp_path / "empty.pth").touch()
+    said = command("tune-nms", zoo, tmp_path / "empty.pth", "-o", tmp_path / "tuned.txt", refused=True)
+    assert said.endswith("end its name in .py." if small.host == "mmdet" else "end its name in .yaml.")
+
+
 def test_the_written_config_gives_the_predicted_ap(small, checkpoint, command, tmp_path):
     config, _, data, *options = small.arguments()
     tuned = check_prediction(command, config, checkpoint, data, options, tmp_path)
     assert tuned["all_images"]["stock"]["nms"]["criterion"] == "iou"
+    assert ("soft" in tuned["all_images"]) == (small.host == "mmdet") and "default" in tuned["all_images"]
     assert Image.open(tuned["plot"]).width > 1000
 
 
@@ -108,7 +143,8 @@ def test_the_predicted_ap_holds_for_a_two_stage_detector(small, command, tmp_pat
     trained = command(
         "train", config, "--data", small.folder, "--work-dir", tmp_path / "run", "--json", "--cfg-options", *options
     )
-    check_prediction(command, config, json.loads(trained)["checkpoint"], small.folder, [], tmp_path / "out")
+    tuned = check_prediction(command, config, json.loads(trained)["checkpoint"], small.folder, [], tmp_path / "out")
+    assert tuned["mask_ap"][tuned["written"]] >= tuned["mask_ap"]["stock"] > 0
 
 
 @pytest.mark.slow

@@ -99,7 +99,7 @@ def test_plain_settings_keep_what_mmcv_keeps():
 
 def test_sliced_inference_finds_merged_boxes_and_decayed_scores_in_its_own_tensors():
     boxes, scores, labels = crowd()
-    expected = cluster_nms(boxes, scores, labels, **MERGING)
+    expected = cluster_nms(boxes, scores, labels, **MERGING, min_score=float(scores.min()))
     site = importlib.import_module("mmdet.utils.large_image").batched_nms
     _, keep = site(boxes=boxes, scores=scores, idxs=labels, nms_cfg=dict(type="ClusterNMS", **MERGING))
     assert torch.equal(boxes[keep], expected.boxes) and torch.equal(scores[keep], expected.scores)
@@ -139,3 +139,13 @@ def test_wrong_settings_are_named(settings, message):
 def test_rotated_boxes_are_refused():
     with pytest.raises(UserError, match="boxes"):
         bbox_nms.batched_nms(torch.rand(3, 5), torch.rand(3), torch.zeros(3).long(), dict(type="ClusterNMS"))
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.3])
+def test_multiclass_nms_holds_the_threshold_that_it_is_given_unless_there_is_a_min_score(threshold):
+    boxes, scores, _ = crowd()
+    arguments = boxes, torch.stack([scores, scores], 1), threshold  # the last column is the background
+    lowest = bbox_nms.multiclass_nms(*arguments, dict(type="ClusterNMS", decay="overlap"))[0][:, 4].min()
+    assert threshold < lowest < threshold + 0.1 and (threshold or lowest < 0.001)
+    explicit = bbox_nms.multiclass_nms(*arguments, dict(type="ClusterNMS", decay="overlap", min_score=0.1))
+    assert 0.1 < explicit[0][:, 4].min() < 0.2

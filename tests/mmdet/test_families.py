@@ -1,5 +1,7 @@
 """Every family of heads that `adapt` accepts, shrunken, trains through our loss and predicts through our NMS."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,11 @@ from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss
-from ciou_plugin.mmdet.config.parts import dissect
+from ciou_plugin.mmdet.candidates import recording
+from ciou_plugin.mmdet.config.parts import find_parts
 from ciou_plugin.mmdet.families import HEADS
-from ciou_plugin.mmdet.nms import recording
 from ciou_plugin.ops.options import NMSOptions
-from tests.mmdet.shrunken import batch, build, losses, predict, shrink, stock
+from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock
 
 NMS = dict(decay="distance", merge_threshold=0.3, min_score=0.0)  # low, so that untrained boxes merge
 BOTH = [
@@ -78,7 +80,7 @@ def adapted(name):
 
 
 def test_these_configs_cover_every_family_that_takes_something():
-    covered = {id(dissect(stock(name)).heads[-1].family) for name in BOTH + LOSS_ONLY + NMS_ONLY}
+    covered = {id(find_parts(stock(name).model).heads[-1].family) for name in BOTH + LOSS_ONLY + NMS_ONLY}
     missing = [
         cls for cls, family in HEADS.items() if id(family) not in covered and not (family.no_loss and family.no_nms)
     ]
@@ -140,3 +142,34 @@ def test_heads_that_go_on_after_the_nms_predict_through_it_and_refuse_replay(nam
     assert torch.equal(found.scores.sort(descending=True).values, kept[-1].scores[: len(found)])
     with pytest.raises(UserError, match="cannot be replayed"), recording(model):
         pass
+
+
+@pytest.mark.parametrize("name", [name for name in BOTH + NMS_ONLY if not name.startswith("cornernet")])  # it has none
+def test_no_decayed_box_comes_out_below_a_threshold_that_is_set_on_the_built_model(name, monkeypatch):
+    cfg = shrink(stock(name, Swap(nms="ours")))
+    cfg.model.test_cfg.get("rcnn", cfg.model.test_cfg).nms = dict(type="ClusterNMS", decay="overlap")
+    model, runs, run = build(cfg), [], ClusterNMS.__call__
+    for key, bias in model.named_parameters():
+        if re.search(r"(cls|cls_out|obj|_pred|cls_score)[.\d]*bias$", key) and "rpn" not in key:
+            is_softmax = name.startswith(("ssd", "pisa/ssd", "yolact")) or "roi_head" in key
+            bias.data[:: CLASSES + 1 if is_softmax else 1] = 5.0  # sure of a class, so that its boxes pass
+    for layer in model.bbox_head.cls_convs if "ssd" in name else ():
+        layer[-1].bias.data[:: CLASSES + 1] = 5.0
+    if name.startswith("yolof"):
+        model.bbox_head.object_pred.bias.data.fill_(8.0)
+
+    def with_duplicates(nms, boxes, scores, labels, *rest):
+        """An untrained head's boxes may hardly overlap, so they become a row of one class in which neighbours do."""
+        boxes[:] = torch.tensor([0, 0, 20, 20]) + torch.rand(len(boxes), 1) * torch.tensor([30, 0, 30, 0])
+        runs.append(((nms, boxes.clone(), scores, labels * 0), run(nms, boxes, scores, labels * 0, *rest)))
+        return runs[-1][1]
+
+    monkeypatch.setattr(ClusterNMS, "__call__", with_duplicates)
+    for threshold in (0.05, 0.3, 0.7):
+        (getattr(model, "roi_head", None) or model.bbox_head).test_cfg.score_thr = threshold
+        runs.clear()
+        predict(model, batch(1))
+        (nms, boxes, scores, labels, *_), (_, final, keep) = runs[0]
+        assert (final[final < scores[keep]] > threshold).all()
+        unbounded = cluster_nms(boxes, scores, labels, **nms.options.changed(), min_score=0.0)
+        assert len(unbounded.keep) > len(keep), "nothing decays that far, so a leak would pass unseen"

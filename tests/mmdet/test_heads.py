@@ -10,8 +10,8 @@ from mmdet.registry import MODELS
 from ciou_plugin import cluster_nms
 from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
+from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.config.swap import apply_swap
-from ciou_plugin.mmdet.nms import recording
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock
 
@@ -81,7 +81,7 @@ def test_a_users_subclass_keeps_its_own_code_and_gains_ours(name, base):
     cfg = shrink(stock(name))
     cfg.model.bbox_head.type = own.__name__
     apply_swap(cfg, SWAP)
-    assert apply_swap(cfg, SWAP) == ["Nothing to change: the config already has what was asked for."]
+    assert apply_swap(cfg, SWAP) == []
     model = build(cfg)
     assert isinstance(model.bbox_head, own) and isinstance(model.bbox_head.loss_bbox, CompleteIoULoss)
     assert terms(cfg) == terms(shrink(stock(name, SWAP)))

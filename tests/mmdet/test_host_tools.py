@@ -18,8 +18,8 @@ from ciou_plugin.data import shapes
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
+from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.config.loading import ZOO, load_config
-from ciou_plugin.mmdet.nms import recording
 from ciou_plugin.ops.options import RECIPE_NMS
 from tests.mmdet.shrunken import SIZE, batch, build, predict, shrink, stock
 
@@ -53,7 +53,7 @@ def test_the_hosts_test_script_and_both_inference_apis_give_the_same_detections(
         with recording(model) as calls:
             direct = inference_detector(model, result["img_path"]).pred_instances
         inferred = inferencer(result["img_path"], return_datasamples=True)["predictions"][0].pred_instances
-        expected = cluster_nms(*map(torch.from_numpy, calls[0][:3]), decay="distance", merge_threshold=0.8)
+        expected = cluster_nms(*map(torch.from_numpy, calls[0][:3]), **RECIPE_NMS.changed(), min_score=0.01)
         for found in (result["pred_instances"], direct, inferred):
             torch.testing.assert_close(found["bboxes"], expected.boxes, atol=1e-2, rtol=0)
             torch.testing.assert_close(found["scores"], expected.scores, atol=1e-4, rtol=0)
@@ -94,7 +94,8 @@ def test_augmented_views_are_merged_by_our_nms_after_a_dump(tmp_path):
     plain, flipped = (predict(model, view)[0] for view in views)
     flipped.bboxes = torch.tensor([SIZE, 0, SIZE, 0]) + flipped.bboxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
     both = plain.cat([plain, flipped])
-    expected = cluster_nms(both.bboxes, both.scores, both.labels, merge_threshold=0.8, max_num=100)
+    merging = RECIPE_NMS.without_decay().changed() | dict(iou_threshold=0.5, max_num=100)
+    expected = cluster_nms(both.bboxes, both.scores, both.labels, **merging)
     found = predict(MODELS.build(dict(cfg.tta_model, module=model)), {key: [v[key] for v in views] for key in views[0]})
     torch.testing.assert_close(found[0].bboxes, expected.boxes)
     assert not torch.equal(expected.boxes, both.bboxes[expected.keep])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ciou_plugin.detectron2.config.loading import ZOO
+from ciou_plugin.detectron2.config.paths import ZOO
+from ciou_plugin.hosts.detector import Limit, Unread
 from ciou_plugin.ops.options import NMSOptions
 
 Role = Literal["rpn", "roi", "dense"]
@@ -54,20 +55,26 @@ class Site(ABC):
     role: Role
     component: Any  # its class
     ours: Any  # the class of ours that it is, derives from or can give way to; None if there is none
+    loss_key: str
     loss: str
+    loss_settings: Mapping[str, Any]  # those of our losses that differ from the defaults
     weight: float
-    nms_threshold: float | None  # of the stock NMS; None for the RPN, whose NMS is not the final one
-    score_threshold: float | None
+    limits: Sequence[Limit]
+    # The rest is not for the RPN, whose NMS is not the final one.
+    nms_key: str = ""
+    nms: NMSOptions | None = None  # ours, as it runs
+    nms_threshold: float | None = None  # of the stock NMS
+    score_threshold_key: str | None = None
+    score_threshold: float | None = None
+    cap_key: str | None = None
 
     @abstractmethod
     def use_ours(self) -> None:
-        """Put our classes in the stock ones' place. The model computes what it did, but for a loss named "ciou"."""
+        """Put our classes in the stock ones' place."""
 
     @abstractmethod
-    def set_loss(self, name: str) -> None: ...
-
-    @abstractmethod
-    def set_aspect_gate(self, gate: float) -> None: ...
+    def set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
+        """Settings that are not given go back to their defaults."""
 
     @abstractmethod
     def set_weight(self, weight: float) -> None: ...
@@ -91,6 +98,7 @@ class Config(ABC):
         self.source = source
         self.edits: dict[str, Any] = {}
         self.changes: list[str] = []
+        self.lost_options: list[str] = []
 
     @abstractmethod
     def get(self, key: str) -> Any: ...
@@ -124,15 +132,18 @@ class Config(ABC):
     def sites(self) -> list[Site]: ...
 
     @abstractmethod
-    def check(self) -> None:
-        """Refuse settings of ours that are out of range, or that the model would ignore."""
+    def unread(self) -> Iterator[Unread]:
+        """The settings of ours that the model would ignore."""
 
     @abstractmethod
     def settings(self) -> Settings: ...
 
     @abstractmethod
+    def values(self) -> dict[str, str]:
+        """Each setting by its dotted key, as Python source."""
+
     def lines(self) -> list[str]:
-        """The whole config, one `KEY = value` for each setting."""
+        return [f"{key} = {value}" for key, value in sorted(self.values().items())]
 
     @abstractmethod
     def short_text(self, output: Path) -> str:
@@ -145,6 +156,9 @@ class Config(ABC):
     @abstractmethod
     def prepare(self, num_classes: int, device: torch.device) -> None:
         """Set what the data and the machine decide."""
+
+    @abstractmethod
+    def set_class_count(self, num_classes: int) -> None: ...
 
     @abstractmethod
     def build_model(self) -> nn.Module: ...

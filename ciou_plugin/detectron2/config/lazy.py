@@ -6,8 +6,7 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +21,30 @@ from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
-import ciou_plugin.detectron2 as plugin
 from ciou_plugin.detectron2.config.base import Config, Role, Settings, Site, derives, find_ours
-from ciou_plugin.detectron2.loss import ASPECT_GATE
+from ciou_plugin.detectron2.config.paths import load_lazy_config
+from ciou_plugin.detectron2.dense import CIoUFCOS, CIoURetinaNet, CIoURPN
+from ciou_plugin.detectron2.nms import ClusterNMS
+from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, Unread
 from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
 
 OURS = {
-    RPN: plugin.CIoURPN,
-    FastRCNNOutputLayers: plugin.CIoUOutputLayers,
-    RetinaNet: plugin.CIoURetinaNet,
-    FCOS: plugin.CIoUFCOS,
+    RPN: CIoURPN,
+    FastRCNNOutputLayers: CIoUOutputLayers,
+    RetinaNet: CIoURetinaNet,
+    FCOS: CIoUFCOS,
 }
 ROLES: dict[type, Role] = {RPN: "rpn", FastRCNNOutputLayers: "roi", RetinaNet: "dense", FCOS: "dense"}
 LOSS_ENTRIES = {"rpn": ("loss_rpn_cls", "loss_rpn_loc"), "roi": ("loss_cls", "loss_box_reg")}
+LIMITS = {  # the RPN's are pairs, for training and for testing
+    "rpn": {"pre_nms_topk.1": CANDIDATES, "post_nms_topk.1": PROPOSALS},
+    "roi": {"test_topk_per_image": DETECTIONS},
+    "dense": {"max_detections_per_image": DETECTIONS, "test_topk_candidates": CANDIDATES},
+}
 SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
 OPTIONAL_KEYS = ("train.seed", "train.cudnn_benchmark")  # read by Detectron2, but in none of its configs
 
@@ -59,8 +67,9 @@ def _target(node: Any) -> Any:
 def _defaults(target: Any) -> dict[str, Any]:
     """The arguments that `target` takes, through all its bases, with their defaults."""
     functions = [base.__init__ for base in reversed(target.__mro__)] if hasattr(target, "__mro__") else [target]
-    functions += [NMSOptions] if target is plugin.ClusterNMS else []
-    return {name: each.default for call in functions for name, each in inspect.signature(call).parameters.items()}
+    functions += [NMSOptions] if target is ClusterNMS else []
+    defaults = {name: each.default for call in functions for name, each in inspect.signature(call).parameters.items()}
+    return defaults | SETTINGS if derives(target, *OURS.values()) else defaults
 
 
 def _takes(target: Any, name: str) -> bool:
@@ -76,10 +85,17 @@ class LazySite(Site):
         self._config, self._key, self.role, self.component = config, key, role, _target(node)
         self.ours = find_ours(self.component, OURS)
         values = _defaults(self.component) | dict(node)
-        self.loss = values.get("box_reg_loss_type", "giou")  # the stock FCOS has no choice
-        self.nms_threshold = None if role == "rpn" else values["test_nms_thresh"]
-        self.score_threshold = values.get("test_score_thresh")
-        self._gate = values.get("aspect_gate", ASPECT_GATE)
+        self.loss_key, self.loss = key, values.get("box_reg_loss_type", "giou")  # the stock FCOS has no choice
+        self.loss_settings = {
+            name: values[name] for name, usual in SETTINGS.items() if values.get(name, usual) != usual
+        }
+        limits = {name: config.get(f"{key}.{name}", values.get(name, -1)) for name in LIMITS[role]}
+        self.limits = [Limit(f"{key}.{name}", value, LIMITS[role][name]) for name, value in limits.items() if value > 0]
+        if role != "rpn":
+            self.nms_key, self.cap_key = f"{key}.nms", f"{key}.{next(iter(LIMITS[role]))}"
+            self.score_threshold_key, self.score_threshold = f"{key}.test_score_thresh", values["test_score_thresh"]
+            self.nms_threshold, nms = values["test_nms_thresh"], values.get("nms")
+            self.nms = instantiate(nms).options_at(self.nms_threshold) if _target(nms) is ClusterNMS else None
         if role == "dense":
             self.weight = values.get("box_reg_loss_weight", 1.0)
         else:
@@ -88,7 +104,7 @@ class LazySite(Site):
             self.weight = self._weights.get(LOSS_ENTRIES[role][1], 1.0)
         # The stock cascade runs the stock NMS whatever its layers hold, so it has to give way too.
         self._cascade_key = key.rsplit(".", 2)[0] if ".box_predictors." in key else None
-        if self._cascade_key and not find_ours(self._cascade(), {CascadeROIHeads: plugin.CIoUCascadeROIHeads}):
+        if self._cascade_key and not find_ours(self._cascade(), {CascadeROIHeads: CIoUCascadeROIHeads}):
             self.component, self.ours = self._cascade(), None
 
     def _cascade(self) -> Any:
@@ -98,13 +114,12 @@ class LazySite(Site):
         self._config.set(f"{self._key}._target_", self.ours)
         self.component = self.ours
 
-    def set_loss(self, name: str) -> None:
+    def set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
         if name != self.loss:
             self._config.set(f"{self._key}.box_reg_loss_type", name)
-
-    def set_aspect_gate(self, gate: float) -> None:
-        if gate != self._gate:
-            self._config.set(f"{self._key}.aspect_gate", gate)
+        for setting in {**self.loss_settings, **settings}:
+            self._config.set(f"{self._key}.{setting}", settings.get(setting, SETTINGS[setting]))
+        self.loss, self.loss_settings = name, settings
 
     def set_weight(self, weight: float) -> None:
         if weight != self.weight and self.role == "dense":
@@ -116,10 +131,10 @@ class LazySite(Site):
         if options is None:
             return self._config.set(f"{self._key}.nms", None)
         if self._cascade_key and self._cascade() is CascadeROIHeads:
-            self._config.set(f"{self._cascade_key}._target_", plugin.CIoUCascadeROIHeads)
-        usual = asdict(NMSOptions()) | {"iou_threshold": self.nms_threshold}
-        keywords = {name: value for name, value in asdict(options).items() if value != usual[name]}
-        return self._config.set(f"{self._key}.nms", LazyCall(plugin.ClusterNMS)(**keywords))
+            self._config.set(f"{self._cascade_key}._target_", CIoUCascadeROIHeads)
+        usual = NMSOptions().keywords() | {"iou_threshold": self.nms_threshold}
+        keywords = {name: value for name, value in options.keywords().items() if value != usual[name]}
+        return self._config.set(f"{self._key}.nms", LazyCall(ClusterNMS)(**keywords))
 
 
 class PythonConfig(Config):
@@ -128,7 +143,7 @@ class PythonConfig(Config):
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
-        self.cfg = plugin.load_lazy_config(source)
+        self.cfg = load_lazy_config(source)
         if missing := [name for name in SECTIONS if name not in self.cfg]:
             raise UserError(
                 f"{source} defines no {', '.join(missing)}: give a whole config, as lazyconfig_train_net.py takes."
@@ -173,12 +188,14 @@ class PythonConfig(Config):
         nodes = [(key, _target(node)) for key, node in _walk(self.cfg.model, "model")]
         return [LazySite(self, key, ROLES[base]) for key, target in nodes for base in ROLES if derives(target, base)]
 
-    def check(self) -> None:
+    def unread(self) -> Iterator[Unread]:
         for key, node in _walk(self.cfg.model, "model"):
-            if _target(node) is plugin.ClusterNMS:
-                instantiate(node)
             if _target(node) is CascadeROIHeads and node.box_predictors[-1].get("nms"):
-                raise UserError(f"{key} would ignore its layers' nms: set its _target_ to CIoUCascadeROIHeads.")
+                yield Unread(f"{key}'s nms", "CascadeROIHeads", f"set {key}._target_ to CIoUCascadeROIHeads")
+        for site in self.sites():
+            for name, value in site.loss_settings.items():
+                if value != 0 and not (site.is_ours and name in KINDS.get(site.loss, ())):  # as in a YAML config
+                    yield Unread(f"{site.loss_key}.{name}", f"the loss {site.loss!r}", "remove it, or use `ciou adapt`")
 
     def _class_count_keys(self) -> list[str]:
         """The keys that say how many kinds of object there are."""
@@ -226,13 +243,13 @@ class PythonConfig(Config):
             draws_pictures=self.get("model.vis_period", 0) > 0,
         )
 
-    def lines(self) -> list[str]:
-        settings = dict(flatten(OmegaConf.to_container(self.cfg)))
-        return [f"{key} = {self._show(value)}" for key, value in sorted(settings.items())]
+    def values(self) -> dict[str, str]:
+        return {key: self._show(value) for key, value in flatten(OmegaConf.to_container(self.cfg))}
 
     def short_text(self, output: Path) -> str:
         edits = [re.sub(r"\.(\d+)", r"[\1]", key) + f" = {self._show(value)}" for key, value in self.edits.items()]
-        used = [name for name in plugin.__all__ if re.search(rf"\b{name}\b", "\n".join(edits))]
+        names = sorted(each.__name__ for each in (*OURS.values(), CIoUCascadeROIHeads, ClusterNMS))
+        used = [name for name in names if re.search(rf"\b{name}\b", "\n".join(edits))]
         lines = [
             *(["from detectron2.config import LazyCall as L", ""] if any(" = L(" in edit for edit in edits) else []),
             f"from ciou_plugin.detectron2 import {', '.join([*used, 'load_lazy_config'])}",
@@ -246,6 +263,9 @@ class PythonConfig(Config):
 
     def prepare(self, num_classes: int, device: torch.device) -> None:
         self.set("train.device", str(device))
+        self.set_class_count(num_classes)
+
+    def set_class_count(self, num_classes: int) -> None:
         for key in self._class_count_keys():
             self.set(key, num_classes)
 

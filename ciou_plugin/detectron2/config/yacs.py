@@ -1,17 +1,17 @@
-"""YAML configs."""
+"""YAML configs, and our keys in them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import detectron2
 import torch
 import yaml  # type: ignore[import-untyped]
 from detectron2 import modeling
-from detectron2.config import get_cfg
+from detectron2.config import CfgNode, get_cfg
 from detectron2.data import DatasetMapper, build_detection_train_loader
 from detectron2.engine import DefaultTrainer
 from detectron2.modeling.proposal_generator import RPN
@@ -20,20 +20,23 @@ from detectron2.solver import build_lr_scheduler, build_optimizer
 from detectron2.utils import comm
 from torch import nn
 
-import ciou_plugin.detectron2 as plugin
+from ciou_plugin.detectron2 import dense, roi_heads
 from ciou_plugin.detectron2.config.base import Config, Role, Settings, Site, derives, find_ours
-from ciou_plugin.detectron2.config.loading import config_path
+from ciou_plugin.detectron2.config.paths import config_path
 from ciou_plugin.detectron2.nms import nms_from_config
+from ciou_plugin.detectron2.settings import loss_settings
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, DetectorSettings, Limit, Unread
 from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
 
 OURS = {
-    RPN: plugin.CIoURPN,
-    modeling.StandardROIHeads: plugin.CIoUStandardROIHeads,
-    modeling.roi_heads.Res5ROIHeads: plugin.CIoURes5ROIHeads,
-    CascadeROIHeads: plugin.CIoUCascadeROIHeads,
-    modeling.RetinaNet: plugin.CIoURetinaNet,
+    RPN: dense.CIoURPN,
+    modeling.StandardROIHeads: roi_heads.CIoUStandardROIHeads,
+    modeling.roi_heads.Res5ROIHeads: roi_heads.CIoURes5ROIHeads,
+    CascadeROIHeads: roi_heads.CIoUCascadeROIHeads,
+    modeling.RetinaNet: dense.CIoURetinaNet,
 }
 # For each role: its registry, and under MODEL the key of its name and the sections of its loss and of its NMS.
 PLACES = {
@@ -41,42 +44,95 @@ PLACES = {
     "roi": (modeling.ROI_HEADS_REGISTRY, "ROI_HEADS.NAME", "ROI_BOX_HEAD", "ROI_HEADS"),
     "dense": (modeling.META_ARCH_REGISTRY, "META_ARCHITECTURE", "RETINANET", "RETINANET"),
 }
-NMS, GATE = "MODEL.CIOU.NMS", "MODEL.CIOU.ASPECT_GATE"
+NMS, WEIGHT, CAP = "MODEL.CIOU.NMS", "MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT", "TEST.DETECTIONS_PER_IMAGE"
+# The keys under NMS in a config that release 0.1.0 dumped. Later dumps have more.
+FORMAT_1_DUMP = {"ENABLED", "IOU_THRESHOLD", "CRITERION", "BETA", "DECAY", "SIGMA", "DECAY_BETA", "MIN_SCORE"}
+FORMAT_1_DUMP |= {"MERGE_THRESHOLD", "MAX_NUM"}
+LIMITS = {
+    "rpn": {"MODEL.RPN.PRE_NMS_TOPK_TEST": CANDIDATES, "MODEL.RPN.POST_NMS_TOPK_TEST": PROPOSALS},
+    "roi": {CAP: DETECTIONS},
+    "dense": {CAP: DETECTIONS, "MODEL.RETINANET.TOPK_CANDIDATES_TEST": CANDIDATES},
+}
 
 
 class YamlSite(Site):
     def __init__(self, config: YamlConfig, role: Role) -> None:
         registry, name, loss_section, nms_section = PLACES[role]
-        self._config, self._name_key, self._loss_key = config, f"MODEL.{name}", f"MODEL.{loss_section}.BBOX_REG_LOSS"
-        self.role, self.component = role, registry.get(config.get(self._name_key))
+        self._config, self.name_key, self.loss_key = config, f"MODEL.{name}", f"MODEL.{loss_section}.BBOX_REG_LOSS"
+        self.role, self.component = role, registry.get(config.get(self.name_key))
         self.ours = find_ours(self.component, OURS)
-        self.loss, self.weight = config.get(f"{self._loss_key}_TYPE"), config.get(f"{self._loss_key}_WEIGHT")
-        self.nms_threshold = config.get(f"MODEL.{nms_section}.NMS_THRESH_TEST") if nms_section else None
-        self.score_threshold = config.get(f"MODEL.{nms_section}.SCORE_THRESH_TEST") if nms_section else None
+        self.loss, self.weight = config.get(f"{self.loss_key}_TYPE"), config.get(f"{self.loss_key}_WEIGHT")
+        self.loss_settings = {
+            name: value for name, value in config.loss_settings().items() if name in KINDS.get(self.loss, ())
+        }
+        self.limits = [Limit(key, config.get(key), each) for key, each in LIMITS[role].items() if config.get(key) > 0]
+        if nms_section:
+            self.nms_key, self.cap_key = NMS, CAP
+            self.nms_threshold = config.get(f"MODEL.{nms_section}.NMS_THRESH_TEST")
+            self.score_threshold_key = f"MODEL.{nms_section}.SCORE_THRESH_TEST"
+            self.score_threshold = config.get(self.score_threshold_key)
+            nms = nms_from_config(config.cfg)
+            self.nms = nms.options_at(self.nms_threshold) if nms and self.is_ours else None
 
     def use_ours(self) -> None:
-        self._config.set(self._name_key, self.ours.__name__)
+        self._config.set(self.name_key, self.ours.__name__)
         self.component = self.ours
 
-    def set_loss(self, name: str) -> None:
-        self._config.set(f"{self._loss_key}_TYPE", name)
-
-    def set_aspect_gate(self, gate: float) -> None:
-        self._config.set(GATE, gate)
+    def set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
+        self._config.set(f"{self.loss_key}_TYPE", name)
+        for setting, default in SETTINGS.items():
+            if setting in (*settings, *self.loss_settings) or setting in KINDS.get(name, ()):
+                self._config.set(f"MODEL.CIOU.{setting.upper()}", settings.get(setting, default))
 
     def set_weight(self, weight: float) -> None:
-        self._config.set(f"{self._loss_key}_WEIGHT", weight)
+        self._config.set(f"{self.loss_key}_WEIGHT", weight)
 
     def set_nms(self, options: NMSOptions | None) -> None:
         self._config.set(f"{NMS}.ENABLED", options is not None)
-        for name, value in asdict(options).items() if options else ():
+        for name, value in options.keywords().items() if options else ():
             follows_stock = name == "iou_threshold" and value == self.nms_threshold
             self._config.set(f"{NMS}.{name.upper()}", None if follows_stock else value)
 
 
+class _PluginCfgNode(CfgNode):
+    @classmethod
+    def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
+        loaded = super().load_yaml_with_base(str(config_path(filename)), allow_unsafe)
+        nms = ((loaded.get("MODEL") or {}).get("CIOU") or {}).get("NMS") or {}
+        if nms.keys() == FORMAT_1_DUMP and nms["MIN_SCORE"] == 0.001:  # then the default, and no choice of the user's
+            nms.update({name.upper(): value for name, value in NMSOptions().keywords().items()} | nms, MIN_SCORE=None)
+        return loaded
+
+    def freeze(self) -> None:
+        """A training script calls this once its config is whole, which is when to refuse keys that nothing reads."""
+        self._refuse_unread()
+        super().freeze()
+
+    def clone(self) -> CfgNode:
+        """`DefaultPredictor` calls this, and never freezes."""
+        self._refuse_unread()
+        return super().clone()
+
+    def _refuse_unread(self) -> None:
+        DetectorSettings(unread=tuple(YamlConfig("", self).unread())).refuse_unread()
+
+    # yacs merges nodes of one exact type only, and the nodes below the root are plain ones.
+    _decode_cfg_value = CfgNode._decode_cfg_value
+
+
+def add_ciou_config(cfg: CfgNode) -> None:
+    """Add our keys to a config from `get_cfg()`, and let its `merge_from_file` follow `_BASE_: detectron2::...`."""
+    nms = {"enabled": True, **NMSOptions().keywords(), "iou_threshold": None}
+    cfg.MODEL.CIOU = CfgNode({name.upper(): default for name, default in SETTINGS.items()})
+    cfg.MODEL.CIOU.NMS = CfgNode({name.upper(): default for name, default in nms.items()})
+    cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT = 1.0
+    if type(cfg) is CfgNode:
+        object.__setattr__(cfg, "__class__", _PluginCfgNode)  # this one object becomes the subclass
+
+
 def _defaults() -> Any:
     cfg = get_cfg()
-    plugin.add_ciou_config(cfg)
+    add_ciou_config(cfg)
     return cfg
 
 
@@ -88,7 +144,30 @@ class YamlConfig(Config):
         super().__init__(source)
         self.cfg = loaded or _defaults()
         if not loaded:
-            self.cfg.merge_from_file(str(config_path(source)))
+            self._merge(str(config_path(source)))
+
+    def _merge(self, path: str) -> None:
+        """yacs names one unknown key at a time."""
+        try:
+            self.cfg.merge_from_file(path)
+        except KeyError:
+            known, given = (
+                dict(flatten(_defaults())),
+                dict(flatten(self.cfg.load_yaml_with_base(path, allow_unsafe=True))),
+            )
+            if not (unknown := [key for key in given if key not in known]):
+                raise
+            cause = "they are misspelt, or belong to a project's own add_*_config: correct or remove them"
+            if "VERSION" in given:  # as in every dump
+                cause = "a newer Detectron2 wrote the file, or a project with keys of its own: use that, or remove them"
+            raise UserError(
+                f"Detectron2 {detectron2.__version__} does not know the keys {', '.join(unknown)} of {self.source}, "
+                f"so {cause}."
+            ) from None
+
+    def loss_settings(self) -> dict[str, Any]:
+        """Those that differ from the defaults. All of a model's losses share them."""
+        return {name: value for name, value in loss_settings(self.cfg).items() if value != SETTINGS[name]}
 
     def get(self, key: str) -> Any:
         return reduce(lambda node, name: node[name], key.split("."), self.cfg)
@@ -119,18 +198,24 @@ class YamlConfig(Config):
             roles.append("roi")
         return [YamlSite(self, role) for role in roles]
 
-    def check(self) -> None:
-        nms, defaults = nms_from_config(self.cfg), _defaults().MODEL
-        has_our_nms = nms is not None and self.get(NMS) != defaults.CIOU.NMS
-        has_our_weight = self.cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT != defaults.RETINANET.BBOX_REG_LOSS_WEIGHT
-        for site in self.sites() if has_our_nms or has_our_weight else ():
-            if site.role != "rpn" and not site.is_ours and (has_our_nms or site.role == "dense"):
-                key = NMS if has_our_nms else "MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT"
-                ours = site.ours.__name__ if site.ours else "a class from ciou_plugin.detectron2"
-                raise UserError(
-                    f"{key} is set, but {site.component.__name__} would ignore it: "
-                    f"set MODEL.{PLACES[site.role][1]} to {ours}, or use `ciou adapt`."
-                )
+    def unread(self) -> Iterator[Unread]:
+        defaults = _defaults().MODEL
+        keys = {f"MODEL.CIOU.{name.upper()}": name for name in self.loss_settings()}
+        if nms_from_config(self.cfg) and self.get(NMS) != defaults.CIOU.NMS:
+            keys[NMS] = ""
+        if self.get(WEIGHT) != defaults.RETINANET.BBOX_REG_LOSS_WEIGHT:
+            keys[WEIGHT] = ""
+        sites = self.sites() if keys else []  # a script may register its own components only later
+        for key, setting in keys.items():
+            if not sites or (key == WEIGHT and sites[-1].role != "dense"):
+                yield Unread(key, self.cfg.MODEL.META_ARCHITECTURE, "remove it")
+            elif not any(site.is_ours for site in (sites if setting else sites[-1:])):
+                ours = sites[-1].ours.__name__ if sites[-1].ours else "a class from ciou_plugin.detectron2"
+                fix = f"set MODEL.{PLACES[sites[-1].role][1]} to {ours}, or use `ciou adapt`"
+                yield Unread(key, sites[-1].component.__name__, fix)
+            elif setting and self.get(key) != 0 and not any(setting in site.loss_settings for site in sites):
+                # A gate of 0 stays behind in the GIoU baselines that release 0.1.0 wrote.
+                yield Unread(key, f"the loss {sites[-1].loss!r}", "remove it, or choose a loss that has that setting")
 
     def settings(self) -> Settings:
         cfg, model = self.cfg, self.cfg.MODEL
@@ -162,8 +247,8 @@ class YamlConfig(Config):
             draws_pictures=cfg.VIS_PERIOD > 0,
         )
 
-    def lines(self) -> list[str]:
-        return [f"{key} = {value!r}" for key, value in sorted(dict(flatten(self.cfg)).items())]
+    def values(self) -> dict[str, str]:
+        return {key: repr(value) for key, value in flatten(self.cfg)}
 
     def short_text(self, output: Path) -> str:
         tree: dict[str, Any] = {"_BASE_": self.base_as_seen_from(output)}
@@ -179,6 +264,10 @@ class YamlConfig(Config):
         self.cfg.MODEL.DEVICE = str(device)
         self.cfg.MODEL.ROI_HEADS.NUM_CLASSES = self.cfg.MODEL.RETINANET.NUM_CLASSES = num_classes
         self.cfg = DefaultTrainer.auto_scale_workers(self.cfg, comm.get_world_size())
+
+    def set_class_count(self, num_classes: int) -> None:
+        is_dense = derives(self.settings().architecture, modeling.RetinaNet)
+        self.set(f"MODEL.{'RETINANET' if is_dense else 'ROI_HEADS'}.NUM_CLASSES", num_classes)
 
     def build_model(self) -> nn.Module:
         return modeling.build_model(self.cfg)

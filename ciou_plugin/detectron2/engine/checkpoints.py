@@ -12,8 +12,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
-from ciou_plugin.detectron2.config.swap import as_user_error
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import replacing
 from ciou_plugin.hosts.checkpoints import mark_last
 from ciou_plugin.progress import note

@@ -20,13 +20,13 @@ from torch.utils.data import DataLoader
 
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.detectron2.config.base import Config, derives
-from ciou_plugin.detectron2.config.swap import as_user_error, open_config
+from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.config.yacs import YamlConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
 from ciou_plugin.detectron2.engine.data import catalog_classes
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import classes_of_unnamed
 from ciou_plugin.hosts.protocol import Candidates, Job
 from ciou_plugin.ops.options import NMSOptions
@@ -89,7 +89,7 @@ class ModelDetector:
             if isinstance(module, ClusterNMS):
                 module.register_forward_pre_hook(lambda _, arguments: calls.append(arguments))
         for image, _ in zip(images, self._run(model, images), strict=True):
-            found, _, limit = calls.pop()
+            found, _, limit, _ = calls.pop()
             scale = image.width / found.image_size[1], image.height / found.image_size[0]
             yield Candidates(*_arrays(found.to("cpu")), limit if limit >= 0 else None, scale, clip=True)
 

@@ -18,12 +18,12 @@ from detectron2.utils.events import CommonMetricPrinter, TensorboardXWriter
 from torch import Tensor, nn
 
 from ciou_plugin.detectron2.config.base import Config, Settings, derives
-from ciou_plugin.detectron2.config.loading import config_path
-from ciou_plugin.detectron2.config.swap import as_user_error, open_config
+from ciou_plugin.detectron2.config.loading import open_config
+from ciou_plugin.detectron2.config.paths import config_path
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, fetch
 from ciou_plugin.detectron2.engine.data import choose_mask_format, read_records
 from ciou_plugin.detectron2.engine.predict import ModelDetector, build_model
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import write_text
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import find_last

@@ -9,102 +9,165 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resample_counts
+from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resample_dataset, units
 from ciou_plugin.evaluation.interval import Difference, difference
-from ciou_plugin.evaluation.matches import match
-from ciou_plugin.evaluation.metrics import ALL, Scores, evaluate, evaluator
+from ciou_plugin.evaluation.matches import Matches, match
+from ciou_plugin.evaluation.metrics import Scores, evaluate
+from ciou_plugin.evaluation.operating_point import best_threshold, rank, tally
 from ciou_plugin.evaluation.results import Results
-from ciou_plugin.experiments.tune.replay import Replay
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.experiments.tune.replay import Replay, Setting, SoftNms
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from ciou_plugin.progress import track
+
+Metric = Literal["ap", "f1", "count"]
+F1, COUNT_ERROR = "F1", "count error"
 
 FOLDS = 5
 PLAIN_THRESHOLDS = [percent / 100 for percent in range(20, 95, 5)]
-THRESHOLDS = (0.3, 0.4, 0.5, 0.6, 0.7)
-CRITERIA = (("iou", 1.0), ("diou", 0.6), ("ciou", 1.0))  # with beta
-DECAYS = ((None, 0.2), ("overlap", 0.2), ("overlap", 0.5), ("distance", 0.2), ("distance", 0.5))  # with sigma
-MERGES = (None, 0.5, 0.65, 0.8)
-CONTRASTS = (("tuned", "stock"), ("tuned", "plain"), ("plain", "stock"))  # candidate, baseline
+SOFT = (SoftNms("linear", 0.3), SoftNms("linear", 0.5), SoftNms("gaussian"))
+DECAYS = ((0.15, 0.1), (0.25, 0.2), (0.35, 0.2), (0.35, 0.3), (0.45, 0.3), (0.45, 0.6))  # decay_threshold and sigma
+MERGES = ((None, 1.0), (0.6, 2.5), (0.5, 1.0), (0.7, 5.0))  # merge_threshold and merge_power
+PAPER = (
+    *(NMSOptions(criterion=criterion, iou_threshold=t) for criterion in ("diou", "ciou") for t in (0.4, 0.5, 0.6)),
+    NMSOptions(decay="overlap"),
+    NMSOptions(decay="distance"),
+    NMSOptions(decay="distance", merge_threshold=0.8),
+)
+# Candidate and baseline.
+CONTRASTS = (("tuned", "stock"), ("tuned", "plain"), ("tuned", "soft"))
+CONTRASTS_OF_BASELINES = (("default", "stock"), ("soft", "stock"), ("plain", "stock"))
 
 
 def plain(threshold: float) -> NMSOptions:
     return NMSOptions(criterion="iou", iou_threshold=threshold)
 
 
-def is_plain(options: NMSOptions) -> bool:
-    return options == plain(options.iou_threshold)
+def is_plain(setting: Setting) -> bool:
+    return setting == plain(setting.iou_threshold)
 
 
 def grid(stock_threshold: float) -> list[NMSOptions]:
     """The stock setting first, and simpler ones before others: of equally good settings, the first is chosen."""
-    ours = [
-        NMSOptions(
-            iou_threshold=threshold, criterion=criterion, beta=beta, decay=decay, sigma=sigma, merge_threshold=merge
-        )
-        for (decay, sigma), merge, (criterion, beta), threshold in itertools.product(
-            DECAYS, MERGES, CRITERIA, THRESHOLDS
-        )
+    undecayed = [plain(threshold) for threshold in (0.3, 0.4, 0.5, 0.6, 0.7)]
+    decayed = [
+        replace(plain(threshold), decay="excess", decay_threshold=onset, sigma=sigma)
+        for threshold, (onset, sigma) in itertools.product((0.5, 0.6, 0.7), DECAYS)
     ]
-    return list(dict.fromkeys([plain(stock_threshold), *map(plain, PLAIN_THRESHOLDS), *ours]))
+    ours = [
+        replace(options, merge_threshold=threshold, merge_power=power)
+        for options, (threshold, power) in itertools.product([*undecayed, *decayed], MERGES)
+    ]
+    return list(dict.fromkeys([plain(stock_threshold), *map(plain, PLAIN_THRESHOLDS), RECIPE_NMS, *ours, *PAPER]))
 
 
 @dataclass(frozen=True)
 class Search:
-    """Settings go by the names "stock", "plain" (the best plain NMS) and "tuned" (the best of all)."""
+    """Rows are "stock", "plain" and "soft" (each the best of its sort), "default", and "tuned" (the best of ours)."""
 
-    tried: dict[NMSOptions, float]  # box AP on all images
-    settings: dict[str, NMSOptions]  # as chosen on all images
+    metric: Metric
+    tried: dict[Setting, float]  # the metric's value on all images
+    settings: dict[str, Setting]  # as chosen on all images. A stock NMS that cannot be replayed has none
+    cuts: dict[str, float | None]  # the score thresholds that go with them, unless the metric is AP
     scores: dict[str, Scores]  # of those, on all images
-    gains: dict[tuple[str, str], dict[str, Difference | None]]  # on held-out images, for each of CONTRASTS
+    gains: dict[tuple[str, str], dict[str, Difference | None]]  # on held-out images
 
 
-def _box_ap(replay: Replay, options: NMSOptions, subsets: dict[str, list[int]]) -> list[float]:
-    scorer = evaluator(replay.dataset, replay.results(options), "bbox")
-    scorer.params.area_rng = [scorer.params.area_rng[ALL]]
-    scorer.params.area_rng_lbl = [scorer.params.area_rng_lbl[ALL]]
-    scorer.params.max_dets = scorer.params.max_dets[-1:]
-    scorer.evaluate()
-    sliced = scorer.slice_by(subsets)
-    return [sliced[name]["AP"] for name in ("_overall", *subsets)]
+class _Trial(NamedTuple):
+    """One setting on all images, and then without each fold."""
+
+    merits: np.ndarray  # higher is better
+    cuts: np.ndarray
 
 
-def _gains(dataset: Dataset, results: dict[str, Results]) -> dict[tuple[str, str], dict[str, Difference | None]]:
-    counts = resample_counts(len(dataset.image_ids))
-    resampled = {}
-    for name, each in results.items():
-        [matches] = match(dataset, each, "bbox")
-        resampled[name] = {metric: mean_of_classes(by)[None] for metric, by in class_scores(matches, counts).items()}
-    images = int(matches.objects.any(axis=0).sum())
+def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Results, metric: Metric = "ap") -> Search:
+    """`stock` is the setting that gives the host's own detections, or those themselves where none does."""
+    dataset = replay.dataset
+    fold = (np.random.default_rng(0).permutation(dataset.groups.max() + 1) % FOLDS)[dataset.groups]
+    subsets = np.array([fold != left_out for left_out in (-1, *range(FOLDS))])
+    rows: dict[str, Sequence[Setting]] = {
+        "stock": [stock] if isinstance(stock, NMSOptions) else [],
+        "plain": [each for each in options if is_plain(each)],
+        "soft": SOFT if replay.soft_nms else [],
+        "default": [RECIPE_NMS],
+        "tuned": options,
+    }
+    everything = list(dict.fromkeys(itertools.chain(*rows.values())))
+    trials = {
+        each: _try(replay, replay.results(each), metric, subsets)
+        for each in track(everything, len(everything), "Trying settings")
+    }
+
+    settings, chosen = {}, {}  # for each row: its detections and cut on all images, and those of each held-out image
+    if isinstance(stock, Results):
+        cuts = _try(replay, stock, metric, subsets).cuts
+        chosen["stock"] = stock, cuts[0], stock, cuts[1 + fold]
+    for name, choices in ((name, choices) for name, choices in rows.items() if choices):
+        best = [choices[at] for at in np.argmax([trials[each].merits for each in choices], axis=0)]
+        cuts = np.array([trials[each].cuts[subset] for subset, each in enumerate(best)])
+        settings[name], held_out = best[0], replay.results([best[1 + at] for at in fold])
+        chosen[name] = replay.results(best[0]), cuts[0], held_out, cuts[1 + fold]
+
+    cut_of = {name: None if metric == "ap" else float(cut) for name, (_, cut, _, _) in chosen.items()}
+    return Search(
+        metric=metric,
+        tried={
+            each: abs(float(trial.merits[0].round(12 if metric != "count" else 6))) for each, trial in trials.items()
+        },
+        settings=settings,
+        cuts=cut_of,
+        scores={name: evaluate(dataset, chosen[name][0], "bbox", score_threshold=cut) for name, cut in cut_of.items()},
+        gains=_gains(replay, {name: each[2:] for name, each in chosen.items()}, metric),
+    )
+
+
+def _matches(replay: Replay, results: Results) -> Matches:
+    return match(replay.dataset, results, "bbox")[0]
+
+
+def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) -> _Trial:
+    matches, counts = _matches(replay, results), subsets.astype(np.int32)
+    if metric == "ap":
+        return _Trial(np.nan_to_num(mean_of_classes(class_scores(matches, counts)["AP"])), np.zeros(len(subsets)))
+    ranking, lowest = rank(matches), round((replay.score_threshold or 0) + 1e-4, 8)  # a cut lies above the host's own
+    cuts = [max(best_threshold(ranking, metric, subset), lowest) for subset in subsets]
+    merits = []
+    for cut, weights in zip(cuts, counts, strict=True):
+        counted = tally(ranking, cut)
+        f1 = counted.f1(weights)
+        merits.append(f1 if metric == "f1" else 1e-8 * f1 - counted.count_error(weights))  # counts often tie
+    return _Trial(np.array(merits), np.array(cuts))
+
+
+def _gains(
+    replay: Replay, held_out: dict[str, tuple[Results, np.ndarray]], metric: Metric
+) -> dict[tuple[str, str], dict[str, Difference | None]]:
+    counts, resampled = resample_dataset(replay.dataset), {}
+    for name, (results, cuts) in held_out.items():
+        matches = _matches(replay, results)
+        if metric == "ap":
+            resampled[name] = {key: mean_of_classes(values) for key, values in class_scores(matches, counts).items()}
+        else:
+            counted = tally(rank(matches), cuts)
+            resampled[name] = {F1: counted.f1(counts), COUNT_ERROR: counted.count_error(counts)}
+    images = units(replay.dataset, matches)
     return {
         (after, before): {
-            metric: difference(resampled[before][metric], values, images) for metric, values in resampled[after].items()
+            key: _gain(resampled[before][key][None], values[None], images, key)
+            for key, values in resampled[after].items()
         }
-        for after, before in CONTRASTS
+        for after, before in (*CONTRASTS, *CONTRASTS_OF_BASELINES)
+        if after in resampled and before in resampled
     }
 
 
-def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Results) -> Search:
-    """`stock` is the setting that gives the host's own detections, or those themselves where none does."""
-    dataset = replay.dataset
-    fold = np.random.default_rng(0).permutation(len(dataset.image_ids)) % FOLDS
-    others = {str(left_out): (np.flatnonzero(fold != left_out) + 1).tolist() for left_out in range(FOLDS)}
-    ap = np.array([_box_ap(replay, each, others) for each in track(options, len(options), "Trying settings")])
-    plain_ap = np.where([[is_plain(each)] for each in options], ap, -np.inf)
-    best = {"plain": plain_ap.argmax(axis=0), "tuned": ap.argmax(axis=0)}  # on all images, then without each fold
-
-    settings = {name: options[rows[0]] for name, rows in best.items()}
-    if isinstance(stock, NMSOptions):
-        settings["stock"], stock = stock, replay.results(stock)
-    on_all = {"stock": stock, **{name: replay.results(settings[name]) for name in best}}
-    held_out = {name: replay.results([options[at] for at in rows[1 + fold]]) for name, rows in best.items()}
-    return Search(
-        tried=dict(zip(options, ap[:, 0].tolist(), strict=True)),
-        settings=settings,
-        scores={name: evaluate(dataset, results, "bbox") for name, results in on_all.items()},
-        gains=_gains(dataset, {"stock": stock, **held_out}),
-    )
+def _gain(before: np.ndarray, after: np.ndarray, images: int, key: str) -> Difference | None:
+    """Of a count error, less is better."""
+    if key != COUNT_ERROR:
+        return difference(before, after, images)
+    found, fall = difference(before, after, images), difference(after, before, images)
+    return found and fall and replace(found, verdict=fall.verdict)

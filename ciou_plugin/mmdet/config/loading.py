@@ -46,6 +46,12 @@ def load_config(config: str, options: Sequence[str] = ()) -> Config:
         raise UserError(f"{config} does not load ({one_line(error.__cause__ or error)}): {fix}.") from error
     if "model" not in cfg:
         raise UserError(f"{config} defines no model: give a whole detector's config.")
+    is_old = {"lr_config", "runner", "total_epochs"} & set(cfg) or "samples_per_gpu" in (cfg.get("data") or ())
+    if is_old and not {"train_dataloader", "test_dataloader"} & set(cfg):
+        raise UserError(
+            f"{config} is a config of MMDetection 2.x, which 3.x cannot run: start from the 3.x config of the same "
+            'detector, as the host\'s guide "Migrate Configuration File from MMDetection 2.x to 3.x" describes.'
+        )
     for option in options:
         key, _, text = option.partition("=")
         _check_key(cfg, key)
@@ -84,10 +90,14 @@ def _unread(cfg: Config, key: str, ending: str, similar: list[str]) -> UserError
     return UserError(f"--cfg-options {key} would have no effect, as nothing reads that key: {fix}")
 
 
-def setting_lines(cfg: Config) -> list[str]:
-    """Each setting that decides a run's result, as `key = value`."""
+def settings(cfg: Config) -> dict[str, Any]:
+    """Each setting that decides a run's result, by its dotted key."""
     read = {key: value for key, value in cfg.to_dict().items() if key in SETTINGS - {"work_dir"}}
-    return sorted(f"{key} = {value!r}" for key, value in flatten(read) if not key.endswith("_scope_"))
+    return {key: value for key, value in flatten(read) if not key.endswith("_scope_")}
+
+
+def setting_lines(cfg: Config) -> list[str]:
+    return sorted(f"{key} = {value!r}" for key, value in settings(cfg).items())
 
 
 def one_line(error: BaseException) -> str:

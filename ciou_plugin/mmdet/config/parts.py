@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from mmdet.registry import MODELS
-from mmengine import Config, ConfigDict, Registry
+from mmengine import ConfigDict, Registry
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
 from ciou_plugin.mmdet.heads import EXTENSIONS, CompleteIoUHead, extended
 
 
-def lookup(name: Any, registry: Registry = MODELS) -> Any:
-    """What a config's `type` stands for, or None."""
-    return registry.get(name) if isinstance(name, str) else name
-
-
-def is_a(settings: Mapping[str, Any], kinds: tuple[type, ...], registry: Registry = MODELS) -> bool:
-    found = lookup(settings.get("type"), registry)
-    return isinstance(found, type) and issubclass(found, kinds)
+def lookup(name: Any, registry: Registry = MODELS, scope: str | None = None) -> Any:
+    """What a config's `type` stands for, or None. A toolbox such as MMYOLO has its own registries, in its `scope`."""
+    if not isinstance(name, str):
+        return name
+    if scope not in (None, "mmdet"):
+        with suppress(ImportError):
+            import_module(f"{scope}.registry")
+        if (own := registry.root.children.get(scope)) is not None and (found := own.get(name)) is not None:
+            return found
+    return registry.get(name)
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,26 @@ class Part:
 
     path: str
     settings: ConfigDict
+    outer_scope: str | None = None
+
+    @property
+    def scope(self) -> str | None:
+        return self.settings.get("_scope_") or self.outer_scope
+
+    def is_a(self, classes: tuple[type, ...], registry: Registry = MODELS) -> bool:
+        found = lookup(self.settings.get("type"), registry, self.scope)
+        return isinstance(found, type) and issubclass(found, classes)
 
     @property
     def cls(self) -> type:
         name = self.settings.get("type")
-        if lookup(name) is CompleteIoUHead:
+        if lookup(name, scope=self.scope) is CompleteIoUHead:
             name = self.settings.get("head")
-        if not isinstance(found := lookup(name), type):
+        if not isinstance(found := lookup(name, scope=self.scope), type):
             raise UserError(
                 f"{self.path} has the type {name!r}, which is no registered class: add its module to custom_imports."
             )
-        return extended(found) if name != self.settings.type else found
+        return extended(found) if name != self.settings["type"] else found
 
     @property
     def name(self) -> str:
@@ -51,6 +64,13 @@ class Part:
     def family(self) -> Family:
         unknown = "derives from none of MMDetection's box heads"
         return family_of(self.cls, HEADS) or Family(no_loss=unknown, no_nms=unknown)
+
+    @property
+    def reduction(self) -> str | None:
+        """The one that this head's loss must have. A subclass with its own `loss_by_feat` may need another."""
+        stock = next((base for base in self.cls.__mro__ if base in HEADS), None)
+        is_inherited = getattr(self.cls, "loss_by_feat", None) is getattr(stock, "loss_by_feat", ...)
+        return self.family.reduction if is_inherited else None
 
     def get(self, key: str) -> Any:
         """The value in the config, or else the constructor's default, or else None."""
@@ -68,8 +88,8 @@ class Part:
         """The parts under a key that may hold nothing, a dict or a list of dicts."""
         value = self.settings.get(key)
         if isinstance(value, list | tuple):
-            return [Part(f"{self.path}.{key}.{index}", item) for index, item in enumerate(value)]
-        return [Part(f"{self.path}.{key}", value)] if value else []
+            return [Part(f"{self.path}.{key}.{index}", item, self.scope) for index, item in enumerate(value)]
+        return [Part(f"{self.path}.{key}", value, self.scope)] if value else []
 
     def extend(self) -> Iterator[str]:
         """Turn an SSD, YOLOv3 or YOLACT head into ours, and say so."""
@@ -84,13 +104,14 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class DetectorParts:
     """The parts of a detector that the loss and the NMS concern."""
 
     detector: Part
     owners: list[Part]  # from the whole model down to the part that holds the heads
     heads: list[Part]  # those that regress the final boxes: one, or one for each stage
     test_cfg: Part | None  # what the last of them predicts with
+    rpn: list[Part]  # the first stage of a two-stage detector
 
     def obstacle(self, field: str) -> str:
         """Why the detector cannot take something, from the `no_` field of that name. Empty where it can."""
@@ -101,19 +122,22 @@ class Anatomy:
         return "" if self.heads else f"{self.detector.name} has no box head"
 
 
-def dissect(cfg: Config) -> Anatomy:
-    detector = Part("model", cfg.model)
-    owners = [detector]
+def find_parts(model: Mapping[str, Any], scope: str | None = None) -> DetectorParts:
+    detector = Part("model", model, scope)
+    owners, rpn = [detector], []
     while (inner := detector.children("detector")) and "type" in inner[0].settings:  # trackers, teacher and student
         detector = inner[0]
         owners.append(detector)
     test_cfg = detector.children("test_cfg")
     if roi_heads := detector.children("roi_head"):
         owners += roi_heads
-        heads = roi_heads[0].children("bbox_head")
+        heads, rpn = roi_heads[0].children("bbox_head"), _stages(detector.children("rpn_head"))
         test_cfg = test_cfg and test_cfg[0].children("rcnn")
     else:
         keys = ("bbox_head", "rpn_head", "mask_head", "panoptic_head")
-        heads = next(filter(None, map(detector.children, keys)), [])
-        heads = [stage for head in heads for stage in head.children("stages") or [head]]
-    return Anatomy(detector, owners, heads, test_cfg[0] if test_cfg else None)
+        heads = _stages(next(filter(None, map(detector.children, keys)), []))
+    return DetectorParts(detector, owners, heads, test_cfg[0] if test_cfg else None, rpn)
+
+
+def _stages(heads: list[Part]) -> list[Part]:
+    return [stage for head in heads for stage in head.children("stages") or [head]]

@@ -1,88 +1,131 @@
-"""Turning any MMDetection config into one with our loss and NMS: in memory, or as a short file."""
+"""Applying the swap policy's changes to an MMDetection config."""
 
 from __future__ import annotations
 
-import os
-import re
-import textwrap
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from typing import Any
 
+from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
+from mmdet.models.task_modules import IoUCost
+from mmdet.registry import TASK_UTILS
 from mmengine import Config
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.files import write_text
-from ciou_plugin.hosts.keys import check_options_survive
-from ciou_plugin.hosts.protocol import Job, Swap
-from ciou_plugin.mmdet.config import swap_loss, swap_nms
-from ciou_plugin.mmdet.config.loading import ZOO, config_path, load_config, setting_lines
-from ciou_plugin.mmdet.config.parts import dissect
-from ciou_plugin.mmdet.config.writing import WIDTH, literal, statements
+from ciou_plugin.hosts.detector import Loss
+from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms, Swap, decide
+from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup
+from ciou_plugin.mmdet.config.report import WITHOUT_SEAM, needs_decoding, nms_holders, parts_of, report, stock_nms
+from ciou_plugin.mmdet.config.writing import literal
+from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
+from ciou_plugin.mmdet.loss import CompleteIoUCost
+from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import NMSOptions
 
 PLUGIN = "ciou_plugin.mmdet"
 
 
-def apply_swap(cfg: Config, swap: Swap) -> list[str]:
-    """Change a loaded config in place. Returns a line for each change, and for each part that could not be changed.
-
-    Raises UserError, and changes nothing, where the detector takes no part of what was asked.
-    """
+def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str]:
+    """Change a loaded config in place. Returns a line for each change, and for each part that could not be changed."""
     if swap == Swap():
         return []
-    anatomy = dissect(cfg)
-    obstacles = {}
-    if swap.loss is not None or swap.loss_weight is not None:
-        obstacles["loss"] = swap_loss.obstacle(anatomy, swap.loss)
-    if isinstance(swap.nms, NMSOptions):
-        obstacles["NMS"] = swap_nms.obstacle(anatomy)
-    if obstacles and all(obstacles.values()):
-        reasons = ", and ".join(dict.fromkeys(obstacles.values()))
-        raise UserError(f"This detector cannot take the {' or the '.join(obstacles)}, as {reasons}: choose another.")
-
-    lines = [f"The {part} stays as it is: {reason}." for part, reason in obstacles.items() if reason]
-    if obstacles.get("loss") == "":
-        lines += swap_loss.swap_loss(anatomy, swap.loss, swap.loss_weight)
-    if isinstance(swap.nms, NMSOptions) and not obstacles["NMS"]:
-        lines += swap_nms.swap_nms(cfg, anatomy, swap.nms)
-    if swap.nms == "stock" and not swap_nms.obstacle(anatomy):
-        lines += swap_nms.restore_nms(cfg, anatomy)
-    if lines and obstacles and anatomy.detector.children("rpn_head") and anatomy.detector.children("roi_head"):
-        lines.append("The RPN keeps its own loss and NMS.")
-    if obstacles:
+    parts, changes = parts_of(cfg), decide(report(cfg), swap, fixed)
+    lines = []
+    for head in (*parts.rpn, *parts.heads):
+        for name in head.family.losses:
+            if change := changes.losses.get(f"{head.path}.{name}"):
+                lines += _set_loss(head, name, change)
+    last = parts.heads and changes.losses.get(f"{parts.heads[-1].path}.{parts.heads[-1].family.losses[0]}")
+    if last and last.loss and parts.heads[-1].family.matches:
+        lines += _set_costs(parts, last.loss)
+    for holder in nms_holders(cfg, parts):
+        if nms := changes.nms.get(f"{holder.path}.nms"):
+            lines += _set_nms(cfg, parts, holder, nms)
+    for key, value in changes.values.items():
+        cfg.merge_from_dict({key: value})
+        lines.append(f"{key}: {value:g}.")
+    if changes.losses or any(isinstance(nms, NMSOptions) for nms in changes.nms.values()):
         _import_plugin(cfg)
-    return list(dict.fromkeys(lines)) or ["Nothing to change: the config already has what was asked for."]
+    return list(dict.fromkeys([*lines, *changes.remarks]))
 
 
-def stock_thresholds(cfg: Config) -> tuple[float | None, float | None]:
-    """The IoU and the score threshold of the host's own final NMS, also where ours has taken its place."""
-    anatomy = dissect(cfg)
-    if anatomy.test_cfg is None or swap_nms.obstacle(anatomy):
-        return None, None
-    return swap_nms.threshold(cfg, anatomy.test_cfg), anatomy.test_cfg.settings.get("score_thr")
+def _host_type(name: str, part: Part) -> str:
+    """Under another toolbox's scope, MMDetection's own classes need its prefix."""
+    return name if part.scope in (None, "mmdet") else f"mmdet.{name}"
 
 
-def write_adapted(job: Job, output: Path, strict: bool = False) -> list[str]:
-    """Write the job as a short config on top of `job.config`. Returns the lines of `apply_swap`."""
-    source = config_path(job.config)
-    if output.suffix != ".py":
-        raise UserError(f"{output} would hold Python: give it a name that ends in .py.")
-    if output.resolve() == source.resolve():
-        raise UserError(f"{output} is the config to build on: write the new one to another file.")
-    cfg = load_config(job.config, job.options)
-    base = (load_config(job.config) if job.options else cfg).to_dict()
-    before = setting_lines(cfg)
-    lines = apply_swap(cfg, job.swap)
-    if strict:
-        check_options_survive(job.options, before, setting_lines(cfg))
-    if source.suffix == ".py" and Config._is_lazy_import(str(source)):
-        lines.append("The config is written out whole: a text config cannot build on one that imports its classes.")
-        code = list(statements({}, cfg.to_dict()))
+def _keywords(loss: Loss) -> dict[str, Any]:
+    return {**({} if loss.name == "ciou" else {"kind": loss.name}), **loss.settings}
+
+
+def _loss_settings(head: Part, loss: Loss) -> dict[str, Any]:
+    if loss.ours:
+        return {"type": "CompleteIoULoss", **_keywords(loss)}
+    if loss.name == BASELINE_LOSS:
+        return {"type": _host_type("GIoULoss", head)}
+    if (found := lookup(loss.name, scope=head.scope)) is None:
+        raise UserError(
+            f"No loss is called {loss.name!r}: choose from {', '.join(LOSSES)}, or name a registered class and put "
+            "its module in the config's custom_imports."
+        )
+    is_hosts = found.__module__.startswith("mmdet.") and "." not in loss.name
+    return {"type": _host_type(loss.name, head) if is_hosts else loss.name}
+
+
+def _set_loss(head: Part, name: str, change: LossChange) -> Iterator[str]:
+    present, key = head.get(name), f"{head.path}.{name}"
+    if change.loss is None:
+        head.settings[name] = {**present, "loss_weight": change.weight}
+        yield f"{key}.loss_weight: {change.weight:g}."
+        return
+    new, is_yolo, on_deltas = _loss_settings(head, change.loss), issubclass(head.cls, YOLOV3Head), needs_decoding(head)
+    old = present or (head.get("loss_xy") if is_yolo else None) or {}
+    if (reduction := head.reduction or old.get("reduction", "mean")) != "mean":
+        new["reduction"] = reduction
+    head.settings[name] = new = {**new, "loss_weight": change.weight}
+    yield f"{key}: {present['type']} -> {literal(new)}." if present else f"{key}: {literal(new)}."
+    if on_deltas:
+        head.settings.reg_decoded_bbox = True
+        yield f"{head.path}.reg_decoded_bbox: True, so that the loss sees boxes, not encoded deltas."
+    if is_yolo and not issubclass(head.cls, CompleteIoUYOLOV3Head):
+        head.settings.update(loss_xy=None, loss_wh=None)
+        yield f"{head.path}.loss_xy and loss_wh: None, as the box loss takes their place."
+    if issubclass(head.cls, WITHOUT_SEAM):
+        yield from head.extend()
+
+
+def _set_costs(parts: DetectorParts, loss: Loss) -> Iterator[str]:
+    """A loss that is not ours has no cost of its own, and is matched by GIoU, as in the host's configs."""
+    for train_cfg in parts.detector.children("train_cfg"):
+        new = {"type": _host_type("IoUCost", train_cfg), "iou_mode": "giou"}
+        if loss.ours:  # a cost keeps no running mean
+            new = {key: value for key, value in _keywords(loss).items() if key not in ("version", "momentum")}
+            new = {"type": "CompleteIoUCost", **new}
+        for stage in train_cfg.children("rcnn") or [train_cfg]:
+            for cost in (cost for assigner in stage.children("assigner") for cost in assigner.children("match_costs")):
+                old, wanted = dict(cost.settings), {**new, "weight": cost.settings.get("weight", 1.0)}
+                if cost.is_a((IoUCost, CompleteIoUCost), TASK_UTILS) and old != wanted:
+                    cost.settings.clear()
+                    cost.settings.update(wanted)
+                    yield f"{cost.path}: {old['type']} -> {literal(wanted)}, so that matching follows the loss."
+
+
+def _set_nms(cfg: Config, parts: DetectorParts, holder: Part, nms: NMSOptions | StockNms) -> Iterator[str]:
+    """Beside ours, a config keeps the host's NMS as `stock_nms`.
+
+    MMDetection never reads that key. It survives the dump in a work folder or a checkpoint, which `_base_` does not.
+    """
+    old, stock = holder.settings.get("nms") or {}, stock_nms(cfg, holder)
+    shared = {"class_agnostic": old["class_agnostic"]} if old.get("class_agnostic") is not None else {}
+    if isinstance(nms, StockNms):
+        new = stock and {**stock, **shared, **{key: value for key, value in nms._asdict().items() if value is not None}}
     else:
-        code = [f"_base_ = {literal(_base_name(job.config, output))}", *statements(base, cfg.to_dict())]
-    notes = ["Written by `ciou adapt`.", *(line for line in lines if not line.startswith(("model.", "tta_model.")))]
-    comments = [f"# {row}" for note in notes for row in textwrap.wrap(note, WIDTH - 2)]
-    write_text(output, "\n".join([*comments, *code, ""]))
-    return lines
+        if issubclass(parts.heads[-1].cls, YOLACTHead | SSDHead):  # one ignores `nms`, one cannot predict in 3.3.0
+            yield from parts.heads[-1].extend()
+        new = {"type": "ClusterNMS", **nms.changed(), **shared}
+        holder.settings.stock_nms = stock
+    holder.settings.nms = new
+    was = old.get("type", "nms") if old else "Fast NMS"
+    yield f"{holder.path}.nms: {was} -> {literal(new) if new else 'Fast NMS'}."
 
 
 def _import_plugin(cfg: Config) -> None:
@@ -91,15 +134,3 @@ def _import_plugin(cfg: Config) -> None:
     imports = [imports] if isinstance(imports, str) else list(imports)
     if PLUGIN not in imports:
         cfg.custom_imports = {**custom, "imports": [*imports, PLUGIN]}
-
-
-def _base_name(config: str, output: Path) -> str:
-    """How `output` names its base. MMEngine reads a relative name from the file's folder, not the working one."""
-    source = config_path(config).absolute()
-    if config.startswith("mmdet::") and re.match(r"\w+/", name := source.relative_to(ZOO).as_posix()):
-        return f"mmdet::{name}"  # MMEngine takes no other folder names, such as gn+ws
-    folder = Path(os.path.normpath(output.absolute())).parent
-    if folder != folder.resolve():  # through a link, ".." has two meanings
-        return str(source)
-    nearby = [ancestor for ancestor in (folder, folder.parent, folder.parent.parent) if ancestor != ancestor.parent]
-    return os.path.relpath(source, folder) if any(map(source.is_relative_to, nearby)) else str(source)

@@ -3,11 +3,49 @@
 from __future__ import annotations
 
 import json
+import os
+import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from keyword import iskeyword
+from pathlib import Path
 from typing import Any
 
+from mmengine import Config
+
+from ciou_plugin.files import write_text
+from ciou_plugin.mmdet.config.loading import ZOO, config_path, load_config
+
 WIDTH = 120
+
+
+def write_config(base: str, cfg: Config, output: Path, changes: list[str]) -> list[str]:
+    """Write `cfg` as a short config on top of `base`. Returns `changes`, whose remarks head the file."""
+    source = config_path(base)
+    if source.suffix == ".py" and Config._is_lazy_import(str(source)):
+        changes = [*changes, "The config is written whole: a text config cannot build on one that imports its classes."]
+        code = list(statements({}, cfg.to_dict()))
+    else:
+        code = [
+            f"_base_ = {literal(_base_name(base, output))}",
+            *statements(load_config(base).to_dict(), cfg.to_dict()),
+        ]
+    notes = ["Written by ciou-plugin.", *(line for line in changes if not line.startswith(("model.", "tta_model.")))]
+    comments = [f"# {row}" for note in notes for row in textwrap.wrap(note, WIDTH - 2)]
+    write_text(output, "\n".join([*comments, *code, ""]))
+    return changes
+
+
+def _base_name(config: str, output: Path) -> str:
+    """How `output` names its base. MMEngine reads a relative name from the file's folder, not the working one."""
+    source = config_path(config).absolute()
+    if config.startswith("mmdet::") and re.match(r"\w+/", name := source.relative_to(ZOO).as_posix()):
+        return f"mmdet::{name}"  # MMEngine takes no other folder names, such as gn+ws
+    folder = Path(os.path.normpath(output.absolute())).parent
+    if folder != folder.resolve():  # through a link, ".." has two meanings
+        return str(source)
+    nearby = [ancestor for ancestor in (folder, folder.parent, folder.parent.parent) if ancestor != ancestor.parent]
+    return os.path.relpath(source, folder) if any(map(source.is_relative_to, nearby)) else str(source)
 
 
 def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:

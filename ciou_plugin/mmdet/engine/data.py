@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mmdet.datasets import CocoDataset
 from mmengine import Config, ConfigDict
 
 from ciou_plugin.data.records import IouType, Source
@@ -78,6 +79,16 @@ def set_class_count(cfg: Config, count: int) -> None:
     for part in _parts(cfg.model):
         if "num_classes" in part:
             part.num_classes = count
+
+
+def set_classes(cfg: Config, classes: Sequence[str]) -> None:
+    """For a config that is to be used without our commands, which take the classes from the checkpoint."""
+    if tuple(classes) == (own_classes(cfg) or CocoDataset.METAINFO["classes"]) and class_count(cfg) == len(classes):
+        return
+    set_class_count(cfg, len(classes))
+    for key in ("train_dataloader", "val_dataloader", "test_dataloader"):
+        for leaf in leaves(cfg[key].dataset) if cfg.get(key) else []:
+            leaf.metainfo = {**(leaf.get("metainfo") or {}), "classes": tuple(classes)}
 
 
 def set_data(cfg: Config, train: Path, val: Path, classes: Sequence[str]) -> None:

@@ -21,8 +21,8 @@ from mmengine.runner import autocast
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.engine.data import leaves
-from ciou_plugin.mmdet.nms import recording
 
 
 class Predictor:

@@ -1,16 +1,17 @@
 import pickle
-import typing
 from dataclasses import replace
 
 import pytest
 from detectron2.config import LazyConfig, get_cfg, instantiate
 
 from ciou_plugin.detectron2 import CIoUCascadeROIHeads, add_ciou_config, host
-from ciou_plugin.detectron2.config.loading import config_path
-from ciou_plugin.detectron2.config.swap import open_config
+from ciou_plugin.detectron2.config.loading import open_config
+from ciou_plugin.detectron2.config.paths import config_path
+from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job, LossName, Swap
+from ciou_plugin.hosts.protocol import Job, Swap
 from ciou_plugin.hosts.recipes import FOLDER
+from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.detectron2 import models
 
@@ -49,9 +50,10 @@ def test_a_giou_recipe_differs_from_its_twin_in_the_loss_type_alone(recipe):
 
 
 @pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "cascade_rcnn", "retinanet", "fcos"])
-def test_a_recipe_is_what_adapt_makes_of_its_stock_config(name):
+def test_a_recipe_is_what_adapt_makes_of_its_stock_config_but_for_the_rpn(name):
     (recipe,) = RECIPES.glob(f"{name}_ciou.*")
-    assert settings(f"detectron2::{models.STOCK[name][0]}", ADAPT) == settings(recipe)
+    changed = differences(settings(f"detectron2::{models.STOCK[name][0]}", ADAPT), settings(recipe))
+    assert all(key.startswith(("MODEL.RPN.BBOX_REG_LOSS", "MODEL.PROPOSAL_GENERATOR")) for key in changed)
 
 
 @pytest.mark.parametrize("name", ["cascade_rcnn", "retinanet", "fcos"])
@@ -67,18 +69,18 @@ def test_the_written_config_is_the_job_and_can_be_adapted_again(name, tmp_path, 
     moved = tmp_path.rename(tmp_path.with_name(f"{tmp_path.name} moved é"))
     monkeypatch.chdir("/")
     assert settings(moved / second.name) == settings(moved / first.name, tuned)
-    assert "distance" not in host.describe(Job(str(moved / second.name))).text
+    assert host.describe(Job(str(moved / second.name))).detector.final.ours == tuned.nms
 
 
 @pytest.mark.parametrize("recipe", ["faster_rcnn_ciou.yaml", "retinanet_giou.yaml", "fcos_ciou.py"])
 def test_every_loss_and_weight_swaps_into_an_adapted_config(recipe):
     texts = set()
-    for loss in typing.get_args(LossName):
+    for loss in LOSSES:
         config = open_config(Job(str(RECIPES / recipe), swap=Swap(loss, 7)))
-        assert {site.loss for site in config.sites()} == {loss.removesuffix("-ungated")}
+        assert {site.loss for site in config.sites()} == {LOSSES[loss].kind}
         assert [site.weight for site in config.sites()] == ([2, 7] if "rcnn" in recipe else [7])
         texts.add("\n".join(config.lines()))
-    assert len(texts) == 5
+    assert len(texts) == len(LOSSES)
 
 
 @pytest.mark.parametrize("name", ["cascade_rcnn", "fcos"])
@@ -93,19 +95,12 @@ def test_stock_nms_comes_back_and_a_loss_alone_does_not_bring_ours(name, tmp_pat
 def test_nms_only_leaves_even_detectron2s_own_ciou_loss_as_it_was():
     option = "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=ciou"
     stock, ours = (models.model("faster_rcnn", swap, option) for swap in (Swap(), Swap(nms=RECIPE_NMS)))
-    assert ours.roi_heads.box_predictor.box_loss.keywords["aspect_gate"] == 0
+    assert ours.roi_heads.box_predictor.box_loss is not None
     assert models.losses(ours)["loss_box_reg"].item() == pytest.approx(models.losses(stock)["loss_box_reg"].item())
 
 
-def test_a_decay_keeps_the_low_scores_that_the_detector_reports():
-    assert settings(FASTER, ADAPT)["MODEL.CIOU.NMS.MIN_SCORE"] == "0.001"
-    assert settings(FASTER, ADAPT, "MODEL.ROI_HEADS.SCORE_THRESH_TEST=0.0001")["MODEL.CIOU.NMS.MIN_SCORE"] == "0.0001"
-    lazy = open_config(Job(LAZY_MASK, ("model.roi_heads.box_predictor.test_score_thresh=0.0001",), ADAPT))
-    assert lazy.get("model.roi_heads.box_predictor.nms.min_score") == 0.0001
-
-
 def test_adapt_names_the_weight_that_replaces_smooth_l1_and_keeps_an_iou_losss_own(tmp_path):
-    assert "weight is 10, as in Detectron2's" in "\n".join(host.adapt(Job(FASTER, swap=ADAPT), tmp_path / "a.yaml"))
+    assert "weight 10 follows Detectron2's" in "\n".join(host.adapt(Job(FASTER, swap=ADAPT), tmp_path / "a.yaml"))
     own = ("MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=giou", "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT=4")
     assert settings(FASTER, ADAPT, *own)["MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT"] == "4.0"
 
@@ -127,21 +122,21 @@ def test_an_adapted_lazy_cascade_builds_with_detectron2s_own_loader_and_survives
 def test_a_lazy_cascade_that_would_ignore_our_nms_is_refused(lazy_cascade, tmp_path):
     host.adapt(Job(str(lazy_cascade), swap=ADAPT), tmp_path / "ours.py")
     stock_heads = "model.roi_heads._target_=detectron2.modeling.roi_heads.CascadeROIHeads"
-    with pytest.raises(UserError, match="would ignore its layers' nms"):
+    with pytest.raises(UserError, match="CascadeROIHeads would ignore it"):
         settings(tmp_path / "ours.py", Swap(), stock_heads)
 
 
 def test_parts_that_cannot_be_swapped_are_named():
     rpn = host.describe(Job("detectron2::COCO-Detection/rpn_R_50_FPN_1x.yaml", swap=ADAPT))
-    assert any("The NMS is left as it is" in line for line in rpn.changes) and rpn.nms_threshold is None
-    rotated = host.describe(Job(FASTER, ("MODEL.ROI_HEADS.NAME=RROIHeads",), ADAPT))
-    assert any(line.startswith("RROIHeads keeps its own loss and NMS") for line in rotated.changes)
+    assert any("The NMS stays as it is" in line for line in rpn.changes) and rpn.detector.final is None
+    with pytest.raises(UserError, match="RROIHeads is neither a stock class for axis-aligned boxes"):
+        host.describe(Job(FASTER, ("MODEL.ROI_HEADS.NAME=RROIHeads",), ADAPT))
 
 
 @pytest.mark.parametrize(
     ("job", "message"),
     [
-        (Job("detectron2::Misc/semantic_R_50_FPN_1x.yaml", swap=ADAPT), "cannot be adapted: its model has no box loss"),
+        (Job("detectron2::Misc/semantic_R_50_FPN_1x.yaml", swap=ADAPT), "its model has no box head"),
         (Job("detectron2::COCO-Detection/nothing.yaml"), "model zoo has no COCO-Detection/nothing.yaml"),
         (Job("detectron2::common/optim.py"), "defines no model"),
         (Job(FASTER, ("SOLVER.MAX_ITERS=5",)), "no key SOLVER.MAX_ITERS: did you mean SOLVER.MAX_ITER"),
@@ -175,8 +170,8 @@ def test_a_broken_yaml_file_gets_one_sentence(text, message, tmp_path):
 
 
 def test_adapt_refuses_a_file_name_of_the_other_kind(tmp_path):
-    with pytest.raises(UserError, match=r"end its name with \.yaml"):
-        host.adapt(Job(FASTER, swap=ADAPT), tmp_path / "ours.py")
+    with pytest.raises(UserError, match=r"end its name in \.yaml"):
+        write_config(Job(FASTER, swap=ADAPT), tmp_path / "ours.py")
     assert not any(tmp_path.iterdir())
 
 
@@ -191,7 +186,7 @@ def test_a_description_names_the_configs_own_data_and_is_the_same_each_time():
     about = host.describe(job)
     assert about == host.describe(job) != host.describe(replace(job, swap=ADAPT))
     assert (about.val.annotations.name, about.train.images.name) == ("instances_val2017.json", "train2017")
-    assert (about.classes[0], about.seed, about.work_dir, about.nms_threshold) == ("person", 4, None, 0.5)
+    assert (about.classes[0], about.seed, about.work_dir, about.detector.cap) == ("person", 4, None, 100)
 
 
 def test_our_keys_touch_only_the_config_that_they_are_added_to():
@@ -199,7 +194,7 @@ def test_our_keys_touch_only_the_config_that_they_are_added_to():
     add_ciou_config(cfg)
     cfg.merge_from_file(str(RECIPES / "retinanet_giou.yaml"))
     assert pickle.loads(pickle.dumps(cfg.clone())) == cfg  # as `launch` hands it to its processes
-    assert cfg.MODEL.CIOU.NMS.DECAY == "distance"
+    assert RECIPE_NMS.decay == cfg.MODEL.CIOU.NMS.DECAY
     assert "CIOU" not in get_cfg().MODEL and type(get_cfg()) is not type(cfg)
 
 

@@ -9,15 +9,17 @@ from mmdet.models.dense_heads import AnchorFreeHead, RetinaHead, SSDHead
 from mmdet.registry import MODELS
 from mmengine import Config
 
+from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Job, Swap
-from ciou_plugin.mmdet.config.loading import ZOO, load_config
-from ciou_plugin.mmdet.config.swap import apply_swap, stock_thresholds, write_adapted
+from ciou_plugin.mmdet.config.loading import ZOO, load_config, settings
+from ciou_plugin.mmdet.config.report import report
+from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.mmdet.host import describe
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.mmdet.shrunken import stock
-from tools.sweep import ADAPTED, SWAP, settings, sweep
+from tools.sweep import ADAPTED, SWAP, sweep
 
 ROOT = Path(__file__).parents[3]
 RECIPES = ROOT / "configs" / "mmdet"
@@ -26,7 +28,7 @@ ATSS, RETINA = "atss/atss_r50_fpn_1x_coco", "retinanet/retinanet_r50_fpn_1x_coco
 CASCADE, DINO = "cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco", "dino/dino-4scale_r50_8xb2-12e_coco"
 YOLOX, YOLACT = "yolox/yolox_nano_8xb8-300e_coco", "yolact/yolact_r50_1xb8-55e_coco"
 SSD, YOLO = "ssd/ssd300_coco", "yolo/yolov3_d53_8xb8-320-273e_coco"
-OUR_NMS = dict(type="ClusterNMS", decay="distance", merge_threshold=0.8)
+OUR_NMS = dict(type="ClusterNMS", **RECIPE_NMS.changed())
 
 
 def differing(first, second):
@@ -47,8 +49,8 @@ def test_recipes_are_what_adapt_makes_of_their_bases(path):
         expected = load_config(Config._get_base_files(str(path))[0])
         apply_swap(expected, Swap(loss, nms=RECIPE_NMS))
         recipe = load_config(str(path.with_name(path.name.replace("ciou", loss))))
-        spelled_out = {key for key, value in settings(recipe).items() if key.endswith("threshold") and value == 0.5}
-        assert differing(recipe, expected) <= spelled_out - settings(expected).keys()  # a default, inherited
+        assert all(key.startswith(("tta_model.tta_cfg.nms.", "custom_imports")) for key in differing(recipe, expected))
+        assert report(recipe) == report(expected)
 
 
 @pytest.mark.parametrize("name", [RETINA, CASCADE, YOLOX, YOLO, SSD, YOLACT, "vfnet/vfnet_r50_fpn_1x_coco"])
@@ -81,7 +83,9 @@ def test_every_cascade_stage_changes_and_the_rpn_does_not():
 def test_yolox_keeps_its_sum_and_augmentation_does_not_decay_twice():
     cfg = stock(YOLOX, SWAP)
     assert cfg.model.bbox_head.loss_bbox == dict(type="CompleteIoULoss", reduction="sum", loss_weight=5.0)
-    assert cfg.tta_model.tta_cfg.nms == dict(type="ClusterNMS", iou_threshold=0.65, merge_threshold=0.8)
+    assert cfg.tta_model.tta_cfg.nms == dict(
+        type="ClusterNMS", **RECIPE_NMS.without_decay().changed() | dict(iou_threshold=0.65)
+    )
 
 
 def test_a_new_weight_keeps_the_ratio_of_vfnets_two_losses():
@@ -95,18 +99,20 @@ def test_detr_keeps_l1_and_matches_by_the_new_loss():
     assert cfg.model.bbox_head.loss_bbox.type == "L1Loss" and cfg.model.bbox_head.loss_iou.kind == "diou"
     assert cfg.model.train_cfg.assigner.match_costs[2] == dict(type="CompleteIoUCost", kind="diou", weight=2.0)
     assert "The NMS stays as it is: DINOHead predicts without NMS." in lines
-    assert stock_thresholds(cfg) == (None, None)
+    assert report(cfg).final is None
 
 
 def test_paa_does_not_merge_twice():
-    assert stock("paa/paa_r50_fpn_1x_coco", SWAP).model.test_cfg.nms == dict(type="ClusterNMS", decay="distance")
+    assert stock("paa/paa_r50_fpn_1x_coco", SWAP).model.test_cfg.nms == dict(
+        type="ClusterNMS", **RECIPE_NMS.without_merging().changed()
+    )
 
 
-def test_the_users_nms_choices_and_low_score_floor_are_kept():
+def test_the_users_nms_choices_are_kept():
     cfg = stock(ATSS)
-    cfg.model.test_cfg.update(score_thr=1e-4, nms=dict(class_agnostic=True, max_num=7))
+    cfg.model.test_cfg.update(nms=dict(class_agnostic=True, max_num=7))
     apply_swap(cfg, SWAP)
-    assert cfg.model.test_cfg.nms == dict(OUR_NMS, class_agnostic=True, max_num=7, min_score=1e-4)
+    assert cfg.model.test_cfg.nms == dict(OUR_NMS, class_agnostic=True, max_num=7)
 
 
 def test_nms_only_leaves_training_alone():
@@ -120,7 +126,7 @@ def test_nms_only_leaves_training_alone():
         ("solov2/solov2_r50_fpn_1x_coco", SWAP, "SOLOV2Head predicts masks without boxes"),
         (DINO, Swap(nms=RECIPE_NMS), "DINOHead predicts without NMS"),
         ("foveabox/fovea_r50_fpn_4xb4-1x_coco", Swap("giou", nms="stock"), "FoveaHead regresses encoded"),
-        (SSD, Swap(loss_weight=2.0), "SSDHead has no loss_bbox"),
+        (SSD, Swap(loss_weight=2.0), "no model.bbox_head.loss_bbox to weigh"),
     ],
 )
 def test_a_detector_that_takes_nothing_is_refused_unchanged(name, swap, reason):
@@ -150,7 +156,11 @@ def test_a_head_is_judged_by_its_base_classes():
 def test_the_stock_nms_comes_back_after_a_dump(name, tmp_path):
     (tmp_path / "dump.py").write_text(stock(name, Swap(nms=RECIPE_NMS)).pretty_text)
     cfg = load_config(str(tmp_path / "dump.py"))
-    assert stock_thresholds(cfg)[0] == stock_thresholds(stock(name))[0] == (0.65 if name == YOLOX else 0.5)
+    assert (
+        report(cfg).final.stock_threshold
+        == report(stock(name)).final.stock_threshold
+        == (0.65 if name == YOLOX else 0.5)
+    )
     apply_swap(cfg, Swap(nms=NMSOptions(iou_threshold=0.3)))
     apply_swap(cfg, Swap(nms="stock"))
     left = {key for key in differing(cfg, stock(name)) if "stock_nms" not in key and "custom_imports" not in key}
@@ -170,11 +180,11 @@ def test_the_stock_nms_of_a_config_written_by_hand_is_found_in_its_base(tmp_path
 def test_a_zoo_name_gives_a_short_config_that_holds_the_options(name, tmp_path):
     options = ("train_cfg.max_epochs=2", "work_dir=é {{fileDirname}}", "param_scheduler.1.milestones=[1]")
     job, output = Job(f"mmdet::{name}", options, SWAP), tmp_path / "out.py"
-    write_adapted(job, output)
+    write_config(job, output)
     expected = load_config(job.config, options)
     apply_swap(expected, SWAP)
     assert not differing(load_config(str(output)), expected)
-    assert len(output.read_text().splitlines()) < 25
+    assert len(output.read_text().splitlines()) < 35
 
 
 @pytest.mark.parametrize("output", ["out.py", "mine/out.py", "a/b/c/d/out.py", "link/out.py"])
@@ -184,15 +194,15 @@ def test_a_config_on_a_relative_path_loads_from_anywhere_and_keeps_custom_import
     (tmp_path / "link").symlink_to(tmp_path / "far/away")
     (tmp_path / "configs/base.py").write_text(f"_base_ = '{ZOO / ATSS}.py'\ncustom_imports = dict(imports='json')\n")
     monkeypatch.chdir(tmp_path)
-    write_adapted(Job("configs/base.py", swap=SWAP), Path(output))
+    write_config(Job("configs/base.py", swap=SWAP), Path(output))
     monkeypatch.chdir(ZOO)
     assert load_config(str((tmp_path / output).resolve())).custom_imports.imports == ["json", "ciou_plugin.mmdet"]
 
 
 def test_the_source_is_never_overwritten(tmp_path):
     source = Path(shutil.copy(RECIPES / "atss_ciou.py", tmp_path))
-    with pytest.raises(UserError, match="another file"):
-        write_adapted(Job(str(source), swap=SWAP), source)
+    with pytest.raises(UserError, match="builds on"):
+        write_config(Job(str(source), swap=SWAP), source)
 
 
 def test_a_config_that_imports_its_classes_is_written_out_whole(tmp_path):
@@ -203,7 +213,7 @@ def test_a_config_that_imports_its_classes_is_written_out_whole(tmp_path):
         "head = dict(type=RetinaHead, num_classes=2, in_channels=8)\n"
         "model = dict(type=RetinaNet, bbox_head=head, test_cfg=dict(nms=dict(type=nms, iou_threshold=0.5)))\n"
     )
-    write_adapted(Job(str(source), swap=SWAP), tmp_path / "out.py")
+    write_config(Job(str(source), swap=SWAP), tmp_path / "out.py")
     cfg = load_config(str(tmp_path / "out.py"))
     head = MODELS.build(cfg.model.bbox_head)
     assert type(head.loss_bbox).__name__ == "CompleteIoULoss" and cfg.model.test_cfg.nms == OUR_NMS

@@ -1,0 +1,43 @@
+"""Reading a Detectron2 config's losses, NMS, threshold and cap, without building its model."""
+
+from __future__ import annotations
+
+from ciou_plugin.detectron2.config.base import Config, Site
+from ciou_plugin.hosts.detector import DetectorSettings, Loss, LossSite, NmsSite, Weight
+from ciou_plugin.hosts.swap import BASELINE_LOSS
+
+PUBLISHED_WEIGHTS = {
+    "rpn": Weight(2.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou"),
+    "roi": Weight(10.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou"),
+    "dense": Weight(1.0, "torchvision's retinanet_resnet50_fpn_v2"),
+}
+
+
+def report(config: Config) -> DetectorSettings:
+    sites = config.sites()
+    last = sites[-1] if sites else None
+    if last is None or last.ours is None:
+        reason = "its model has no box head of a known kind"
+        if last is not None:
+            reason = f"{last.component.__name__} is neither a stock class for axis-aligned boxes nor derived from ours"
+        return DetectorSettings(no_loss=reason, no_nms=reason, unread=tuple(config.unread()))
+    losses = tuple(_loss(site, rpn=site.role == "rpn" and last.role != "rpn") for site in sites if site.ours)
+    if last.role == "rpn":
+        no_nms = "this model has only the RPN's, whose scores are logits"
+        return DetectorSettings(losses, no_nms=no_nms, unread=tuple(config.unread()))
+    return DetectorSettings(
+        losses=losses,
+        nms=(NmsSite(last.nms_key, last.nms, "nms", last.nms_threshold, last.nms and last.nms.max_num),),
+        score_threshold=last.score_threshold,
+        score_threshold_key=last.score_threshold_key,
+        cap_key=last.cap_key,
+        limits=tuple(limit for site in sites if site is last or site.role == "rpn" for limit in site.limits),
+        unread=tuple(config.unread()),
+    )
+
+
+def _loss(site: Site, rpn: bool) -> LossSite:
+    is_ours = site.is_ours and (site.loss not in (BASELINE_LOSS, "smooth_l1") or bool(site.loss_settings))
+    loss = Loss(site.loss, is_ours, site.loss_settings if is_ours else {})
+    published = PUBLISHED_WEIGHTS[site.role] if site.loss == "smooth_l1" else None
+    return LossSite(site.loss_key, loss, site.weight, published, rpn)

@@ -1,0 +1,112 @@
+"""What a host reports of a config's detector: its box losses, its NMS, its score threshold and its cap."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.ops.options import NMSOptions
+
+
+@dataclass(frozen=True)
+class Loss:
+    """One of our kinds, or else a loss of the host's under its name there. Either host's GIoU is "giou"."""
+
+    name: str
+    ours: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of ours: those that differ from the defaults
+
+
+class Weight(NamedTuple):
+    """A published weight for an IoU loss, for where it replaces a loss on another scale."""
+
+    value: float
+    source: str
+
+
+@dataclass(frozen=True)
+class LossSite:
+    """One box loss of the model. Keys are those that --cfg-options takes."""
+
+    key: str
+    loss: Loss | None  # None where the head has a loss that no config names
+    weight: float
+    published: Weight | None = None  # set where the present loss is no IoU loss, and so has another scale
+    rpn: bool = False  # it belongs to the first stage of a two-stage detector
+    scaled_with: str | None = None  # the key of the same head's first loss, to which this one keeps its ratio
+
+
+@dataclass(frozen=True)
+class NmsSite:
+    """One NMS that the model really runs on its detections."""
+
+    key: str
+    ours: NMSOptions | None  # None where the host's runs
+    stock: str  # the host's method: "nms", "soft_nms", "fast_nms", ... also where ours has taken its place
+    stock_threshold: float | None  # its IoU threshold, which a Gaussian Soft-NMS lacks
+    max_num: int | None = None  # a cap among the settings of the NMS that runs
+    no_decay: str = ""  # why scores must not decay here
+    no_merge: str = ""
+
+
+class Limit(NamedTuple):
+    """A setting that bounds the number of boxes, and how many it must allow for each detection."""
+
+    key: str
+    value: int
+    per_detection: int
+
+
+DETECTIONS, PROPOSALS, CANDIDATES = 1, 3, 10  # for `Limit`. The hosts' own configs have ten candidates a detection
+
+
+class Unread(NamedTuple):
+    """A setting of ours that the model would not read."""
+
+    key: str
+    reader: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class DetectorSettings:
+    losses: tuple[LossSite, ...] = ()
+    nms: tuple[NmsSite, ...] = ()  # the final NMS first, then that of test-time augmentation
+    no_loss: str = ""  # why it takes no other loss, worded to follow "as"
+    no_nms: str = ""
+    score_threshold: float | None = None  # that a box needs to enter the final NMS
+    score_threshold_key: str | None = None
+    cap_key: str | None = None  # the limit that cuts the final list, if the model has one
+    limits: tuple[Limit, ...] = ()
+    unread: tuple[Unread, ...] = ()
+
+    @property
+    def final(self) -> NmsSite | None:
+        return self.nms[0] if self.nms else None
+
+    @property
+    def cap(self) -> int | None:
+        """The most detections for one image."""
+        caps = [limit.value for limit in self.limits if limit.key == self.cap_key]
+        caps += [site.max_num for site in self.nms[:1] if site.max_num is not None]
+        return min(caps, default=None)
+
+    @property
+    def min_score(self) -> float | None:
+        """Our NMS's own cut on the final score, where the config sets one."""
+        return self.final.ours.min_score if self.final and self.final.ours else None
+
+    @property
+    def operating_threshold(self) -> float | None:
+        """The score at which the config cuts its detections on purpose, as one from `tune-nms --metric f1` does."""
+        return self.min_score if (self.min_score or 0) > (self.score_threshold or 0) else None
+
+    @property
+    def has_ours(self) -> bool:
+        return any(site.ours for site in self.nms) or any(site.loss and site.loss.ours for site in self.losses)
+
+    def refuse_unread(self) -> None:
+        for key, reader, fix in self.unread:
+            raise UserError(f"{key} is set, but {reader} would ignore it: {fix}.")

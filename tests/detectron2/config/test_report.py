@@ -1,0 +1,78 @@
+"""Configs written by hand, or dumped by another release: what is refused, in the host's own tools too."""
+
+import pytest
+import yaml
+from detectron2.config import get_cfg
+from detectron2.engine import DefaultPredictor
+from detectron2.modeling.roi_heads import CascadeROIHeads
+
+from ciou_plugin.detectron2 import add_ciou_config, host
+from ciou_plugin.detectron2.config.loading import open_config
+from ciou_plugin.detectron2.config.paths import config_path
+from ciou_plugin.engine.adapt import write_config
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.discovery import resolve
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
+from tests.detectron2 import models
+
+FASTER = "detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("MODEL.CIOU.ASPECT_GATE", 0.3, "StandardROIHeads would ignore it: set MODEL.ROI_HEADS.NAME to CIoUStandard"),
+        ("MODEL.CIOU.ASPECT_GATE", 0.0, "StandardROIHeads would ignore it"),
+        ("MODEL.CIOU.NMS.MAX_NUM", 5, "StandardROIHeads would ignore it"),
+        ("MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT", 2.0, "GeneralizedRCNN would ignore it"),
+    ],
+)
+def test_our_keys_on_stock_heads_are_refused_by_us_and_by_the_hosts_predictor(key, value, message):
+    with pytest.raises(UserError, match=message):
+        host.describe(Job(FASTER, (f"{key}={value}",)))
+    cfg = get_cfg()
+    add_ciou_config(cfg)
+    cfg.merge_from_file(str(config_path(FASTER)))
+    cfg.merge_from_list([key, value])
+    with pytest.raises(UserError, match=message):
+        DefaultPredictor(cfg)
+
+
+def test_a_setting_that_the_chosen_loss_lacks_is_refused():
+    with pytest.raises(UserError, match="the loss 'giou' would ignore it"):
+        host.describe(Job(resolve("detectron2/small_giou"), ("MODEL.CIOU.ASPECT_GATE=0.3",)))
+
+
+def test_the_stock_cascade_does_not_run_its_own_nms_in_place_of_ours():
+    model = models.model("cascade_rcnn", Swap(nms="ours"))
+    model.roi_heads.__class__ = CascadeROIHeads
+    with pytest.raises(UserError, match="CIoUCascadeROIHeads"):
+        models.detections(model)
+
+
+@pytest.mark.parametrize(("last", "cause"), [("VERSION: 2", "a newer Detectron2 wrote"), ("", "misspelt")])
+def test_all_unknown_keys_are_named_at_once(last, cause, tmp_path):
+    (tmp_path / "a.yaml").write_text(f"FLOAT32_PRECISION: ''\nSOLVER: {{NUM_DECAYS: 3, MAX_ITER: 5}}\n{last}")
+    with pytest.raises(UserError, match=f"FLOAT32_PRECISION, SOLVER.NUM_DECAYS of .*{cause}"):
+        host.describe(Job(str(tmp_path / "a.yaml")))
+
+
+def test_the_min_score_in_a_dump_of_the_first_release_is_no_choice_of_the_users(tmp_path):
+    dumped = yaml.safe_load(open_config(Job(resolve("detectron2/small_ciou"))).cfg.dump())
+    dumped["MODEL"]["CIOU"] = yaml.safe_load(
+        "{ASPECT_GATE: 0.5, NMS: {BETA: 1.0, CRITERION: ciou, DECAY: distance, DECAY_BETA: 0.6, ENABLED: true, "
+        "IOU_THRESHOLD: null, MAX_NUM: null, MERGE_THRESHOLD: 0.8, MIN_SCORE: 0.001, SIGMA: 0.2}}"
+    )
+    (tmp_path / "dump.yaml").write_text(yaml.safe_dump(dumped))
+    (tmp_path / "mine.yaml").write_text("_BASE_: dump.yaml\nMODEL: {CIOU: {NMS: {MIN_SCORE: 0.001}}}")
+    found = [host.describe(Job(str(tmp_path / name))).detector.min_score for name in ("dump.yaml", "mine.yaml")]
+    assert found == [None, 0.001]
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn", "retinanet", "fcos"])
+def test_a_written_config_has_the_datas_classes(name, tmp_path):
+    job = models.job(name, Swap(nms="ours"))
+    output = tmp_path / f"out{config_path(job.config).suffix}"
+    write_config(job, output, classes=["a", "b", "c"])
+    assert open_config(Job(str(output))).settings().num_classes == 3

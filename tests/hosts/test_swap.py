@@ -1,0 +1,150 @@
+"""The one swap policy, through both real hosts."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+
+from ciou_plugin.engine.adapt import write_config
+from ciou_plugin.engine.jobs import describe
+from ciou_plugin.engine.nms_choice import nms_pair
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.detector import Loss
+from ciou_plugin.hosts.discovery import resolve
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
+from ciou_plugin.ops.loss_table import LOSSES
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+
+TUNED = NMSOptions(criterion="diou", decay="overlap", sigma=0.5, max_num=7)
+
+
+@dataclass
+class Host:
+    small: str
+    rcnn: str
+    suffix: str
+    gate: str
+    cap: str
+
+    def job(self, *options, **swap):
+        return Job(resolve(self.small), options, Swap(**swap))
+
+
+HOSTS = {
+    "mmdet": Host(
+        "mmdet/small_ciou",
+        "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py",
+        ".py",
+        "model.bbox_head.loss_bbox.aspect_gate",
+        "model.test_cfg.max_per_img",
+    ),
+    "detectron2": Host(
+        "detectron2/small_ciou",
+        "detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml",
+        ".yaml",
+        "MODEL.CIOU.ASPECT_GATE",
+        "TEST.DETECTIONS_PER_IMAGE",
+    ),
+}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.host(name)) for name in HOSTS])
+def host(request):
+    return HOSTS[request.param]
+
+
+@pytest.fixture
+def tuned(host, tmp_path):
+    path = tmp_path / f"tuned{host.suffix}"
+    write_config(host.job(nms=TUNED), path)
+    return path
+
+
+def detector(job):
+    return describe(job if isinstance(job, Job) else Job(str(job))).detector
+
+
+def test_each_flag_of_adapt_changes_only_what_it_names(tuned, command):
+    before = detector(tuned)
+    (site,) = before.losses
+    for number, (flags, expected) in enumerate(
+        [
+            (["--loss", "giou"], replace(before, losses=(replace(site, loss=Loss("giou")),))),
+            (["--loss-weight", 7], replace(before, losses=(replace(site, weight=7),))),
+            (["--nms-only"], before),
+            ([], before),
+            (["--reset-nms"], replace(before, nms=(replace(before.final, ours=replace(RECIPE_NMS, max_num=7)),))),
+        ]
+    ):
+        output = tuned.with_stem(f"out{number}")
+        command("adapt", tuned, *flags, "-o", output)
+        assert detector(output) == expected, flags
+
+
+def test_a_loss_alone_does_not_bring_our_nms_but_adapting_does(host):
+    assert detector(Job(host.rcnn, swap=Swap("giou"))).final.ours is None
+    assert detector(Job(host.rcnn, swap=Swap("giou", adapt=True))).final.ours == RECIPE_NMS
+
+
+def test_the_rpn_of_a_stock_rcnn_keeps_its_loss(host):
+    stock, adapted = detector(Job(host.rcnn)), detector(Job(host.rcnn, swap=Swap(adapt=True)))
+    assert [site.rpn for site in adapted.losses] == [True, False]
+    assert adapted.losses[0] == stock.losses[0] and adapted.losses[1].loss == Loss("ciou", ours=True)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_loss_of_the_table_goes_in_and_out_again(host, name, tmp_path):
+    output = tmp_path / f"out{host.suffix}"
+    write_config(host.job(loss=name), output)
+    row = LOSSES[name]
+    assert detector(output).losses[0].loss == Loss(row.kind, name != "giou", row.settings)
+    assert detector(Job(str(output), swap=Swap("ciou"))) == detector(host.job())
+
+
+def test_an_unknown_loss_is_refused_with_the_choices(host):
+    with pytest.raises(UserError, match=r"No loss is called 'cious'.*giou, diou"):
+        describe(host.job(loss="cious"))
+
+
+def test_a_setting_of_the_loss_is_honoured_or_refused(host, tmp_path):
+    option = f"{host.gate}=0.3"
+    assert detector(host.job(option, loss="ciou")).losses[0].loss.settings == {"aspect_gate": 0.3}
+    assert describe(host.job(option, loss="giou")).lost_options == [host.gate]
+    with pytest.raises(UserError, match="would have no effect"):
+        write_config(host.job(option, loss="giou"), tmp_path / f"out{host.suffix}")
+
+
+def test_no_file_that_a_config_inherits_from_is_overwritten(tuned, command):
+    second, third = tuned.with_stem("second"), tuned.with_stem("third")
+    command("adapt", tuned, "--loss", "diou", "-o", second)
+    command("adapt", second, "--loss", "iou", "-o", third)
+    (link := tuned.with_stem("link")).symlink_to(tuned)
+    text = tuned.read_text()
+    for base in (tuned, second, third, link):
+        assert "builds on" in command("adapt", third, "-o", base, "--force", refused=True)
+    assert tuned.read_text() == text
+    command("adapt", second, "--loss", "giou", "-o", third, "--force")
+    assert detector(third).losses[0].loss == Loss("giou")
+
+
+def test_both_sides_of_an_nms_comparison_get_one_threshold_and_cap(host, tmp_path):
+    output = tmp_path / f"out{host.suffix}"
+    write_config(host.job(nms=replace(RECIPE_NMS, max_num=10, min_score=0.1)), output)
+    stock, ours = map(detector, nms_pair(Job(str(output))))
+    assert stock.final.ours is None and ours.final.ours == replace(RECIPE_NMS, max_num=10)
+    assert (stock.cap, stock.score_threshold) == (ours.cap, ours.score_threshold) == (10, 0.1)
+
+
+def test_limits_rise_for_dense_data_unless_an_option_sets_them(host):
+    dense = detector(Job(host.rcnn, swap=Swap(max_detections=2000)))
+    assert dense.cap == 2000 and len(dense.limits) == 3
+    assert all(limit.value >= 2000 * limit.per_detection for limit in dense.limits)
+    about = describe(host.job(f"{host.cap}=50", max_detections=2000))
+    assert about.detector.cap == 50 and not about.lost_options
+    assert any("at most 50 detections" in line for line in about.changes)
+
+
+def test_a_fault_in_our_own_code_is_not_blamed_on_the_config(host, monkeypatch):
+    monkeypatch.setattr("ciou_plugin.hosts.swap._loss_for", lambda site, name: {}[name])
+    with pytest.raises(KeyError):
+        describe(host.job(loss="diou", loss_weight=1.25))

@@ -1,0 +1,126 @@
+"""Configs written by hand: what they are found to hold, and what is refused, in the host's own tools too."""
+
+import subprocess
+import sys
+
+import pytest
+from mmdet.apis import init_detector
+
+from ciou_plugin.engine.adapt import write_config
+from ciou_plugin.engine.nms_choice import nms_pair
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
+from ciou_plugin.mmdet.config.loading import ZOO, load_config
+from ciou_plugin.mmdet.host import describe
+from tests.mmdet.shrunken import build, shrink, stock
+
+NMS = 'nms=dict(_delete_=True, type="ClusterNMS")'
+YOLOX, FCOS = "yolox/yolox_nano_8xb8-300e_coco", "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco"
+
+
+def by_hand(folder, base, *lines):
+    path = folder / "mine.py"
+    head = [f"_base_ = '{ZOO / base}.py'", "custom_imports = dict(imports=['ciou_plugin.mmdet'])"]
+    path.write_text("\n".join([*head, *lines]))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("base", "line", "message"),
+    [
+        ("faster_rcnn/faster-rcnn_r50_fpn_1x_coco", f"test_cfg=dict({NMS})", "move it to model.test_cfg.rcnn.nms"),
+        ("cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco", f"test_cfg=dict({NMS})", "move it to model.test_cfg.rcnn.nms"),
+        (FCOS, f"test_cfg=dict(rcnn=dict({NMS}))", "move it to model.test_cfg.nms"),
+        (FCOS, f"bbox_head=dict(test_cfg=dict({NMS}))", "move it to model.test_cfg.nms"),
+        ("yolact/yolact_r50_1xb8-55e_coco", f"test_cfg=dict({NMS})", "CompleteIoUYOLACTHead"),
+        ("detr/detr_r50_8xb2-150e_coco", f"test_cfg=dict({NMS})", "predicts without NMS"),
+        ("centernet/centernet_r18_8xb16-crop512-140e_coco", f"test_cfg=dict({NMS})", "predicts without NMS"),
+        ("sparse_rcnn/sparse-rcnn_r50_fpn_1x_coco", f"test_cfg=dict({NMS})", "predicts without NMS"),
+        ("solov2/solov2_r50_fpn_1x_coco", f"test_cfg=dict({NMS})", "masks without boxes"),
+        (YOLOX, "bbox_head=dict(loss_bbox=dict(_delete_=True, type='CompleteIoULoss'))", "'sum', loss_weight=5.0"),
+        (
+            "fsaf/fsaf_r50_fpn_1x_coco",
+            "bbox_head=dict(loss_bbox=dict(_delete_=True, type='CompleteIoULoss'))",
+            "'none'",
+        ),
+    ],
+)
+def test_a_setting_that_would_silently_go_wrong_is_refused_by_us_and_by_the_host(base, line, message, tmp_path):
+    config = by_hand(tmp_path, base, f"model = dict({line})")
+    with pytest.raises(UserError, match=message):
+        describe(Job(config))
+    with pytest.raises(UserError, match=message):
+        init_detector(config, device="cpu")
+
+
+def test_a_gaussian_soft_nms_is_the_stock_nms_and_is_held_to_the_threshold(tmp_path):
+    soft = "dict(_delete_=True, type='soft_nms', method='gaussian', sigma=0.5)"
+    job = Job(by_hand(tmp_path, FCOS, f"model = dict(test_cfg=dict(nms={soft}))"))
+    theirs, ours = map(describe, nms_pair(job))
+    assert theirs.detector.final.stock == ours.detector.final.stock == "soft_nms" and ours.detector.final.ours
+    assert "model.test_cfg.nms.min_score = 0.05" in theirs.text
+
+
+def test_a_registered_loss_goes_in_by_its_class_name():
+    head = build(shrink(stock(YOLOX, Swap("SIoULoss")))).bbox_head
+    assert (type(head.loss_bbox).__name__, head.loss_bbox.reduction, head.loss_bbox.loss_weight) == (
+        "SIoULoss",
+        "sum",
+        5,
+    )
+
+
+def test_a_config_of_mmdetection_2_is_named_as_one(tmp_path, command):
+    path = tmp_path / "old.py"
+    path.write_text(f"_base_ = '{ZOO}/_base_/models/retinanet_r50_fpn.py'\ndata = dict(samples_per_gpu=2)\n")
+    assert "MMDetection 2.x" in command("adapt", path, "-o", tmp_path / "ours.py", refused=True)
+    assert "MMDetection 2.x" in command("train", path, "--data", tmp_path, refused=True)
+
+
+def test_a_written_config_has_the_datas_classes(tmp_path):
+    write_config(Job(f"mmdet::{YOLOX}", swap=Swap(nms="ours")), tmp_path / "out.py", classes=["a", "b", "c"])
+    model = init_detector(str(tmp_path / "out.py"), device="cpu")
+    assert model.bbox_head.num_classes == 3
+    assert load_config(str(tmp_path / "out.py")).test_dataloader.dataset.metainfo.classes == ("a", "b", "c")
+
+
+TOOLBOX = """
+from mmdet.models import FCOS, FCOSHead
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmengine.registry import MODELS as ROOT, Registry
+import torch
+
+MODELS = Registry("model", parent=ROOT, scope="my_toolbox")
+MODELS.register_module("ToolboxDetector", module=FCOS)
+MODELS.register_module("ToolboxHead", module=FCOSHead)
+MODELS.register_module("NovelHead", module=type("NovelHead", (BaseDenseHead,), {}))
+MODELS.register_module("IoULoss", module=type("IoULoss", (torch.nn.Module,), {}))
+"""
+IN_A_NEW_PROCESS = """
+from pathlib import Path
+from mmengine import Config, DefaultScope, MODELS
+from ciou_plugin.engine.adapt import write_config
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
+
+DefaultScope.get_instance("test", scope_name="my_toolbox")
+for loss in ("ciou", "giou"):
+    write_config(Job("mine.py", swap=Swap(loss, adapt=True)), Path(f"{loss}.py"))
+    model = Config.fromfile(f"{loss}.py").model
+    print(type(MODELS.build(model.bbox_head.loss_bbox)).__name__, model.test_cfg.nms.type)
+print(*write_config(Job("mine.py", ("model.bbox_head.type=NovelHead",), Swap(adapt=True)), Path("novel.py")))
+"""
+
+
+def test_types_are_looked_up_in_the_configs_scope(tmp_path):
+    (tmp_path / "my_toolbox.py").write_text(TOOLBOX)
+    (tmp_path / "mine.py").write_text(
+        f"_base_ = '{ZOO / FCOS}.py'\ndefault_scope = 'my_toolbox'\ncustom_imports = dict(imports=['my_toolbox'])\n"
+        "model = dict(type='ToolboxDetector', bbox_head=dict(type='ToolboxHead'))\n"
+    )
+    done = subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    *_, ciou, giou, novel = (line for line in done.stdout.splitlines() if "WARNING" not in line)
+    assert (ciou, giou) == ("CompleteIoULoss ClusterNMS", "GIoULoss ClusterNMS")
+    assert "ClusterNMS" in novel and "The loss stays as it is: NovelHead is of no known family" in novel
