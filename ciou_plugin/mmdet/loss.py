@@ -21,6 +21,7 @@ from ciou_plugin.ops.overlap import box_overlap, similarity_settings
 
 AVG_FACTOR_EPS = torch.finfo(torch.float32).eps  # MMDetection adds this to every avg_factor
 TARGETS_TO_CHECK = 64  # an encoded delta looks like a box one time in four
+LEAST_SHARE = 1e-6  # of their IoU, which boxes keep in an assigner whatever their penalty
 ROUNDING = 1e-4  # decoding can leave an empty box inverted by this much
 
 
@@ -130,6 +131,7 @@ class CompleteIoUOverlaps2D:
     """An assigner's `iou_calculator`, in place of `BboxOverlaps2D`: CIoU in label assignment, as in YOLOv8.
 
     Assigners take logarithms and powers of an IoU, and mark ignored boxes with -1, so a similarity below 0 becomes 0.
+    Boxes that overlap stay just above 0: `MaxIoUAssigner` gives an object whose best similarity is 0 every anchor.
 
     Args:
         kind: Any kind of loss.
@@ -138,7 +140,7 @@ class CompleteIoUOverlaps2D:
 
     def __init__(self, kind: str = "ciou", **settings: Any) -> None:
         self.kind, self.keywords = kind, _given(self, **settings)
-        self._settings = similarity_settings(kind, self.keywords)
+        similarity_settings(kind, self.keywords)
 
     def __call__(
         self, bboxes1: Tensor | BaseBoxes, bboxes2: Tensor | BaseBoxes, mode: str = "iou", is_aligned: bool = False
@@ -148,14 +150,8 @@ class CompleteIoUOverlaps2D:
         first, second = _edges(bboxes1), _edges(bboxes2)
         if mode != "iou":
             return bbox_overlaps(first, second, mode, is_aligned)
-        if not is_aligned and first.ndim == 2:
-            similarity = box_overlap(first, second, self.kind, **self.keywords)
-        else:
-            pairs = (
-                (first, second) if is_aligned else torch.broadcast_tensors(first.unsqueeze(-2), second.unsqueeze(-3))
-            )
-            similarity = 1 - evaluate(self.kind, self._settings, pairs[0], pairs[1], None, "none")[0]
-        similarity = similarity.clamp(0, 1)
+        least = _similarity(first, second, is_aligned, "iou", {}) * LEAST_SHARE
+        similarity = _similarity(first, second, is_aligned, self.kind, self.keywords).clamp(min=least)
         # Assigners write the result into tensors of the boxes' own type.
         dtype = torch.promote_types(first.dtype, second.dtype)
         return similarity.to(dtype) if dtype.is_floating_point else similarity
@@ -163,6 +159,14 @@ class CompleteIoUOverlaps2D:
     def __repr__(self) -> str:
         values = {"kind": self.kind, **self.keywords}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+
+def _similarity(first: Tensor, second: Tensor, is_aligned: bool, kind: str, keywords: dict[str, Any]) -> Tensor:
+    if not is_aligned and first.ndim == 2:
+        return box_overlap(first, second, kind, **keywords)
+    if not is_aligned:
+        first, second = torch.broadcast_tensors(first.unsqueeze(-2), second.unsqueeze(-3))
+    return 1 - evaluate(kind, similarity_settings(kind, keywords), first, second, None, "none")[0]
 
 
 def _edges(boxes: Tensor | BaseBoxes) -> Tensor:

@@ -3,13 +3,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from mmdet.models.losses import CIoULoss, DIoULoss, GIoULoss
-from mmdet.models.task_modules import IoUCost
+from mmdet.models.task_modules import IoUCost, MaxIoUAssigner
+from mmdet.registry import MODELS, TASK_UTILS
+from mmdet.structures.bbox import HorizontalBoxes, bbox_overlaps
 from mmengine.structures import InstanceData
 
 from ciou_plugin import box_overlap, ciou_loss
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Swap
 from ciou_plugin.mmdet import CompleteIoUCost, CompleteIoULoss
+from ciou_plugin.mmdet.loss import CompleteIoUOverlaps2D
+from ciou_plugin.ops.loss_table import LOSSES
 from tests.mmdet.shrunken import batch, build, losses, shrink, stock
 
 
@@ -116,3 +120,67 @@ def test_matching_cost_is_minus_the_similarity(objects):
     pred, truth = InstanceData(bboxes=pairs(9)[0].detach()), InstanceData(bboxes=pairs(objects, 1)[1])
     torch.testing.assert_close(CompleteIoUCost(weight=2.0)(pred, truth), -2 * box_overlap(pred.bboxes, truth.bboxes))
     torch.testing.assert_close(CompleteIoUCost("giou", weight=2.0)(pred, truth), IoUCost("giou", 2.0)(pred, truth))
+
+
+@pytest.mark.parametrize("row", LOSSES.values(), ids=LOSSES)
+def test_every_row_of_the_table_builds_as_a_loss_and_as_its_cost(row):
+    (pred, target), keywords = pairs(6), {"kind": row.kind, **row.settings}
+    loss = MODELS.build({"type": "CompleteIoULoss", "reduction": "none", **keywords})
+    cost = TASK_UTILS.build({"type": "CompleteIoUCost", **keywords})
+    matched_by = CompleteIoULoss("wiou", reduction="none", version=1) if row.kind == "wiou" else loss
+    costs = cost(InstanceData(bboxes=pred), InstanceData(bboxes=target))
+    torch.testing.assert_close(costs.diagonal() + 1, matched_by(pred, target))
+    assert torch.autograd.grad(loss(pred, target).sum(), pred)[0].any(1).all()
+
+
+def test_mmengine_saves_and_loads_the_running_mean_and_misses_it_in_no_stock_checkpoint():
+    from mmengine.runner import load_state_dict
+
+    trained, resumed = (torch.nn.Sequential(CompleteIoULoss("wiou")) for _ in range(2))
+    trained[0](*pairs(9))
+    load_state_dict(resumed, trained.state_dict(), strict=True)
+    assert resumed[0].wiou_mean == trained[0].wiou_mean < 1
+    load_state_dict(resumed, {}, strict=True)
+    load_state_dict(torch.nn.Sequential(CompleteIoULoss()), trained.state_dict(), strict=True)
+
+
+def test_iou_calculator_gives_ciou_from_0_to_1_in_every_form_that_assigners_ask_for():
+    first, second = pairs(9)[0].detach(), pairs(9, 1)[1]
+    calculator, right = CompleteIoUOverlaps2D(aspect_gate=0), box_overlap(first, second, aspect_gate=0)
+    assert (right < 0).any() and not torch.equal(right, box_overlap(first, second))
+    right = right.clamp(min=0)
+    torch.testing.assert_close(calculator(HorizontalBoxes(first), torch.cat([second, torch.ones(9, 1)], 1)), right)
+    torch.testing.assert_close(calculator(first, second, is_aligned=True), right.diagonal())
+    torch.testing.assert_close(calculator(first[None], second[None]), right[None])
+    assert torch.equal(calculator(first, second, mode="iof"), bbox_overlaps(first, second, "iof"))
+    assert calculator(first, torch.zeros(0)).shape == (9, 0)
+    assert calculator(first.half(), second.half()).dtype == torch.float16
+
+
+def test_thin_object_whose_ciou_is_below_0_for_every_anchor_gets_only_its_best_anchor():
+    anchors = torch.tensor([[0.0, 0, 32, 32], [0, 0, 64, 64], [100, 100, 132, 132]])
+    truth = InstanceData(bboxes=torch.tensor([[2.0, 2, 3, 10]]), labels=torch.tensor([0]))
+    assert (box_overlap(anchors, truth.bboxes) < 0).all()
+    assigner = MaxIoUAssigner(0.5, 0.4, min_pos_iou=0, iou_calculator=dict(type="mmdet.CompleteIoUOverlaps2D"))
+    assert assigner.assign(InstanceData(priors=anchors), truth).gt_inds.tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "retinanet/retinanet_r50_fpn_1x_coco",
+        "atss/atss_r50_fpn_1x_coco",
+        "tood/tood_r50_fpn_1x_coco",
+        "yolox/yolox_tiny_8xb8-300e_coco",
+        "rtmdet/rtmdet_tiny_8xb32-300e_coco",
+    ],
+)
+def test_real_assigners_train_with_the_iou_calculator(name):
+    cfg = shrink(stock(name, Swap()))
+    cfg.model.train_cfg.assigner.iou_calculator = dict(type="CompleteIoUOverlaps2D", aspect_gate=0)
+    cfg.model.train_cfg.update({"initial_epoch": 0} if "tood" in name else {})
+    model = build(cfg)
+    assigner = getattr(model.bbox_head, "alignment_assigner", model.bbox_head.assigner)
+    assert isinstance(assigner.iou_calculator, CompleteIoUOverlaps2D)
+    total, parts = model.parse_losses(losses(model, batch()))
+    assert total.isfinite() and parts["loss_bbox"] > 0

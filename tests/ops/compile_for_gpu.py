@@ -2,34 +2,52 @@
 
     python -m tests.ops.compile_for_gpu 90
 
-The real launchers run on CPU tensors, so each kernel is compiled for the arguments that it really gets.
+The real launchers run on CPU tensors, so each kernel is compiled for the arguments that it really gets. With
+`--use` it calls the loss as a user of that GPU would, and prints the value and the warnings.
 """
 
 import json
 import sys
+import warnings
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ciou_plugin import ciou_loss
+from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends.gpu import compiling, loss, nms, overlap, sorting
 from ciou_plugin.ops.loss_table import KINDS, check_settings
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 
 
-def compile_for(architecture):
+def pretend(architecture):
     target = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: architecture, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
+
+
+def use():
+    guard = backends.guard(torch.device("cpu"))
+    backends.choose = lambda job, boxes, *rest: backends._on_gpu(guard, job, boxes)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        for _ in range(2):
+            value = ciou_loss(torch.tensor([[0.0, 0, 4, 2]]), torch.tensor([[1.0, 0, 4, 3]]), reduction="sum")
+    return value.item(), [str(each.message) for each in caught if each.category is UserWarning]
+
+
+def compile_all():
     built = []
 
     def build(kernel, programs, *arguments):
         code = kernel.warmup(*arguments, grid=(programs,), **compiling.OPTIONS).asm
-        built.append({"name": kernel.__name__, "bytes": len(code["cubin"]), "ptx": code["ptx"]})
+        stages = {stage: code[stage] for stage in ("ttir", "llir", "ptx")}
+        built.append({"name": kernel.__name__, "bytes": len(code["cubin"]), **stages})
 
     loss.launch = nms.launch = overlap.launch = sorting.launch = build
     boxes, column, labels = torch.zeros(600, 4), torch.zeros(600), torch.zeros(600, dtype=torch.int64)
@@ -45,4 +63,5 @@ def compile_for(architecture):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_for(int(sys.argv[1]))))
+    pretend(int(sys.argv[1]))
+    print(json.dumps(use() if "--use" in sys.argv else compile_all()))

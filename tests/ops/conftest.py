@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -25,7 +26,9 @@ def device(request, monkeypatch):
     if request.param == "torch":
         monkeypatch.setattr(backends, "choose", lambda job, *tensors: None)
     elif request.param == "triton" and torch.cuda.is_available():
-        yield "cuda"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Triton fails")  # or the slower path would pass in its place
+            yield "cuda"
         return
     elif request.param == "triton":
         if importlib.util.find_spec("triton") is None:

@@ -1,7 +1,11 @@
 """Inputs and assertions that the tests share. Needs no pytest: see on_gpu.py."""
 
+import os
+import subprocess
+import sys
 import unittest
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -43,3 +47,13 @@ def assert_nms_matches_reference(device, scene, **options):
 
 def refuses(pattern):
     return unittest.TestCase().assertRaisesRegex(UserError, pattern)
+
+
+def python(*arguments, cwd=Path(__file__).parents[2], **variables):
+    """What a new process prints. A variable that is None is unset."""
+    environment = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout

@@ -12,6 +12,7 @@ import torch
 
 from ciou_plugin import ciou_loss, cluster_nms
 from ciou_plugin.ops import backends
+from ciou_plugin.ops.backends.selfcheck import OLDEST_TRITON
 from tests.ops import test_loss_contract, test_nms_contract
 from tests.ops.helpers import assert_close, value_and_gradient
 from tools.benchmarks.boxes import crowd, pairs
@@ -35,6 +36,7 @@ def test_loss_never_waits_for_the_device_and_nms_waits_once(device):
         (lambda: value_and_gradient(ciou_loss, *rows, reduction="mean"), 0),
         (lambda: cluster_nms(*scene, decay="distance", merge_threshold=0.8), 1),
     ]:
+        call()  # the first use checks the kernel
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -44,8 +46,9 @@ def test_loss_never_waits_for_the_device_and_nms_waits_once(device):
 
 
 def main():
-    if not (torch.cuda.is_available() and backends.has_triton(torch.cuda.current_device())):
-        sys.exit(f"This needs a GPU of compute capability 8.0 or more, and Triton {backends.OLDEST_TRITON} or later.")
+    if not (torch.cuda.is_available() and backends.guard(torch.empty(0, device="cuda").device).usable):
+        sys.exit(f"This needs a GPU of compute capability 8.0 or more, and Triton {OLDEST_TRITON} or later.")
+    warnings.filterwarnings("error", "Triton fails")  # or the slower path would pass in its place
     for name, test in {**vars(test_loss_contract), **vars(test_nms_contract), **globals()}.items():
         if name.startswith("test_") and callable(test):
             test("cuda")

@@ -14,6 +14,8 @@ from torch import Tensor
 from torchvision import ops
 
 from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
+from ciou_plugin.ops.loss_module import BoxLoss
+from ciou_plugin.ops.loss_table import LOSSES
 
 from . import inputs
 from .harness import Case, Context
@@ -41,6 +43,18 @@ def step(loss: Callable[..., Tensor], pred: Tensor, *arguments: Any, **keywords:
 
     run()
     return run
+
+
+def later_losses(context: Context, count: int) -> Iterator[Case]:
+    """Each may take twice the time of our CIoU. They run as modules, so WIoU also updates its running mean."""
+    rows = inputs.loss_rows(context, count)
+    for name in ("eiou", "siou", "wiou-v1", "wiou", "alpha-ciou"):
+        row, steps = LOSSES[name], {"our CIoU": step(BoxLoss("ciou", "sum"), *rows)}
+        if name == "siou" and importlib.util.find_spec("mmdet"):
+            theirs = importlib.import_module("mmdet.models.losses").SIoULoss(reduction="sum", neg_gamma=True)
+            steps["MMDetection"] = step(theirs, *rows)
+        ours = step(BoxLoss(row.kind, "sum", **row.settings).to(context.device), *rows)
+        yield Case(f"{row.title}, {count:,} rows", ours, steps, {"our CIoU": 0.5, "MMDetection": 10})
 
 
 def cases(context: Context) -> Iterator[Case]:
@@ -78,6 +92,9 @@ def cases(context: Context) -> Iterator[Case]:
     for loss, peer in ((giou_loss, ops.generalized_box_iou_loss), (diou_loss, ops.distance_box_iou_loss)):
         steps = {"torchvision": step(peer, *rows, reduction="sum")}
         yield Case(f"`{loss.__name__}`, 4,096 rows", step(loss, *rows, reduction="sum"), steps)
+
+    for count in (256, 4096, 200_000):
+        yield from later_losses(context, count)
 
     for first, second in ((20, 100), (20, 100_000)):
         boxes = target[:first], target[-second:]

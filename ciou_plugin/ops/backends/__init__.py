@@ -59,11 +59,7 @@ def choose(job: str, boxes: Tensor, second: Tensor, third: Tensor | None = None)
         return _forced(job, boxes)
     if boxes.is_cpu:
         return cpu_kernel(job)
-    if not boxes.is_cuda:
-        return None
-    if boxes.dtype is torch.float32 and (triton := guard(boxes.device)).usable:
-        return partial(_by_triton, triton, job)
-    return _without_triton(job, boxes)
+    return _on_gpu(guard(boxes.device), job, boxes) if boxes.is_cuda else None
 
 
 @cache
@@ -97,6 +93,12 @@ def by_way_of_cpu(job: str, *arguments: Any) -> Any:
     if isinstance(found, Tensor):
         return found.to(device)
     return found and tuple(each.to(device) if isinstance(each, Tensor) else each for each in found)
+
+
+def _on_gpu(triton: TritonGuard, job: str, boxes: Tensor) -> Callable[..., Any] | None:
+    if triton.usable and boxes.dtype is torch.float32:
+        return partial(_by_triton, triton, job)
+    return _without_triton(job, boxes)
 
 
 def _by_triton(triton: TritonGuard, job: str, *arguments: Any) -> Any:

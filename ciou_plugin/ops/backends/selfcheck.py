@@ -75,6 +75,8 @@ class TritonGuard:
         count = _SCENE_TENSORS[job]
         # Triton prints all of a program that ptxas refuses.
         with torch.inference_mode(False), torch.enable_grad(), redirect_stdout(io.StringIO()):
+            if not self._passed:
+                self._kernel("gpu", "probe")(torch.zeros(1, dtype=torch.float32, device=self.device))
             rest = [0.4 if isinstance(each, Tensor | float) else each for each in arguments[count:]]  # mean and scale
             inputs = [*_scene(job, arguments[:count]), *rest]
             found = self._kernel("gpu", job)(*_on(self.device, inputs))
