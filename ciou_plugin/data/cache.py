@@ -19,10 +19,11 @@ from typing import Any
 import msgspec
 
 from ciou_plugin.data.records import Storage
-from ciou_plugin.progress import track
+from ciou_plugin.progress import Bar
 
 FOLDER = "images-1"  # raise the number with any change to Facts, or to what `measure` finds
 TICK_NS = 10_000_000  # two changes to a file within this time may get the same time stamp
+IMAGES_A_STEP = 16  # of the progress bar, which takes longer to move than a known image to check
 UNUSED_SECONDS = 90 * 24 * 3600
 
 
@@ -48,27 +49,33 @@ class ImageCache:
 
     def __init__(self, digests: bool = False) -> None:
         self._digests = digests
-        self._tables: dict[str, dict[bytes, Facts]] = {}
+        self._seen: dict[str, Facts | Unreadable] = {}
 
     def examine(self, paths: Sequence[str]) -> list[Facts | Unreadable]:
-        """The paths are absolute. One cache file serves the folder that they all lie in."""
-        if not paths:
-            return []
-        folder = os.path.dirname(os.path.commonprefix(list(paths)))
-        if folder not in self._tables:
-            self._tables[folder] = load(folder, dict[bytes, Facts]) or {}
-        table, found, news = self._tables[folder], [], False
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
-            for path in track(paths, len(paths), "Checking images"):
-                key = os.fsencode(path[len(folder) :])
-                facts = self._examine(path, table.get(key))
-                if isinstance(facts, Facts) and facts is not table.get(key):
-                    table[key], news = facts, True
-                found.append(facts)
-        if news:
-            save(folder, table)
-        return found
+        """The paths are absolute."""
+        if new := [path for path in dict.fromkeys(paths) if path not in self._seen]:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
+                self._examine_all(new)
+        return [self._seen[path] for path in paths]
+
+    def _examine_all(self, paths: list[str]) -> None:
+        """One cache file serves the folder that they all lie in. What is read before an interruption is kept."""
+        folder = os.path.dirname(os.path.commonprefix(paths))
+        table: dict[bytes, Facts] = load(folder, dict[bytes, Facts]) or {}
+        news = False
+        try:
+            with Bar("Checking images") as bar:
+                for done, path in enumerate(paths, 1):
+                    known = table.get(key := os.fsencode(path[len(folder) :]))
+                    facts = self._seen[path] = self._examine(path, known)
+                    if facts is not known and isinstance(facts, Facts):
+                        table[key], news = facts, True
+                    if not done % IMAGES_A_STEP:
+                        bar.update(done, len(paths))
+        finally:
+            if news:
+                save(folder, table)
 
     def _examine(self, path: str, known: Facts | None) -> Facts | Unreadable:
         try:

@@ -45,6 +45,8 @@ def find_files(source: Source, names: Sequence[str]) -> tuple[Path, list[str | N
 
 def _find(folder: str, name: str) -> _Found | None:
     """Leading parts are dropped until the rest is found."""
+    if "/" not in name and os.path.isfile(path := os.path.join(folder, name)):
+        return _Found((), path)
     parts = [part for part in SEPARATOR.split(name) if part != "."]
     for start in range(len(parts)):
         rest = "/".join(parts[start:])

@@ -87,7 +87,7 @@ def name_within(path: Path, folder: Path) -> str:
 
 
 def annotation_files(folder: Path) -> Splits:
-    """The splits in a folder, in the first format that has both a training and a validation split, or else has most."""
+    """The splits in a folder, in the format that serves best, and of equals the first."""
     from ciou_plugin.data.formats import coco, yolo
     from ciou_plugin.data.formats.table import FORMATS
 
@@ -97,8 +97,8 @@ def annotation_files(folder: Path) -> Splits:
         )
     best: Splits = {}
     for each in FORMATS if folder.is_dir() else [yolo]:
-        best = max(best, each.find_splits(folder), key=lambda found: ("train" in found, "val" in found, len(found)))
-        if "train" in best and "val" in best:
+        best = max(best, each.find_splits(folder), key=_merit)
+        if all(_merit(best)):
             break
     if not best:
         coco.refuse_labelme(folder)
@@ -109,3 +109,7 @@ def annotation_files(folder: Path) -> Splits:
     if list(best) == ["all"] and folder.resolve().name.lower() in ("val", "valid", "validation"):
         return {"val": best["all"]}
     return best
+
+
+def _merit(found: Splits) -> tuple[bool, bool, bool]:
+    return "train" in found and "val" in found, "train" in found or "val" in found, bool(found)

@@ -1,16 +1,23 @@
-"""Scoring results and reading annotations, on generated files of COCO's size. Every contender is a whole process."""
+"""Scoring results and reading annotations, on generated files of COCO's size."""
 
 from __future__ import annotations
 
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
+import hotcoco
 import msgspec
 import numpy as np
+from PIL import Image
 
+from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.formats import coco
+from ciou_plugin.data.records import Source
 
 from .harness import Case, Command, Context
 
@@ -72,6 +79,44 @@ def _evaluation(folder: Path, images: int) -> tuple[Command, Command]:
     return ours, Command(sys.executable, "-c", PEER_EVAL, truth, results)
 
 
+def _write_yolo_and_voc(folder: Path, images: int) -> None:
+    """The same objects as YOLO labels and as VOC files. Every image is a link to one JPEG."""
+    image, labels, boxes = _write_annotations(folder / "truth.json", images)
+    Image.linear_gradient("L").resize(SIZE).convert("RGB").save(folder / "picture.jpg")
+    lines, objects = [""] * images, [""] * images
+    for row, label, (x, y, w, h) in zip(image.tolist(), labels.tolist(), boxes.tolist(), strict=True):
+        fractions = np.divide([x + w / 2, y + h / 2, w, h], SIZE * 2)
+        lines[row] += f"{label} {' '.join(f'{value:.6f}' for value in fractions)}\n"
+        corners = f"<xmin>{x:.0f}</xmin><ymin>{y:.0f}</ymin><xmax>{x + w:.0f}</xmax><ymax>{y + h:.0f}</ymax>"
+        objects[row] += f"<object><name>class {label}</name><difficult>0</difficult><bndbox>{corners}</bndbox></object>"
+    for name in ("images", "labels", "Annotations"):
+        (folder / name).mkdir()
+    for row in range(images):
+        head = f"<filename>{row}.jpg</filename><size><width>{SIZE[0]}</width><height>{SIZE[1]}</height></size>"
+        (folder / "Annotations" / f"{row}.xml").write_text(f"<annotation>{head}{objects[row]}</annotation>")
+        (folder / "labels" / f"{row}.txt").write_text(lines[row])
+        os.link(folder / "picture.jpg", folder / "images" / f"{row}.jpg")
+    names = f"names: [{', '.join(f'class {label}' for label in range(CLASSES))}]\n"
+    (folder / "data.yaml").write_text(f"val: images\n{names}")
+    (folder / "labels" / "data.yaml").write_text(names)  # where hotcoco looks
+
+
+def _other_formats(folder: Path) -> Iterator[Case]:
+    """hotcoco's are the fastest readers that we know of. They check nothing, and its VOC reader opens no image."""
+    _write_yolo_and_voc(folder, VAL_IMAGES)
+
+    def ours(annotations: str, cached: bool, check_images: bool = True) -> None:
+        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder) if cached else tempfile.mkdtemp(dir=folder)):
+            read_dataset(Source(folder / annotations), check_images=check_images)
+
+    ours("data.yaml", cached=True)
+    yolo = {"hotcoco": lambda: hotcoco.COCO.from_yolo(str(folder / "labels"), str(folder / "images"))}
+    yield Case("Read and check 5,000 generated images with YOLO labels", lambda: ours("data.yaml", False), yolo)
+    yield Case("The same YOLO folder again, with its images unchanged", lambda: ours("data.yaml", True), yolo)
+    voc = {"hotcoco": lambda: hotcoco.COCO.from_voc(str(folder))}
+    yield Case("Read and check 5,000 generated VOC files", lambda: ours("Annotations", True, False), voc)
+
+
 def cases(context: Context) -> Iterator[Case]:
     ours, peer = _evaluation(context.scratch, VAL_IMAGES)
     yield Case("`ciou eval`, 500,000 generated detections", ours, {"pycocotools": peer}, {"pycocotools": 15})
@@ -89,3 +134,4 @@ def cases(context: Context) -> Iterator[Case]:
         )
         name = f"Read and check 860,000 generated {task} on 118,000 images"
         yield Case(name, ours, {"pycocotools": peer}, {"pycocotools": 1})
+    yield from _other_formats(context.scratch / "formats")

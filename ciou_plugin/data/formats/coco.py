@@ -35,6 +35,8 @@ MAX_IMAGE_SIDE = 65_535  # so that a mask's pixels can be counted in 32 bits
 class Place(str):
     """Where a record stands in a file of another format, in words. It takes the place of the record's id."""
 
+    __slots__ = ()
+
 
 class ImageRecord(msgspec.Struct, gc=False, omit_defaults=True):
     id: Id
@@ -70,14 +72,6 @@ class AnnotationFile(msgspec.Struct):
     images: list[ImageRecord]
     annotations: list[AnnotationRecord] = []  # test-dev's file has none
     categories: list[CategoryRecord] = []
-
-
-class ResultRecord(msgspec.Struct, gc=False):
-    image_id: Id
-    category_id: Id
-    score: float
-    bbox: tuple[float, ...] | None = None
-    segmentation: msgspec.Raw = msgspec.Raw()
 
 
 def owns(path: Path) -> bool:

@@ -14,8 +14,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -64,16 +65,16 @@ def _settings_files(folder: Path) -> list[Path]:
         files = [file for file in files_at(folder, depth, "*.[yY]*[lL]") if owns(file) and _names_classes(file)]
         if files:
             return [file for file in files if file.stem in ("data", "dataset")] or files
-    levels = (
-        [file for name in NAME_FILES for file in files_at(folder, depth, name)] for depth in range(folders.MAX_DEPTH)
-    )
-    return next(filter(None, levels), [])
+    for depth in range(folders.MAX_DEPTH):
+        if files := [file for name in NAME_FILES for file in files_at(folder, depth, name)]:
+            return files
+    return []
 
 
 def _names_classes(file: Path) -> bool:
     """Unlike a model's or a run's YAML file."""
-    text = folders.beginning(file)
-    return all(re.search(rf"""(^|[{{,])\s*["']?({keys})["']?\s*:""", text, re.M) for keys in ("names|nc", "train|val"))
+    keys = set(re.findall(r"""(?:^|[\r{,])[ \t]*["']?(\w+)["']?[ \t]*:""", folders.beginning(file).lower(), re.M))
+    return bool(keys & {"names", "nc"} and keys & {"train", "val"})
 
 
 def _splits(file: Path) -> list[str]:
@@ -88,34 +89,23 @@ def _splits(file: Path) -> list[str]:
         expected = split != "test" and not settings.roboflow  # Roboflow names three splits, whichever there are
         if (all(places) and places not in found.values()) or (expected and not all(places)):
             found[split] = places
-    return list(found)
+    return list(found or settings.entries)  # where none is there, reading them says so
 
 
 def _settings(file: Path) -> Settings:
     if file.name in NAME_FILES:
         return Settings(dict(enumerate(map(str.strip, folders.read_text(file).rstrip().splitlines()))), None)
-    import yaml  # type: ignore[import-untyped]
-
-    try:
-        stated = yaml.load(folders.read_text(file), yaml.BaseLoader)  # all is text, also a class named "no" or "010"
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{file} is not valid YAML ({' '.join(str(error).split())[:200]}): correct it.") from None
-    stated = (
-        {key: value for key, value in stated.items() if value not in ("", "null", "~", [])}
-        if isinstance(stated, dict)
-        else {}
-    )
+    stated = _read_yaml(file)
     entries = {split: stated[key] for split, keys in KEYS.items() for key in keys if key in stated}
+    entries = {split: [entry] if isinstance(entry, str) else entry for split, entry in entries.items()}
     try:
         count = msgspec.convert(stated.get("nc"), int | None, strict=False)
         names = stated.get("names") or [f"class_{index}" for index in range(min(count or 0, coco.MAX_CLASSES + 1))]
         settings = Settings(
             msgspec.convert(dict(enumerate(names)) if isinstance(names, list) else names, dict[int, str], strict=False),
-            msgspec.convert(
-                {split: [x] if isinstance(x, str) else x for split, x in entries.items()}, dict[str, list[str]]
-            ),
+            msgspec.convert(entries, dict[str, list[str]]),
             msgspec.convert(stated.get("path", ""), str),
-            int(np.prod(msgspec.convert(stated.get("kpt_shape", [0]), list[int], strict=False))),
+            math.prod(msgspec.convert(stated.get("kpt_shape", [0]), list[int], strict=False)),
             "roboflow" in stated,
         )
     except msgspec.ValidationError:
@@ -125,6 +115,18 @@ def _settings(file: Path) -> Settings:
     if count not in (None, len(settings.names)):
         raise UserError(f"{file} has `nc: {count}` but {len(settings.names)} names: correct one of them.")
     return settings
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    """The keys that have a value. Every value is text, so that a class may be named "no" or "010"."""
+    import yaml  # type: ignore[import-untyped]
+
+    try:
+        stated = yaml.load(folders.read_text(file), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{file} is not valid YAML ({' '.join(str(error).split())[:200]}): correct it.") from None
+    pairs = stated.items() if isinstance(stated, dict) else ()
+    return {key.lower(): value for key, value in pairs if value not in ("", "null", "~", [])}
 
 
 def _locate(entry: str, file: Path, settings: Settings) -> Path | None:
@@ -249,60 +251,58 @@ def _annotations(
     files: Sequence[tuple[str, coco.Id, tuple[int, int]]], settings: Settings, faults: Faults
 ) -> list[coco.AnnotationRecord]:
     """`files` holds each label file's path, and its image's id and size."""
-    records, broken, unknown = [], [], []
-    fractions: list[float] = []
+    records, lines = [], []
+    values: list[Any] = []  # five for each line: the class and the box
     sizes: list[int] = []
     for path, image_id, size in files:
         for number, line in enumerate(folders.read_text(path).splitlines(), 1):
-            if not (words := line.split()):
-                continue
-            place = coco.Place(f"line {number} of {path}")
-            if not (numbers := _numbers(words[:5] if len(words) == 5 + settings.keypoints else words)):
-                broken.append(f"{place} is {line.strip()[:80]!r}")
-                continue
-            label, *values = numbers
-            if label not in settings.names:
-                unknown.append(f"{place} has the class {words[0]}, which has no name")
-                continue
-            records.append(coco.AnnotationRecord(image_id, int(label) + 1, place))
-            if len(values) > 4:
-                records[-1].segmentation, values = _polygon(values, size)
-            fractions += values
-            sizes += size
-    faults.add_each(broken, str, LINE)
-    faults.add_each(unknown, str, f"add it to the {len(settings.names)} names, which are counted from 0")
-    boxes = np.reshape(fractions, (-1, 4))
-    if convention := _other_convention(boxes):
+            if words := line.split():
+                record = coco.AnnotationRecord(image_id, 0, coco.Place(f"line {number} of {path}"))
+                values += words[:5] if len(words) in (5, 5 + settings.keypoints) else _polygon(words, size, record)
+                sizes += size
+                records.append(record)
+                lines.append(line)
+    numbers = _numbers(values).reshape(-1, 5)
+    labels, boxes = numbers[:, 0], numbers[:, 1:]
+    sound = ((boxes >= (-1, -1, 0, 0)) & (boxes <= 2)).all(axis=1) & np.isfinite(labels)  # an object may overhang
+    named = np.isin(labels, list(settings.names))
+    faults.add_each(np.flatnonzero(~sound), lambda row: f"{records[row].id} is {lines[row].strip()[:80]!r}", LINE)
+    faults.add_each(
+        np.flatnonzero(sound & ~named),
+        lambda row: f"{records[row].id} has the class {labels[row]:g}, which has no name",
+        f"add it to the {len(settings.names)} names, which are counted from 0",
+    )
+    if convention := _other_convention(boxes[sound]):
         faults.add(f"the lines look like `class {convention}`", LINE)
+
+    keep = sound & named
+    records, boxes = list(compress(records, keep)), boxes[keep]
     boxes[:, :2] -= boxes[:, 2:] / 2
-    for record, box in zip(
-        records, (boxes * np.tile(np.reshape(sizes, (-1, 2)), 2)).round(DECIMALS).tolist(), strict=True
-    ):
-        record.bbox = box
+    pixels = (boxes * np.tile(np.reshape(sizes, (-1, 2))[keep], 2)).round(DECIMALS)
+    for record, label, *box in zip(records, labels[keep].astype(int).tolist(), *pixels.T.tolist(), strict=True):
+        record.category_id, record.bbox = label + 1, tuple(box)
     return records
 
 
-def _numbers(words: list[str]) -> list[float] | None:
-    """A class and a box, or a class and three points or more. An object may overhang its image."""
+def _numbers(words: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(map(_number, words), np.float64, len(words))
+
+
+def _number(word: Any) -> float:
     try:
-        numbers = list(map(float, words))
+        return float(word)
     except ValueError:
-        return None
-    values = numbers[1:]
-    shaped = min(values[2:]) >= 0 if len(values) == 4 else len(values) >= 6 and len(values) % 2 == 0
-    return numbers if shaped and min(values) >= -1 and max(values) <= 2 and not math.isnan(sum(values)) else None
+        return math.nan
 
 
-def _polygon(values: list[float], size: tuple[int, int]) -> tuple[msgspec.Raw, list[float]]:
-    """As COCO's segmentation, and the box around it as YOLO gives one."""
-    left, top, right, bottom = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
-    points = (np.reshape(values, (-1, 2)) * size).round(DECIMALS).ravel().tolist()
-    return msgspec.Raw(msgspec.json.encode([points])), [
-        (left + right) / 2,
-        (top + bottom) / 2,
-        right - left,
-        bottom - top,
-    ]
+def _polygon(words: list[str], size: tuple[int, int], record: coco.AnnotationRecord) -> list[Any]:
+    """Gives the record its segmentation, and returns the line as it would be for the box around that."""
+    if len(words) < 7 or len(words) % 2 == 0:
+        return [np.nan] * 5
+    points = _numbers(words[1:]).reshape(-1, 2).clip(-9, 9)  # what lies so far out is refused, and must not overflow
+    record.segmentation = msgspec.Raw(msgspec.json.encode([(points * size).round(DECIMALS).ravel().tolist()]))
+    (left, top), (right, bottom) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+    return [words[0], (left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
 
 
 def _other_convention(boxes: np.ndarray) -> str | None:
