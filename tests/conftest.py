@@ -24,6 +24,14 @@ def pytest_runtest_setup(item):
             pytest.skip(f"{mark.args[0]} is not installed in this environment")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps what the commands remember of images out of the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real test data. Its sibling `cases` holds small faulty files."""

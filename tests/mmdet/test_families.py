@@ -150,7 +150,7 @@ def test_no_decayed_box_comes_out_below_a_threshold_that_is_set_on_the_built_mod
     cfg.model.test_cfg.get("rcnn", cfg.model.test_cfg).nms = dict(type="ClusterNMS", decay="overlap")
     model, runs, run = build(cfg), [], ClusterNMS.__call__
     for key, bias in model.named_parameters():
-        if re.search(r"(cls|cls_out|obj|_pred|cls_score)[.\d]*bias$", key) and "rpn" not in key:
+        if re.search(r"(cls|cls_out|obj|_pred|cls_score|prob_module)[.\d]*bias$", key) and "rpn" not in key:
             is_softmax = name.startswith(("ssd", "pisa/ssd", "yolact")) or "roi_head" in key
             bias.data[:: CLASSES + 1 if is_softmax else 1] = 5.0  # sure of a class, so that its boxes pass
     for layer in model.bbox_head.cls_convs if "ssd" in name else ():
@@ -168,7 +168,7 @@ def test_no_decayed_box_comes_out_below_a_threshold_that_is_set_on_the_built_mod
     for threshold in (0.05, 0.3, 0.7):
         (getattr(model, "roi_head", None) or model.bbox_head).test_cfg.score_thr = threshold
         runs.clear()
-        predict(model, batch(1))
+        predict(model, batch())
         (nms, boxes, scores, labels, *_), (_, final, keep) = runs[0]
         assert (final[final < scores[keep]] > threshold).all()
         unbounded = cluster_nms(boxes, scores, labels, **nms.options.changed(), min_score=0.0)
