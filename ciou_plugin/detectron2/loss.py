@@ -8,22 +8,13 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops.loss_module import BoxLoss
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 
-ASPECT_GATE = SETTINGS["aspect_gate"]
 
-
-def choose_loss(
-    name: str,
-    aspect_gate: float = ASPECT_GATE,
-    *,
-    host_losses: tuple[str, ...] = ("giou", "smooth_l1"),
-    **settings: Any,
-) -> BoxLoss | None:
+def choose_loss(name: str, host_losses: tuple[str, ...] = ("giou", "smooth_l1"), **settings: Any) -> BoxLoss | None:
     """Our loss of that kind, summed over pairs of boxes, or None for a loss that is left to Detectron2.
 
     All of a model's losses share the `settings`, so each takes only its kind's. A loss that Detectron2 has too is
     ours once one of those differs from its default, as for GIoU with a `power`.
     """
-    settings["aspect_gate"] = aspect_gate
     if unknown := sorted(settings.keys() - SETTINGS.keys()):
         raise UserError(f"The box losses have no setting {unknown[0]!r}, only {', '.join(SETTINGS)}: remove it.")
     known = list(dict.fromkeys([*KINDS, *host_losses]))

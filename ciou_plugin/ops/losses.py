@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends.plain import loss as plain
 from ciou_plugin.ops.checks import check_choice, check_fraction
 from ciou_plugin.ops.inputs import check_tensor, checked_settings, packed, working_dtype
-from ciou_plugin.ops.loss_table import Settings, has_running_mean
+from ciou_plugin.ops.loss_table import KINDS, Settings, has_running_mean
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -120,6 +121,13 @@ def box_loss(
             _, sum_of_s, counted = evaluate("iou", checked, pred, target, weight, "sum", mean=1.0)
         mean = sum_of_s / (counted + (counted == 0))
     return evaluate(kind, checked, pred, target, weight, reduction, mean=mean)[0]
+
+
+def __getattr__(name: str) -> Any:
+    """A kind that is new to the table has its function without a line here."""
+    if name not in (f"{kind}_loss" for kind in KINDS):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return partial(box_loss, name.removesuffix("_loss"))
 
 
 def evaluate(

@@ -56,7 +56,7 @@ def test_triton_kernels_compile_for_real_gpus_with_exact_division(architecture, 
         # A fused multiply-add rounds differently from the CPU, so the compiler may make none. CUDA's log2 has some
         # written into its polynomial, which is an approximation anyway, as the CPU's is.
         written = len(re.findall(r"call float @llvm\.(?:nvvm\.)?fma", kernel["llir"]))
-        assert kernel["ptx"].count("fma.rn.f32") <= written and "math.fma" not in kernel["ttir"]
+        assert len(re.findall(r"\bfma\.\S*f32", kernel["ptx"])) <= written and "math.fma" not in kernel["ttir"]
         assert bool(written) == ("math.log2" in kernel["ttir"])
 
 

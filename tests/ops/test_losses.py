@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,13 +11,14 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 from torchvision import ops
 
+import ciou_plugin
 from ciou_plugin import box_overlap, ciou_loss, diou_loss, giou_loss
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.loss_module import BoxLoss
 from ciou_plugin.ops.loss_table import LOSSES as TABLE
 from ciou_plugin.ops.losses import box_loss, siou_loss, wiou_loss
 from tests.ops import reference
-from tests.ops.helpers import LOSSES, VARIANTS, assert_close, refuses, value_and_gradient
+from tests.ops.helpers import LOSSES, VARIANTS, assert_close, python, refuses, value_and_gradient
 from tools.benchmarks.boxes import pairs
 
 PRED, TARGET = pairs(12)
@@ -236,3 +238,36 @@ def test_setting_that_the_loss_would_not_read_is_refused():
     ]:
         with refuses(message):
             call(PRED, TARGET)
+
+
+# Not symmetric: how far the box is wider than its target, as a share of the enclosing box.
+NEW_KIND = """
+def wide_penalty(x, y, iou, union, settings):
+    return settings.strength * ratio(not_negative(x.side - x.target_side), x.enclosing)
+
+def wide_penalty_grad(x, y, iou, union, settings):
+    by_w = where(x.side < x.target_side, 0.0, ratio(1.0, x.enclosing) * settings.strength)
+    by_enclosing = -ratio(wide_penalty(x, y, iou, union, settings), x.enclosing)
+    return 0.0, 0.0, ByLengths(by_w, by_enclosing, 0.0), ByLengths(0.0, 0.0, 0.0)
+"""
+USE_OF_NEW_KIND = """
+import torch
+from ciou_plugin import BoxLoss, box_overlap, wide_loss
+pred, target = torch.tensor([[0.0, 0, 8, 2]], requires_grad=True), torch.tensor([[1.0, -1, 5, 3]])
+value = wide_loss(pred, target, strength=0.5)
+assert type(value.grad_fn).__name__ == "_FusedBackward"
+by_autograd = BoxLoss("wide", strength=0.5)(pred, target.clone().requires_grad_())
+torch.testing.assert_close(*(torch.autograd.grad(each, pred) for each in (value, by_autograd)))
+print(value.item(), 1 - box_overlap(target, pred.detach(), "wide").item())
+"""
+
+
+def test_loss_with_a_setting_of_its_own_is_added_in_two_files(tmp_path):
+    package = tmp_path / "ciou_plugin"
+    shutil.copytree(Path(ciou_plugin.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    table, formulas = package / "ops" / "loss_table.py", package / "ops" / "geometry" / "losses.py"
+    text = table.read_text("utf-8").replace("\nKINDS = {", '\nKINDS = {"wide": ("strength",),')
+    table.write_text(text.replace("_SETTINGS = {", '_SETTINGS = {"strength": Setting(1.0, check_fraction),'), "utf-8")
+    formulas.write_text(formulas.read_text("utf-8") + NEW_KIND, "utf-8")
+    values = python("-c", USE_OF_NEW_KIND, cwd=tmp_path).split()
+    assert [float(each) for each in values] == pytest.approx([2 / 3 + 0.25, 2 / 3])

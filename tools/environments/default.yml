@@ -13,7 +13,7 @@ dependencies:
   - numba
   - numpy=1.26
   - onnx
-  - onnxruntime=*=*cpu  # PyPI's loads the system's libstdc++, and OpenCV then fails to import
+  - onnxruntime * *cpu  # PyPI's loads the system's libstdc++, and OpenCV then fails to import
   - setuptools<81  # both hosts import pkg_resources
   - pip
   - pip:  # what MMDeploy really needs

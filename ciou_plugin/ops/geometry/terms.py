@@ -95,18 +95,3 @@ def aspect_of(x: Axis, y: Axis, iou: Values, gate: Values) -> tuple[Values, Valu
     angle = aspect_angle(x, y)
     V = angle * angle
     return V, detach(where(iou >= gate, ratio(V, 1.0 - iou + V), 0.0))
-
-
-def overlap(a: Box, b: Box) -> tuple[Values, Values]:
-    x, y = axes(a, b)
-    return overlap_of(x, y)
-
-
-def distance(a: Box, b: Box) -> Values:
-    x, y = axes(a, b)
-    return distance_of(x, y)
-
-
-def aspect(a: Box, b: Box, iou: Values, gate: Values) -> tuple[Values, Values]:
-    x, y = axes(a, b)
-    return aspect_of(x, y, iou, gate)
