@@ -68,7 +68,7 @@ def stored(release, shapes, tmp_path_factory):
     commands = [
         *map(training, SHORT),
         "compare --baseline mmdet --candidate detectron2 --data data --work-dir comparison",
-        f"tune-nms small_ciou mmdet/iter_6.pth --data data -o tuned.py --work-dir tuning --cfg-options {SHORT['mmdet']}",
+        f"tune-nms small_ciou mmdet/iter_6.pth --data data -o tuned.py --work-dir tune --cfg-options {SHORT['mmdet']}",
         "adapt detectron2::COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py -o lazy.py",
         "adapt detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml --loss ciou-ungated -o ungated.yaml",
         "adapt ungated.yaml --loss giou -o baseline.yaml",
@@ -105,7 +105,7 @@ def test_a_comparison_rebuilds_its_report(there, command):
 
 def test_a_tuned_config_gives_the_ap_that_was_printed_for_it(there, command):
     now = json.loads(command("test", "tuned.py", "mmdet/iter_6.pth", "--data", "data", "--json"))
-    tuning = read("tuning/tuning.json")
+    tuning = read("tune/tuning.json")
     assert now["bbox"] == pytest.approx(tuning["bbox"], abs=1e-6)
     assert describe(Job("tuned.py")).detector.final.ours == NMSOptions(**tuning["nms"])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,17 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 
+from ciou_plugin import RECIPE_OPTIONS
 from ciou_plugin.detectron2 import CIoUOutputLayers, ClusterNMS, add_ciou_config
 
 from . import inputs
+from .boxes import DETECTORS
 from .harness import Case, Context
 from .losses import step
 from .nms import over
 
 RECIPE = Path(__file__).parents[2] / "configs" / "detectron2" / "small_ciou.yaml"
-STOCK = ("MODEL.META_ARCHITECTURE", "RetinaNet", "MODEL.RETINANET.BBOX_REG_LOSS_TYPE", "giou")
+STOCK = ("MODEL.CIOU.NMS.ENABLED", False, "MODEL.RETINANET.BBOX_REG_LOSS_TYPE", "giou")  # the host's own code runs
 
 
 def _box_head_loss(context: Context, layers: Any, loss: str) -> Callable[[], None]:
@@ -36,8 +37,21 @@ def _box_head_loss(context: Context, layers: Any, loss: str) -> Callable[[], Non
     return step(lambda deltas: head.box_reg_loss(proposals, targets, deltas, classes), deltas)
 
 
-def _stock_nms(candidates: Instances) -> Instances:
-    return candidates[batched_nms(candidates.pred_boxes.tensor, candidates.scores, candidates.pred_classes, 0.5)[:100]]
+def _nms(context: Context, name: str) -> Case:
+    detector, nms = DETECTORS[name], ClusterNMS(**RECIPE_OPTIONS)
+    images = [
+        [Instances((640, 640), pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)]
+        for boxes, scores, labels in inputs.detector_candidates(context, name)
+    ]
+
+    def stock(found: Instances) -> Instances:
+        keep = batched_nms(found.pred_boxes.tensor, found.scores, found.pred_classes, detector.iou_threshold)
+        return found[keep[: detector.max_num]]
+
+    ours = over(lambda found: nms(found, detector.iou_threshold, detector.max_num, detector.score_threshold), images)
+    ours()
+    name = f"Detectron2: the recipes' NMS on `Instances`, for an image of {name}"
+    return Case(name, ours, {"plain NMS": over(stock, images)}, items=len(images))
 
 
 def _detector_step(training: bool, *options: object) -> Callable[[], None]:
@@ -75,22 +89,12 @@ def cases(context: Context) -> Iterator[Case]:
         peers,
     )
 
-    images = [
-        [Instances((640, 640), pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)]
-        for boxes, scores, labels in inputs.candidates(context)[::3]
-    ]
-    name = f"Detectron2: `ClusterNMS`, {inputs.origin(context)} candidates"
-    for suffix, nms in (
-        ("", ClusterNMS()),
-        (", with decay and merge", ClusterNMS(decay="distance", merge_threshold=0.8)),
-    ):
-        ours = over(partial(nms, threshold=0.5, limit=100), images)
-        ours()
-        yield Case(name + suffix, ours, {"plain NMS": over(_stock_nms, images)}, items=len(images))
+    if context.data is not None:
+        yield from (_nms(context, name) for name in DETECTORS)
 
     for training, name, peer in [
         (True, "a training step of the small RetinaNet", 'its own "giou"'),
-        (False, "its predictions on four images, with decay and merge", "plain NMS"),
+        (False, "its predictions on four images, with the recipes' NMS", "plain NMS"),
     ]:
         yield Case(
             f"Detectron2: {name}",

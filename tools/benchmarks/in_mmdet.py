@@ -10,22 +10,25 @@ from typing import Any
 import torch
 from mmcv.ops import batched_nms
 from mmdet.apis import inference_detector, init_detector
-from mmdet.models.dense_heads import yolox_head
 from mmdet.models.losses import CIoULoss, GIoULoss
 from mmdet.structures import DetDataSample
+from mmengine import ConfigDict
 from mmengine.logging import MMLogger
 from mmengine.structures import InstanceData
+from torch import Tensor
 
-from ciou_plugin.mmdet import CompleteIoULoss
+from ciou_plugin import RECIPE_OPTIONS
+from ciou_plugin.mmdet import CompleteIoULoss, install
 
 from . import inputs
+from .boxes import DETECTORS
 from .harness import Case, Context
 from .losses import step
 from .nms import SOFT, SOFT_NMS, over
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "mmdet"
 PLAIN_NMS = {"type": "nms", "iou_threshold": 0.65}
-RECIPE_NMS = {"type": "ClusterNMS", "decay": "distance", "merge_threshold": 0.8}
+RECIPE_NMS = {"type": "ClusterNMS", **RECIPE_OPTIONS}
 
 
 def _training_step(recipe: str) -> Callable[[], None]:
@@ -60,8 +63,27 @@ def _predictions(data: Path) -> Case:
         inference_detector(model, images)
 
     run(RECIPE_NMS)
-    peer, name = "plain NMS", "MMDetection: a prediction of YOLOX-nano, with decay and merge"
+    peer, name = "plain NMS", "MMDetection: a prediction of YOLOX-nano, with the recipes' NMS"
     return Case(name, partial(run, RECIPE_NMS), {peer: partial(run, PLAIN_NMS)}, {peer: 1}, items=len(images), turns=15)
+
+
+def _in_head(cfg: ConfigDict, boxes: Tensor, scores: Tensor, labels: Tensor) -> None:
+    """The line of a dense head that runs the NMS. It gets a copy of the boxes, as a merge writes into them."""
+    batched_nms(boxes.clone(), scores, labels, cfg.nms)
+
+
+def _nms(context: Context, name: str) -> Case:
+    install(__name__, write_back="boxes")
+    detector, scenes = DETECTORS[name], inputs.detector_candidates(context, name)
+    plain = {**PLAIN_NMS, "iou_threshold": detector.iou_threshold}
+    soft = {**SOFT_NMS, "min_score": detector.score_threshold}
+    ours, *peers = (
+        over(partial(_in_head, ConfigDict(score_thr=detector.score_threshold, nms=nms)), scenes)
+        for nms in (RECIPE_NMS, plain, soft)
+    )
+    ours()
+    name = f"MMDetection: the recipes' NMS in a head, for an image of {name}"
+    return Case(name, ours, dict(zip(("mmcv", SOFT), peers, strict=True)), items=len(scenes))
 
 
 def cases(context: Context) -> Iterator[Case]:
@@ -74,19 +96,8 @@ def cases(context: Context) -> Iterator[Case]:
         steps = dict(zip(("`CIoULoss`", "`GIoULoss`"), peers, strict=True))
         yield Case(f"MMDetection: `CompleteIoULoss`, {name}", ours, steps, {"`CIoULoss`": target})
 
-    images = inputs.candidates(context)[::3]
-    stock = {"mmcv": over(partial(batched_nms, nms_cfg=PLAIN_NMS), images)}
-
-    def in_head(nms: dict[str, Any]) -> Callable[[], None]:
-        """With a copy of the boxes for each call, as a merge writes into them."""
-        run = over(lambda boxes, *rest: yolox_head.batched_nms(boxes.clone(), *rest, nms), images)
-        run()
-        return run
-
-    name = f"MMDetection: `ClusterNMS`, {inputs.origin(context)} candidates"
-    yield Case(name, in_head({"type": "ClusterNMS", "iou_threshold": 0.65}), stock, items=len(images))
-    stock = {**stock, SOFT: over(partial(batched_nms, nms_cfg=SOFT_NMS), images)}
-    yield Case(f"{name}, with decay and merge", in_head(RECIPE_NMS), stock, items=len(images))
+    if context.data is not None:
+        yield from (_nms(context, name) for name in DETECTORS)
 
     peer = {"`GIoULoss`": _training_step("small_giou.py")}
     name = "MMDetection: a training step of the small FCOS"
