@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -178,7 +179,7 @@ def _by_id(records: list[Record], kind: str, faults: Faults) -> list[Record]:
 
 def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[Record], faults: Faults) -> np.ndarray:
     """For each annotation, the position of the record that its `field` refers to, or -1."""
-    references = [getattr(record, field) for record in annotations]
+    references = list(map(attrgetter(field), annotations))
     positions = coco.look_up(references, {record.id: at for at, record in enumerate(targets)})
     kind = field.removesuffix("_id")
     faults.add_each(

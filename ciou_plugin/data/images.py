@@ -28,7 +28,7 @@ def check_files(
 
     examined = iter(cache.examine([path for path in paths if path]))
     facts: list[Facts | None] = [None] * len(paths)
-    missing, resized, turned, shared, stacks = [], [], [], [], []
+    missing, resized, turned, shared, stacks, turns = [], [], [], [], [], []
     unreadable: dict[str, list[str]] = defaultdict(list)
     first_user: dict[str, int] = {}
     for row, (path, stated) in enumerate(zip(paths, sizes.tolist(), strict=True)):
@@ -45,6 +45,8 @@ def check_files(
         facts[row], size = found, [found.width, found.height]
         if found.storage.stack:
             stacks.append(f"{image(row)} has several pages")
+        if stated == size and found.storage.orientation > 1:
+            turns.append((row, found.storage.orientation > 4 and size[0] != size[1]))
         if not stated[0]:
             sizes[row] = size
         elif stated != size:
@@ -64,6 +66,13 @@ def check_files(
         faults.add_each(cases, str, remedy)
     faults.add_each(resized, str, "use the images that were annotated, or correct the size and the boxes")
     faults.add_each(turned, str, "remove the file's orientation tag if the boxes fit the unrotated image")
+    if not any(confirmed for _, confirmed in turns):  # a size that fits only once turned shows that the tool turned
+        faults.add_each(
+            turns,
+            lambda turn: f"{image(turn[0])} is turned or mirrored by its EXIF orientation",
+            "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not",
+            fatal=False,
+        )
     faults.add_each(stacks, str, "the first is read, as annotation tools show it", fatal=False)
     return [path or str(folder / name) for path, name in zip(paths, names, strict=True)], facts
 

@@ -38,10 +38,19 @@ def find_split(spec: DataSpec, split: Split) -> Source:
     if images is not None and not (images := _near(images, spec.folder)).is_dir():
         raise UserError(f"There is no folder {images}: check the path after --{split}-images.")
     if named is not None:
-        return Source(_named(_near(named, spec.folder), split), images, False, spec.group_pattern)
+        if not file_and_split(named := _near(named, spec.folder))[0].exists():
+            raise UserError(f"There is no file {named}: check the path after --{split}-annotations.")
+        return Source(_named(named, split), images, False, spec.group_pattern)
     if spec.folder is None:
         raise UserError(f"No {split} split is named: pass --data DIR or --{split}-annotations FILE.")
     return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
+
+
+def find_ground_truth(path: Path) -> Source:
+    """A file as it is. Of a folder or a data.yaml, the validation split, or else the only one."""
+    from ciou_plugin.data.records import Source
+
+    return Source(_named(path, "val"))
 
 
 def _near(path: Path, folder: Path | None) -> Path:
@@ -50,11 +59,9 @@ def _near(path: Path, folder: Path | None) -> Path:
 
 
 def _named(path: Path, split: Split) -> Path:
-    """A flag may name what holds several splits: a data.yaml, or a folder."""
+    """A path may name what holds several splits: a data.yaml, or a folder."""
     from ciou_plugin.data.formats import yolo
 
-    if not file_and_split(path)[0].exists():
-        raise UserError(f"There is no file {path}: check the path after --{split}-annotations.")
     if not path.is_dir() and not (path.is_file() and yolo.owns(path)):
         return path
     everything = [each for paths in annotation_files(path).values() for each in paths]

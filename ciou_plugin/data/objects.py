@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -89,6 +90,8 @@ class ObjectReader:
 
     def _enclose_rotated_boxes(self) -> None:
         """CVAT gives a rotated box as it was before the rotation, with the angle among its attributes."""
+        if not any(map(attrgetter("attributes"), self.records)):
+            return
         angles = np.zeros(len(self.records))
         for row, record in enumerate(self.records):
             if record.attributes and len(record.segmentation) <= len("null"):  # a mask's box is upright already
@@ -108,8 +111,8 @@ class ObjectReader:
 
     def _distrust_large_areas(self) -> None:
         """Some converters write the image's area. A mask in whole pixels may be a little larger than its box."""
-        sides = self.boxes[:, 2:]
-        rows = np.flatnonzero(self.keep & (sides > 0).all(axis=1) & (self.areas > 2 * (sides + 1).prod(axis=1)))
+        width, height = self.boxes[:, 2:].T
+        rows = np.flatnonzero(self.keep & (width > 0) & (height > 0) & (self.areas > 2 * (width + 1) * (height + 1)))
         self.faults.add_each(
             rows,
             lambda row: f"{name_annotation(self.records, row)} has the area {self.areas[row]:g}, far above its box's",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import re
 import struct
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ _Turn = PIL.Image.Transpose
 TURNS = {2: _Turn.FLIP_LEFT_RIGHT, 3: _Turn.ROTATE_180, 4: _Turn.FLIP_TOP_BOTTOM, 5: _Turn.TRANSPOSE}
 TURNS |= {6: _Turn.ROTATE_270, 7: _Turn.TRANSVERSE, 8: _Turn.ROTATE_90}
 JPEG_END = b"\xff\xd9"
+WITHIN_A_JPEG = bytes([0, 0xC4, *range(0xD0, 0xD8), 0xDA, 0xDD, 0xFF])  # what may follow 0xFF among its pixels
+PNG_ORIENTATION = re.compile(rb"eXIf|Raw profile type exif|tiff:Orientation")
 OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -56,15 +59,16 @@ def plain_bytes(path: Path | str) -> bytes:
 def measure(file: BinaryIO) -> tuple[int, int, Storage]:
     """The width and height of what `read_pixels` gives, and how it is stored. Raises ImageError where it would fail.
 
-    A plain JPEG or PNG is only checked to be whole: decoding every image would take minutes on COCO.
+    A JPEG or PNG is only checked to be whole: decoding every image would take minutes on COCO.
     """
     with _decoding():
         with suppress(PIL.UnidentifiedImageError):
             picture = PIL.Image.open(file)
-            data = _contents(file) if picture.format == "PNG" else b""
-            storage = _storage(picture, data)
-            if storage.plain and _is_whole(picture, file):
-                width, height = picture.size[:: -1 if storage.orientation > 4 else 1]
+            storage = _storage(picture, _contents(file) if picture.format == "PNG" else b"")
+            if not _is_misread(picture):
+                if not _is_whole(picture, file):
+                    picture.crop((0, 0, 1, 1)).convert("RGB")  # decodes all of it
+                width, height = picture.size[:: -1 if storage.orientation > 4 and storage.format != "TIFF" else 1]
                 return width, height, storage
         upright, storage = _decode(_contents(file))
         return *upright.size, storage
@@ -100,12 +104,24 @@ def _contents(file: BinaryIO) -> bytes:
 
 def _is_whole(picture: Any, file: BinaryIO) -> bool:
     """False where only decoding can tell."""
-    if picture.format != "PNG":
+    if picture.format in ("JPEG", "MPO") and isinstance(file, io.BytesIO):  # it has been read whole anyway
+        body = np.frombuffer(file.getvalue(), np.uint8, offset=file.tell())
+        markers = body[1:][body[:-1] == 0xFF].tobytes().translate(None, WITHIN_A_JPEG)
+        return markers.startswith(JPEG_END[1:])
+    if picture.format in ("JPEG", "MPO"):
         file.seek(-len(JPEG_END), io.SEEK_END)
         return file.read() == JPEG_END
-    if picture.tile:  # or else it has been decoded
+    if picture.format == "PNG" and picture.tile:  # or else it has been decoded
         picture.verify()
-    return True
+    return picture.format == "PNG"
+
+
+def _is_misread(picture: Any) -> bool:
+    """Whether this is one of the TIFF files for which Pillow gives wrong values."""
+    if picture.format != "TIFF" or _tiff_storage(tags := picture.tag_v2).bits <= 8:
+        return False
+    swapped = tags.prefix == b"MM" and picture.mode in ("I", "F") and tags.get(tiff.COMPRESSION, 1) != 1
+    return swapped or (len(picture.getbands()) > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2)
 
 
 def _storage(picture: Any, data: bytes) -> Storage:
@@ -114,8 +130,8 @@ def _storage(picture: Any, data: bytes) -> Storage:
     if kind == "TIFF":
         return _tiff_storage(picture.tag_v2)._replace(stack=picture.is_animated and _has_full_second_page(picture))
     deep = picture.mode[0] in "IF" or (kind == "PNG" and ";16" in picture.tile[0][3])
-    if kind == "PNG" and (b"eXIf" in data or b"Raw profile type exif" in data or b"tiff:Orientation" in data):
-        picture.load()  # these may follow the pixels
+    if kind == "PNG" and _may_hold_orientation(data):
+        picture.load()  # as it may follow the pixels
     elif kind == "PNG":
         return Storage(kind, 16 if deep else 8, bands, 1, not deep and not picture.is_animated)
     exif, orientation, pillows = PIL.Image.Exif(), 1, 1
@@ -128,6 +144,16 @@ def _storage(picture: Any, data: bytes) -> Storage:
     if plain and orientation > 1:  # OpenCV, and so MMDetection, looks at a JPEG's first APP1 segment only
         plain = kind == "JPEG" and next(body for name, body in picture.applist if name == "APP1").startswith(b"Exif")
     return Storage(kind, 16 if deep else 8, bands, int(orientation), plain)
+
+
+def _may_hold_orientation(png: bytes) -> bool:
+    start = 8  # of a chunk, which is its length, its name, its body and a checksum
+    while start + 8 < len(png):
+        end = start + 12 + int.from_bytes(png[start : start + 4], "big")
+        if not png.startswith(b"IDAT", start + 4) and PNG_ORIENTATION.search(png, start, end):
+            return True
+        start = end
+    return False
 
 
 def _tiff_storage(tags: Any) -> Storage:
@@ -186,9 +212,8 @@ def _no_data(tags: PIL.Image.Exif) -> float:
 
 def _deep_values(picture: Any, data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
     """Height x width, or height x width x 3, at the file's own depth."""
-    swapped = data.startswith(b"MM") and picture.mode in ("I", "F") and tags.get(tiff.COMPRESSION, 1) != 1
-    if swapped or (len(picture.getbands()) > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2):
-        return _decode_with_opencv(data, tags)  # Pillow gives wrong values for these
+    if _is_misread(picture):
+        return _decode_with_opencv(data, tags)
     if len(picture.getbands()) == 1:
         values = np.asarray(picture)
         return ~values if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0 and values.dtype.kind == "u" else values

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -147,6 +148,21 @@ def test_a_truncated_image_is_named(tmp_path, suffix, kept):
         read_dataset(source)
 
 
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_is_overwritten_in_the_middle_stops_training(tmp_path, progressive):
+    for split in ("train", "val"):
+        export(tmp_path, sample(), f"{split}.json", split)
+    random, picture = np.random.default_rng(0), tmp_path / "train/a.jpg"
+    Image.fromarray(random.integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)).save(
+        picture, progressive=progressive
+    )
+    load(tmp_path)
+    data = picture.read_bytes()
+    picture.write_bytes(data[:-900] + random.bytes(800) + data[-100:])
+    with pytest.raises(UserError, match=r"'a.jpg'\) cannot be read"):
+        load(tmp_path)
+
+
 def test_bytes_after_the_end_of_a_jpeg_are_no_fault(tmp_path):
     source = export(tmp_path, sample())
     with (tmp_path / "images/a.jpg").open("ab") as file:
@@ -165,6 +181,16 @@ def test_sizes_are_those_after_exif_rotation(tmp_path, name):
     paint(tmp_path / "images" / name, (32, 24))
     with pytest.raises(UserError, match="given as 64 x 48 but is 32 x 24: use the images that were annotated"):
         read_dataset(source)
+
+
+def test_a_turn_that_no_size_confirms_is_pointed_out(tmp_path, capsys):
+    source = export(tmp_path, sample())
+    paint(tmp_path / "images/a.jpg", orientation=3)
+    read_dataset(source)
+    assert "image 1 ('a.jpg') is turned or mirrored by its EXIF orientation" in capsys.readouterr().err
+    paint(tmp_path / "images/b.jpg", (HEIGHT, WIDTH), orientation=6)
+    read_dataset(source)
+    assert not capsys.readouterr().err
 
 
 def test_a_missing_size_comes_from_the_file(tmp_path):

@@ -46,13 +46,17 @@ class Pipeline:
     """A test pipeline, built as the images at hand need it."""
 
     def __init__(self, steps: Sequence[Any], model: nn.Module) -> None:
-        self._steps, self._stock = steps, Compose(steps)
+        self._steps = steps
         self._bands = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
+        self._built: dict[frozenset[Storage], Compose] = {frozenset(): Compose(steps)}
 
     def for_images(self, images: Sequence[Image]) -> Compose:
-        steps = copy.deepcopy(self._steps)
-        _adapt(steps, _examples(images), self._bands)
-        return self._stock if steps == self._steps else Compose(steps)
+        examples = _examples(images)
+        if (key := frozenset(examples)) not in self._built:
+            steps = copy.deepcopy(self._steps)
+            _adapt(steps, examples, self._bands)
+            self._built[key] = self._built[frozenset()] if steps == self._steps else Compose(steps)
+        return self._built[key]
 
 
 def _examples(images: Sequence[Image]) -> Mapping[Storage, Image]:
