@@ -12,6 +12,10 @@ class UserError(ValueError):
     """Something that the user can put right. The message names the input, the cause and the fix."""
 
 
+class Diverged(UserError):
+    """A run whose loss, boxes or detections became NaN or infinite."""
+
+
 @contextmanager
 def as_user_error(subject: str, fix: str) -> Iterator[None]:
     """Around a host's code that runs on the user's input, and raises all sorts of errors where that is wrong.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
-from ciou_plugin.cli import configs, options, output
+from ciou_plugin.cli import configs, evaluate, options, output
 from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ def train(
     resume_from: Annotated[Path | None, Option("--resume-from", hidden=True)] = None,
     seed: Annotated[int | None, Option(min=0, max=2**31 - 1, show_default="the config's, or 0")] = None,
     amp: options.Amp = False,
+    max_dets: evaluate.MaxDets = None,
     auto_scale_lr: Annotated[
         bool, Option("--auto-scale-lr", help="Scale MMDetection's learning rate to the total batch size.")
     ] = False,
@@ -93,7 +94,7 @@ def train(
     from ciou_plugin.hosts import discovery, distributed
 
     settings = [*(cfg_options or ()), *(["auto_scale_lr.enable=True"] if auto_scale_lr else [])]
-    job = options.make_job(config, settings, configs.make_swap(loss, loss_weight, nms_only, adapt))
+    job = options.make_job(config, settings, configs.make_swap(loss, loss_weight, nms_only, adapt), max_dets=max_dets)
     if auto_scale_lr and discovery.host_name(job.config) != "mmdet":
         raise UserError("--auto-scale-lr is MMDetection's: drop it, and set the learning rate with --cfg-options.")
     spec = options.data_spec(data, train_annotations, train_images, val_annotations, val_images)
@@ -120,6 +121,8 @@ def test(
         Path | None, Option(metavar="DIR", help="Draw each image's detections into this folder.")
     ] = None,
     tta: Annotated[bool, Option("--tta", help="Use test-time augmentation.")] = False,
+    max_dets: evaluate.MaxDets = None,
+    score_thr: evaluate.ScoreThreshold = None,
     cfg_options: options.CfgOptions = None,
     as_json: options.Json = False,
     data: options.Data = None,
@@ -138,13 +141,15 @@ def test(
     """Report the AP and AR of a checkpoint."""
     from ciou_plugin.engine import jobs, outputs, processes
     from ciou_plugin.engine.test import default_test_folder, score_checkpoint
+    from ciou_plugin.evaluation.metrics import check_settings
     from ciou_plugin.hosts import distributed
     from ciou_plugin.hosts.protocol import Swap
 
     if adapt and stock_nms:
         raise UserError("--adapt asks for our NMS and --stock-nms for the host's: drop one.")
     swap = Swap(nms="ours" if adapt else "stock" if stock_nms else None)
-    job = options.make_job(config, cfg_options, swap, tta)
+    job = options.make_job(config, cfg_options, swap, tta, max_dets=max_dets)
+    check_settings(max_dets, score_thr)
     jobs.existing_checkpoint(checkpoint)
     outputs.check_destinations(out, show_dir)
     spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
@@ -153,7 +158,7 @@ def test(
         with output.working():
             jobs.announce_changes(job)
             val = jobs.load_val(job, spec)
-            outcome = score_checkpoint(job, checkpoint, val, work_dir or default_test_folder(job))
+            outcome = score_checkpoint(job, checkpoint, val, work_dir or default_test_folder(job), score_thr)
         if distributed.rank() == 0:
             if out is not None:
                 outputs.write_predictions(outcome, val, out)

@@ -30,7 +30,7 @@ Amp = Annotated[bool, Option("--amp", help="Train in mixed precision.")]
 _DATA = "Data"
 Data = Annotated[
     Path | None,
-    Option("--data", metavar="DIR", help="A COCO-format folder, in place of the config's.", rich_help_panel=_DATA),
+    Option("--data", metavar="DIR", help="A COCO, YOLO or Pascal VOC folder, or a data.yaml.", rich_help_panel=_DATA),
 ]
 TrainAnnotations = Annotated[
     Path | None, Option("--train-annotations", metavar="FILE", help="The COCO file to train on.", rich_help_panel=_DATA)
@@ -58,11 +58,18 @@ def data_spec(
     return DataSpec(data, train_annotations, train_images, val_annotations, val_images)
 
 
-def make_job(config: str, cfg_options: Sequence[str] | None, swap: Swap | None = None, tta: bool = False) -> Job:
+def make_job(
+    config: str,
+    cfg_options: Sequence[str] | None,
+    swap: Swap | None = None,
+    tta: bool = False,
+    *,
+    max_dets: int | None = None,
+) -> Job:
     from ciou_plugin.hosts.discovery import resolve
     from ciou_plugin.hosts.protocol import Job, Swap
 
     for option in cfg_options or ():
         if "=" not in option:
             raise UserError(f"--cfg-options got '{option}': write each setting as KEY=VALUE.")
-    return Job(resolve(config), tuple(cfg_options or ()), swap or Swap(), tta)
+    return Job(resolve(config), tuple(cfg_options or ()), swap or Swap(), tta, max_dets)

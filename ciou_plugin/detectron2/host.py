@@ -16,6 +16,7 @@ from ciou_plugin.detectron2.engine import train as trainer
 from ciou_plugin.detectron2.engine.data import catalog_classes, catalog_source
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.files import write_text
+from ciou_plugin.hosts.checkpoints import path_or_address
 from ciou_plugin.hosts.protocol import Description, Detector, Job, Training
 
 DEFAULT_OUTPUT_DIR = "./output"
@@ -28,6 +29,8 @@ def describe(job: Job) -> Description:
     settings = config.settings()
     return Description(
         text="\n".join(config.lines()) + "\n",
+        values=config.values(),
+        initial_weights=(path_or_address(settings.weights),) if settings.weights else (),
         iou_types=("bbox", "segm") if settings.masks else ("bbox",),
         train=catalog_source(settings.train_sets),
         val=catalog_source(settings.test_sets),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.records import Detections
 from ciou_plugin.engine import folders, jobs
@@ -18,8 +19,6 @@ from ciou_plugin.ops.checks import check_fraction
 from ciou_plugin.progress import track
 from ciou_plugin.reporting import drawing
 from ciou_plugin.reporting.tables import OURS, STOCK
-
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 
 
 class Drawn(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,9 +12,10 @@ from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Detections, IouType, Source
 from ciou_plugin.data.splits import read_splits
 from ciou_plugin.engine import workdir
-from ciou_plugin.engine.scoring import score, summaries
+from ciou_plugin.engine.scoring import score
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.metrics import Scores
+from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
+from ciou_plugin.evaluation.metrics import Scores, scores_as_json
 from ciou_plugin.evaluation.results import Results, collect, write_results
 from ciou_plugin.files import write_stored
 from ciou_plugin.hosts import distributed
@@ -76,6 +77,12 @@ def load_val(job: Job, spec: DataSpec) -> Dataset:
     return read_dataset(source, classes=about.classes if spec == DataSpec() else None, masks="segm" in about.iou_types)
 
 
+def with_cap(job: Job, val: Dataset) -> Job:
+    """The job with a detector that returns as many detections as count on these data."""
+    cap = job.max_dets or detection_cap(val)
+    return replace(job, swap=replace(job.swap, max_detections=cap)) if cap > COCO_CAP else job
+
+
 def existing_checkpoint(checkpoint: Path) -> Path:
     if not checkpoint.is_file():
         raise UserError(
@@ -93,17 +100,23 @@ def default_folder(job: Job) -> Path:
 
 
 def finish(
-    checkpoint: Path, detections: Sequence[Detections], val: Dataset, iou_types: Sequence[IouType], folder: Path | None
+    job: Job,
+    checkpoint: Path,
+    detections: Sequence[Detections],
+    val: Dataset,
+    folder: Path | None,
+    score_threshold: float | None = None,
 ) -> Outcome:
-    results = collect(val, detections)
-    scores = score(val, results, iou_types)
+    about, results = describe(job), collect(val, detections)
+    if score_threshold is None:
+        score_threshold = about.detector.operating_threshold
+    scores = score(val, results, about.iou_types, job.max_dets, score_threshold)
 
     def save() -> None:
         if folder is not None:
             write_results(results, folder / workdir.RESULTS)
-            per_class = {iou_type: each.per_class for iou_type, each in scores.items()}
             origin = {"checkpoint": str(checkpoint.resolve()), "annotations": str(val.path.resolve())}
-            write_stored(folder / workdir.METRICS, {**summaries(scores), "per_class": per_class, **origin})
+            write_stored(folder / workdir.METRICS, {**scores_as_json(scores), **origin})
 
     distributed.on_first(save)
     return Outcome(checkpoint, detections, results, scores, folder)

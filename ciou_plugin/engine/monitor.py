@@ -11,7 +11,7 @@ from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.engine.scoring import detect_all, score, summaries
 from ciou_plugin.engine.workdir import HISTORY
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import Diverged
 from ciou_plugin.evaluation.results import collect
 from ciou_plugin.files import read_stored, write_stored
 from ciou_plugin.hosts import distributed
@@ -27,13 +27,16 @@ def read_history(work_dir: Path) -> list[dict[str, Any]]:
 class TrainingMonitor:
     """The `Monitor` of the host protocol."""
 
-    def __init__(self, work_dir: Path, val: Dataset, iou_types: Sequence[IouType], bar: Bar, amp: bool) -> None:
+    def __init__(
+        self, work_dir: Path, val: Dataset, iou_types: Sequence[IouType], bar: Bar, amp: bool, max_dets: int | None
+    ) -> None:
         self._work_dir, self._val, self._iou_types, self._bar, self._amp = work_dir, val, iou_types, bar, amp
+        self._max_dets = max_dets
 
     def step(self, iteration: int, total: int, losses: Mapping[str, float]) -> None:
         mine = [name for name, value in losses.items() if not math.isfinite(value)]
         if broken := sorted({name for names in distributed.gather(mine) for name in names}):
-            raise UserError(
+            raise Diverged(
                 f"Training stopped at iteration {iteration}, where {', '.join(broken)} became NaN or infinite: "
                 f"{self._likely_cause(iteration)}."
             )
@@ -47,7 +50,7 @@ class TrainingMonitor:
 
     def validate(self, iteration: int, detector: Detector) -> Mapping[str, float]:
         results = collect(self._val, detect_all(detector, self._val))
-        metrics = summaries(score(self._val, results, self._iou_types))
+        metrics = summaries(score(self._val, results, self._iou_types, self._max_dets))
         distributed.on_first(lambda: self._record(iteration, metrics))
         flat = {f"{kind}/{name}": value for kind, values in metrics.items() for name, value in values.items()}
         flat = {name: value for name, value in flat.items() if value is not None}

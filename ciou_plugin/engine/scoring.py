@@ -50,8 +50,17 @@ def detect_all(detector: Detector, dataset: Dataset) -> list[Detections]:
     return [shares[index % count][index // count] for index in range(len(dataset.images))]
 
 
-def score(dataset: Dataset, results: Results, iou_types: Sequence[IouType]) -> dict[IouType, Scores]:
-    return {iou_type: evaluate(dataset, results, iou_type) for iou_type in iou_types}
+def score(
+    dataset: Dataset,
+    results: Results,
+    iou_types: Sequence[IouType],
+    max_dets: int | None = None,
+    score_threshold: float | None = None,
+) -> dict[IouType, Scores]:
+    return {
+        iou_type: evaluate(dataset, results, iou_type, max_dets=max_dets, score_threshold=score_threshold)
+        for iou_type in iou_types
+    }
 
 
 def summaries(scores: Mapping[IouType, Scores]) -> dict[str, Any]:

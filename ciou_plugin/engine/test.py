@@ -13,6 +13,7 @@ from ciou_plugin.engine.jobs import (
     describe,
     finish,
     load_detector,
+    with_cap,
 )
 from ciou_plugin.engine.scoring import detect_all
 from ciou_plugin.hosts import distributed
@@ -25,10 +26,13 @@ def default_test_folder(job: Job) -> Path:
     return own / "test" if own else default_folder(job)
 
 
-def score_checkpoint(job: Job, checkpoint: Path, val: Dataset, work_dir: Path | None) -> Outcome:
+def score_checkpoint(
+    job: Job, checkpoint: Path, val: Dataset, work_dir: Path | None, score_threshold: float | None = None
+) -> Outcome:
     """Score a checkpoint. Its files go to `work_dir`, if any, or to a new folder there if that holds results."""
+    job = with_cap(job, val)
     detections = detect_all(load_detector(job, checkpoint, val.classes), val)
     if work_dir is not None:
         given = work_dir
         work_dir = distributed.on_first(lambda: create_new(given / "test") if workdir.in_use(given) else given)
-    return finish(checkpoint, detections, val, describe(job).iou_types, work_dir)
+    return finish(job, checkpoint, detections, val, work_dir, score_threshold)

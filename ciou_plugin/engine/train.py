@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import glob
 from contextlib import ExitStack
 from pathlib import Path
 
 from ciou_plugin.data.dataset import Dataset, fingerprint, write_clean
+from ciou_plugin.data.fingerprints import fingerprint_matches
 from ciou_plugin.engine import workdir
 from ciou_plugin.engine.folders import create_new
 from ciou_plugin.engine.jobs import (
@@ -15,6 +17,7 @@ from ciou_plugin.engine.jobs import (
     existing_checkpoint,
     finish,
     load_detector,
+    with_cap,
 )
 from ciou_plugin.engine.monitor import TrainingMonitor
 from ciou_plugin.engine.scoring import detect_all
@@ -36,12 +39,13 @@ def train_job(
 ) -> Outcome:
     """Train, then score the final checkpoint. `resume` continues the folder's own run, or starts from a checkpoint."""
     about, (train_set, val_set) = describe(job), splits
+    job = with_cap(job, val_set)
     seed = seed if seed is not None else about.seed or 0
     start = existing_checkpoint(resume) if isinstance(resume, Path) else None
     with ExitStack() as held:
 
         def prepare() -> Path:
-            data = " ".join(map(fingerprint, splits))
+            data = _fingerprints(splits, work_dir or about.work_dir, default_folder(job), bool(resume))
             record = workdir.Record(about.text, data, seed, amp, distributed.count(), about.versions)
             folder = work_dir or about.work_dir or _choose_folder(job, record, resume is True)
             own_checkpoint = start is not None and start.resolve().parent == folder.resolve()
@@ -56,7 +60,7 @@ def train_job(
             f"Training on {len(train_set.images)} images of {len(train_set.classes)} classes, seed {seed}, in {folder}"
         )
         with Bar("Training") as bar:
-            monitor = TrainingMonitor(folder, val_set, about.iou_types, bar, amp)
+            monitor = TrainingMonitor(folder, val_set, about.iou_types, bar, amp, job.max_dets)
             clean = folder.resolve() / "clean_data"
             training = Training(
                 work_dir=clean.parent,
@@ -68,11 +72,20 @@ def train_job(
                 resume=bool(resume),
                 amp=amp,
                 polygons=_all_polygons(train_set),
+                images=[*train_set.images, *val_set.images],
             )
             checkpoint = open_host(job.config).train(job, training)
         checkpoint = distributed.gather(checkpoint)[0]  # the first process has now written it
         detections = detect_all(load_detector(job, checkpoint, val_set.classes), val_set)  # as a later test will
-        return finish(checkpoint, detections, val_set, about.iou_types, folder)
+        return finish(job, checkpoint, detections, val_set, folder)
+
+
+def _fingerprints(splits: tuple[Dataset, Dataset], folder: Path | None, base: Path, resume: bool) -> str:
+    """As a run that may be resumed has stored them, if they are of these data: it may be from an earlier release."""
+    folders = [folder] if folder else [base, *base.parent.glob(f"{glob.escape(base.name)}_[0-9]*")]
+    stored = {record.data for record in map(workdir.read_record, folders if resume else ()) if record}
+    own = " ".join(map(fingerprint, splits))
+    return own if own in stored else next((each for each in stored if fingerprint_matches(each, *splits)), own)
 
 
 def _all_polygons(dataset: Dataset) -> bool:

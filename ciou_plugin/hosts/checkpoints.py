@@ -23,6 +23,10 @@ def find_last(work_dir: Path) -> Path | None:
     return beside if beside.exists() else named
 
 
+def path_or_address(weights: str) -> Path | str:
+    return weights if "://" in weights else Path(weights).expanduser().absolute()
+
+
 def classes_of_unnamed(own: Sequence[str], count: int | None, given: Sequence[str]) -> Sequence[str]:
     """For a checkpoint with no class names, from the config's `own` names and class `count`, and the data's names.
 

@@ -31,6 +31,7 @@ class Job:
     options: tuple[str, ...] = ()  # KEY=VALUE
     swap: Swap = field(default_factory=Swap)
     tta: bool = False  # predict with the config's test-time augmentation
+    max_dets: int | None = None  # how many detections count in an image; None follows the data
 
     @property
     def option_keys(self) -> list[str]:
@@ -42,6 +43,7 @@ class Description:
     """What a job's config says, found without building its model."""
 
     text: str  # the whole config, resolved: equal for equal jobs
+    values: Mapping[str, Any]  # the settings that `text` is made from, by their dotted keys
     iou_types: tuple[IouType, ...]
     train: Source | None  # the config's own data, where that is one COCO file
     val: Source | None
@@ -51,6 +53,8 @@ class Description:
     detector: DetectorSettings  # after the job's options and swap
     versions: Mapping[str, str]  # of the host's packages
     test: Source | None = None  # where the config tests on other data than it validates on
+    imports: tuple[str, ...] = ()  # the modules that the config asks for by name
+    initial_weights: tuple[Path | str, ...] = ()  # all that training starts from: a Path for a file, else its address
     trains_on_masks: bool = False  # though it may predict none, as with copy-and-paste augmentation
     changes: Sequence[str] = ()  # what the job's swap changed, what it could not, and settings that go unused
     lost_options: Sequence[str] = ()  # the keys of the job's options that its swap replaced
@@ -107,6 +111,7 @@ class Training:
     resume: bool = False  # from `checkpoints.find_last`, or from the start if there is none
     amp: bool = False
     polygons: bool = True  # False where some masks to train on are run-length encodings
+    images: Sequence[Image] = ()  # of both splits, so that the host can be made to read them rightly
 
 
 class SoftNmsFunction(Protocol):

@@ -81,8 +81,12 @@ def _unused_settings(cfg: Config) -> Iterator[str]:
 
 def describe(job: Job) -> Description:
     cfg, changes, lost = _prepared(job)
+    imports = (cfg.get("custom_imports") or {}).get("imports") or ()
     return Description(
         text="\n".join(setting_lines(cfg)) + "\n",
+        values=settings(cfg),
+        imports=(imports,) if isinstance(imports, str) else tuple(imports),
+        initial_weights=checkpoints.initial_weights(cfg),
         iou_types=data.iou_types(cfg),
         train=data.own_source(cfg.get("train_dataloader")),
         val=data.own_source(cfg.get("val_dataloader")),

@@ -15,6 +15,7 @@ from torch import nn
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import replacing
 from ciou_plugin.hosts.checkpoints import mark_last
+from ciou_plugin.ops.loss_table import RUNNING_MEAN
 from ciou_plugin.progress import note
 
 FORMAT = 1
@@ -77,6 +78,7 @@ class Checkpoint:
         report = self._load(model)
         parts = tuple(f"{name}." for name, _ in model.named_children())
         extra = [key for key in report.unexpected_keys if key.startswith(parts) and not key.startswith(OPTIONAL_HEADS)]
+        extra = [key for key in extra if not key.endswith(RUNNING_MEAN)]
         if report.incorrect_shapes:
             raise self._wrong_shape(*report.incorrect_shapes[0])
         if report.missing_keys:

@@ -24,6 +24,7 @@ from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.config.yacs import YamlConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
 from ciou_plugin.detectron2.engine.data import catalog_classes
+from ciou_plugin.detectron2.engine.images import mapper_for
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.errors import UserError, as_user_error
@@ -68,7 +69,7 @@ class ModelDetector:
 
     def _run(self, network: nn.Module, images: Sequence[Image]) -> Iterator[Instances]:
         """One image at a time, as Detectron2 tests: the padding of a batch would change the detections."""
-        files = MapDataset([{"file_name": str(image.path)} for image in images], self._mapper)
+        files = MapDataset([{"file_name": str(image.path)} for image in images], mapper_for(self._mapper, images))
         workers = min(self._workers, (os.cpu_count() or 1) - 1, len(images) // IMAGES_A_WORKER)
         with inference_context(network):
             for image, (inputs,) in zip(images, DataLoader(files, num_workers=workers, collate_fn=list), strict=True):

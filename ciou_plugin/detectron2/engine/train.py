@@ -22,8 +22,9 @@ from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.config.paths import config_path
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, fetch
 from ciou_plugin.detectron2.engine.data import choose_mask_format, read_records
+from ciou_plugin.detectron2.engine.images import mapper_for
 from ciou_plugin.detectron2.engine.predict import ModelDetector, build_model
-from ciou_plugin.errors import UserError, as_user_error
+from ciou_plugin.errors import Diverged, UserError, as_user_error
 from ciou_plugin.files import write_text
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import find_last
@@ -53,7 +54,7 @@ class _Monitored:
             # The RPN and the stock GIoU stop at a NaN box before there is a loss to report.
             if isinstance(error, AssertionError) and "bad box" not in str(error):
                 raise
-            raise UserError(
+            raise Diverged(
                 f"Training stopped at iteration {self.iter + 1}, where the predicted boxes became NaN or infinite: "
                 "the learning rate is likely too high, so lower it, lengthen its warm-up or clip the gradients."
             ) from None
@@ -190,7 +191,7 @@ def _batches(config: Config, training: Training) -> Generator[Any, None, None]:
     with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
         mapper = config.build_mapper(training=True)
         choose_mask_format(mapper, records)
-        loader = config.build_train_loader(records, mapper)
+        loader = config.build_train_loader(records, mapper_for(mapper, training.images))
     del records  # the loader has a packed copy, which its processes share
     yield from loader
 

@@ -16,12 +16,20 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.checkpoints import classes_of_unnamed
-from ciou_plugin.mmdet.config.loading import one_line
+from ciou_plugin.hosts.checkpoints import classes_of_unnamed, path_or_address
+from ciou_plugin.mmdet.config.loading import one_line, settings
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.predict import Predictor
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
+from ciou_plugin.ops.loss_table import RUNNING_MEAN
 from ciou_plugin.progress import note
+
+
+def initial_weights(cfg: Config) -> tuple[Path | str, ...]:
+    """Those of the whole model, of its pretrained parts, and of a teacher."""
+    endings = ("load_from", ".checkpoint", ".pretrained", "_ckpt")
+    named = [value for key, value in settings(cfg).items() if key.endswith(endings) and isinstance(value, str)]
+    return tuple(path_or_address(name) for name in named if name)
 
 
 def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool) -> Predictor:
@@ -78,7 +86,7 @@ def _fill(model: torch.nn.Module, weights: Mapping[str, Any], path: Path, classe
         raise _other_model(path, f"it lacks {len(missing)} weights, such as {missing[0]}")
     if deeper := [key for key in unused if key.startswith(("backbone.", "neck."))]:
         raise _other_model(path, f"the model has no place for {deeper[0]}")
-    if unused:
+    if unused := [key for key in unused if not key.endswith(RUNNING_MEAN)]:
         note(f"The model does not use {len(unused)} of the weights in {path}, such as {unused[0]}.")
 
 

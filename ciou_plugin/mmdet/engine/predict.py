@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from mmcv.transforms import Compose
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
 from mmdet.structures.mask import encode_mask_results
@@ -23,6 +22,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.engine.data import leaves
+from ciou_plugin.mmdet.engine.images import Pipeline
 
 
 class Predictor:
@@ -31,7 +31,7 @@ class Predictor:
     def __init__(self, model: Any, loader: ConfigDict, classes: Sequence[str], half: bool = False) -> None:
         self.classes = tuple(classes)
         self._model, self._half = model, half
-        self._pipeline = Compose(leaves(loader.dataset)[0].pipeline)
+        self._pipeline = Pipeline(leaves(loader.dataset)[0].pipeline, model)
         self._batch_size = 1 if isinstance(model, BaseTTAModel) else loader.get("batch_size", 1)
         self._threads = max(loader.get("num_workers", 0), 1)
 
@@ -60,11 +60,12 @@ class Predictor:
 
     def _inputs(self, images: Sequence[Image]) -> Iterator[dict[str, Any]]:
         """Threads keep two batches ahead of the model. Decoding and resizing release the GIL."""
+        pipeline = self._pipeline.for_images(images)
         with ThreadPoolExecutor(self._threads) as pool:
             pending: deque[Future] = deque()
             for index, image in enumerate(images):
                 record = {"img_path": str(image.path), "img_id": index, "instances": [], "seg_map_path": None}
-                pending.append(pool.submit(self._pipeline, {**record, "width": image.width, "height": image.height}))
+                pending.append(pool.submit(pipeline, {**record, "width": image.width, "height": image.height}))
                 if len(pending) > max(2 * self._batch_size, self._threads):
                     yield pending.popleft().result()
             while pending:

@@ -32,6 +32,7 @@ from ciou_plugin.mmdet.config.loading import one_line
 from ciou_plugin.mmdet.config.parts import lookup
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.hooks import CarefulCheckpointHook, MonitoredValLoop, MonitorHook
+from ciou_plugin.mmdet.engine.images import set_images
 
 _RUN_NUMBERS = itertools.count(1)
 _NOISE = ("will be deprecated in future", "metainfo from the resumed checkpoint", "Advance dataloader")
@@ -115,6 +116,7 @@ def _configure(cfg: Config, training: Training) -> Config:
             f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
         )
     data.set_data(cfg, training.train, training.val, training.classes)
+    set_images(cfg, training.images)
     for step in () if training.polygons else data.mask_loaders(cfg):
         step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
     cfg.default_scope = cfg.get("default_scope") or "mmdet"  # a config that imports its classes has none
