@@ -1,21 +1,25 @@
 """Run a command in one of the project's environments, which is built on first use.
 
-    python tools/run.py [--env default|onedl|core] COMMAND...
+    python tools/run.py [--env default|onedl|core|lowest] COMMAND...
 
 It needs only Python. The environments are described in tools/environments/ and built in .envs/. One that was
-interrupted, or whose description has changed, is repaired on the next run.
+interrupted, or whose description has changed, is repaired on the next run. Each version of the NVIDIA driver gets a
+build of its own, so machines that share the checkout, such as a login node and a GPU node, never disturb each other.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,6 +30,18 @@ INSTALLER = ["py-rattler==0.30.0", "pyyaml==6.*"]
 
 def say(message: str) -> None:
     print(f"[run.py] {message}", file=sys.stderr, flush=True)
+
+
+def driver_cuda() -> str:
+    """The newest CUDA version that the NVIDIA driver runs, such as "12.4". Empty if there is no driver."""
+    if (given := os.environ.get("CONDA_OVERRIDE_CUDA")) is not None:
+        if not re.fullmatch(r"(\d+\.\d+)?", given):
+            sys.exit(f"[run.py] CONDA_OVERRIDE_CUDA is {given!r}: set it to a version such as 12.4, or to nothing.")
+        return given
+    version = ctypes.c_int(0)
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else ""
 
 
 def stamp_for(prefix: Path, source: Path) -> Path:
@@ -50,17 +66,17 @@ def remove_stamps(prefix: Path, pattern: str) -> None:
         stamp.unlink()
 
 
-def install_conda_packages(spec: Path, prefix: Path, stamp: Path) -> None:
+def install_conda_packages(spec: Path, prefix: Path, cuda: str, stamp: Path) -> None:
     """Start from nothing, as packages are cached between builds. The stamp receives the rest of the specification."""
     say(f"Building the '{prefix.name}' environment in {prefix}. This happens once, and takes a few minutes at most.")
     remove_stamps(prefix, "*")  # first, in case the removal of the rest is interrupted
-    installer = prefix.with_suffix(".installer")
+    installer = Path(f"{prefix}.installer")
     for folder in (prefix, installer):
         if folder.exists():
             shutil.rmtree(folder)
     call([sys.executable, "-m", "venv", installer])
     call([installer / "bin" / "python", "-m", "pip", "install", "--quiet", *INSTALLER])
-    call([installer / "bin" / "python", SPECS / "install.py", spec, prefix, installer / "rest.json"])
+    call([installer / "bin" / "python", SPECS / "install.py", spec, prefix, installer / "rest.json", cuda])
     (installer / "rest.json").replace(stamp)
     shutil.rmtree(installer)
 
@@ -79,17 +95,20 @@ def install_checkout(prefix: Path, packages: list[str], alone: list[str], stamp:
 
 def ready(name: str) -> dict[str, str]:
     """The process environment of a whole and current build. Each step writes its stamp last."""
-    spec, prefix = SPECS / f"{name}.yml", ENVS / name
+    cuda = driver_cuda()
+    spec, prefix = SPECS / f"{name}.yml", ENVS / (f"{name}-cuda{cuda}" if cuda else name)
     conda_stamp, pip_stamp = stamp_for(prefix, spec), stamp_for(prefix, ROOT / "pyproject.toml")
     ENVS.mkdir(exist_ok=True)
-    with prefix.with_suffix(".lock").open("w") as lock:
+    with Path(f"{prefix}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # a second run waits for the first one's build
         damaged = (prefix / "pip.unfinished").exists() or not (prefix / "bin" / "python").exists()
         if damaged or not conda_stamp.exists():  # pip cannot tell a half-written package from a whole one
-            install_conda_packages(spec, prefix, conda_stamp)
+            install_conda_packages(spec, prefix, cuda, conda_stamp)
         rest = json.loads(conda_stamp.read_text())
         if not pip_stamp.exists():
             install_checkout(prefix, rest["pip"], rest.get("alone", []), pip_stamp)
+    if notice := rest.get("notice"):
+        say(notice)
     return {**isolated(prefix), **rest["variables"]}
 
 
