@@ -101,9 +101,13 @@ class ImageCache:
         return Facts(*stamp, *measured, None if data is None else hashlib.sha256(data).digest())
 
 
+def cache_folder() -> Path:
+    """The user's, for whatever can be made or fetched again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ciou-plugin")
+
+
 def _file(key: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return home / "ciou-plugin" / FOLDER / hashlib.sha256(os.fsencode(key)).hexdigest()
+    return cache_folder() / FOLDER / hashlib.sha256(os.fsencode(key)).hexdigest()
 
 
 def load(key: str, shape: Any) -> Any:

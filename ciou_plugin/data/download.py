@@ -6,9 +6,7 @@ folder takes its final name only when it is whole.
 
 from __future__ import annotations
 
-import hashlib
 import shutil
-import time
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -17,29 +15,18 @@ from pathlib import Path, PurePosixPath
 
 import requests
 
+from ciou_plugin.data.transfer import Remote, ask, fetch
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import locked
-from ciou_plugin.progress import Bar, note, track
+from ciou_plugin.progress import note, track
 
 SCRATCH = ".download"
-SECONDS_TO_ANSWER = 30
-PAUSES = (0, 1, 3, 10)  # seconds before each further try, for as long as none brings a byte
-MB = 10**6
 UNPACKED_SIZE = 2.1  # for each byte of an archive, at most, as a guess before its list of files can be read
-AS_STORED = {"Accept-Encoding": "identity"}  # or lengths and ranges would count other bytes
 
 
 @dataclass(frozen=True)
-class Archive:
-    url: str
+class Archive(Remote):
     wanted: tuple[str, ...]  # the files and folders to take from it
-    size: int
-    version: str  # the server's ETag or date, or nothing
-    path: Path  # named after the version, so that parts of two versions are never joined
-
-    @property
-    def fetched(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
 
 
 def download(folder: Path, splits: Sequence[str], mirror: str) -> None:
@@ -53,7 +40,7 @@ def download(folder: Path, splits: Sequence[str], mirror: str) -> None:
         ]
         _check_space(folder, _peak_bytes(archives))
         for archive in archives:
-            _fetch(session, archive)
+            fetch(session, archive, "run this again to resume it")
             _unpack(archive, folder)
             archive.path.unlink()
         if (folder / SCRATCH).exists() and not any((folder / SCRATCH).iterdir()):
@@ -76,28 +63,10 @@ def _lacking(folder: Path, splits: Sequence[str]) -> dict[str, tuple[str, ...]]:
 
 
 def _ask(session: requests.Session, url: str, wanted: tuple[str, ...], scratch: Path) -> Archive:
-    try:
-        answer = session.head(url, headers=AS_STORED, timeout=SECONDS_TO_ANSWER, allow_redirects=True)
-        answer.raise_for_status()
-    except requests.RequestException as error:
-        raise UserError(
-            f"{url} cannot be reached ({_cause(error)}): check the network, or pass --mirror URL."
-        ) from None
-    if not (length := answer.headers.get("Content-Length", "")).isdecimal():
+    remote = ask(session, url, scratch / PurePosixPath(url).name, "check the network, or pass --mirror URL")
+    if not remote.size:
         raise UserError(f"The server does not say how large {url} is, so it cannot be verified: pass --mirror URL.")
-    tag = answer.headers.get("ETag", "")
-    version = tag if tag.startswith('"') else answer.headers.get("Last-Modified", "")  # If-Range takes no weak tag
-    name = PurePosixPath(url).name
-    path = scratch / f"{name}.{hashlib.sha256(f'{length} {version}'.encode()).hexdigest()[:16]}"
-    for outdated in set(scratch.glob(f"{name}.*")) - {path}:
-        outdated.unlink()
-    return Archive(url, wanted, int(length), version, path)
-
-
-def _cause(error: requests.RequestException) -> str:
-    if isinstance(error, requests.HTTPError) and error.response is not None:
-        return f"the server answers {error.response.status_code} {error.response.reason}"
-    return "that is not a web address" if isinstance(error, ValueError) else "the connection failed"
+    return Archive(**vars(remote), wanted=wanted)
 
 
 def _peak_bytes(archives: Sequence[Archive]) -> int:
@@ -116,38 +85,6 @@ def _check_space(folder: Path, needed: int) -> None:
             f"{folder} has {free / 1e9:,.1f} GB free and {needed / 1e9:,.1f} GB are needed: "
             "make room, choose another folder, or get only the small part with --split val."
         )
-
-
-def _fetch(session: requests.Session, archive: Archive) -> None:
-    archive.path.parent.mkdir(exist_ok=True)
-    pauses, furthest = iter(PAUSES), archive.fetched
-    with Bar(f"Downloading {PurePosixPath(archive.url).name}") as bar:
-        while archive.fetched < archive.size:
-            cause = "the server sent too little"
-            try:
-                _fetch_rest(session, archive, bar)
-            except requests.RequestException as error:
-                cause = _cause(error)
-            if archive.fetched > furthest:
-                pauses, furthest = iter(PAUSES), archive.fetched
-            elif (pause := next(pauses, None)) is not None:
-                time.sleep(pause)
-            else:
-                raise UserError(f"The download of {archive.url} stopped ({cause}): run this again to resume it.")
-
-
-def _fetch_rest(session: requests.Session, archive: Archive, bar: Bar) -> None:
-    start, headers = archive.fetched, dict(AS_STORED)
-    if start:
-        headers |= {"Range": f"bytes={start}-"} | ({"If-Range": archive.version} if archive.version else {})
-    with session.get(archive.url, headers=headers, stream=True, timeout=SECONDS_TO_ANSWER) as answer:
-        answer.raise_for_status()
-        with archive.path.open("ab" if answer.status_code == requests.codes.partial_content else "wb") as file:
-            for chunk in answer.iter_content(2**16):
-                file.write(chunk)
-                bar.update(file.tell() // MB, archive.size // MB, "MB")
-                if file.tell() > archive.size:  # which `_unpack` refuses
-                    break
 
 
 def _unpack(archive: Archive, folder: Path) -> None:

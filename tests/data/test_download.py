@@ -7,12 +7,13 @@ import shutil
 import threading
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from filelock import FileLock
 
-from ciou_plugin.data import download as downloading
+from ciou_plugin.data import transfer
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.download import download
 from ciou_plugin.data.layout import DataSpec, find_split
@@ -36,7 +37,7 @@ def large(seed):
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self.answer()
+        self.answer() if self.server.heads else self.send_error(403)
 
     def do_GET(self):
         body, server = self.answer(), self.server
@@ -55,7 +56,8 @@ class Handler(BaseHTTPRequestHandler):
         body = body[int(self.headers["Range"][len("bytes=") : -1]) :] if partial else body
         self.send_response(206 if partial else 200)
         self.send_header("ETag", tag)
-        self.send_header("Content-Length", str(len(body)))
+        if self.server.lengths:
+            self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return body
 
@@ -67,9 +69,10 @@ class Handler(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     """`cuts` holds, for each request for the validation images, after how many bytes the line breaks."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(downloading, "PAUSES", (0,))
+    monkeypatch.setattr(transfer, "PAUSES", (0,))
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.url, server.cuts, server.ranges, server.resumes = f"http://127.0.0.1:{server.server_port}", [], [], True
+    server.heads = server.lengths = True
     labels = {f"annotations/instances_{split}2017.json": json.dumps(sample(["a.jpg"])) for split in ("train", "val")}
     server.files = {"/annotations/annotations_trainval2017.zip": zipped(labels)}
     for name in ("train2017", "val2017"):
@@ -155,3 +158,21 @@ def test_a_wrong_mirror_and_a_second_download_get_a_sentence(server, tmp_path):
         download(tmp_path, ["val"], f"{server.url}/elsewhere")
     with FileLock(tmp_path / ".download.lock"), pytest.raises(UserError, match="Another download"):
         download(tmp_path, ["val"], server.url)
+
+
+@pytest.mark.parametrize(("heads", "lengths"), [(True, True), (False, True), (True, False)])
+def test_one_file_is_fetched_once_however_many_ask(server, tmp_path, heads, lengths):
+    server.heads, server.lengths, path = heads, lengths, tmp_path / "new/file[1].pth"
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(transfer.download_file, [server.url + VAL] * 3, [path] * 3))
+    assert (path.read_bytes(), len(server.ranges)) == (server.files[VAL], 1 if heads else 2)
+
+
+def test_one_file_appears_only_when_it_is_whole(server, tmp_path):
+    server.files[VAL], server.cuts, path = zipped(large(0)), [2**17, 0, 0], tmp_path / "file.pth"
+    for address, message in ((VAL, "run this again to resume"), ("/nothing", "404.*download the file yourself")):
+        with pytest.raises(UserError, match=message):
+            transfer.download_file(server.url + address, path)
+    assert not path.exists()
+    transfer.download_file(server.url + VAL, path)
+    assert (path.read_bytes(), server.ranges[-1]) == (server.files[VAL], f"bytes={2**17}-")
