@@ -45,6 +45,7 @@ def tune_nms(
     if as_json:
         output.print_json(summary.as_json(tuning))
         return
-    print_table(summary.settings_table(tuning.found))
+    print_table(summary.scores_table(tuning.found))
+    output.print_line(f"\n{summary.settings_in_words(tuning.found)}")
     print_table(summary.gains_table(tuning.found))
     output.print_line(f"\n{summary.verdict(tuning)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")

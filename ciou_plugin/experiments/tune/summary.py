@@ -71,17 +71,23 @@ def verdict(tuning: Tuning) -> str:
     return "\n".join(lines)
 
 
-def settings_table(found: Search) -> Table:
+def settings_in_words(found: Search) -> str:
+    rows = ((name, in_force(found.settings[name])) for name in found.scores if name in found.settings)
+    return "\n".join(
+        f"{TITLES[name]}: {' '.join(f'{key}={value}' for key, value in row.items())}" for name, row in rows
+    )
+
+
+def scores_table(found: Search) -> Table:
     """AP and AR are those of all detections. F1 and count error are at the score shown."""
     metrics = ("AP", "AP75", f"AR{found.scores['stock'].max_dets}")
     rows = []
     for name, scores in found.scores.items():
-        words = " ".join(f"{key}={value}" for key, value in in_force(found.settings.get(name)).items())
         at = scores.operating_point
         operating = f"{at.score_threshold:g}", points(at.f1), f"{at.count_error:.2f}"
-        rows.append([TITLES[name], words, *(points(scores.summary[metric]) for metric in metrics), *operating])
-    header = ["NMS", "Settings", *metrics, "At score", F1, COUNT_ERROR.capitalize()]
-    return Table(f"On all images, after trying {len(found.tried)} settings", header, rows, "llrrrrrr")
+        rows.append([TITLES[name], *(points(scores.summary[metric]) for metric in metrics), *operating])
+    header = ["NMS", *metrics, "Cut at", F1, "Count err."]
+    return Table(f"On all images, after trying {len(found.tried)} settings", header, rows, "lrrrrrr")
 
 
 def gains_table(found: Search) -> Table:
@@ -149,8 +155,8 @@ def plot(found: Search, path: Path) -> None:
         left.grid(alpha=0.25)
         left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3)
         rows = [(_question(*pair), gain) for pair, gains in found.gains.items() if (gain := _shown(gains[key], key))]
-        plots.draw_intervals(right, rows, f"{aim}, with 95% interval")
-        right.set_title("On held-out images")
+        plots.draw_intervals(right, rows, aim)
+        right.set_title("Held out, with 95% intervals")
         figure.savefig(draft, format="png", dpi=130)
 
 
