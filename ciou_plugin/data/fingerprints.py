@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import numpy as np
+
 from ciou_plugin.data import cache
 from ciou_plugin.data.dataset import FINGERPRINT_MARK, Dataset, digest_labels, fingerprint
 from ciou_plugin.progress import track
@@ -18,6 +22,9 @@ def fingerprint_matches(stored: str, *datasets: Dataset) -> bool:
 
 def first_version(dataset: Dataset) -> str:
     """The fingerprint that release 0.1.0 stored. It takes a reading of its own, so it is kept in the cache."""
+    if (stated := dataset.objects.stated) is not None:
+        values = np.where(np.isnan(stated), np.column_stack([dataset.objects.boxes, dataset.objects.areas]), stated)
+        dataset = replace(dataset, objects=replace(dataset.objects, boxes=values[:, :4], areas=values[:, 4]))
     key = fingerprint(dataset)
     if (known := cache.load(key, str)) is None:
         digest = digest_labels(dataset)

@@ -38,6 +38,7 @@ class Objects:
     areas: np.ndarray
     crowd: np.ndarray
     masks: list[msgspec.Raw] | None  # each as JSON, which takes a fraction of the memory of its lists
+    stated: np.ndarray | None = None  # N x 5: the file's box and area where we corrected them, and otherwise NaN
 
     def __len__(self) -> int:
         return len(self.image)
@@ -59,6 +60,7 @@ class ObjectReader:
         self.sizes = np.vstack([sizes, [0, 0]])[image]  # an unknown image, at -1, has an unknown size
         self.boxes = box_array([record.bbox for record in records])
         self.areas = np.array([record.area or 0.0 for record in records], np.float64)
+        self.stated: np.ndarray | None = None
 
     def read(self, with_masks: bool) -> Objects:
         self._enclose_rotated_boxes()
@@ -69,7 +71,10 @@ class ObjectReader:
         masks = self._masks() if with_masks else None
         keep = self.keep
         kept_masks = None if masks is None else list(compress(masks, keep))
-        return Objects(self.image[keep], self.labels[keep], self.boxes[keep], self.areas[keep], crowd[keep], kept_masks)
+        stated = None if self.stated is None else self.stated[keep]
+        return Objects(
+            self.image[keep], self.labels[keep], self.boxes[keep], self.areas[keep], crowd[keep], kept_masks, stated
+        )
 
     def advise_on_masks(self) -> None:
         """After `read`, and if the file has masks, note what would matter to a mask task."""
@@ -99,6 +104,7 @@ class ObjectReader:
                     angles[row] = _ATTRIBUTES.decode(record.attributes).rotation
         rows = np.flatnonzero(np.isfinite(angles) & (angles != 0) & (self.boxes[:, 2:] > 0).all(axis=1))
         radians, sides = np.radians(angles[rows, None]), self.boxes[rows, 2:]
+        self._remember(rows)
         self.areas[rows] = sides.prod(axis=1)
         upright = (sides * np.abs(np.cos(radians)) + sides[:, ::-1] * np.abs(np.sin(radians))).round(6)
         self.boxes[rows] = np.hstack([self.boxes[rows, :2] + (sides - upright) / 2, upright])
@@ -119,7 +125,16 @@ class ObjectReader:
             "that of its mask or box is used",
             fatal=False,
         )
+        self._remember(rows)
         self.areas[rows] = 0
+
+    def _remember(self, rows: np.ndarray) -> None:
+        """Fingerprints of the first version were taken of the uncorrected values."""
+        if len(rows):
+            self.stated = np.full((len(self.records), 5), np.nan) if self.stated is None else self.stated
+            self.stated[rows] = np.column_stack(
+                [self.boxes[rows], np.where(self.areas[rows] > 0, self.areas[rows], np.nan)]
+            )
 
     def _fill_in_from_masks(self) -> None:
         """COCO's area is the mask's, and the box's only where there is no mask."""

@@ -95,10 +95,13 @@ def test_a_known_image_that_is_cut_short_is_noticed(folder):
 
 
 def test_a_fingerprint_of_the_first_version_is_recognised(tmp_path, cache):
-    source = export(tmp_path / "set", sample(["a.ppm"]))
+    contents = sample(["a.ppm"])
+    contents["annotations"][0]["attributes"] = {"rotation": 30}  # that release corrected neither of these
+    contents["annotations"][1]["area"] = 64 * 48
+    source = export(tmp_path / "set", contents)
     picture = b"P6 64 48 255 " + hashlib.sha256().digest() * (64 * 48 * 3 // 32)
     (tmp_path / "set/images/a.ppm").write_bytes(picture)
-    stored = "3d9bc602111458a1c142ae5a62582e59354114c4f77ee92e1b27d3ff2c9c8941"  # by release 0.1.0
+    stored = "97a0ce714375338251357bc492b39ed8b926ad1fb629fb32e049d2d90b80c0e2"  # by release 0.1.0
     dataset = read_dataset(source)
     assert fingerprint_matches(f"{stored} {fingerprint(dataset)}", dataset, dataset)
     assert not fingerprint_matches(stored, dataset, dataset)
