@@ -12,6 +12,8 @@ dependencies:
   - pycocotools
   - scipy
   - shapely
+  - onnx
+  - onnxruntime * *cpu
   - setuptools<81
   - pip
   - pip:

@@ -101,6 +101,8 @@ def _power(x: Any, exponent: float) -> Any:
         return x
     if exponent == 2.0:
         return x * x
+    if exponent == 2.5:  # the recipes' merge_power
+        return x * x * lanes.sqrt(x)
     if lanes.is_double(x):
         return lanes.exact_power(x, exponent)
     return lanes.where(x > 0.0, _two_to(lanes.minimum(_log2(x) * exponent, 126.0)), 0.0)

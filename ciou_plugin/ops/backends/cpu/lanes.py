@@ -146,6 +146,12 @@ def total(builder: Any, x: Any) -> Any:
 
 
 @_primitive(1)
+def sqrt(builder: Any, x: Any) -> Any:
+    name = f"llvm.sqrt.v{WIDTH}{x.type.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(x.type, [x.type]), name), [x])
+
+
+@_primitive(1)
 def binary_exponent(builder: Any, x: Any) -> Any:
     """floor(log2(x)) of positive float32 lanes."""
     field = builder.lshr(builder.bitcast(x, _integers(x, 0).type), _integers(x, 23))
