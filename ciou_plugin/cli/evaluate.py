@@ -35,7 +35,8 @@ class IouTypeName(str, Enum):
 
 def evaluate(
     ground_truth: Annotated[
-        Path, Argument(metavar="GROUND_TRUTH", help="A COCO annotation file, or a folder with a validation split.")
+        Path,
+        Argument(metavar="GROUND_TRUTH", help="A COCO annotation file, a data.yaml, or a COCO, YOLO or VOC folder."),
     ],
     results: Annotated[Path, Argument(metavar="RESULTS", help="Detections, as a COCO results file.")],
     iou_type: Annotated[IouTypeName, Option("--iou-type", help="Score boxes or masks.")] = IouTypeName.bbox,

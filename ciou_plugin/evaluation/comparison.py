@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from ciou_plugin.data.dataset import Dataset, fingerprint
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_json
@@ -20,6 +21,12 @@ class Run(msgspec.Struct, frozen=True):
     seed: int | None
     results: str
     history: str | None = None
+    diverged: str | None = None  # why it has no results, if its training turned NaN
+    foreign: bool | None = None  # the file may come from another program, and cover only some of the images
+
+    def __post_init__(self) -> None:
+        if self.foreign is None:
+            msgspec.structs.force_setattr(self, "foreign", self.seed is None)
 
 
 class Arm(msgspec.Struct, frozen=True):
@@ -33,6 +40,10 @@ class Arm(msgspec.Struct, frozen=True):
     @property
     def name(self) -> str:
         return f"{self.model}, {self.nms}" if self.nms else self.model
+
+    @property
+    def diverged(self) -> int:
+        return sum(run.diverged is not None for run in self.runs)
 
 
 class Contrast(msgspec.Struct, frozen=True):
@@ -52,6 +63,22 @@ class Validation(msgspec.Struct, frozen=True):
     fingerprint: str | None  # None where only the annotations were at hand
 
 
+def validation_of(dataset: Dataset, images: Path | None, images_checked: bool = True) -> Validation:
+    folder = str(images.resolve()) if images else None
+    return Validation(
+        str(dataset.path.resolve()), folder, dataset.classes, fingerprint(dataset) if images_checked else None
+    )
+
+
+class Scoring(msgspec.Struct, frozen=True):
+    """How the runs are judged. A finished comparison can be judged again in another way."""
+
+    group_pattern: str | None = None
+    max_dets: int | None = None  # None follows the data
+    score_threshold: float | None = None  # of the operating point; None takes each run's best F1
+    whole_split: bool = False  # the user vouches that every results file was made on all the images
+
+
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     title: str
@@ -60,6 +87,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     arms: tuple[Arm, ...]
     contrasts: tuple[Contrast, ...]  # the first is the headline
     facts: dict[str, str]  # versions and whatever else fixes the results
+    scoring: Scoring = Scoring()
+    remarks: tuple[str, ...] = ()  # what a reader must know to weigh the verdicts
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:

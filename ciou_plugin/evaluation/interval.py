@@ -4,8 +4,9 @@ Seed s on a sample of images gives the difference  truth + seed's effect + image
 The spread between seeds measures the first and the last of these errors. The images' effect is common to all seeds, so
 that spread cannot see it: it is the covariance of two seeds' differences over the same resamples of the images.
 
-The two variances add. The multiplier is the mean of their Student quantiles, weighted by variance (Cochran and Cox).
-Welch's degrees of freedom would declare a false difference up to 12% of the time with two seeds, and 8% with three.
+Each of the two gives a margin with its own Student quantile, and the margins add in squares (Banerjee). Welch's degrees
+of freedom would declare a false difference up to 12% of the time with two seeds, and 8% with three. Cochran and Cox's
+mean of the quantiles is too short in the tail that Holm's correction needs.
 A few seeds may agree by luck, so the interval is never narrower than the resamples of their mean make it.
 """
 
@@ -58,12 +59,10 @@ def difference(baseline: np.ndarray, candidate: np.ndarray, images: int) -> Diff
         of_seeds = observed.var(ddof=1) / seeds
         interaction = (resampled - resampled.mean(axis=0)).var(axis=1, ddof=1).sum() / (seeds - 1)
         of_images = max(of_mean - unbiased * interaction / seeds, 0.0)
-    variance = of_seeds + of_images
 
     def margin(level: float) -> float:
         by_seeds, by_images = -stdtrit([max(seeds - 1, 1), images - 1], level / 2)
-        both = (of_seeds * by_seeds + of_images * by_images) / np.sqrt(variance) if variance > 0 else 0.0
-        return float(max(both, by_images * np.sqrt(of_mean)))
+        return float(max(of_seeds * by_seeds**2 + of_images * by_images**2, of_mean * by_images**2) ** 0.5)
 
     mean, width = float(observed.mean()), margin(LEVEL)
     p = _level_at(margin, abs(mean))

@@ -8,14 +8,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import hotcoco
-import msgspec
 import numpy as np
 from hotcoco.metrics import average_precision
 
 from ciou_plugin.data.dataset import Dataset, read_dataset
-from ciou_plugin.data.layout import DataSpec, find_split
-from ciou_plugin.data.records import IouType, Source
+from ciou_plugin.data.layout import find_ground_truth
+from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import (
     ALL,
@@ -81,37 +79,12 @@ def check_settings(max_dets: int | None, score_threshold: float | None) -> None:
         raise UserError(f"--score-thr is {score_threshold}: give a score, such as 0.3.")
 
 
-def evaluator(dataset: Dataset, results: Results, iou_type: IouType) -> hotcoco.COCOeval:
-    """An evaluator that has not run yet. Its image, category, object and detection ids are positions plus 1."""
-    objects, with_masks = dataset.objects, iou_type == "segm"
-    if with_masks and objects.masks is None:
-        raise ValueError("read the data set with masks=True to score masks")
-    if with_masks and results.masks is None and len(results):
-        raise UserError("The detections have no masks: score their boxes, with the IoU type bbox.")
-    truth = hotcoco.COCO.from_arrays(
-        [{"id": id_, "width": w, "height": h} for id_, (w, h) in enumerate(dataset.sizes.tolist(), 1)],
-        [{"id": id_, "name": name} for id_, name in enumerate(dataset.classes, 1)],
-        objects.image + 1,
-        objects.labels + 1,
-        objects.boxes,
-        area=objects.areas,
-        iscrowd=objects.crowd,
-        segmentation=[msgspec.json.decode(mask) for mask in objects.masks or ()] if with_masks else None,
-    )
-    rows = np.column_stack([results.image + 1, results.boxes, results.scores, results.labels + 1])
-    found = truth.load_res(rows, segmentation=list(results.masks) if with_masks and results.masks else None)
-    if results.masks and (with_masks or results.sized_by_masks):
-        # As in both hosts, a mask counts as small, medium or large by its own area, not by its box's.
-        found.update_anns(ids=np.arange(len(results)) + 1, area=hotcoco.mask.area(results.masks).astype(np.float64))
-    return hotcoco.COCOeval(truth, found, iou_type)
-
-
 def evaluate_files(
     truth: Path, results: Path, iou_type: IouType, *, max_dets: int | None = None, score_threshold: float | None = None
 ) -> Scores:
     """Score a results file against an annotation file, or against the validation split of a folder."""
     check_settings(max_dets, score_threshold)
-    source = find_split(DataSpec(truth), "val") if truth.is_dir() else Source(truth)
+    source = find_ground_truth(truth)
     dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
     found = read_results(results, dataset)
     return evaluate(dataset, found, iou_type, max_dets=max_dets, score_threshold=score_threshold)

@@ -19,7 +19,7 @@ from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco
 from ciou_plugin.data.formats.coco import Id
 from ciou_plugin.data.records import Detections
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import Diverged
 from ciou_plugin.evaluation.conventions import Reading, convention_that_fits, surest
 from ciou_plugin.evaluation.image_names import find_by_name
 
@@ -53,6 +53,10 @@ class Results:
         return len(self.scores)
 
 
+def no_results(dataset: Dataset) -> Results:
+    return collect(dataset, [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0))] * len(dataset.image_ids))
+
+
 def collect(dataset: Dataset, detections: Sequence[Detections]) -> Results:
     """Join the detections of each image, given in the data set's order, with labels that index its classes."""
     if len(detections) != len(dataset.image_ids):
@@ -64,7 +68,7 @@ def collect(dataset: Dataset, detections: Sequence[Detections]) -> Results:
     if len(labels) and not 0 <= labels.min() <= labels.max() < len(dataset.classes):
         raise ValueError(f"labels must index the data set's {len(dataset.classes)} classes")
     if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
-        raise UserError("The model gave a NaN or infinite detection, so its training diverged: use other weights.")
+        raise Diverged("The model gave a NaN or infinite detection, so its training diverged: use other weights.")
     boxes[:, 2:] -= boxes[:, :2]
     masks = None
     if any(found.masks is not None for found in detections):

@@ -38,4 +38,4 @@ def demo(work_dir: Path | None, seeds: int, at_once: int | None) -> Findings:
         if not (data / "val.json").exists():  # it is written last
             note(f"Generating images of crowded shapes in {data}")
             shapes.generate(data, size=SIDE)
-    return train_and_compare(Job(config, OPTIONS[host_name(config)]), DataSpec(data), design, folder, at_once)
+    return train_and_compare([Job(config, OPTIONS[host_name(config)])], DataSpec(data), design, folder, at_once)

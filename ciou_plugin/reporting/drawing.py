@@ -10,14 +10,16 @@ import matplotlib
 import numpy as np
 from hotcoco import mask as rle
 from PIL import Image as Pillow
-from PIL import ImageDraw, ImageFont, ImageOps
+from PIL import ImageDraw, ImageEnhance, ImageFont
 
+from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.reporting.tables import one_line
 
 Picture = Pillow.Image
 COLOURS = ("#FFD21F", "#22D3EE", "#FF6FB5", "#7CFF6B", "#FF9F43", "#B79CFF", "#FF6B6B", "#6BB6FF", "#C8F7C5", "#F5DEB3")
 SMALLEST_SIDE, LARGEST_SIDE = 512, 1600
+DIMMED = 0.6  # so that white boxes show on a pale image
 MASK_OPACITY = 90  # of 255
 
 
@@ -26,14 +28,15 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")), size)
 
 
+def colour(label: int) -> str:
+    return COLOURS[label % len(COLOURS)]
+
+
 def _open(image: Image, side: int) -> Picture:
-    with Pillow.open(image.path) as file:
-        upright = ImageOps.exif_transpose(file) or file
-        if upright.mode.startswith("I"):  # 16 bits, which Pillow would clip to white
-            upright = Pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-        scale = side / max(upright.size)
-        size = max(round(upright.width * scale), 1), max(round(upright.height * scale), 1)
-        return upright.convert("RGB").resize(size, Pillow.Resampling.BICUBIC)
+    whole = Pillow.fromarray(read_pixels(image.path))
+    scale = side / max(whole.size)
+    size = max(round(whole.width * scale), 1), max(round(whole.height * scale), 1)
+    return whole.resize(size, Pillow.Resampling.BICUBIC)
 
 
 def draw(
@@ -52,10 +55,12 @@ def draw(
     """
     side = side or min(max(image.width, image.height, SMALLEST_SIDE), LARGEST_SIDE)
     picture = _open(image, side)
+    if truth is not None:
+        picture = ImageEnhance.Brightness(picture).enhance(DIMMED)
     scale = np.tile(np.divide(picture.size, (image.width, image.height)), 2)
-    pen, width, font = ImageDraw.Draw(picture), max(side // 400, 2), _font(max(side // 60, 11))
+    pen, width, font = ImageDraw.Draw(picture), max(side // 400, 2 if truth is None else 3), _font(max(side // 60, 11))
     rows = np.argsort(detections.scores, kind="stable")  # the surest lie on top
-    colours = [COLOURS[label % len(COLOURS)] for label in detections.labels]
+    colours = [colour(label) for label in detections.labels]
 
     def corners(box: np.ndarray) -> list[float]:
         return np.sort((box * scale).reshape(2, 2), axis=0).ravel().tolist()

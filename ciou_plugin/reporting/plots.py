@@ -21,6 +21,7 @@ from ciou_plugin.reporting.tables import one_line
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")  # Okabe and Ito
 VERDICT_COLOURS = {"better": "#00795a", "worse": "#b84a00", "no clear difference": "#555555"}
 WIDTH = 4.6  # inches: the text stays legible on a phone
+MOST_BANDS = 4  # more would blur into one
 STYLE = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -44,7 +45,7 @@ def styled() -> Iterator[None]:
         yield
 
 
-def new_axes(height: float = 3.2) -> Axes:
+def new_axes(height: float = 3.0) -> Axes:
     return Figure((WIDTH, height), layout="constrained").subplots()
 
 
@@ -84,7 +85,10 @@ def intervals(rows: Sequence[tuple[str, Difference]], metric: str) -> str:
 
 
 def _legend(axes: Axes, names: Sequence[str]) -> None:
-    axes.legend(axes.lines, [label(name, 40) for name in names], ncols=1 + len(names) // 7)
+    """Under the plot, which grows to make room."""
+    labels, figure = [label(name) for name in names], cast(Figure, axes.figure)
+    figure.legend(axes.lines, labels, loc="outside lower center", ncols=2)
+    figure.set_figheight(figure.get_figheight() + 0.09 * sum(each.count("\n") + 1 for each in labels))
     axes.grid(alpha=0.25)
 
 
@@ -95,7 +99,8 @@ def training(curves: Mapping[str, tuple[Sequence[int], np.ndarray]], metric: str
         colour, values = COLOURS[index % len(COLOURS)], 100 * values
         dashes = "-" if index < len(COLOURS) else "--"
         axes.plot(iterations, values.mean(axis=0), dashes, color=colour, marker="o", markersize=3)
-        axes.fill_between(iterations, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.15, linewidth=0)
+        if len(curves) <= MOST_BANDS:
+            axes.fill_between(iterations, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel="Iteration", ylabel=metric, xlim=(0, None))
     _legend(axes, list(curves))
     return as_data_url(axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ciou_plugin.evaluation.interval import Difference
@@ -11,6 +11,7 @@ from ciou_plugin.evaluation.interval import Difference
 STOCK, OURS = "stock NMS", "Cluster-NMS"
 NOT_DEFINED = "n/a"
 DIFFERENCE_COLUMNS = ("Difference", "95% interval", "Verdict")
+GREEK = ("alpha", "beta", "gamma", "delta", "lambda", "sigma")
 LATEX = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
@@ -24,6 +25,8 @@ LATEX = str.maketrans(
         "±": r"$\pm$",
         "×": r"$\times$",
         "−": "$-$",
+        "≤": r"$\leq$",
+        **{letter: f"$\\{name}$" for letter, name in zip("αβγδλσ", GREEK, strict=True)},
     }
 )
 
@@ -35,6 +38,8 @@ class Table:
     rows: Sequence[Sequence[str]]
     align: str  # "l" or "r" for each column
     grouped: bool = False  # the first cell names a group of rows, and is empty in all but the group's first
+    bold: frozenset[tuple[int, int]] = frozenset()  # rows and columns
+    note: str = ""
 
     def groups(self) -> list[tuple[str, list[Sequence[str]]]]:
         """For narrow pages: each group's name, and its rows without that column."""
@@ -79,15 +84,44 @@ def latex_text(text: str) -> str:
     return one_line(text).translate(LATEX)
 
 
+def _written_rows(table: Table, write: Callable[[str], str], bold: str) -> list[list[str]]:
+    """`bold` has a place for the mean, which is the first word of a cell."""
+
+    def cell(text: str, is_bold: bool) -> str:
+        mean, space, rest = text.partition(" ")
+        return bold.format(write(mean)) + write(space + rest) if is_bold else write(text)
+
+    return [
+        [cell(text, (row, column) in table.bold) for column, text in enumerate(cells)]
+        for row, cells in enumerate(table.rows)
+    ]
+
+
 def markdown(table: Table) -> str:
-    header, *rows = (" | ".join(map(markdown_text, row)) for row in (table.header, *table.rows))
-    rule = " | ".join("---:" if side == "r" else "---" for side in table.align)
-    return "\n".join([f"## {markdown_text(table.title)}", "", *(f"| {row} |" for row in (header, rule, *rows))])
+    rule = ["---:" if side == "r" else "---" for side in table.align]
+    rows = [list(map(markdown_text, table.header)), rule, *_written_rows(table, markdown_text, "**{}**")]
+    note = ["", markdown_text(table.note)] if table.note else []
+    return "\n".join([f"## {markdown_text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows), *note])
+
+
+def _latex_heading(text: str) -> str:
+    """AP50 and APs get their subscripts."""
+    metric = re.fullmatch(r"(A[PR])(\d+|[sml])", text)
+    return rf"{metric[1]}$_{{\mathrm{{{metric[2].upper()}}}}}$" if metric else latex_text(text)
 
 
 def latex(table: Table) -> str:
-    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in (table.header, *table.rows))
-    opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{latex_text(table.title)}}}"]
+    cells = [list(map(_latex_heading, table.header)), *_written_rows(table, latex_text, r"\textbf{{{}}}")]
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
+    note = table.note or "The best mean of each column is in bold." * bool(table.bold)
+    label = "-".join(re.findall(r"[a-z0-9]+", re.split(r"[,:(]", table.title.lower())[0]))
+    opening = [
+        r"\begin{table}[tbp]",
+        r"\centering\small",
+        rf"\caption{{{latex_text(f'{table.title}. {note}'.strip())}}}",
+        rf"\label{{tab:{label}}}",
+        r"\smallskip",
+    ]
     body = [rf"\begin{{tabular}}{{{table.align}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     shrink_to_fit = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     return "\n".join([*opening, shrink_to_fit, *body, r"\end{tabular}}", r"\end{table}"])

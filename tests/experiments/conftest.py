@@ -14,7 +14,7 @@ SHORT = {"steps": 12, "save_every": 6, "validate_every": 6}
 def compared(small, tmp_path_factory):
     """The findings of two short seeds, all trained in one worker."""
     folder = tmp_path_factory.mktemp("compared")
-    return train_and_compare(small.job(**SHORT), DataSpec(small.folder), Design(seeds=2), folder, at_once=1)
+    return train_and_compare([small.job(**SHORT)], DataSpec(small.folder), Design(seeds=2), folder, at_once=1)
 
 
 @pytest.fixture(scope="session")

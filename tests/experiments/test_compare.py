@@ -1,6 +1,7 @@
 """Comparisons that train, on each real host."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,11 +10,9 @@ import time
 import pytest
 from PIL import Image
 
-from ciou_plugin.engine.nms_choice import with_our_nms
-from ciou_plugin.errors import UserError
-from ciou_plugin.experiments.compare import plan
-from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.discovery import resolve
 from ciou_plugin.reporting import drawing
+from tests.engine.conftest import Small
 from tests.experiments.conftest import SHORT
 
 
@@ -73,6 +72,19 @@ def test_finished_work_folders_are_paired_by_seed(compared, command, tmp_path):
     sides[1] = compared.folder / "runs/*-seed0-*"
     assert "same seed" in command("compare", *sides, "--work-dir", tmp_path, refused=True)
 
+    sides[1:2] = [compared.folder / "runs/giou-seed0-*", "--baseline", second]
+    assert "their configs differ" in command("compare", *sides, "--work-dir", tmp_path, refused=True)
+
+
+def test_a_finished_run_with_no_partner_is_left_out_and_named(compared, command, tmp_path):
+    for seed, run in zip((7, 1), sorted(compared.folder.glob("runs/ciou-*")), strict=True):
+        record = shutil.copytree(run, tmp_path / f"run{seed}") / "run.json"
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"seed": seed}))
+    sides = ["--baseline", f"GIoU={compared.folder}/runs/giou-*", "--candidate", f"CIoU={tmp_path}/run*"]
+    found = json.loads(command("compare", *sides, "--work-dir", tmp_path / "out", "--json"))
+    assert [[run["seed"] for run in arm["runs"]] for arm in found["arms"]] == [[1], [1]]
+    assert [(each[:4], each[-7:]) for each in found["warnings"]] == [("GIoU", "seed 0."), ("CIoU", "seed 7.")]
+
 
 @pytest.mark.slow
 def test_changed_data_get_new_runs_and_the_old_ones_stay(small, compared, command, tmp_path):
@@ -85,47 +97,6 @@ def test_changed_data_get_new_runs_and_the_old_ones_stay(small, compared, comman
     assert kept.items() < stamps(folder).items()
     assert len(results(folder)) == 12
     assert (folder / "earlier/report/report.html").read_bytes() == (compared.folder / "report.html").read_bytes()
-
-
-def test_a_changed_config_names_other_folders(small):
-    def folders(**changes):
-        return {
-            task.folder for task in plan.choose_tasks(plan.choose_models(small.job(**changes), plan.Design()), 2, {})
-        }
-
-    assert len(folders() | folders() | folders(lr=0.5)) == 8
-
-
-@pytest.mark.slow
-def test_each_loss_meets_giou_at_its_own_weight_and_ciou_meets_the_original(small):
-    models = plan.choose_models(small.job(), plan.Design(also=("diou", "original"), weights=(5.0, 1.0)))
-    arms, contrasts = plan.arms_and_contrasts(models, plan.choose_tasks(models, 1, {}))
-    assert [(arms[each.candidate].model, arms[each.baseline].model) for each in contrasts if each.topic == "Loss"] == [
-        *((f"{loss} ×{weight}", f"GIoU ×{weight}") for weight in (1, 5) for loss in ("CIoU", "DIoU")),
-        *((f"CIoU ×{weight}", "Original loss") for weight in (1, 5)),
-    ]
-    assert len({arm.config for arm in arms}) == 14
-
-
-def test_a_stock_config_gets_the_recipes_nms(small):
-    stock = {"mmdet": "atss/atss_r50_fpn_1x_coco.py", "detectron2": "COCO-Detection/retinanet_R_50_FPN_1x.yaml"}
-    assert with_our_nms(Job(f"{small.host}::{stock[small.host]}")).swap.nms == "ours"
-    assert with_our_nms(small.job()).swap.nms is None
-
-
-@pytest.mark.slow
-@pytest.mark.host("mmdet")
-def test_a_detector_with_no_nms_is_compared_on_its_loss_alone():
-    models = plan.choose_models(Job("mmdet::detr/detr_r50_8xb2-150e_coco.py"), plan.Design())
-    arms, contrasts = plan.arms_and_contrasts(models, plan.choose_tasks(models, 1, {}))
-    assert ([arm.name for arm in arms], len(contrasts)) == (["GIoU", "CIoU"], 1)
-
-
-@pytest.mark.slow
-@pytest.mark.host("mmdet")
-def test_a_detector_that_takes_no_iou_loss_is_refused():
-    with pytest.raises(UserError, match="loss"):
-        plan.choose_models(Job("mmdet::foveabox/fovea_r50_fpn_4xb4-1x_coco.py"), plan.Design())
 
 
 @pytest.mark.slow
@@ -151,9 +122,65 @@ def test_a_killed_comparison_takes_its_workers_along_and_goes_on_later(small, ci
 
 
 @pytest.mark.slow
-def test_a_run_that_diverges_stops_the_comparison_with_its_name(small, command, tmp_path):
-    sentence = command("compare", *small.arguments(lr=1e30), "--work-dir", tmp_path, "--jobs", 1, refused=True)
-    assert "GIoU, seed 0: Training stopped" in sentence
+def test_where_every_run_diverges_the_first_is_named(small, command, tmp_path):
+    flags = ["--seeds", 1, "--work-dir", tmp_path, "--jobs", 1]
+    assert "GIoU, seed 0: Training stopped" in command("compare", *small.arguments(lr=1e30), *flags, refused=True)
+
+
+OWN_LOSS = """
+import torch
+from mmdet.models.losses import GIoULoss
+from mmdet.registry import MODELS
+import own_scale
+
+@MODELS.register_module()
+class OwnLoss(GIoULoss):
+    def forward(self, *arguments, **keywords):
+        return super().forward(*arguments, **keywords) * own_scale.scale(torch.initial_seed())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+def test_a_seed_that_diverges_counts_against_its_row_and_mending_the_loss_trains_that_row_alone(ciou, shapes, tmp_path):
+    (tmp_path / "own_loss.py").write_text(OWN_LOSS)
+    (tmp_path / "own_scale.py").write_text("def scale(seed):\n    return float('nan') if seed == 1 else 1.0\n")
+    imports = "custom_imports = dict(imports=['ciou_plugin.mmdet', 'own_loss'])"
+    (tmp_path / "own.py").write_text(f"_base_ = {resolve('mmdet/small_ciou')!r}\n{imports}\n")
+    options = Small("mmdet", shapes).arguments(**SHORT)[1:]
+
+    def compare():
+        arguments = ["compare", tmp_path / "own.py", *options, "--also", "OwnLoss", "--seeds", 2, "-j", 1, "--json"]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+        return json.loads(ciou(*arguments, "--work-dir", tmp_path / "out", env=environment).stdout)
+
+    first = compare()
+    assert [arm["diverged"] for arm in first["arms"]] == [0, 0, 0, 0, 1, 1]
+    assert first["arms"][4]["bbox"]["AP"] == first["arms"][4]["runs"][0]["bbox"]["AP"] / 2
+    assert "OwnLoss diverged in 1 of 2 runs (seed 1)" in (tmp_path / "out/report.html").read_text()
+    kept = stamps(tmp_path / "out")
+    assert compare() == first
+    assert stamps(tmp_path / "out") == kept
+
+    (tmp_path / "own_scale.py").write_text("def scale(seed):\n    return 2.0\n")
+    assert not any(arm["diverged"] for arm in compare()["arms"])
+    new = {path for path, _ in stamps(tmp_path / "out").items() - kept.items()}
+    assert {path.relative_to(tmp_path / "out/runs").parts[0][:13] for path in new} == {"OwnLoss-seed0", "OwnLoss-seed1"}
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+@pytest.mark.host("detectron2")
+def test_configs_of_both_hosts_are_rows_named_after_their_files(command, shapes, tmp_path):
+    (tmp_path / "fcos.py").write_text(f"_base_ = {resolve('mmdet/small_ciou')!r}\n")
+    configs = [tmp_path / "fcos.py", "detectron2/small_ciou", "mmdet/small_ciou"]
+    flags = ["--data", shapes, "--epochs", 2, "--seeds", 1, "-j", 1, "--work-dir", tmp_path / "out", "--json"]
+    found = json.loads(command("compare", *configs, *flags))
+    assert [(each["candidate"], each["baseline"]) for each in found["differences"]] == [
+        ("detectron2/small_ciou", "fcos"),
+        ("mmdet/small_ciou", "fcos"),
+    ]
+    assert found["differences"][1]["bbox"]["metrics"]["AP"]["mean"] == 0
 
 
 @pytest.mark.slow
@@ -162,7 +189,7 @@ def test_a_detector_with_masks_is_compared_on_both(small, command, tmp_path):
     recipe = [f"{small.host}/small_mask_ciou", "--data", small.folder, "--cfg-options", *options]
     found = json.loads(command("compare", *recipe, "--seeds", 1, "--work-dir", tmp_path, "--json"))
     assert all({"bbox", "segm"} < each.keys() for each in found["differences"])
-    assert "Mask differences" in (tmp_path / "report.html").read_text()
+    assert "Mask differences in AP" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -1,10 +1,90 @@
-from ciou_plugin.experiments.compare.plan import weights_named_in
+"""What a comparison would train, and where. Nothing is trained here."""
+
+import pytest
+
+from ciou_plugin.engine.jobs import describe
+from ciou_plugin.errors import UserError
+from ciou_plugin.experiments.compare.plan import Design, Model, make_plan
+from ciou_plugin.experiments.compare.tasks import model_tasks
+from ciou_plugin.experiments.compare.user_code import Sources
+from ciou_plugin.hosts.discovery import resolve
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.ops.options import RECIPE_NMS
 
 
-def test_new_initial_weights_under_an_old_name_are_noticed(tmp_path):
-    start = tmp_path / "start.pth"
-    text = f"load_from = {str(start)!r}\nmodel.backbone.init_cfg.checkpoint = 'torchvision://resnet50.pth'\n"
+def folders(job):
+    return {
+        task.folders[0] for task in model_tasks(Model("Row", "row", job), {job: describe(job)}, 2, None, {}, Sources())
+    }
+
+
+def test_a_changed_config_names_other_folders(small):
+    assert len(folders(small.job()) | folders(small.job()) | folders(small.job(lr=0.5))) == 4
+
+
+def test_new_initial_weights_under_an_old_name_get_other_folders(small, tmp_path):
+    start = tmp_path / "init.pth.tar"
+    job = Job(small.job().config, (f"{'load_from' if small.host == 'mmdet' else 'MODEL.WEIGHTS'}={start}",))
     start.write_bytes(b"old")
-    before = weights_named_in(text)
+    before = folders(job)
     start.write_bytes(b"new")
-    assert len(before) == 1 and weights_named_in(text) != before
+    assert not before & folders(job)
+
+
+@pytest.mark.slow
+def test_each_loss_meets_giou_at_its_own_weight_and_ciou_meets_the_original(small):
+    plan = make_plan([small.job()], Design(also=("EIoU", "original"), weights=(5.0, 1.0)))
+    titles = [model.title for model in plan.models for _ in model.jobs]
+    assert [(titles[each.candidate], titles[each.baseline]) for each in plan.contrasts if each.topic == "Loss"] == [
+        *((f"{loss} ×{weight}", f"GIoU ×{weight}") for weight in (1, 5) for loss in ("CIoU", "EIoU")),
+        *((f"CIoU ×{weight}", "Original loss") for weight in (1, 5)),
+    ]
+    assert len({about.text for about in plan.about.values()}) == 14
+
+
+def test_a_stock_config_gets_the_recipes_nms_under_its_own_threshold_and_cap(small):
+    name = {"mmdet": "atss/atss_r50_fpn_1x_coco.py", "detectron2": "COCO-Detection/retinanet_R_50_FPN_1x.yaml"}
+    stock, ours = (
+        describe(job).detector for job in make_plan([Job(f"{small.host}::{name[small.host]}")], Design()).models[1].jobs
+    )
+    assert (stock.final.ours, ours.final.ours) == (None, RECIPE_NMS)
+    assert (stock.score_threshold, stock.cap) == (ours.score_threshold, ours.cap) == (0.05, 100)
+
+
+def test_an_unknown_loss_is_refused(small):
+    with pytest.raises(UserError, match="NoSuchLoss"):
+        make_plan([small.job()], Design(also=("NoSuchLoss",)))
+
+
+@pytest.mark.host("mmdet")
+def test_an_option_of_the_loss_is_honoured_where_it_can_be_or_else_refused():
+    gate = "model.bbox_head.loss_bbox.aspect_gate"
+    plan = make_plan([Job(resolve("mmdet/small_ciou"), (f"{gate}=0.3",))], Design())
+    assert describe(plan.models[1].job).detector.losses[0].loss.settings == {"aspect_gate": 0.3}
+    assert plan.remarks == [f"--cfg-options {gate} applies only to CIoU."]
+    weighted = Job(resolve("mmdet/small_ciou"), ("model.bbox_head.loss_bbox.loss_weight=3",))
+    with pytest.raises(UserError, match="would have no effect"):
+        make_plan([weighted], Design(weights=(1.0,)))
+
+
+@pytest.mark.host("mmdet")
+def test_configs_whose_thresholds_differ_are_said_to(tmp_path):
+    base = resolve("mmdet/small_ciou")
+    (tmp_path / "strict.py").write_text(f"_base_ = {base!r}\nmodel = dict(test_cfg=dict(score_thr=0.3))\n")
+    plan = make_plan([Job(base), Job(str(tmp_path / "strict.py"))], Design(also=("siou",)))
+    assert [model.title for model in plan.models] == ["small_ciou", "strict", "small_ciou with SIoU"]
+    assert "small_ciou 0.05, strict 0.3" in plan.remarks[0]
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+def test_a_detector_with_no_nms_is_compared_on_its_loss_alone():
+    plan = make_plan([Job("mmdet::detr/detr_r50_8xb2-150e_coco.py")], Design())
+    assert ([len(model.jobs) for model in plan.models], len(plan.contrasts)) == ([1, 1], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+def test_a_detector_that_takes_no_iou_loss_is_refused():
+    with pytest.raises(UserError, match="loss"):
+        make_plan([Job("mmdet::foveabox/fovea_r50_fpn_4xb4-1x_coco.py")], Design())

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.fingerprints import first_version
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders
@@ -19,6 +21,7 @@ from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import read_results
 from ciou_plugin.experiments.compare.run import compare_finished
 from ciou_plugin.reporting import tables
+from tests.data.samples import save
 from tests.evaluation.simulated import results_file
 
 NAMES = ["<script>alert(1)</script>", r"$\frac{a$ | 50% & b_c", "細胞"]
@@ -56,6 +59,7 @@ def runs(shapes, tmp_path_factory):
     for seed in range(3):
         results_file(folder / f"rough{seed}.json", dataset, seed, 0.12, masks=True)
         results_file(folder / f"fine{seed}.json", dataset, seed, 0.03, masks=True)
+    (folder / "taken.py").touch()
     results_file(folder / "boxes.json", dataset, 0, 0.1)
     return folder
 
@@ -85,7 +89,7 @@ def test_the_page_needs_no_other_file_and_keeps_names_as_text(report):
     assert all(source.startswith("data:image/") for source in page.sources)
     assert "script" not in page.tags
     assert all(name in page.text for name in (*NAMES, FILE_NAME))
-    assert page.text.index("better in box AP") < page.text.index("Box differences")
+    assert page.text.index("better in box AP") < page.text.index("Box differences in AP")
     plots = [base64.b64decode(source.partition(",")[2]) for source in page.sources if "svg" in source[:20]]
     labels = {text for plot in plots for text in ElementTree.fromstring(plot).itertext()}
     assert set(NAMES) <= labels
@@ -127,6 +131,74 @@ def test_one_seed_says_what_its_interval_leaves_out_and_the_last_report_is_kept(
     assert (folder / "earlier/report/report.html").read_bytes() == (report / "report.html").read_bytes()
 
 
+def test_named_rows_are_corrected_for_their_number_and_the_best_is_bold(runs, command, tmp_path):
+    rows = [f"Rough={runs}/rough0.json", f"α_1={runs}/fine0.json", f"Same={runs}/rough1.json", f"{runs}/rough2.json"]
+    sides = [word for at, row in enumerate(rows) for word in ("--candidate" if at else "--baseline", row)]
+    flags = ["--val-annotations", runs / "data/val.json", "--json", "--work-dir"]
+    found = json.loads(command("compare", *sides, *flags, tmp_path / "all"))
+    assert [arm["name"] for arm in found["arms"]] == ["Rough", "α_1", "Same", "Candidate"]
+    alone = json.loads(command("compare", *sides[:4], *flags, tmp_path / "one"))
+    corrected, plain = (each["differences"][0]["bbox"]["metrics"]["AP"] for each in (found, alone))
+    assert (corrected["p"], corrected["low"]) == (pytest.approx(3 * plain["p"]), plain["low"])
+    assert "(Holm)" in (tmp_path / "all/report.md").read_text()
+
+    table = (tmp_path / "all/table.tex").read_text()
+    assert r"AP & AP$_{\mathrm{50}}$ & AP$_{\mathrm{75}}$ & AP$_{\mathrm{S}}$" in table
+    assert rf"$\alpha$\_1 & \textbf{{{100 * found['arms'][1]['bbox']['AP']:.2f}}}" in table
+    assert r"Rough & \textbf" not in table.split("Mask")[0]
+    labels = re.findall(r"\\label\{(.*)\}", (tmp_path / "all/report.tex").read_text())
+    assert labels[0] == "tab:box-ap" and len(set(labels)) == len(labels)
+
+
+def test_error_types_tell_loose_boxes_from_duplicates(report):
+    rough, fine = (arm["runs"][0] for arm in json.loads((report / "report.json").read_text())["arms"])
+    assert rough["error_types"]["bbox"]["Loc"] > 0.01 > fine["error_types"]["bbox"]["Loc"]
+    assert max(fine["error_types"]["bbox"], key=fine["error_types"]["bbox"].get) == "Dupe"
+    assert fine["operating_point"]["bbox"]["duplicates"] > 0
+
+
+@pytest.mark.parametrize("last_image", [2, 10])
+def test_results_for_some_of_the_images_get_no_verdict_unless_the_user_vouches(runs, command, tmp_path, last_image):
+    rows = json.loads((runs / "boxes.json").read_text())
+    kept = sorted({row["image_id"] for row in rows})[:last_image]
+    part = save(tmp_path / "part.json", [row for row in rows if row["image_id"] in kept])
+    sides = ["--baseline", part, "--candidate", runs / "boxes.json", "--val-annotations", runs / "data/val.json"]
+    printed = command("compare", *sides, "--work-dir", tmp_path / "out")
+    assert f"no verdict, as {part} has no detection on {12 - last_image} of 12 images" in printed
+    assert "better" not in printed
+    assert "no verdict" not in command("compare", tmp_path / "out", "--whole-split")
+
+
+def test_frames_of_one_video_widen_the_interval(runs, command, tmp_path):
+    truth = json.loads((runs / "data/val.json").read_text())
+
+    def ten_times(rows, key):
+        return [row | {key: 10 * row[key] + copy} for row in rows for copy in range(10)]
+
+    truth["images"] = ten_times(truth["images"], "id")
+    truth["annotations"] = ten_times(truth["annotations"], "image_id")
+    sides = ["--val-annotations", save(tmp_path / "val.json", truth), "--work-dir", tmp_path / "out"]
+    for flag, name in (("--baseline", "boxes.json"), ("--candidate", "rough1.json")):
+        sides += [flag, save(tmp_path / name, ten_times(json.loads((runs / name).read_text()), "image_id"))]
+    frames = json.loads(command("compare", *sides, "--json"))
+    videos = json.loads(command("compare", tmp_path / "out", "--group-by", r"\d+", "--json"))
+    narrow, wide = (each["differences"][0]["bbox"]["metrics"]["AP"] for each in (frames, videos))
+    assert (frames["groups"], videos["groups"]) == (120, 12)
+    assert wide["high"] - wide["low"] > 2.5 * (narrow["high"] - narrow["low"])
+
+
+def test_a_comparison_in_the_first_releases_form_rebuilds(runs, report, command, tmp_path):
+    stored = json.loads((report / "comparison.json").read_text())
+    del stored["scoring"], stored["remarks"]
+    for arm in stored["arms"]:
+        arm["runs"] = [{key: run[key] for key in ("seed", "results", "history")} for run in arm["runs"]]
+    stored["validation"]["fingerprint"] = first_version(read_dataset(Source(runs / "data/val.json"), masks=True))
+    before = save(tmp_path / "comparison.json", stored).read_bytes()
+    rebuilt = json.loads(command("compare", tmp_path, "--json"))
+    assert rebuilt["differences"] == json.loads((report / "report.json").read_text())["differences"]
+    assert (tmp_path / "comparison.json").read_bytes() == before
+
+
 def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
     with folders.claiming(report):
         assert "Another command" in command("compare", report, refused=True)
@@ -139,7 +211,13 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare data", "no finished comparison"),
         ("compare report --seeds 5", "--seeds has no effect"),
         ("compare small_ciou --seeds 0", "from 1 to"),
-        ("compare small_ciou --also eiou", "not a loss"),
+        ("compare small_ciou --also eiou,", "empty name"),
+        ("compare rough0.json fine0.json", "not a config"),
+        ("compare small_ciou small_ciou", "named twice"),
+        ("compare small_ciou small_giou --loss-weight 2", "no effect with several configs"),
+        ("compare --baseline a=rough0.json --baseline b=rough1.json --candidate fine0.json", "one baseline"),
+        ("compare --baseline a=rough0.json --candidate a=fine0.json", "a name of its own"),
+        ("compare --baseline rough0.json --candidate fine0.json --data data --group-by (", "--group-by"),
         ("compare small_ciou --loss-weight 1,nan", "positive number"),
         ("compare small_ciou --loss-weight big", "give numbers"),
         ("compare small_ciou --baseline rough0.json --candidate fine0.json", "CONFIG has no effect"),
@@ -151,7 +229,7 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare --baseline rough0.json --candidate fine0.json --data data --work-dir data", "holds other files"),
         ("demo --seeds 0", "from 1 to"),
         ("tune-nms small_ciou gone.pth", "gone.pth is not a file"),
-        ("tune-nms small_ciou boxes.json -o fine0.json", "already exists"),
+        ("tune-nms small_ciou boxes.json -o taken.py", "already exists"),
         ("tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py"),
         ("tune-nms small_ciou boxes.json --work-dir data", "holds other files"),
         ("detect small_ciou boxes.json boxes.json", "cannot be read as an image"),

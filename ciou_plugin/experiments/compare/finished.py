@@ -3,95 +3,172 @@
 from __future__ import annotations
 
 import glob
+import os
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
-from ciou_plugin.data.dataset import Dataset, fingerprint, read_dataset
+from ciou_plugin.data.dataset import FINGERPRINT_MARK, Dataset, read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import IouType, Source
-from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, read_record
+from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, Record, read_record
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Validation
+from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Scoring, validation_of
 from ciou_plugin.evaluation.results import read_results
 from ciou_plugin.files import read_stored
 
-
-def _expand(patterns: Sequence[str], flag: str) -> list[Path]:
-    paths: list[Path] = []
-    for pattern in patterns:
-        found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207  (it may be absolute)
-        if not found:
-            raise UserError(f"There is no {pattern}: give {flag} a work folder or a COCO results file.")
-        paths += [Path(each).resolve() for each in found]
-    if len(set(paths)) < len(paths):
-        raise UserError(f"{flag} names one run twice, which would pass for two seeds that agree: name each once.")
-    return paths
+# The lines of a stored config in which the runs of one model may differ.
+_OF_ONE_RUN = re.compile(r"([\w.]*\.)?(seed|output_dir|experiment_name)\b", re.IGNORECASE)
 
 
-def _arm(name: str, paths: Sequence[Path]) -> Arm:
-    runs, configs = [], set()
-    for path in paths:
-        if path.is_dir() and not (path / METRICS).exists():
-            raise UserError(f"{path} holds no finished run: name a folder with {METRICS}, or a COCO results file.")
-        record = read_record(path) if path.is_dir() else None
-        results = str(path / RESULTS if path.is_dir() else path)
-        runs.append(Run(record.seed, results, str(path / HISTORY)) if record else Run(None, results))
-        configs.add(record.config if record else None)
-    if all(run.seed is not None for run in runs):
-        runs.sort(key=lambda run: run.seed or 0)
-        if len({run.seed for run in runs}) < len(runs):
+class _Found(NamedTuple):
+    path: Path
+    record: Record | None  # of a training folder
+    metrics: dict | None  # of a work folder
+
+    @property
+    def seed(self) -> int | None:
+        return self.record.seed if self.record else None
+
+
+def _rows(baseline: Sequence[str], candidate: Sequence[str]) -> dict[str, list[Path]]:
+    """Each value is RUN or NAME=RUN. Runs under one name are one row, and the baseline's comes first."""
+    rows: dict[str, list[Path]] = {}
+    for flag, values in (("--baseline", baseline), ("--candidate", candidate)):
+        earlier = set(rows)
+        for value in values:
+            name, pattern = flag[2:].capitalize(), value
+            if "=" in value[1:] and not _matching(value):
+                name, _, pattern = value.partition("=")
+            if not (paths := _matching(pattern)):
+                raise UserError(f"There is no {pattern}: give {flag} a work folder or a COCO results file.")
+            if name in earlier:
+                raise UserError(f"{name} names both the baseline and a candidate: give each row a name of its own.")
+            row = rows.setdefault(name, [])
+            row += paths
+            if len(set(row)) < len(row):
+                raise UserError(
+                    f"{flag} names one run twice, which would pass for two seeds that agree: name each once."
+                )
+        if not values or (not earlier and len(rows) > 1):
             raise UserError(
-                f"Two {name.lower()} runs have the same seed, which hides the variation between seeds: "
-                "train each with a --seed of its own."
+                "Finished runs need one baseline and a candidate: give --baseline one name, and --candidate."
             )
-    return Arm(name, None, tuple(runs), configs.pop() if len(configs) == 1 else None)
+    return rows
 
 
-def _validation_data(spec: DataSpec, paths: Sequence[Path]) -> tuple[Source, tuple[str, ...] | None]:
+def _matching(pattern: str) -> list[Path]:
+    pattern = os.path.expanduser(pattern)  # noqa: PTH111  (no shell does it after NAME=)
+    found = [pattern] if pattern and Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207  (it may be absolute)
+    return [Path(each).resolve() for each in found]
+
+
+def _open(path: Path) -> _Found:
+    if not path.is_dir():
+        return _Found(path, None, None)
+    if not (path / METRICS).exists():
+        raise UserError(f"{path} holds no finished run: name a folder with {METRICS}, or a COCO results file.")
+    return _Found(path, read_record(path), read_stored(path / METRICS))
+
+
+def _check_one_model(name: str, runs: Sequence[_Found]) -> None:
+    trained = [(run.path, run.record) for run in runs if run.record]
+    if len({record.seed for _, record in trained}) < len(trained):
+        raise UserError(
+            f"Two runs of {name} have the same seed, which hides the variation between seeds: "
+            "train each with a --seed of its own."
+        )
+    for path, record in trained[1:]:
+        first_path, first = trained[0]
+        lines = set(first.config.splitlines()) ^ set(record.config.splitlines())
+        causes = [f"their configs differ at {line.strip()}" for line in sorted(lines) if not _OF_ONE_RUN.match(line)]
+        comparable = first.data.startswith(FINGERPRINT_MARK) == record.data.startswith(FINGERPRINT_MARK)
+        causes += ["their data differ"] * (comparable and first.data != record.data)
+        causes += ["one has --amp"] * (first.amp != record.amp)
+        if causes:
+            raise UserError(
+                f"{first_path} and {path} are not seeds of one model, as {causes[0]}: "
+                "give each model a row of its own, with --candidate NAME=RUN."
+            )
+
+
+def _pair(rows: dict[str, list[_Found]]) -> tuple[dict[str, list[_Found]], list[str]]:
+    """By seed where the folders tell it, and otherwise in the order given. The remarks say what did not fit."""
+    seeds = {name: {run.seed for run in runs} for name, runs in rows.items()}
+    known = {name: own for name, own in seeds.items() if None not in own}
+    rows = {name: sorted(runs, key=lambda run: run.seed or 0) if name in known else runs for name, runs in rows.items()}
+    if len(known) == len(rows) and (shared := set.intersection(*known.values())):
+        remarks = [
+            f"{name} has runs with no partner in every row, which are left out: seed {', '.join(map(str, spare))}."
+            for name, runs in rows.items()
+            if (spare := [run.seed for run in runs if run.seed not in shared])
+        ]
+        return {name: [run for run in runs if run.seed in shared] for name, runs in rows.items()}, remarks
+    if len({len(runs) for runs in rows.values()}) > 1:
+        counts = ", ".join(f"{name} has {len(runs)}" for name, runs in rows.items())
+        raise UserError(f"Runs with no seeds in common are paired in order, but {counts}: give as many of each.")
+    return rows, ["The rows have no seed in common, so their runs are paired in order."] * (len(known) == len(rows))
+
+
+def _validation_data(spec: DataSpec, runs: Sequence[_Found]) -> tuple[Source, tuple[str, ...] | None]:
     """What `spec` names, or else the annotations and classes on which the work folders were scored."""
     if spec.folder or spec.val_annotations:
         return find_split(spec, "val"), None
-    stored = [read_stored(path / METRICS) for path in paths if path.is_dir()]
+    stored = [run.metrics for run in runs if run.metrics]
     if len({metrics["annotations"] for metrics in stored}) != 1:
         raise UserError("These runs do not name one ground truth: pass --data DIR or --val-annotations FILE.")
-    source = Source(Path(stored[0]["annotations"]), spec.val_images)
+    source = Source(Path(stored[0]["annotations"]), spec.val_images, group_pattern=spec.group_pattern)
     return source, tuple(next(iter(stored[0]["per_class"].values())))
+
+
+def _arm(name: str, found: Sequence[_Found], dataset: Dataset) -> Arm:
+    runs = [
+        Run(
+            run.seed,
+            str(run.path / RESULTS if run.metrics else run.path),
+            str(run.path / HISTORY) if run.record else None,
+            foreign=not run.metrics or Path(run.metrics["annotations"]) != dataset.path.resolve(),
+        )
+        for run in found
+    ]
+    configs = [run.record.config if run.record else None for run in found]
+    return Arm(name, None, tuple(runs), configs[0] if all(configs) else None)
 
 
 def _shared_iou_types(arms: Sequence[Arm], dataset: Dataset) -> tuple[IouType, ...]:
     boxes = masks = True
     for run in (run for arm in arms for run in arm.runs):
-        results = read_results(Path(run.results), dataset, masks=True)
+        results = read_results(Path(run.results), dataset, masks=True, ours=not run.foreign)
         boxes &= not results.sized_by_masks
         masks &= results.masks is not None
     return ("bbox",) if not masks else ("bbox", "segm") if boxes else ("segm",)
 
 
-def describe_finished(baseline: Sequence[str], candidate: Sequence[str], spec: DataSpec) -> tuple[Comparison, Dataset]:
-    """Runs are paired by seed where their folders tell it, and otherwise in the order given."""
-    sides = _expand(baseline, "--baseline"), _expand(candidate, "--candidate")
-    if len(sides[0]) != len(sides[1]):
-        raise UserError(
-            f"Runs are compared in pairs, but --baseline names {len(sides[0])} and --candidate {len(sides[1])}: "
-            "give as many of each."
-        )
-    arms = _arm("Baseline", sides[0]), _arm("Candidate", sides[1])
-    source, classes = _validation_data(spec, [*sides[0], *sides[1]])
+def describe_finished(
+    baseline: Sequence[str], candidate: Sequence[str], spec: DataSpec, scoring: Scoring
+) -> tuple[Comparison, Dataset]:
+    rows = {name: [_open(path) for path in paths] for name, paths in _rows(baseline, candidate).items()}
+    for name, runs in rows.items():
+        _check_one_model(name, runs)
+    rows, remarks = _pair(rows)
+    source, classes = _validation_data(spec, [run for runs in rows.values() for run in runs])
     pictures = bool(spec.folder or spec.val_images)
-    dataset = read_dataset(source, classes=classes, check_images=pictures)
+    dataset = read_dataset(source, classes=classes, check_images=pictures, digests=pictures)
+    arms = tuple(_arm(name, runs, dataset) for name, runs in rows.items())
     iou_types = _shared_iou_types(arms, dataset)
     if "segm" in iou_types:
-        dataset = read_dataset(source, classes=classes, masks=True, check_images=pictures)
-    images = str(source.images.resolve()) if source.images else None
+        dataset = read_dataset(source, classes=classes, masks=True, check_images=pictures, digests=pictures)
+    others = arms[1].name if len(arms) == 2 else f"{len(arms) - 1} models"
     comparison = Comparison(
-        title=f"Candidate against baseline on {source.annotations.name}",
-        validation=Validation(
-            str(source.annotations.resolve()), images, dataset.classes, fingerprint(dataset) if pictures else None
-        ),
+        title=f"{others} against {arms[0].name} on {source.annotations.name}",
+        validation=validation_of(dataset, source.images, pictures),
         iou_types=iou_types,
         arms=arms,
-        contrasts=(Contrast("Results", 0, 1),),
+        contrasts=tuple(Contrast("Results", 0, at) for at in range(1, len(arms))),
         facts={"ciou-plugin": version("ciou-plugin")},
+        scoring=scoring,
+        remarks=tuple(remarks),
     )
     return comparison, dataset

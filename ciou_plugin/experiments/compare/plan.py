@@ -1,41 +1,30 @@
-"""Which models a comparison trains, where each run lives, and which are set against which."""
+"""Which models a comparison trains, and which are set against which."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from ciou_plugin.engine.jobs import describe
-from ciou_plugin.engine.nms_choice import with_our_nms
-from ciou_plugin.engine.workdir import HISTORY, RESULTS
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import Arm, Contrast, Run
-from ciou_plugin.hosts.protocol import Job, LossName, Swap
-from ciou_plugin.reporting.tables import OURS, STOCK
+from ciou_plugin.evaluation.comparison import Contrast
+from ciou_plugin.hosts.keys import refuse_lost_options
+from ciou_plugin.hosts.protocol import Description, Job
+from ciou_plugin.hosts.swap import BASELINE_LOSS, DEFAULT_LOSS, paired
+from ciou_plugin.ops.loss_table import LOSSES
 
 MAX_SEEDS = 1000
-LOSS_TITLES = {
-    "giou": "GIoU",
-    "ciou": "CIoU",
-    "ciou-ungated": "Ungated CIoU",
-    "diou": "DIoU",
-    "iou": "IoU",
-    "original": "Original loss",
-}
+ORIGINAL = "original"  # the loss that the config has
 
 
 @dataclass(frozen=True)
 class Design:
-    """What the user asks for. GIoU and CIoU always take part."""
+    """What the user asks for."""
 
     seeds: int = 3
-    also: tuple[str, ...] = ()
+    also: tuple[str, ...] = ()  # names in the table of losses, or of losses that are registered in the host
     weights: tuple[float, ...] = ()  # none: the config's own
     amp: bool = False
     threads: int = 1  # for each run. Sums are taken in another order with more, so the count is part of a run
@@ -45,107 +34,124 @@ class Design:
             raise UserError(f"--seeds is {self.seeds}: give a number from 1 to {MAX_SEEDS}.")
         if self.threads < 1:
             raise UserError(f"--threads is {self.threads}: give 1 or more.")
-        for loss in self.also:
-            if loss not in LOSS_TITLES:
-                raise UserError(f"--also {loss!r} is not a loss: choose from iou, diou, ciou-ungated and original.")
+        if "" in self.also:
+            raise UserError(f"--also has an empty name: choose from {', '.join(LOSSES)}, or name a registered loss.")
         for weight in self.weights:
             if not 0 < weight < math.inf:
                 raise UserError(f"--loss-weight is {weight}: give a positive number.")
 
+    @property
+    def losses(self) -> list[str]:
+        """Those of `also`, once each."""
+        return list(dict.fromkeys(name.lower() if name.lower() in (*LOSSES, ORIGINAL) else name for name in self.also))
+
 
 @dataclass(frozen=True)
 class Model:
-    """One loss at one weight. It is trained and first scored with the stock NMS, then scored with ours."""
+    """One row of the table. Where `ours` is set, `job` has the stock NMS, and its checkpoint is scored with both."""
 
-    loss: str
-    weight: float | None
-    stock: Job
-    stock_text: str
-    ours: Job | None  # None for a detector that has no NMS
-    ours_text: str | None
+    title: str
+    name: str  # for its folders
+    job: Job
+    ours: Job | None = None
 
     @property
-    def title(self) -> str:
-        return LOSS_TITLES[self.loss] + ("" if self.weight is None else f" ×{self.weight:g}")
+    def jobs(self) -> list[Job]:
+        return [self.job, self.ours] if self.ours else [self.job]
 
 
 @dataclass(frozen=True)
-class Task:
-    """One model on one seed. The folders, relative to the comparison's, are named after all that fixes the result."""
-
-    model: Model
-    seed: int
-    folder: Path
-    ours_folder: Path | None
-
-    @property
-    def title(self) -> str:
-        return f"{self.model.title}, seed {self.seed}"
+class Plan:
+    title: str
+    models: list[Model]
+    contrasts: list[Contrast]  # between the models' jobs, counted in order
+    remarks: list[str]
+    about: Mapping[Job, Description]
 
 
-def choose_models(job: Job, design: Design) -> list[Model]:
-    has_nms = describe(job).nms_threshold is not None
-    nms = with_our_nms(job).swap.nms if has_nms else None
-
-    def model(loss: str, weight: float | None) -> Model:
-        swap = Swap(None if loss == "original" else cast(LossName, loss), weight)
-        stock = replace(job, swap=replace(swap, nms="stock" if has_nms else None))
-        ours = replace(job, swap=replace(swap, nms=nms)) if has_nms else None
-        return Model(loss, weight, stock, describe(stock).text, ours, describe(ours).text if ours else None)
-
-    losses = [loss for loss in LOSS_TITLES if loss in ("giou", "ciou", *design.also) and loss != "original"]
-    weights: Sequence[float | None] = sorted(set(design.weights)) or [None]
-    models = [model(loss, weight) for weight in weights for loss in losses]
-    if models[0].stock_text == models[1].stock_text:
-        raise UserError(f"{job.config} cannot take an IoU loss, so there is none to compare: `ciou adapt` says why.")
-    return models + ([model("original", None)] if "original" in design.also else [])
+def _described(models: Sequence[Model]) -> dict[Job, Description]:
+    """This refuses a loss that is unknown, or that the detector cannot take."""
+    return {job: describe(job) for model in models for job in model.jobs}
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
+def make_plan(jobs: Sequence[Job], design: Design) -> Plan:
+    """For one config, a comparison of losses and NMS. For several, one of the configs as they are."""
+    plan = _of_losses(jobs[0], design) if len(jobs) == 1 else _of_configs(jobs, design)
+    for key in jobs[0].option_keys:
+        keeping = [
+            model.title for model in plan.models if any(key not in plan.about[j].lost_options for j in model.jobs)
+        ]
+        if not keeping:
+            refuse_lost_options([key])
+        if len(keeping) < len(plan.models):
+            plan.remarks.append(f"--cfg-options {key} applies only to {', '.join(keeping)}.")
+    return plan
 
 
-def weights_named_in(config_text: str) -> dict[str, str]:
-    """A digest of each file of weights on this disk that a config starts from, as its name alone does not fix it."""
-    names = re.findall(r"""= ['"](.+\.(?:pth|pt|pkl|ckpt|safetensors))['"]$""", config_text, re.MULTILINE)
-    files = [path for name in names if (path := Path(name).expanduser()).is_file()]
-    return {f"Weights in {path}": hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+def _title(loss: str) -> str:
+    return LOSSES[loss].title if loss in LOSSES else "Original loss" if loss == ORIGINAL else loss
 
 
-def choose_tasks(models: Sequence[Model], seeds: int, facts: Mapping[str, str]) -> list[Task]:
-    """Seed after seed. A change of config or of `facts` gives new folders, and leaves the old ones as they are."""
-    tasks = []
-    for seed in range(seeds):
-        for model in models:
-            weight = "" if model.weight is None else f"-x{model.weight:g}"
-            folder = Path("runs", f"{model.loss}{weight}-seed{seed}-{_digest(model.stock_text, facts)}")
-            ours = folder / f"cluster-nms-{_digest(model.ours_text)}" if model.ours else None
-            tasks.append(Task(model, seed, folder, ours))
-    return tasks
+def _with_loss(job: Job, loss: str, weight: float | None = None) -> Job:
+    return replace(job, swap=replace(job.swap, loss=None if loss == ORIGINAL else loss, loss_weight=weight))
 
 
-def arms_and_contrasts(models: Sequence[Model], tasks: Sequence[Task]) -> tuple[list[Arm], list[Contrast]]:
+def _of_losses(job: Job, design: Design) -> Plan:
     """Each loss against GIoU at its weight, CIoU against the original, each NMS against the other, and both at once."""
-    arms: list[Arm] = []
-    stock: dict[tuple[str, float | None], int] = {}  # the arm with our NMS comes next
-    for model in models:
-        own = [task for task in tasks if task.model is model]
-        stock[model.loss, model.weight] = len(arms)
-        runs = [Run(t.seed, f"{t.folder}/{RESULTS}", f"{t.folder}/{HISTORY}") for t in own]
-        arms.append(Arm(model.title, STOCK if model.ours else None, tuple(runs), model.stock_text))
-        if model.ours:
-            runs = [Run(t.seed, f"{t.ours_folder}/{RESULTS}") for t in own]
-            arms.append(Arm(model.title, OURS, tuple(runs), model.ours_text))
+    losses = [loss for loss in dict.fromkeys([BASELINE_LOSS, DEFAULT_LOSS, *design.losses]) if loss != ORIGINAL]
+    weights: Sequence[float | None] = sorted(set(design.weights)) or [None]
+    rows = [(loss, weight) for weight in weights for loss in losses] + [(ORIGINAL, None)] * (ORIGINAL in design.losses)
+    detector = describe(job).detector
+    has_nms = detector.final is not None
+    models = []
+    for loss, weight in rows:
+        own = _with_loss(job, loss, weight)
+        title, name = (_title(loss), loss) if weight is None else (f"{_title(loss)} ×{weight:g}", f"{loss}-x{weight:g}")
+        swaps = paired(detector, own.swap) if has_nms else [own.swap]
+        models.append(Model(title, name, *(replace(job, swap=swap) for swap in swaps)))
 
-    ciou = {weight: arm for (loss, weight), arm in stock.items() if loss == "ciou"}
+    arm = {row: at * (1 + has_nms) for at, row in enumerate(rows)}  # the arm with our NMS comes next
     contrasts = [
-        Contrast("Loss", stock["giou", weight], arm)
-        for (loss, weight), arm in stock.items()
-        if loss not in ("giou", "original")
+        Contrast("Loss", arm[BASELINE_LOSS, weight], arm[loss, weight]) for weight in weights for loss in losses[1:]
     ]
-    if ("original", None) in stock:
-        contrasts += [Contrast("Loss", stock["original", None], arm) for arm in ciou.values()]
-    if models[0].ours:
-        contrasts += [Contrast("NMS", arm, arm + 1) for arm in stock.values()]
-        contrasts += [Contrast("Loss and NMS", stock["giou", weight], arm + 1) for weight, arm in ciou.items()]
-    return arms, contrasts
+    if (ORIGINAL, None) in arm:
+        contrasts += [Contrast("Loss", arm[ORIGINAL, None], arm[DEFAULT_LOSS, weight]) for weight in weights]
+    if has_nms:
+        contrasts += [Contrast("NMS", at, at + 1) for at in arm.values()]
+        contrasts += [Contrast("Loss and NMS", arm[BASELINE_LOSS, w], arm[DEFAULT_LOSS, w] + 1) for w in weights]
+    others = "CIoU" if len(losses) == 2 else f"{len(losses) - 1} losses"
+    return Plan(f"{others} against GIoU: {Path(job.config).stem}", models, contrasts, [], _described(models))
+
+
+def _of_configs(jobs: Sequence[Job], design: Design) -> Plan:
+    """Each config against the first. A loss in `also` makes one more row of the first."""
+    if design.weights or ORIGINAL in design.losses:
+        flag = "--loss-weight" if design.weights else "--also original"
+        raise UserError(f"{flag} has no effect with several configs, which are trained as they are: drop it.")
+    names = _row_names([job.config for job in jobs])
+    models = [Model(name, name, job) for name, job in zip(names, jobs, strict=True)]
+    models += [Model(f"{names[0]} with {_title(loss)}", loss, _with_loss(jobs[0], loss)) for loss in design.losses]
+    about = _described(models)
+    detectors = {model.title: about[model.job].detector for model in models}
+    remarks = []
+    for words, values in (
+        ("score thresholds", {title: each.min_score or each.score_threshold for title, each in detectors.items()}),
+        ("caps on detections", {title: each.cap for title, each in detectors.items()}),
+    ):
+        if len(set(values.values())) > 1:
+            listed = ", ".join(f"{title} {'none' if value is None else value}" for title, value in values.items())
+            remarks.append(f"The configs' {words} differ ({listed}), which by itself moves AP and AR.")
+    others = models[1].title if len(models) == 2 else f"{len(models) - 1} models"
+    contrasts = [Contrast("Results", 0, at) for at in range(1, len(models))]
+    return Plan(f"{others} against {names[0]}", models, contrasts, remarks, about)
+
+
+def _row_names(configs: Sequence[str]) -> list[str]:
+    """The files' stems, with as much more of their paths as tells them apart."""
+    paths = [Path(config).resolve() if Path(config).is_file() else Path(config) for config in configs]
+    if twice := [path for path in paths if paths.count(path) > 1]:
+        raise UserError(f"{twice[0]} is named twice: name each config once.")
+    forms = [
+        [*("/".join(path.with_suffix("").parts[-depth:]) for depth in (1, 2)), path.name, str(path)] for path in paths
+    ]
+    return [next(form for form in own if sum(form in other for other in forms) == 1) for own in forms]

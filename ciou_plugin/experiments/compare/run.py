@@ -2,83 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from ciou_plugin.data.dataset import Dataset, fingerprint, read_dataset
+import msgspec
+
+from ciou_plugin.data.dataset import Dataset, fingerprint, read_dataset, with_groups
+from ciou_plugin.data.fingerprints import fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders, jobs, processes
 from ciou_plugin.engine.folders import create_new
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import FILE_NAME, Comparison, Validation, read_comparison, write_comparison
+from ciou_plugin.evaluation.comparison import (
+    FILE_NAME,
+    Comparison,
+    Scoring,
+    read_comparison,
+    validation_of,
+    write_comparison,
+)
 from ciou_plugin.evaluation.findings import Findings, analyse
-from ciou_plugin.experiments.compare import plan, workers
+from ciou_plugin.experiments.compare import workers
 from ciou_plugin.experiments.compare.finished import describe_finished
-from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.experiments.compare.plan import Design, make_plan
+from ciou_plugin.experiments.compare.tasks import Task, arms_of, model_tasks
+from ciou_plugin.experiments.compare.user_code import Sources
+from ciou_plugin.hosts.protocol import Description, Job
 from ciou_plugin.progress import note
-from ciou_plugin.reporting.comparison.page import write_report
+from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_report
+
+Splits = tuple[Dataset, Dataset]
 
 
 def train_and_compare(
-    job: Job, spec: DataSpec, design: plan.Design, folder: Path | None, at_once: int | None = None
+    configs: Sequence[Job],
+    spec: DataSpec,
+    design: Design,
+    folder: Path | None,
+    at_once: int | None = None,
+    scoring: Scoring | None = None,
 ) -> Findings:
     if processes.find_launcher() == "pytorch":
         raise UserError("ciou compare starts its own processes, one for each run: start it without torchrun.")
-    folder = folder or jobs.WORK_DIRS / f"compare_{Path(job.config).stem}"
-    models = plan.choose_models(job, design)
-    about = jobs.describe(models[1].stock)
-    for change in about.changes:
-        note(change)
-    train, val = splits = jobs.load_splits(job, spec)
-    facts = {
-        "Training data": fingerprint(train),
-        "Validation data": fingerprint(val),
-        **plan.weights_named_in(about.text),
+    folder, scoring = folder or jobs.WORK_DIRS / f"compare_{Path(configs[0].config).stem}", scoring or Scoring()
+    plan = make_plan(configs, design)
+    abouts = [plan.about[model.job] for model in plan.models]
+    for line in (*abouts[1].changes, *plan.remarks):
+        note(line)
+    splits = _load_splits(configs, spec)
+    val = splits[configs[0].config][1]
+    with_groups(val, scoring.group_pattern)  # a faulty pattern is refused before the training
+
+    sources, rows, facts = Sources(), [], {}
+    for model in plan.models:
+        own = _facts(plan.about[model.job], splits[model.job.config], design)
+        rows.append(model_tasks(model, plan.about, design.seeds, splits[model.job.config], own, sources))
+        facts[model.title] = {**own, **rows[-1][0].inputs}
+    order = [job.config for job in configs]
+    tasks = sorted((task for row in rows for task in row), key=lambda t: (order.index(t.model.job.config), t.seed))
+
+    source = abouts[0].val if spec == DataSpec() and abouts[0].val else find_split(spec, "val")
+    with folders.claiming(folder):
+        workers.run_tasks(tasks, folder, design, at_once)
+        _refuse_if_all_diverged(tasks, folder)
+        comparison = Comparison(
+            title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
+            validation=validation_of(val, source.images),
+            iou_types=tuple(each for each in abouts[0].iou_types if all(each in about.iou_types for about in abouts)),
+            arms=tuple(arm for row in rows for arm in arms_of(row, plan.about, folder)),
+            contrasts=tuple(plan.contrasts),
+            facts=_merged(facts),
+            scoring=scoring,
+            remarks=tuple(plan.remarks),
+        )
+        return _report(comparison, folder, val)
+
+
+def _load_splits(configs: Sequence[Job], spec: DataSpec) -> dict[str, Splits]:
+    """Each config's data. They may train on different data, but are judged on the same."""
+    loaded: dict[tuple, Splits] = {}
+    splits = {}
+    for job in configs:
+        about = jobs.describe(job)
+        key = (about.train, about.val, about.classes, about.iou_types, about.trains_on_masks)
+        if key not in loaded:
+            loaded[key] = jobs.load_splits(job, spec)
+        splits[job.config] = loaded[key]
+        first, own = splits[configs[0].config], loaded[key]
+        if (own[1].path.resolve(), own[1].classes) != (first[1].path.resolve(), first[1].classes):
+            raise UserError(
+                f"{Path(configs[0].config).name} and {Path(job.config).name} are validated on different data or "
+                "classes, so that their AP cannot be compared: pass --data DIR for all of them."
+            )
+    return splits
+
+
+def _facts(about: Description, splits: Splits, design: Design) -> dict[str, str]:
+    """What fixes a run's result beside its config and what that names."""
+    return {
+        "Training data": fingerprint(splits[0]),
+        "Validation data": fingerprint(splits[1]),
         "Device": "GPU" if workers.visible_gpus() else "CPU",
         "Threads for each run": str(design.threads),
         "Mixed precision": "yes" if design.amp else "no",
         "ciou-plugin": version("ciou-plugin"),
         **about.versions,
     }
-    tasks = plan.choose_tasks(models, design.seeds, facts)
-    arms, contrasts = plan.arms_and_contrasts(models, tasks)
-    source = about.val if spec == DataSpec() and about.val else find_split(spec, "val")
-    images = str(source.images.resolve()) if source.images else None
-    data = f" on {spec.folder.resolve().name}" if spec.folder else ""
-    comparison = Comparison(
-        title=f"CIoU against GIoU: {Path(job.config).stem}{data}",
-        validation=Validation(str(val.path.resolve()), images, val.classes, facts["Validation data"]),
-        iou_types=about.iou_types,
-        arms=tuple(arms),
-        contrasts=tuple(contrasts),
-        facts=facts,
-    )
-    with folders.claiming(folder):
-        workers.run_tasks(tasks, splits, folder, design, at_once)
-        return _report(comparison, folder, val)
+
+
+def _merged(facts: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """Those that all rows share stand once, and the others under each row's title."""
+    return {
+        name if all(other.get(name) == value for other in facts.values()) else f"{name} ({title})": value
+        for title, own in facts.items()
+        for name, value in own.items()
+    }
+
+
+def _refuse_if_all_diverged(tasks: Sequence[Task], folder: Path) -> None:
+    if all(task.divergence(folder) for task in tasks):
+        raise UserError(f"Every run diverged. {tasks[0].title}: {tasks[0].divergence(folder)}")
 
 
 def compare_finished(
-    baseline: Sequence[str], candidate: Sequence[str], spec: DataSpec, folder: Path | None
+    baseline: Sequence[str],
+    candidate: Sequence[str],
+    spec: DataSpec,
+    folder: Path | None,
+    scoring: Scoring | None = None,
 ) -> Findings:
-    comparison, dataset = describe_finished(baseline, candidate, spec)
+    comparison, dataset = describe_finished(baseline, candidate, spec, scoring or Scoring())
+    with_groups(dataset, comparison.scoring.group_pattern)
     folder = folder or create_new(jobs.WORK_DIRS / "compare")
     with folders.claiming(folder):
         return _report(comparison, folder, dataset)
 
 
-def rebuild(folder: Path) -> Findings:
+def rebuild(folder: Path, **scoring: Any) -> Findings:
+    """`scoring` holds those fields of `Scoring` that are to change."""
     comparison = read_comparison(folder)
+    comparison = msgspec.structs.replace(comparison, scoring=msgspec.structs.replace(comparison.scoring, **scoring))
     stored = comparison.validation
     dataset = read_dataset(
         Source(Path(stored.annotations), Path(stored.images) if stored.images else None),
         classes=stored.classes,
         masks="segm" in comparison.iou_types,
         check_images=stored.fingerprint is not None,
+        digests=stored.fingerprint is not None,
     )
-    if stored.fingerprint is not None and fingerprint(dataset) != stored.fingerprint:
+    if stored.fingerprint is not None and not fingerprint_matches(stored.fingerprint, dataset):
         raise UserError(
             f"{stored.annotations} or its images have changed since the runs in {folder} were scored: "
             "restore them, or repeat the command that made the comparison."
@@ -89,12 +164,13 @@ def rebuild(folder: Path) -> Findings:
 
 
 def _report(comparison: Comparison, folder: Path, dataset: Dataset) -> Findings:
+    findings = analyse(comparison, folder, with_groups(dataset, comparison.scoring.group_pattern))
     if (folder / FILE_NAME).exists() and read_comparison(folder) != comparison:
         earlier = create_new(folder / "earlier" / "report")
-        for path in (*folder.glob("report.*"), folder / FILE_NAME):
+        for path in (*folder.glob("report.*"), *folder.glob(PAPER_TABLE), folder / FILE_NAME):
             path.rename(earlier / path.name)
         note(f"This folder's last report was of another comparison, and is now in {earlier}")
-    write_comparison(comparison, folder)
-    findings = analyse(comparison, folder, dataset)
+    if not (folder / FILE_NAME).exists():
+        write_comparison(comparison, folder)
     write_report(findings)
     return findings

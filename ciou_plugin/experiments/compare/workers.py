@@ -1,6 +1,7 @@
 """Running a comparison's tasks side by side, in processes that each import the host once.
 
 Every task runs in a worker, with a fixed number of threads, so its result does not depend on how many run beside it.
+A worker serves one config, as the code that a config imports may change the host.
 """
 
 from __future__ import annotations
@@ -8,26 +9,23 @@ from __future__ import annotations
 import io
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
-from functools import partial
-from multiprocessing.connection import Connection
-from multiprocessing.queues import SimpleQueue
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ciou_plugin import progress
-from ciou_plugin.engine.workdir import METRICS, RESULTS
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import Diverged, UserError
 
 if TYPE_CHECKING:
-    from ciou_plugin.data.dataset import Dataset
-    from ciou_plugin.experiments.compare.plan import Design, Task
+    from ciou_plugin.experiments.compare.plan import Design
+    from ciou_plugin.experiments.compare.tasks import Task
+    from ciou_plugin.experiments.compare.user_code import Sources
 
 
 def visible_gpus() -> list[str]:
@@ -36,14 +34,6 @@ def visible_gpus() -> list[str]:
     count = torch.cuda.device_count()
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[:count] if named else [str(index) for index in range(count)]
-
-
-def _is_scored(folder: Path) -> bool:
-    return (folder / METRICS).exists()
-
-
-def _is_finished(task: Task, root: Path) -> bool:
-    return all(_is_scored(root / folder) for folder in (task.folder, task.ours_folder) if folder)
 
 
 class _Prefixed(io.StringIO):
@@ -58,10 +48,9 @@ class _Prefixed(io.StringIO):
         return len(text)
 
 
-_calls: list[Callable[[], None]] = []  # in a worker: every task that it may be asked for
+def _serve(parent: Connection, lifeline: Connection, gpu: str | None, root: Path, amp: bool, threads: int) -> None:
+    """Answer each task with None, or with the error that stopped it."""
 
-
-def _start_worker(lifeline: Connection, gpus: SimpleQueue[str | None], threads: int, calls: bytes) -> None:
     def leave_with_parent() -> None:
         lifeline.poll(None)  # returns when the parent closes its end, or dies
         os._exit(1)
@@ -70,63 +59,116 @@ def _start_worker(lifeline: Connection, gpus: SimpleQueue[str | None], threads: 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     multiprocessing.set_start_method(None, force=True)  # data loaders start as they would under `ciou train`
     os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))  # torch is not imported yet
-    if (gpu := gpus.get()) is not None:
+    if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    _calls.extend(pickle.loads(calls))  # last, as this imports libraries that read those variables
+    from ciou_plugin.experiments.compare.user_code import Sources
+
+    sources = Sources()
+    while task := parent.recv():
+        try:
+            _run(task, root, amp, sources)
+        except UserError as error:
+            parent.send(UserError(f"{task.title}: {error}"))
+        except Exception as error:  # it is raised again in the parent, where a host's own class may not unpickle
+            is_plain = type(error).__module__ == "builtins" and isinstance(error, OSError | MemoryError)
+            parent.send(error if is_plain else RuntimeError(f"{task.title} failed:\n{traceback.format_exc()}"))
+        else:
+            parent.send(None)
 
 
-def _call(position: int) -> None:
-    _calls[position]()
-
-
-def _run(task: Task, splits: tuple[Dataset, Dataset], root: Path, amp: bool) -> None:
+def _run(task: Task, root: Path, amp: bool, sources: Sources) -> None:
+    from ciou_plugin.engine.jobs import describe
     from ciou_plugin.engine.test import score_checkpoint
     from ciou_plugin.engine.train import train_job
+    from ciou_plugin.engine.workdir import METRICS, RESULTS
+    from ciou_plugin.experiments.compare.tasks import DIVERGED, inputs_of, is_scored
+    from ciou_plugin.files import write_stored
 
     progress.console.file = _Prefixed(task.title)
-    trained = train_job(task.model.stock, splits, root / task.folder, seed=task.seed, resume=True, amp=amp)
-    if task.model.ours and task.ours_folder and not _is_scored(root / task.ours_folder):
-        (root / task.ours_folder / RESULTS).unlink(missing_ok=True)  # left by a kill, it would pass for another run's
-        score_checkpoint(task.model.ours, trained.checkpoint, splits[1], root / task.ours_folder)
+    if changed := sorted(inputs_of(task.model.job, describe(task.model.job), sources).items() ^ task.inputs.items()):
+        raise UserError(f"{changed[0][0]} changed after the comparison began: repeat the command.")
+    folder, *others = (root / each for each in task.folders)
+    try:
+        trained = train_job(task.model.job, task.splits, folder, seed=task.seed, resume=True, amp=amp)
+        for job, other in zip(task.model.jobs[1:], others, strict=True):
+            if not is_scored(other):
+                for name in (RESULTS, METRICS):  # left by a kill, either would pass for another run's
+                    (other / name).unlink(missing_ok=True)
+                score_checkpoint(job, trained.checkpoint, task.splits[1], other)
+    except Diverged as error:
+        progress.note(str(error))
+        write_stored(folder / DIVERGED, {"reason": str(error)})
 
 
-def run_tasks(
-    tasks: Sequence[Task], splits: tuple[Dataset, Dataset], root: Path, design: Design, at_once: int | None
-) -> None:
+class _Worker:
+    """A place for one task at a time."""
+
+    def __init__(self, lifeline: Connection, gpu: str | None, root: Path, design: Design) -> None:
+        self._arguments = lifeline, gpu, root, design.amp, design.threads
+        self.task: Task | None = None
+
+    def begin(self, task: Task) -> None:
+        if self.task and self.task.model.job.config != task.model.job.config:
+            self.stop()
+        if self.task is None:
+            context = multiprocessing.get_context("spawn")
+            self.connection, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(theirs, *self._arguments))
+            self._process.start()
+            theirs.close()
+        self.task = task
+        self.connection.send(task)
+
+    def stop(self) -> None:
+        self.connection.send(None)
+        self.join()
+
+    def join(self) -> None:
+        if self.task:
+            self._process.join()
+            self.connection.close()
+            self.task = None
+
+
+def run_tasks(tasks: Sequence[Task], root: Path, design: Design, at_once: int | None) -> None:
     """Run those that have not finished: one on each GPU or as many as the cores allow, unless `at_once` says."""
-    waiting = [task for task in tasks if not _is_finished(task, root)]
-    if len(waiting) < len(tasks):
-        progress.note(f"{len(tasks) - len(waiting)} of {len(tasks)} runs are already finished, and are kept.")
+    waiting = deque(task for task in tasks if not task.is_finished(root))
+    total = len(waiting)
+    if total < len(tasks):
+        progress.note(f"{len(tasks) - total} of {len(tasks)} runs are already finished, and are kept.")
     if not waiting:
         return
     gpus = visible_gpus()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(at_once or len(gpus) or max(cores // design.threads, 1), len(waiting))
-    progress.note(f"Runs to do: {len(waiting)}, {count} at a time, in {root}")
+    count = min(at_once or len(gpus) or max(cores // design.threads, 1), total)
+    progress.note(f"Runs to do: {total}, {count} at a time, in {root}")
 
-    context = multiprocessing.get_context("spawn")
-    places: SimpleQueue[str | None] = context.SimpleQueue()
-    for worker in range(count):
-        places.put(gpus[worker % len(gpus)] if gpus else None)
-    lifeline, held = context.Pipe(duplex=False)
-    # Workers get the tasks as they start, and later only a position. A data set that waited in the pool's pipe would
-    # block it for good once the workers have left.
-    calls = pickle.dumps([partial(_run, task, splits, root, design.amp) for task in waiting])
-    with ProcessPoolExecutor(count, context, _start_worker, (lifeline, places, design.threads, calls)) as pool:
-        futures = {pool.submit(_call, position): task for position, task in enumerate(waiting)}
-        try:
-            for done, future in enumerate(as_completed(futures), start=1):
-                task = futures[future]
-                try:
-                    future.result()
-                except UserError as error:
-                    raise UserError(f"{task.title}: {error}") from None
-                except BrokenProcessPool:
-                    raise UserError(
-                        "A training process was killed, most often for want of memory: repeat the command with a "
-                        "lower --jobs, and it goes on from where it stopped."
-                    ) from None
-                progress.note(f"Finished {done} of {len(waiting)}: {task.title}")
-        except BaseException:
-            held.close()  # or the pool would wait for the other runs to end
-            raise
+    lifeline, held = multiprocessing.Pipe(duplex=False)
+    workers = [_Worker(lifeline, gpus[at % len(gpus)] if gpus else None, root, design) for at in range(count)]
+    try:
+        for worker in workers:
+            worker.begin(waiting.popleft())
+        for done in range(1, total + 1):
+            busy = {worker.connection: worker for worker in workers if worker.task}
+            ready = wait(list(busy))
+            worker = next(worker for connection, worker in busy.items() if connection in ready)
+            if error := _answer(worker):
+                raise error
+            assert worker.task is not None
+            ending = "Diverged" if worker.task.divergence(root) else "Finished"
+            progress.note(f"{ending}, {done} of {total}: {worker.task.title}")
+            worker.begin(waiting.popleft()) if waiting else worker.stop()
+    finally:
+        held.close()
+        for worker in workers:
+            worker.join()
+
+
+def _answer(worker: _Worker) -> Exception | None:
+    try:
+        return worker.connection.recv()
+    except (EOFError, ConnectionError):
+        return UserError(
+            "A training process was killed, most often for want of memory: repeat the command with a lower --jobs, "
+            "and it goes on from where it stopped."
+        )

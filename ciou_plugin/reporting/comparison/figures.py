@@ -11,18 +11,17 @@ import numpy as np
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.bootstrap import RECALLS
 from ciou_plugin.evaluation.comparison import Contrast
-from ciou_plugin.evaluation.findings import Findings
-from ciou_plugin.evaluation.metrics import AT_50, AT_75
-from ciou_plugin.evaluation.results import Results, read_results
-from ciou_plugin.files import read_stored
+from ciou_plugin.evaluation.findings import Findings, results_of
+from ciou_plugin.evaluation.matches import AT_50, AT_75
+from ciou_plugin.evaluation.results import Results
 from ciou_plugin.reporting import drawing, plots
-from ciou_plugin.reporting.comparison import summary
+from ciou_plugin.reporting.comparison import summary, wording
 from ciou_plugin.reporting.tables import OURS
 
 MOST_CLASSES = 20  # in a plot; the table has all
+MOST_WITH_BOTH_NMS = 3  # models in a plot of precision
 EXAMPLES_EACH_WAY = 3
-PICTURE_SIDE = 480
-MOST_CAPTIONS = 10  # more would hide the boxes
+PICTURE_SIDE = 640
 
 
 class Shown(NamedTuple):
@@ -30,34 +29,35 @@ class Shown(NamedTuple):
     address: str  # a data address, so that the page needs no other file
 
 
-def overview(findings: Findings, kind: IouType) -> list[Shown]:
-    found = [(c, findings.differences[c][kind].metrics["AP"]) for c in summary.leading(findings)]
-    rows = [(summary.question(findings, contrast), difference) for contrast, difference in found if difference]
+def overview(findings: Findings, iou_type: IouType) -> list[Shown]:
+    found = [(c, findings.differences[c][iou_type].metrics["AP"]) for c in wording.leading(findings)]
+    rows = [(wording.question(findings, contrast), difference) for contrast, difference in found if difference]
     rings = " Rings are single seeds." if findings.seeds > 1 else ""
-    metric = f"{summary.KINDS[kind].lower()} AP"
+    metric = f"{wording.IOU_TYPES[iou_type].lower()} AP"
     return (
         [Shown(f"Differences in {metric}, with 95% intervals.{rings}", plots.intervals(rows, metric))] if rows else []
     )
 
 
-def training(findings: Findings, kind: IouType) -> list[Shown]:
+def training(findings: Findings, iou_type: IouType) -> list[Shown]:
     curves = {}
     for arm in findings.comparison.arms:
-        histories = [read_stored(findings.folder / run.history)["validations"] for run in arm.runs if run.history]
-        seeds = [{entry["iteration"]: entry[kind]["AP"] for entry in each if kind in entry} for each in histories]
+        seeds = [run.history for run in findings.scored[arm][iou_type] if run.history]
         if seeds and (iterations := sorted(set.intersection(*map(set, seeds)))):
             curves[arm.model] = iterations, np.array([[each[at] for at in iterations] for each in seeds], np.float64)
-    band = " The line is the mean of the seeds, and the band spans them." if findings.seeds > 1 else ""
-    metric = f"{summary.KINDS[kind]} AP"
+    spans = ", and the band spans them" if len(curves) <= plots.MOST_BANDS else ""
+    band = f" The line is the mean of the seeds{spans}." if findings.seeds > 1 else ""
+    metric = f"{wording.IOU_TYPES[iou_type]} AP"
     return [Shown(f"{metric} at each validation.{band}", plots.training(curves, metric))] if curves else []
 
 
-def precision_recall(findings: Findings, kind: IouType) -> list[Shown]:
+def precision_recall(findings: Findings, iou_type: IouType) -> list[Shown]:
     models = list(dict.fromkeys(arm.model for arm in findings.comparison.arms))
-    means = {arm: np.mean([run.curves for run in scored[kind]], axis=0) for arm, scored in findings.scored.items()}
+    arms = [arm for arm in findings.comparison.arms if len(models) <= MOST_WITH_BOTH_NMS or arm.nms != OURS]
+    means = {arm: np.mean([run.curves for run in findings.scored[arm][iou_type]], axis=0) for arm in arms}
     return [
         Shown(
-            f"{summary.KINDS[kind]} precision and recall at IoU {iou}, averaged over classes and seeds.",
+            f"{wording.IOU_TYPES[iou_type]} precision and recall at IoU {iou}, averaged over classes and seeds.",
             plots.precision_recall(
                 RECALLS, {arm.name: (models.index(arm.model), arm.nms == OURS, mean[at]) for arm, mean in means.items()}
             ),
@@ -66,10 +66,10 @@ def precision_recall(findings: Findings, kind: IouType) -> list[Shown]:
     ]
 
 
-def breakdown(findings: Findings, contrast: Contrast, kind: IouType) -> list[Shown]:
+def breakdown(findings: Findings, contrast: Contrast, iou_type: IouType) -> list[Shown]:
     shown = []
-    metric = f"{summary.KINDS[kind].lower()} AP"
-    for by, found in summary.breakdown(findings, contrast, kind).items():
+    metric = f"{wording.IOU_TYPES[iou_type].lower()} AP"
+    for by, found in summary.breakdown(findings, contrast, iou_type).items():
         rows = [(name, difference) for name, difference in found.items() if difference]
         cut = ""
         if len(rows) > MOST_CLASSES:
@@ -84,6 +84,7 @@ def breakdown(findings: Findings, contrast: Contrast, kind: IouType) -> list[Sho
 class Example(NamedTuple):
     file_name: str
     panels: list[Shown]
+    key: dict[str, str]  # each drawn class's colour. Captions in the picture would cover the objects
 
 
 def _corners(boxes: np.ndarray) -> np.ndarray:
@@ -97,9 +98,8 @@ def _picture(findings: Findings, results: Results, image: int, cut: float) -> st
     )
     found = found.select((results.image == image) & (results.scores >= cut))
     truth = _corners(dataset.objects.boxes[(dataset.objects.image == image) & ~dataset.objects.crowd])
-    captions = len(truth) <= MOST_CAPTIONS
     picture = drawing.draw(
-        dataset.images[image], found, dataset.classes, truth=truth, side=PICTURE_SIDE, captions=captions
+        dataset.images[image], found, dataset.classes, truth=truth, side=PICTURE_SIDE, captions=False
     )
     buffer = io.BytesIO()
     picture.save(buffer, "JPEG", quality=85, subsampling=0)
@@ -107,16 +107,25 @@ def _picture(findings: Findings, results: Results, image: int, cut: float) -> st
 
 
 def examples(findings: Findings, contrast: Contrast) -> list[Example]:
-    """The images on which the first pair of runs differ most, as many in favour of either."""
-    if findings.comparison.validation.fingerprint is None:
-        return []
+    """The images on which the first pair of finished runs differ most, as many in favour of either."""
     arms = findings.sides(contrast)
-    runs = [findings.scored[arm][findings.comparison.iou_types[0]][0].mistakes for arm in arms]
-    results = [read_results(findings.folder / arm.runs[0].results, findings.dataset) for arm in arms]
+    pair = next((at for at in range(findings.seeds) if not any(arm.runs[at].diverged for arm in arms)), None)
+    if findings.comparison.validation.fingerprint is None or pair is None:
+        return []
+    runs = [findings.scored[arm][findings.comparison.iou_types[0]][pair].mistakes for arm in arms]
+    results = [results_of(arm.runs[pair], findings.folder, findings.dataset) for arm in arms]
     gain = (runs[0].per_image - runs[1].per_image).round(6)
     order = np.argsort(-gain, kind="stable")
     chosen = [image for image in order[:EXAMPLES_EACH_WAY] if gain[image] > 0]
     chosen += [image for image in order[::-1][:EXAMPLES_EACH_WAY] if gain[image] < 0]
+
+    def key(image: int) -> dict[str, str]:
+        drawn = [
+            each.labels[(each.image == image) & (each.scores >= run.cut)]
+            for each, run in zip(results, runs, strict=True)
+        ]
+        return {findings.dataset.classes[label]: drawing.colour(label) for label in np.unique(np.concatenate(drawn))}
+
     return [
         Example(
             findings.dataset.images[image].path.name,
@@ -127,6 +136,7 @@ def examples(findings: Findings, contrast: Contrast) -> list[Example]:
                 )
                 for arm, run, found in zip(arms, runs, results, strict=True)
             ],
+            key(image),
         )
         for image in chosen
     ]

@@ -11,9 +11,9 @@ from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.evaluation.findings import Findings
 from ciou_plugin.files import write_json, write_text
 from ciou_plugin.reporting import plots, tables
-from ciou_plugin.reporting.comparison import figures, summary
+from ciou_plugin.reporting.comparison import figures, record, summary, wording
 
-PAGE = "report.html"
+PAGE, PAPER_TABLE = "report.html", "table.tex"
 
 
 def _config_difference(findings: Findings, contrast: Contrast) -> list[str] | None:
@@ -37,33 +37,33 @@ def _html(findings: Findings) -> str:
         return environment.get_template("page.html.jinja").render(
             findings=findings,
             comparison=findings.comparison,
-            kinds=findings.comparison.iou_types,
+            iou_types=findings.comparison.iou_types,
             headline=findings.comparison.contrasts[0],
             summary=summary,
+            wording=wording,
             figures=figures,
             config_difference=_config_difference,
         )
 
 
+def _latex(findings: Findings, shown: list[tables.Table]) -> str:
+    comments = [r"Needs \usepackage{booktabs,graphicx}.", *wording.warnings(findings), wording.method(findings)]
+    return "\n\n".join(["\n".join(f"% {tables.one_line(line)}" for line in comments), *map(tables.latex, shown)]) + "\n"
+
+
 def write_report(findings: Findings) -> None:
     folder, comparison = findings.folder, findings.comparison
-    every_table = [
-        table
-        for kind in comparison.iou_types
-        for table in (
-            summary.differences_table(findings, kind),
-            summary.scores_table(findings, kind),
-            summary.seeds_table(findings, kind),
-            *summary.breakdown_tables(findings, comparison.contrasts[0], kind),
-        )
+    for_paper = [table for iou_type in comparison.iou_types for table in summary.scores_tables(findings, iou_type)]
+    further = [table for iou_type in comparison.iou_types for table in summary.further_tables(findings, iou_type)]
+    sentences = map(tables.markdown_text, [*wording.headlines(findings), *wording.warnings(findings)])
+    markdown = [
+        f"# {tables.markdown_text(comparison.title)}",
+        "\n".join(f"- {sentence}" for sentence in sentences),
+        wording.method(findings),
+        *map(tables.markdown, for_paper + further),
     ]
-    verdicts = "\n".join(f"- {tables.markdown_text(sentence)}" for sentence in summary.verdicts(findings))
-    markdown = [f"# {tables.markdown_text(comparison.title)}", verdicts, summary.coverage(findings)]
-    latex = [
-        rf"% Needs \usepackage{{booktabs,graphicx}}. {summary.coverage(findings)}",
-        *map(tables.latex, every_table),
-    ]
-    write_json(folder / "report.json", summary.as_json(findings))
-    write_text(folder / "report.md", "\n\n".join([*markdown, *map(tables.markdown, every_table)]) + "\n")
-    write_text(folder / "report.tex", "\n\n".join(latex) + "\n")
+    write_json(folder / "report.json", record.as_json(findings))
+    write_text(folder / "report.md", "\n\n".join(markdown) + "\n")
+    write_text(folder / "report.tex", _latex(findings, for_paper + further))
+    write_text(folder / PAPER_TABLE, _latex(findings, for_paper))
     write_text(folder / PAGE, _html(findings))

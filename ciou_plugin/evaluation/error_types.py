@@ -1,0 +1,61 @@
+"""TIDE's six types of error, from hotcoco: the AP at IoU 0.5 that a run would gain if each were mended."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import hotcoco
+import msgspec
+import numpy as np
+
+from ciou_plugin.data.dataset import Dataset
+from ciou_plugin.data.records import IouType
+from ciou_plugin.evaluation.matches import ALL, AREAS
+from ciou_plugin.evaluation.results import Results
+
+ERROR_TYPES = {
+    "Cls": "Class",
+    "Loc": "Location",
+    "Both": "Both",
+    "Dupe": "Duplicate",
+    "Bkg": "Background",
+    "Miss": "Missed",
+}
+MOST_PAIRS = 250_000_000  # hotcoco holds 8 bytes for each pair of a detection and an object in one image
+
+
+def error_types(dataset: Dataset, results: Results, iou_type: IouType, max_dets: int) -> dict[str, float] | None:
+    """None where there is no detection, or there are too many pairs."""
+    objects, with_masks, count = dataset.objects, iou_type == "segm", len(dataset.image_ids)
+    pairs = np.bincount(results.image, minlength=count) @ np.bincount(objects.image, minlength=count)
+    if not len(results) or pairs > MOST_PAIRS:
+        return None
+    truth = hotcoco.COCO.from_arrays(
+        _images(dataset),
+        [{"id": id_, "name": name} for id_, name in enumerate(dataset.classes, 1)],
+        objects.image + 1,
+        objects.labels + 1,
+        objects.boxes,
+        area=objects.areas,
+        iscrowd=objects.crowd,
+        segmentation=[msgspec.json.decode(mask) for mask in objects.masks or ()] if with_masks else None,
+    )
+    rows = np.column_stack([results.image + 1, results.boxes, results.scores, results.labels + 1])
+    found = truth.load_res(rows, segmentation=list(results.masks) if with_masks and results.masks else None)
+    lvis = dataset.federated is not None
+    scorer = hotcoco.COCOeval(truth, found.cap_detections_per_image(max_dets) if lvis else found, iou_type, lvis)
+    params = scorer.params
+    params.area_rng, params.area_rng_lbl = [list(AREAS[ALL])], ["all"]
+    params.iou_thrs, params.max_dets = [0.5], [max_dets]
+    scorer.evaluate()
+    gains = scorer.tide_errors()["delta_ap"]
+    return {name: gains[name] for name in ERROR_TYPES}
+
+
+def _images(dataset: Dataset) -> list[dict[str, Any]]:
+    images = [{"id": id_, "width": w, "height": h} for id_, (w, h) in enumerate(dataset.sizes.tolist(), 1)]
+    if lvis := dataset.federated:
+        for key, pairs in (("neg_category_ids", lvis.negative), ("not_exhaustive_category_ids", lvis.not_exhaustive)):
+            for image, label in pairs.tolist():
+                images[image].setdefault(key, []).append(label + 1)
+    return images

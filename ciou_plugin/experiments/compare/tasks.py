@@ -1,0 +1,128 @@
+"""The runs of a comparison. Each lives in a folder that is named after all that fixes its result."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ciou_plugin.data.dataset import Dataset
+from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS
+from ciou_plugin.evaluation.comparison import Arm, Run
+from ciou_plugin.experiments.compare.plan import Model
+from ciou_plugin.experiments.compare.user_code import Sources, find_package, is_library
+from ciou_plugin.files import read_stored
+from ciou_plugin.hosts.discovery import host_name
+from ciou_plugin.hosts.protocol import Description, Job
+from ciou_plugin.reporting.tables import OURS, STOCK
+
+DIVERGED = "diverged.json"
+
+
+@dataclass(frozen=True)
+class Task:
+    """One model on one seed. Its folders, one for each of the model's jobs, are relative to the comparison's."""
+
+    model: Model
+    seed: int
+    splits: tuple[Dataset, Dataset]
+    inputs: Mapping[str, str]
+    folders: tuple[Path, ...]
+
+    @property
+    def title(self) -> str:
+        return f"{self.model.title}, seed {self.seed}"
+
+    def divergence(self, root: Path) -> str | None:
+        mark = root / self.folders[0] / DIVERGED
+        return read_stored(mark)["reason"] if mark.exists() else None
+
+    def is_finished(self, root: Path) -> bool:
+        return bool(self.divergence(root)) or all(is_scored(root / folder) for folder in self.folders)
+
+
+def is_scored(folder: Path) -> bool:
+    return (folder / METRICS).exists() and (folder / RESULTS).exists()
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Those in a config's value, where a class or function stands for its dotted name."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, str | Path):
+        yield str(value)
+    elif callable(value):
+        yield f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
+
+
+def _digest_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for block in iter(functools.partial(file.read, 1 << 20), b""):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def inputs_of(job: Job, about: Description, sources: Sources) -> dict[str, str]:
+    """Digests of what the job's config names but does not hold: initial weights, other files, and the user's code."""
+    host = host_name(job.config)
+    strings = [(key, text) for key, value in about.values.items() for text in _strings(value)]
+    # The data are known by their fingerprints. Unlike pathlib, os.path takes any string.
+    paths = {os.path.expanduser(name) for key, name in strings if "ann_file" not in key}  # noqa: PTH111
+    files = {Path(path).resolve() for path in (*about.initial_weights, *paths) if os.path.isfile(path)}  # noqa: PTH113
+
+    is_code = host == "detectron2" and job.config.endswith(".py") and Path(job.config).is_file()
+    checkout = [folder for folder in find_package(host) if not is_library(folder)]  # where users add their losses
+    imported = [path for folder in checkout for path in sorted(folder.rglob("*.py")) if "configs" not in path.parts]
+    code = sources.digests(about.imports, imported, [Path(job.config)] * is_code, [text for _, text in strings])
+    return {
+        **{f"Contents of {path}": _digest_file(path) for path in sorted(files)},
+        **{f"Code in {path}": digest for path, digest in sorted(code.items())},
+    }
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def model_tasks(
+    model: Model,
+    about: Mapping[Job, Description],
+    seeds: int,
+    splits: tuple[Dataset, Dataset],
+    facts: Mapping[str, str],
+    sources: Sources,
+) -> list[Task]:
+    """A change of the config, of its inputs or of `facts` gives new folders, and leaves the old ones as they are."""
+    inputs, name = inputs_of(model.job, about[model.job], sources), re.sub(r"[^\w.+-]+", "_", model.name)[-80:]
+    digest = _digest(about[model.job].text, model.job.max_dets, facts, sorted(inputs.values()))
+    inner = [f"cluster-nms-{_digest(about[job].text)}" for job in model.jobs[1:]]
+    folders = [Path("runs", f"{name}-seed{seed}-{digest}") for seed in range(seeds)]
+    return [
+        Task(model, seed, splits, inputs, (folder, *(folder / each for each in inner)))
+        for seed, folder in enumerate(folders)
+    ]
+
+
+def arms_of(tasks: Sequence[Task], about: Mapping[Job, Description], root: Path) -> list[Arm]:
+    """Those of one model's finished tasks."""
+    model, arms = tasks[0].model, []
+    for at, (job, nms) in enumerate(zip(model.jobs, (STOCK, OURS) if model.ours else (None,), strict=True)):
+        runs = [
+            Run(
+                task.seed,
+                (task.folders[at] / RESULTS).as_posix(),
+                None if at else (task.folders[0] / HISTORY).as_posix(),
+                task.divergence(root),
+            )
+            for task in tasks
+        ]
+        arms.append(Arm(model.title, nms, tuple(runs), about[job].text))
+    return arms
