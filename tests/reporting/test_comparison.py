@@ -229,7 +229,7 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare --baseline rough0.json --candidate fine0.json --data data --work-dir data", "holds other files"),
         ("demo --seeds 0", "from 1 to"),
         ("tune-nms small_ciou gone.pth", "gone.pth is not a file"),
-        ("tune-nms small_ciou boxes.json -o taken.py", "already exists"),
+        ("tune-nms small_ciou boxes.json -o taken.py", "taken.py exists"),
         ("tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py"),
         ("tune-nms small_ciou boxes.json --work-dir data", "holds other files"),
         ("detect small_ciou boxes.json boxes.json", "cannot be read as an image"),
