@@ -13,5 +13,6 @@ dependencies:
       - onnx
       - onnxruntime
       - onnxscript
+      - py-rattler==0.30.0  # to test tools/environments/install.py
 pip-without-dependencies:  # for tests only. tools/run.py reads this list, and conda skips it.
   - openvino  # without its telemetry

@@ -6,7 +6,7 @@ dependencies:
   - python=3.10
   - pytorch=2.1.0  # PyPI's brings gigabytes of CUDA libraries
   - torchvision
-  - numpy=1.23.0
+  - numpy=1.24.0
   - pip
   - pip:
       - filelock==3.8
@@ -14,13 +14,13 @@ dependencies:
       - jinja2==3
       - matplotlib==3.7
       - msgspec==0.18.5
-      - numba==0.58
+      - numba==0.61
       - onnx==1.14
       - onnxruntime==1.16
       - pillow==10.1
       - pyyaml==6
       - requests==2.28
       - rich==13
-      - scipy==1.9
+      - scipy==1.10
       - typer==0.18
       - pycocotools  # for the tests
