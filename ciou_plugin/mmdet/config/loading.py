@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,12 +11,17 @@ from typing import Any
 
 import mmdet
 from mmengine import Config, DictAction
+from mmengine.config import utils as config_utils
 from mmengine.runner import Runner
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.keys import flatten
 
 ZOO = Path(mmdet.__file__).parent / ".mim" / "configs"
+
+# For each `mmdet::` base, MMEngine parses a hundred YAML files of the installed model index, and nothing else this way.
+if hasattr(config_utils, "load"):
+    config_utils.load = functools.cache(config_utils.load)
 
 # The top-level keys that MMEngine reads. Any other is a variable that did its work when the file was read.
 SETTINGS = {
