@@ -71,7 +71,11 @@ def multiclass_cluster_nms(
 
 def _above(scores: Tensor, threshold: float, multi_label: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, classes and values of the (N, C) scores that pass. Few rows have any, so those are found first."""
-    rows = (scores.amax(1) > threshold).nonzero()[:, 0]
+    if scores.dtype is torch.float32 and not is_recorded():
+        best = scores.view(torch.int32).amax(1).view(torch.float32)  # twice as fast, and positive floats sort as bits
+    else:
+        best = scores.amax(1)
+    rows = (~(best <= threshold)).nonzero()[:, 0]  # a NaN must not hide its row's other classes
     scores = scores.index_select(0, rows)
     if not multi_label:
         best, labels = scores.max(1)
