@@ -92,6 +92,8 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
         return _in_graph(boxes, scores, labels, options)
     if backends.is_compiling():  # the output's size depends on the data, so the graph ends here
         return torch.compiler.disable(suppress)(boxes, scores, labels, options)
+    if _is_ready(boxes, scores, labels):
+        return _run(boxes, scores, labels, options)
     _check_inputs(boxes, scores, labels)
     if boxes.shape[0] > MAX_BOXES:
         raise UserError(f"{len(boxes):,} boxes are more than the NMS takes ({MAX_BOXES:,}): drop the lowest scores.")
@@ -100,19 +102,33 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
             labels = labels.detach() + 0.0
             labels = labels.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[labels.element_size()])
         labels = packed(labels, torch.int64)
-    if boxes.requires_grad or scores.requires_grad:
-        boxes, scores = boxes.detach(), scores.detach()
+    boxes, scores, dtype = boxes.detach(), scores.detach(), working_dtype(boxes, scores)
+    return _like_inputs(boxes, scores, _run(packed(boxes, dtype), packed(scores, dtype), labels, options), options)
 
-    dtype = working_dtype(boxes, scores)
-    rows, values = packed(boxes, dtype), packed(scores, dtype)
-    found = (backends.choose("nms", rows, values, labels) or plain.nms)(rows, values, labels, options)
+
+def _is_ready(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> bool:
+    """Whether the inputs are as the CPU's kernel reads them. Checking and converting take a fifth of a small NMS."""
+    return (
+        type(boxes) is type(scores) is type(labels) is Tensor
+        and boxes.dtype is scores.dtype is torch.float32
+        and labels.dtype is torch.int64
+        and boxes.layout is scores.layout is labels.layout is torch.strided
+        and boxes.is_cpu and scores.is_cpu and labels.is_cpu
+        and boxes.is_contiguous() and scores.is_contiguous() and labels.is_contiguous()
+        and not (boxes.requires_grad or scores.requires_grad)
+        and scores.ndim == labels.ndim == 1
+        and (count := scores.numel()) == labels.numel() <= MAX_BOXES
+        and boxes.shape == (count, 4)
+    )  # fmt: skip
+
+
+def _run(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
+    found = (backends.choose("nms", boxes, scores, labels) or plain.nms)(boxes, scores, labels, options)
     if found is None:
         raise UserError(
             "scores has negative values, which decay and merging cannot weigh: pass probabilities, not logits."
         )
-    if boxes.dtype is dtype and scores.dtype is dtype:
-        return NMSResult(*found)
-    return _like_inputs(boxes, scores, found, options)
+    return NMSResult(*found)
 
 
 def is_recorded() -> bool:

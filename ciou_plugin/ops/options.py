@@ -112,12 +112,6 @@ class NMSOptions:
         """
         return _for_detector(self, score_threshold, max_num)
 
-    def reaching(self, score_threshold: float | None) -> NMSOptions:
-        """For a detector that reports scores below the default `min_score`, whose boxes a decay would drop."""
-        if self.decay and score_threshold and score_threshold < MIN_SCORE and self.min_score is None:
-            return replace(self, min_score=score_threshold)
-        return self
-
     @cached_property
     def rule(self) -> Any:
         """The options as a `Rule`, which is how the back ends read them."""
@@ -129,7 +123,8 @@ class NMSOptions:
         numbers["decay_threshold"] = self.decay_threshold if self.decay == "excess" else 0.0
         numbers["max_num"] = MAX_BOXES if self.max_num is None else min(self.max_num, MAX_BOXES)
         lowered, other = self._floors() if self.min_score is None else (self.min_score, self.min_score)
-        return Rule(**{**numbers, "min_score": lowered}, min_undecayed_score=other)
+        reach = min(self.iou_threshold, numbers["merge_threshold"], numbers["decay_threshold"] if self.decay else 1.0)
+        return Rule(**{**numbers, "min_score": lowered}, min_undecayed_score=other, reach=reach)
 
     def _floors(self) -> tuple[float, float]:
         """With no `min_score`: what a score must exceed if the decay has lowered it, and if it has not."""
@@ -151,8 +146,11 @@ def _for_detector(options: NMSOptions, score_threshold: float | None, max_num: i
     return _DetectorOptions(**{**options.keywords(), "max_num": min(caps, default=None)}, score_threshold=threshold)
 
 
-Rule = cast(Any, namedtuple)("Rule", [*(option.name for option in fields(NMSOptions)), "min_undecayed_score"])
-"""The options as plain numbers, which Numba and Triton can read by name. Choices are integers, and None is resolved."""
+Rule = cast(Any, namedtuple)("Rule", [*(option.name for option in fields(NMSOptions)), "min_undecayed_score", "reach"])
+"""The options as plain numbers, which Numba and Triton can read by name. Choices are integers, and None is resolved.
+
+`min_undecayed_score` is the `min_score` of a box that nothing decayed. Up to an IoU of `reach`, a pair does not act.
+"""
 
 RECIPE_NMS = NMSOptions(iou_threshold=0.6, criterion="iou", decay="excess", merge_threshold=0.6, merge_power=2.5)
 """What the recipes and `ciou adapt` use."""

@@ -5,6 +5,7 @@ import inspect
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torchvision import ops
 
 from ciou_plugin import cluster_nms
 from ciou_plugin.ops import backends
+from ciou_plugin.ops.backends.cpu import table
 from ciou_plugin.ops.backends.plain import nms as plain
 from ciou_plugin.ops.nms import MAX_BOXES, suppress
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
@@ -67,6 +69,39 @@ def test_many_boxes_of_one_label_match_the_reference():
     scores[0] = 1
     for options in ({}, RECIPE, {"max_num": 30, "merge_threshold": 0.6}):
         assert_nms_matches_reference("cpu", (boxes, scores), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_boxes_at_any_distance_keep_what_the_torch_path_keeps(dtype):
+    """A crowd, a pile with one centre, and single boxes ever farther away, up to the largest numbers."""
+    boxes, scores, _ = crowd(1500, extent=700)
+    boxes = boxes.to(dtype)
+    boxes[:100] = torch.tensor([-1, -1, 1, 1]) * torch.arange(1, 101)[:, None]
+    boxes[100:200] += 2 ** torch.arange(100.0, dtype=dtype)[:, None]
+    boxes[200], boxes[201] = torch.finfo(dtype).max, torch.finfo(dtype).min
+    options = NMSOptions(criterion="iou")
+    assert torch.equal(suppress(boxes, scores, None, options).keep, plain.nms(boxes, scores, None, options)[2])
+
+
+def test_far_box_does_not_spoil_the_tree():
+    """The time follows the number of leaves that a box meets, which their size tells without a clock."""
+
+    @numba.njit
+    def lay_out(boxes, scores):
+        count = len(scores)
+        cells, ranks, places, keys = np.empty((4, count), np.int64)
+        blocks, space = np.empty(table.table_size(count) * table.BLOCK, np.float32), np.empty(4 * count, np.int64)
+        table.fill(blocks, boxes, scores, np.arange(count), cells, (ranks, places, keys, space))
+        return places
+
+    def leaf_size(boxes):
+        leaves = boxes[lay_out(boxes.numpy(), scores.numpy())].view(-1, table.WIDTH, 4)
+        return (leaves[..., 2:].amax(1) - leaves[..., :2].amin(1)).sum(1).median()
+
+    boxes, scores, _ = crowd(100_000, extent=10_000)
+    near = leaf_size(boxes)
+    boxes[0] += 1e9
+    assert leaf_size(boxes) < 1.2 * near < 1000
 
 
 @pytest.mark.parametrize("count", [511, 512, 513, 4097, 9999, 10_001])

@@ -47,7 +47,7 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
         spread(table[here + X2], zero),
         spread(table[here + Y2], zero),
     )
-    first, last = near(table, root, leaves, a, rank, queue) if root else ((rank + 1) // WIDTH, leaves)
+    first, last = near(table, root, leaves, a, rank, rule.reach, queue) if root else ((rank + 1) // WIDTH, leaves)
     lowest = min(rule.iou_threshold, rule.merge_threshold)
     closes = touches = 0
     for position in range(first, last):
@@ -150,25 +150,22 @@ def _kernel_for(dtype: torch.dtype) -> Any:
         rule = Rule(*numbers)  # Numba takes longer to tell the type of a named tuple
         boxes, scores = carray(pointer(boxes_at), (size, 4), real), carray(pointer(scores_at), size, real)
         labels = carray(pointer(labels_at), size if labels_at else 0, np.int64)
-        words = np.empty(
-            5 * size + sorting_space(size), np.int64
-        )  # few and large, which malloc keeps for the next call
+        words = np.empty(6 * size + sorting_space(size), np.int64)  # one block, which malloc keeps for the next call
         rows, keys, grouped = words[:size], words[size : 2 * size], words[2 * size : 3 * size]
-        ends, ranks, space = words[3 * size : 4 * size], words[4 * size : 5 * size], words[5 * size :]
+        ends, ranks, places = words[3 * size : 4 * size], words[4 * size : 5 * size], words[5 * size : 6 * size]
+        space = words[6 * size :]
         final = np.empty(size, real)
         count, negative = _finite_rows(boxes, scores, rows, final)
         groups, largest = _group(labels, rows[:count], keys, space, grouped, ends)
 
         blocks = table_size(largest)
-        table, scratch = (
-            np.empty(blocks * BLOCK, real),
-            (np.empty((3, blocks), np.int64), np.empty(blocks * WIDTH, real)),
-        )
+        table = np.empty(blocks * BLOCK, real)
+        scratch = np.empty((3, blocks), np.int64), np.empty(blocks * WIDTH, real)
         moved = boxes if rule.merge_threshold == NO_MERGE else boxes.copy()
         for group in range(groups):
             members = grouped[ends[group - 1] if group else 0 : ends[group]]
             cells = rows[: len(members)]
-            root = fill(table, boxes, scores, members, cells, ranks, keys, space)
+            root = fill(table, boxes, scores, members, cells, (ranks, places, keys, space))
             _sweep(table, root, cells, rule, scratch, final, moved)
 
         count = 0

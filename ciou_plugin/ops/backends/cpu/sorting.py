@@ -36,7 +36,7 @@ def score_key(scores: Any, row: int) -> Any:
 
 
 @inlined
-def _bit_length(number: int) -> Any:
+def bit_length(number: int) -> Any:
     return 64 - np.int64(leading_zeros(np.uint64(number)))
 
 
@@ -63,7 +63,7 @@ def sort(keys: Any, count: int, space: Any) -> int:
     low, high = np.iinfo(np.int64).max, np.iinfo(np.int64).min
     for i in range(count):
         low, high, space[i] = min(low, keys[i]), max(high, keys[i]), i
-    span = _bit_length(high - low) if count else 0  # read as unsigned, so an overflow does no harm
+    span = bit_length(high - low) if count else 0  # read as unsigned, so an overflow does no harm
     here = 0
     if count <= FEW and span <= KEY_BITS:
         for i in range(count):
@@ -79,7 +79,7 @@ def sort(keys: Any, count: int, space: Any) -> int:
         for i in range(here, here + count):
             position = position_in(space[index(i)])
             space[index(i)] = (keys[position] - low >> done & (1 << bits) - 1) << POSITION_BITS | position
-        passes = -(-bits // min(_bit_length(count), DIGIT_BITS))
+        passes = -(-bits // min(bit_length(count), DIGIT_BITS))
         width = -(-bits // passes)
         for shift in range(POSITION_BITS, POSITION_BITS + bits, width):
             there = count - here

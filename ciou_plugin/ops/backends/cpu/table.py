@@ -13,11 +13,12 @@ import numpy as np
 
 from ciou_plugin.ops.backends.cpu.compiling import helper, index, inlined
 from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load
-from ciou_plugin.ops.backends.cpu.sorting import position_in, score_key, sort
+from ciou_plugin.ops.backends.cpu.sorting import DIGIT_BITS, POSITION_BITS, bit_length, position_in, score_key, sort
 
 # ROW is the box's row in the input, from 1, and is made negative to suppress the box. FINAL is its score so far.
 X1, Y1, X2, Y2, RANK, ROW, SCORE, FINAL, BLOCK = range(0, 9 * WIDTH, WIDTH)
 CHILD = ROW  # in a node, the number of the block below
+CROWDED = 4 * WIDTH  # boxes in one square of a grid
 TREE_FROM = 512  # boxes of one label; below this, looking at every block is faster
 
 
@@ -48,20 +49,55 @@ def _spaced(number: int) -> int:
 
 @inlined
 def _centre(boxes: Any, member: int) -> tuple[float, float]:
+    """Halved, so that the difference of two cannot overflow."""
     box = index(member)
-    return 0.5 * boxes[box, 0] + 0.5 * boxes[box, 2], 0.5 * boxes[box, 1] + 0.5 * boxes[box, 3]
+    return 0.25 * boxes[box, 0] + 0.25 * boxes[box, 2], 0.25 * boxes[box, 1] + 0.25 * boxes[box, 3]
 
 
 @inlined
-def _curve_keys(boxes: Any, members: Any, keys: Any) -> None:
-    left, top, right, bottom = np.inf, np.inf, -np.inf, -np.inf
-    for i in range(len(members)):
-        x, y = _centre(boxes, members[i])
+def _sort_along_curve(boxes: Any, members: Any, places: Any, keys: Any, space: Any) -> bool:
+    """Sort `places` by their squares on a grid over those boxes, and note each square in `keys`.
+
+    Return False, with nothing changed, if they all have one centre.
+    """
+    count, left, top, right, bottom = len(places), np.inf, np.inf, -np.inf, -np.inf
+    for i in range(count):
+        x, y = _centre(boxes, members[index(places[i])])
         left, top, right, bottom = min(left, x), min(top, y), max(right, x), max(bottom, y)
-    scale = 65535 / max(right - left, bottom - top, 1e-30)
-    for i in range(len(members)):
-        x, y = _centre(boxes, members[i])
+    extent = max(right - left, bottom - top)
+    if extent < 1e-30:
+        return False
+    scale = ((1 << min(bit_length(count), DIGIT_BITS)) - 0.01) / extent  # as fine as two passes of the sort allow
+    for i in range(count):
+        x, y = _centre(boxes, members[index(places[i])])
         keys[i] = _spaced(int((x - left) * scale)) | _spaced(int((y - top) * scale)) << 1
+    order = index(sort(keys, count, space))
+    for i in range(order, order + count):
+        position = position_in(space[i])
+        space[i] = keys[position] << POSITION_BITS | places[position]
+    for i in range(count):
+        keys[i], places[i] = space[order + i] >> POSITION_BITS, position_in(space[order + i])
+    return True
+
+
+@helper
+def _arrange(boxes: Any, members: Any, places: Any, keys: Any, space: Any) -> None:
+    """Fill `places` with positions in `members`, neighbours side by side.
+
+    A crowded square gets a grid of its own, so that a far box, which makes the first grid coarse, costs little.
+    """
+    count, start = len(places), 0
+    for i in range(count):
+        keys[i], places[i] = 0, i
+    while start + CROWDED < count:
+        if keys[index(start + CROWDED)] != keys[index(start)]:
+            start += 1
+            continue
+        end = start + CROWDED
+        while end < count and keys[index(end)] == keys[index(start)]:
+            end += 1
+        if not _sort_along_curve(boxes, members, places[start:end], keys[start:end], space):
+            start = end
 
 
 @inlined
@@ -94,21 +130,21 @@ def _add_level(table: Any, first: int, count: int) -> None:
 
 
 @helper
-def fill(table: Any, boxes: Any, scores: Any, members: Any, cells: Any, ranks: Any, keys: Any, space: Any) -> int:
+def fill(table: Any, boxes: Any, scores: Any, members: Any, cells: Any, scratch: Any) -> int:
     """Lay out the boxes that `members` lists, and note the cell of each rank. Return the tree's root, or 0 for none."""
-    count = len(members)
+    count, (ranks, places, keys, space) = len(members), scratch
     for i in range(count):
         keys[i] = score_key(scores, index(members[i]))
     order = index(sort(keys, count, space))
     for rank in range(count):
-        ranks[position_in(space[order + rank])] = rank
+        i = places[rank] = position_in(space[order + rank])
+        ranks[i] = rank
     if count >= TREE_FROM:
-        _curve_keys(boxes, members, keys)
-        order = index(sort(keys, count, space))
+        _arrange(boxes, members, places[:count], keys, space)
     first, blocks = 0, blocks_for(count)
     _clear(table, blocks - 1)
     for position in range(count):
-        i, here = position_in(space[order + position]), cell(position)
+        i, here = index(places[position]), cell(position)
         rank, member = index(ranks[i]), index(members[i])
         cells[rank] = here
         table[here + X1], table[here + Y1] = boxes[member, 0], boxes[member, 1]
@@ -122,10 +158,13 @@ def fill(table: Any, boxes: Any, scores: Any, members: Any, cells: Any, ranks: A
 
 
 @inlined
-def near(table: Any, root: int, leaves: int, a: Any, rank: int, queue: Any) -> tuple[int, int]:
-    """The span of `queue` that, on return, lists the blocks where a box after `rank` may overlap `a`."""
+def near(table: Any, root: int, leaves: int, a: Any, rank: int, reach: float, queue: Any) -> tuple[int, int]:
+    """The span of `queue` that, on return, lists the blocks where a box after `rank` may act with `a`."""
     head, tail = 0, 1
     queue[0] = root
+    # An IoU above `reach` needs that share of the width of `a`, and of its height. The 1% is for rounding.
+    x, y = 0.99 * reach * (a[2] - a[0]), 0.99 * reach * (a[3] - a[1])
+    a = a[0] + x, a[1] + y, a[2] - x, a[3] - y
     while head < tail and queue[index(head)] >= leaves:  # breadth first, so the leaves come last
         node = queue[index(head)] * BLOCK
         head += 1

@@ -101,10 +101,6 @@ def _nms(
     alive = valid
     factors = tl.full([TILE, TILE], 1.0, tl.float32)
 
-    reach = rule.iou_threshold  # the IoU up to which a pair does not act
-    if rule.decay != NO_DECAY:
-        reach = tl.minimum(reach, rule.decay_threshold)
-
     # The earlier tiles, and last of all this one.
     left = _first_place(labels, order, top * 0, top, tl.load(labels + tl.load(order + top)), False) // TILE * TILE
     while left <= top:
@@ -112,7 +108,7 @@ def _nms(
         x, y = geometry.axes(_across(earlier[0]), own)
         paired = (earlier[2][None, :] == label[:, None]) & (left + lane[None, :] < top + lane[:, None])
         iou = tl.where(paired, geometry.overlap_of(x, y)[0], 0.0)
-        if tl.max(iou) > reach:
+        if tl.max(iou) > rule.reach:
             suppressed = geometry.closeness(x, y, iou, rule) > rule.iou_threshold
             if left < top:
                 verdict = tl.atomic_add(shared + VERDICTS + left // TILE, 0, sem="relaxed")

@@ -130,10 +130,9 @@ def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOption
     )
     edges, scores = list(_where(valid[:, None], boxes, 0.0).unbind(1)), _where(valid, scores, 0.0)
 
-    reach = min(rule.iou_threshold, rule.merge_threshold, rule.decay_threshold if options.decay else 1.0)
-    i, j = _neighbours(edges[0], edges[2], labels, reach)
+    i, j = _neighbours(edges[0], edges[2], labels, rule.reach)
     iou = geometry.overlap_of(*geometry.axes(_boxes_at(edges, i), _boxes_at(edges, j)))[0]
-    i, j, iou = _select(iou > reach, i, j, iou)
+    i, j, iou = _select(iou > rule.reach, i, j, iou)
     score_i, score_j = _at(scores, i), _at(scores, j)
     in_order = (score_i > score_j) | ((score_i == score_j) & (i < j))
     i, j = torch.where(in_order, i, j), torch.where(in_order, j, i)
