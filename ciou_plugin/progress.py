@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import errno
+import io
+import os
+import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,6 +18,37 @@ T = TypeVar("T")
 
 SECONDS_BETWEEN_LOG_LINES = 15
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+class _Output(io.FileIO):
+    """A standard stream that outlives its reader, so that a closed pipe or terminal does not end a run."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno != errno.EPIPE and not (error.errno == errno.EIO and _is_device(self.fileno())):
+                raise
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), self.fileno())
+        return len(data)
+
+
+def _is_device(descriptor: int) -> bool:
+    return stat.S_ISCHR(os.fstat(descriptor).st_mode)
+
+
+def outlive_readers() -> None:
+    """Call this first in a process. From when a reader has left, what is printed for it goes nowhere."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or the next file that is opened would take its place
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        stream = getattr(sys, name)
+        if stream is getattr(sys, f"__{name}__"):  # not one that a program has put in its place
+            file = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
+            # The escapes are for a class name that the terminal cannot spell.
+            setattr(sys, name, io.TextIOWrapper(file, stream and stream.encoding, "backslashreplace", None, True))
 
 
 def note(text: str) -> None:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import os
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from ciou_plugin.cli import compare, configs, data, demo, detect, detector, evaluate, simulate, tune
+from ciou_plugin.cli import compare, configs, data, demo, detect, evaluate, simulate, test, train, tune
 from ciou_plugin.cli.failures import explain
+from ciou_plugin.progress import outlive_readers
 
 app = typer.Typer(
     help="Complete-IoU loss and NMS for MMDetection and Detectron2: train, test, compare and tune.",
@@ -20,8 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
-app.command()(detector.train)
-app.command()(detector.test)
+app.command()(train.train)
+app.command()(test.test)
 app.command("eval")(evaluate.evaluate)
 app.command()(configs.adapt)
 app.command()(compare.compare)
@@ -49,8 +49,7 @@ def _as_typer_reads_them(arguments: Sequence[str]) -> list[str]:
 
 
 def run(arguments: Sequence[str]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a class name that the terminal cannot spell
+    outlive_readers()
     try:
         app(_as_typer_reads_them(arguments), prog_name="ciou", obj=list(arguments))
     except Exception as error:

@@ -6,12 +6,59 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from ciou_plugin.cli import options, output
+from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
     from ciou_plugin.data.records import Detections
+    from ciou_plugin.engine.detect import Detected, Request
+
+
+def detect(
+    context: Context,
+    config: options.Model,
+    inputs: Annotated[
+        list[str],
+        Argument(metavar="[CHECKPOINT] IMAGE...", help="The weights of a config, then image files or folders of them."),
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Save the detections as COCO results, and draw only if asked.")
+    ] = None,
+    pictures: Annotated[
+        Path | None,
+        Option(
+            "--show-dir", "--work-dir", metavar="DIR", help="Where to draw.", show_default="a new folder in work_dirs"
+        ),
+    ] = None,
+    score_thr: Annotated[
+        float | None,
+        Option(help="Keep detections of at least this score.", show_default="0.3 in pictures, the model's in a file"),
+    ] = None,
+    captions: Annotated[bool, Option(help="Write each box's class and score.")] = True,
+    cfg_options: options.CfgOptions = None,
+    as_json: options.Json = False,
+    adapt: options.OurNms = False,
+    stock_nms: options.StockNms = False,
+    device: options.Device = None,
+) -> None:
+    """Save what a model finds in images, or draw it with the stock NMS beside ours."""
+    from ciou_plugin.engine import detect
+
+    exported = options.is_exported(context, config)
+    request = detect.Request(
+        [Path(name) for name in inputs[0 if exported else 1 :]], out, pictures, score_thr, captions
+    )
+    if not request.paths:
+        raise UserError(f"No image follows the checkpoint {inputs[0]}: give CONFIG CHECKPOINT IMAGE...")
+    with output.working():
+        if exported:
+            detected = detect.detect_exported(Path(config), request)
+        else:
+            job = options.make_job(config, cfg_options, options.nms_swap(adapt, stock_nms))
+            detected = detect.detect(job, inputs[0], request)
+    (_print_json if as_json else _print_text)(detected, request)
 
 
 def _listed(found: Detections, classes: Sequence[str]) -> list[dict[str, Any]]:
@@ -19,33 +66,26 @@ def _listed(found: Detections, classes: Sequence[str]) -> list[dict[str, Any]]:
     return [{"class": classes[label], "score": score, "box": box} for label, score, box in rows]
 
 
-def detect(
-    config: options.Config,
-    checkpoint: options.Checkpoint,
-    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
-    score_thr: Annotated[float, Option(help="Draw detections of at least this score.")] = 0.3,
-    captions: Annotated[bool, Option(help="Write each box's class and score.")] = True,
-    work_dir: options.WorkDir = None,
-    cfg_options: options.CfgOptions = None,
-    as_json: options.Json = False,
-) -> None:
-    """Draw what a checkpoint finds with the stock NMS, beside what it finds with ours."""
-    from ciou_plugin.engine import detect
+def _print_json(detected: Detected, request: Request) -> None:
+    from ciou_plugin.engine.detect import ALONE
+    from ciou_plugin.reporting.tables import OURS, STOCK
 
-    with output.working():
-        job = options.make_job(config, cfg_options)
-        classes, drawn = detect.detect(job, checkpoint, images, work_dir, score_thr, captions)
-    if as_json:
-        listed = [
-            {
-                "image": str(image),
-                "picture": str(picture),
-                "stock": _listed(stock, classes),
-                "ours": _listed(ours, classes),
-            }
-            for image, picture, stock, ours in drawn
-        ]
-        output.print_json({"images": listed})
+    keys = {STOCK: "stock", OURS: "ours", ALONE: "detections"}
+    images = [
+        {"image": str(image), "picture": picture and str(picture)}
+        | {keys[name]: _listed(found, detected.classes) for name, found in passes.items()}
+        for image, picture, passes in detected.images
+    ]
+    output.print_json({"images": images, **({"results": str(request.results)} if request.results else {})})
+
+
+def _print_text(detected: Detected, request: Request) -> None:
+    counts = [[len(found.scores) for found in each.detections.values()] for each in detected.images]
+    if request.results is None:
+        rows = [[str(each.picture), *map(str, row)] for each, row in zip(detected.images, counts, strict=True)]
+        header = ["Picture", *detected.images[0].detections]
+        output.print_table(f"Detections with a score from {request.shown_from:g}", header, rows)
         return
-    rows = [[str(each.picture), str(len(each.stock.scores)), str(len(each.ours.scores))] for each in drawn]
-    output.print_table(f"Detections with a score from {score_thr:g}", ["Picture", "Stock NMS", "Cluster-NMS"], rows)
+    output.print_line(f"{sum(map(sum, counts)):,} detections in {len(counts):,} images: {request.results}")
+    if request.pictures is not None:
+        output.print_line(f"Pictures, with a score from {request.shown_from:g}: {request.pictures}")

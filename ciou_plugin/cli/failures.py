@@ -50,7 +50,12 @@ _BROKEN_HOSTS = (
         "A compiled package here was built for NumPy 1, and NumPy 2 is installed",
         'run `pip install "numpy<2"`',
     ),
-    (r"CUDA out of memory", "The GPU ran out of memory", "lower the batch size or the image size, or add --amp"),
+    (
+        r"albumentations is not installed",
+        "The config's Albu transform needs albumentations, which is not installed",
+        'run `pip install "albumentations<1.4"`, or take that transform out',
+    ),
+    (r"CUDA out of memory", "The GPU ran out of memory", "lower --batch-size or the image size, or add --amp"),
 )
 
 

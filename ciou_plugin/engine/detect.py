@@ -1,34 +1,60 @@
-"""Pictures of what one checkpoint finds with the stock NMS and with ours."""
+"""Detecting in loose images: into a results file, or into pictures that set the stock NMS beside ours."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
 from ciou_plugin.data.images import read_image
-from ciou_plugin.data.records import Detections
-from ciou_plugin.engine import folders, jobs
-from ciou_plugin.engine.folders import numbered
+from ciou_plugin.data.records import Detections, Image
+from ciou_plugin.engine import folders, jobs, outputs
 from ciou_plugin.engine.nms_choice import nms_pair
+from ciou_plugin.engine.onnx_detector import OnnxDetector
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import replacing
-from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.protocol import Detector, Job
 from ciou_plugin.ops.checks import check_fraction
-from ciou_plugin.progress import track
-from ciou_plugin.reporting import drawing
+from ciou_plugin.progress import note, track
 from ciou_plugin.reporting.tables import OURS, STOCK
 
+ALONE = "Detections"  # in place of the name of an NMS, where there is one pass
 
-class Drawn(NamedTuple):
+
+@dataclass(frozen=True)
+class Request:
+    """What `ciou detect` is asked for, beside the model."""
+
+    paths: Sequence[Path]  # of images, or of folders of them
+    results: Path | None = None
+    pictures: Path | None = None  # where to draw. With no `results`, there is a default
+    score_threshold: float | None = None  # by default, a results file gets all that the model returns
+    captions: bool = True
+
+    @property
+    def draws(self) -> bool:
+        return self.results is None or self.pictures is not None
+
+    @property
+    def shown_from(self) -> float:
+        return outputs.SHOWN_FROM_SCORE if self.score_threshold is None else self.score_threshold
+
+
+class Found(NamedTuple):
     image: Path
-    picture: Path
-    stock: Detections
-    ours: Detections
+    picture: Path | None
+    detections: Mapping[str, Detections]  # under STOCK and OURS, or under ALONE
 
 
-def _files(paths: Sequence[Path]) -> list[Path]:
+class Detected(NamedTuple):
+    classes: Sequence[str]  # which the labels index
+    images: list[Found]
+
+
+def image_files(paths: Sequence[Path]) -> list[Path]:
+    """Each file, and the images in each folder. One that is named twice counts once."""
     files = []
     for path in paths:
         if not path.is_dir():
@@ -37,32 +63,79 @@ def _files(paths: Sequence[Path]) -> list[Path]:
             files += sorted(found)
         else:
             raise UserError(f"{path} holds no image: name image files, or the folder that they lie in.")
-    return files
+    return list(dict.fromkeys(files))
 
 
-def detect(
-    job: Job, checkpoint: Path, paths: Sequence[Path], work_dir: Path | None, min_score: float, captions: bool = True
-) -> tuple[Sequence[str], list[Drawn]]:
-    """Draw each image, or each in a folder. Returns the classes too, which the detections' labels index."""
-    check_fraction("--score-thr", min_score)
-    jobs.existing_checkpoint(checkpoint)
-    folders.refuse_if_used(work_dir)
-    files = _files(paths)
-    images = [read_image(file) for file in files]
-    stock, ours = (jobs.load_detector(each, checkpoint, None) for each in nms_pair(job))
-    folder = folders.fresh(work_dir, jobs.WORK_DIRS / f"detect_{Path(job.config).stem}")
+def detect(job: Job, checkpoint: str | Path, request: Request) -> Detected:
+    """A results file takes one pass, with the job's own NMS. Pictures alone take one with each NMS."""
+    folder = _check(request, job.config)
+    weights = jobs.find_checkpoint(job, checkpoint)
+    files, images = _read(request.paths)
+    own, asked = jobs.describe(job).detector.score_threshold, request.score_threshold
+    if own is not None and asked is not None and asked < own:
+        job = replace(job, swap=replace(job.swap, score_threshold=asked))
+    jobs.announce(job)
+    if request.results is None and job.swap.nms is None:
+        passes = dict(zip((STOCK, OURS), nms_pair(job), strict=True))
+    else:
+        passes = {ALONE: job}
+    detectors = {name: jobs.load_detector(each, weights, None) for name, each in passes.items()}
+    return _run(detectors, files, images, request, folder)
 
-    drawn = []
-    predictions = zip(files, images, stock.predict(images), ours.predict(images), strict=True)
-    for file, image, *both in track(predictions, len(images), "Detecting"):
-        shown = [found.select(found.scores >= min_score) for found in both]
-        panels = {
-            f"{name}: {len(found.scores)} found": drawing.draw(image, found, ours.classes, captions=captions)
-            for name, found in zip((STOCK, OURS), shown, strict=True)
-        }
-        names = (folder / f"{stem}.jpg" for stem in numbered(Path(file.stem)))  # two folders may share a name
-        picture = next(name for name in names if not name.exists())
-        with replacing(picture) as draft:
-            drawing.side_by_side(panels).save(draft, "JPEG", quality=92, subsampling=0)
-        drawn.append(Drawn(file, picture, *shown))
-    return ours.classes, drawn
+
+def detect_exported(model: Path, request: Request) -> Detected:
+    folder = _check(request, model)
+    detector = OnnxDetector(model)
+    note("Running on the CPU, in ONNX Runtime.")
+    return _run({ALONE: detector}, *_read(request.paths), request, folder)
+
+
+def _check(request: Request, model: str | Path) -> Path:
+    """Returns the default folder for pictures."""
+    check_fraction("--score-thr", request.shown_from)
+    if request.results is not None and request.results.suffix != ".json":
+        raise UserError(f"--out is {request.results}: end it with .json, as it gets COCO results.")
+    outputs.check_destinations(request.results, None)
+    default = jobs.WORK_DIRS / f"detect_{Path(model).stem}"
+    folders.refuse_if_used(request.pictures)
+    folders.check_writable((request.pictures or default) if request.draws else None)
+    return default
+
+
+def _read(paths: Sequence[Path]) -> tuple[list[Path], list[Image]]:
+    files = image_files(paths)
+    return files, [read_image(file) for file in track(files, len(files), "Checking images")]
+
+
+def _run(
+    detectors: Mapping[str, Detector], files: Sequence[Path], images: Sequence[Image], request: Request, default: Path
+) -> Detected:
+    folder = folders.fresh(request.pictures, default) if request.draws else None
+    classes = next(iter(detectors.values())).classes
+    lowest = request.shown_from if request.results is None else request.score_threshold or 0.0
+    found = []
+    predictions = zip(files, images, *(each.predict(images) for each in detectors.values()), strict=True)
+    for file, image, *passes in track(predictions, len(images), "Detecting"):
+        kept = {name: each.select(each.scores >= lowest) for name, each in zip(detectors, passes, strict=True)}
+        found.append(Found(file, folder and _draw(file, image, kept, classes, request, folder), kept))
+    if request.results is not None:
+        outputs.write_loose_results({each.image: each.detections[ALONE] for each in found}, classes, request.results)
+    return Detected(classes, found)
+
+
+def _draw(
+    file: Path, image: Image, passes: Mapping[str, Detections], classes: Sequence[str], request: Request, folder: Path
+) -> Path:
+    from ciou_plugin.reporting import drawing
+
+    shown = {name: each.select(each.scores >= request.shown_from) for name, each in passes.items()}
+    panels = {
+        f"{name}: {len(each.scores)} found": drawing.draw(image, each, classes, captions=request.captions)
+        for name, each in shown.items()
+    }
+    names = (folder / f"{stem}.jpg" for stem in folders.numbered(Path(file.stem)))  # two folders may share a name
+    picture = next(name for name in names if not name.exists())
+    with replacing(picture) as draft:
+        whole = panels.popitem()[1] if ALONE in passes else drawing.side_by_side(panels)
+        whole.save(draft, "JPEG", quality=92, subsampling=0)
+    return picture

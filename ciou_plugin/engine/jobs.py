@@ -1,80 +1,75 @@
-"""Training and testing one job, the same way for either host."""
+"""What every command needs of a job: its description, its data, and its detector."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from ciou_plugin.data.dataset import Dataset, read_dataset
-from ciou_plugin.data.layout import DataSpec, find_split
-from ciou_plugin.data.records import Detections, IouType, Source
+from ciou_plugin.data.layout import DataSpec, Split, find_split
+from ciou_plugin.data.records import Source
 from ciou_plugin.data.splits import read_splits
-from ciou_plugin.engine import workdir
-from ciou_plugin.engine.scoring import score
+from ciou_plugin.engine.devices import device_in_words
+from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
-from ciou_plugin.evaluation.metrics import Scores, scores_as_json
-from ciou_plugin.evaluation.results import Results, collect, write_results
-from ciou_plugin.files import write_stored
-from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.discovery import open_host
 from ciou_plugin.hosts.keys import refuse_lost_options
 from ciou_plugin.hosts.protocol import Description, Detector, Job
 from ciou_plugin.progress import note
 
 WORK_DIRS = Path("work_dirs")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    checkpoint: Path
-    detections: Sequence[Detections]  # for each image
-    results: Results
-    scores: dict[IouType, Scores]
-    work_dir: Path | None
+_VERBS = {"train": "train", "val": "score"}
 
 
 def describe(job: Job) -> Description:
     return open_host(job.config).describe(job)
 
 
-def announce_changes(job: Job) -> None:
-    description = describe(job)
-    refuse_lost_options(description.lost_options)
-    for change in description.changes:
-        note(change)
+def announce(job: Job) -> None:
+    """Say what the job changes in its config, and on which device it runs."""
+    about = describe(job)
+    refuse_lost_options(about.lost_options)
+    for line in (*about.changes, f"Running on {device_in_words(about.device)}."):
+        note(line)
 
 
-def _source(job: Job, spec: DataSpec, split: Literal["train", "val"], own: Source | None) -> Source:
-    if spec != DataSpec():
-        return find_split(spec, split)
-    if own is None:
-        raise UserError(f"{Path(job.config).name} names no COCO file to {_VERBS[split]} on: pass --data DIR.")
-    if not own.annotations.is_file():
+def _is_named(spec: DataSpec, split: Split) -> bool:
+    return spec.folder is not None or getattr(spec, f"{split}_annotations") is not None
+
+
+def _sources(job: Job, spec: DataSpec, split: Split, own: Sequence[Source | None]) -> list[Source]:
+    """Those that `spec` names for this split, or else the config's own."""
+    if _is_named(spec, split):
+        return [find_split(spec, split)]
+    name, images, sources = Path(job.config).name, getattr(spec, f"{split}_images"), list(filter(None, own))
+    if not sources:
         raise UserError(
-            f"{Path(job.config).name} expects {own.annotations}, which does not exist: "
-            "pass --data DIR, or get COCO with `ciou data download`."
+            f"{name} names no COCO files to {_VERBS[split]} on, or reads them in a way of its own: pass --data DIR."
         )
-    return own
-
-
-_VERBS = {"train": "train", "val": "score"}
+    for source in sources:
+        if not source.annotations.is_file():
+            raise UserError(
+                f"{name} expects {source.annotations}, which does not exist: "
+                "pass --data DIR, or get COCO with `ciou data download`."
+            )
+    return [replace(each, images=images or each.images, group_pattern=spec.group_pattern) for each in sources]
 
 
 def load_splits(job: Job, spec: DataSpec) -> tuple[Dataset, Dataset]:
-    """The checked training and validation data: those of `spec`, or the config's own where that is empty."""
+    """The checked training and validation data. The config's classes go with the config's training data."""
     about = describe(job)
-    sources = _source(job, spec, "train", about.train), _source(job, spec, "val", about.val)
+    train, [val] = _sources(job, spec, "train", about.train), _sources(job, spec, "val", [about.val])
     masks = about.trains_on_masks or "segm" in about.iou_types
-    return read_splits(*sources, classes=about.classes if spec == DataSpec() else None, masks=masks)
+    return read_splits(train, val, classes=None if _is_named(spec, "train") else about.classes, masks=masks)
 
 
-def load_val(job: Job, spec: DataSpec) -> Dataset:
+def load_val(job: Job, spec: DataSpec, unlabelled: bool = False) -> Dataset:
     about = describe(job)
-    source = _source(job, spec, "val", about.test or about.val)
-    return read_dataset(source, classes=about.classes if spec == DataSpec() else None, masks="segm" in about.iou_types)
+    [source] = _sources(job, spec, "val", [about.test or about.val])
+    classes = None if _is_named(spec, "val") else about.classes
+    return read_dataset(source, classes=classes, masks="segm" in about.iou_types, unlabelled=unlabelled)
 
 
 def with_cap(job: Job, val: Dataset) -> Job:
@@ -83,40 +78,18 @@ def with_cap(job: Job, val: Dataset) -> Job:
     return replace(job, swap=replace(job.swap, max_detections=cap)) if cap > COCO_CAP else job
 
 
-def existing_checkpoint(checkpoint: Path) -> Path:
-    if not checkpoint.is_file():
-        raise UserError(
-            f"The checkpoint {checkpoint} is not a file: give the path of a .pth or .pkl file on this disk."
-        )
-    return checkpoint
+def find_checkpoint(job: Job, checkpoint: str | Path) -> Path:
+    """The file that a path, a web address or `zoo` stands for."""
+    return find_weights(job.config, checkpoint)
+
+
+def existing_checkpoint(checkpoint: str | Path) -> Path:
+    return find_weights("", checkpoint)
 
 
 def load_detector(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
-    return open_host(job.config).load(job, existing_checkpoint(checkpoint), classes)
+    return open_host(job.config).load(job, find_checkpoint(job, checkpoint), classes)
 
 
 def default_folder(job: Job) -> Path:
     return WORK_DIRS / Path(job.config).stem
-
-
-def finish(
-    job: Job,
-    checkpoint: Path,
-    detections: Sequence[Detections],
-    val: Dataset,
-    folder: Path | None,
-    score_threshold: float | None = None,
-) -> Outcome:
-    about, results = describe(job), collect(val, detections)
-    if score_threshold is None:
-        score_threshold = about.detector.operating_threshold
-    scores = score(val, results, about.iou_types, job.max_dets, score_threshold)
-
-    def save() -> None:
-        if folder is not None:
-            write_results(results, folder / workdir.RESULTS)
-            origin = {"checkpoint": str(checkpoint.resolve()), "annotations": str(val.path.resolve())}
-            write_stored(folder / workdir.METRICS, {**scores_as_json(scores), **origin})
-
-    distributed.on_first(save)
-    return Outcome(checkpoint, detections, results, scores, folder)

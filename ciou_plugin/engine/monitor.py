@@ -9,14 +9,17 @@ from typing import Any
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
-from ciou_plugin.engine.scoring import detect_all, score, summaries
+from ciou_plugin.engine.scoring import detect_all, score
 from ciou_plugin.engine.workdir import HISTORY
 from ciou_plugin.errors import Diverged
+from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.evaluation.results import collect
 from ciou_plugin.files import read_stored, write_stored
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.protocol import Detector
 from ciou_plugin.progress import Bar, note
+
+LASTING = 20  # iterations in a row with no finite loss, after which it is no passing overflow of mixed precision
 
 
 def read_history(work_dir: Path) -> list[dict[str, Any]]:
@@ -28,36 +31,51 @@ class TrainingMonitor:
     """The `Monitor` of the host protocol."""
 
     def __init__(
-        self, work_dir: Path, val: Dataset, iou_types: Sequence[IouType], bar: Bar, amp: bool, max_dets: int | None
+        self, work_dir: Path, val: Dataset, iou_types: Sequence[IouType], bar: Bar, max_dets: int | None = None
     ) -> None:
-        self._work_dir, self._val, self._iou_types, self._bar, self._amp = work_dir, val, iou_types, bar, amp
-        self._max_dets = max_dets
+        self._work_dir, self._val, self._iou_types, self._bar, self._max_dets = work_dir, val, iou_types, bar, max_dets
+        self._steps = self._in_a_row = self.skipped = 0
 
-    def step(self, iteration: int, total: int, losses: Mapping[str, float]) -> None:
+    def step(self, iteration: int, total: int, losses: Mapping[str, float], mixed_precision: bool = False) -> bool:
         mine = [name for name, value in losses.items() if not math.isfinite(value)]
-        if broken := sorted({name for names in distributed.gather(mine) for name in names}):
+        broken = sorted({name for names in distributed.gather(mine) for name in names})
+        self._steps += 1
+        self._in_a_row = self._in_a_row + 1 if broken else 0
+        never_finite = iteration == total and self._in_a_row == self._steps
+        if broken and (not mixed_precision or self._in_a_row >= LASTING or never_finite):
             raise Diverged(
                 f"Training stopped at iteration {iteration}, where {', '.join(broken)} became NaN or infinite: "
-                f"{self._likely_cause(iteration)}."
+                f"{_likely_cause(iteration - self._in_a_row, mixed_precision)}."
             )
+        self.skipped += bool(broken)
         self._bar.update(iteration, total, f"loss {losses.get('loss', sum(losses.values())):.3f}")
+        return not broken
 
-    def _likely_cause(self, iteration: int) -> str:
-        if iteration == 1:
-            return "no weight has been updated yet, so check the initial weights, the loss weights and the images"
-        overflow = "mixed precision may have overflowed, so try without --amp; or " if self._amp else ""
-        return f"{overflow}the learning rate is likely too high for this batch size, so lower it or clip the gradients"
-
-    def validate(self, iteration: int, detector: Detector) -> Mapping[str, float]:
+    def validate(self, iteration: int, detector: Detector) -> Mapping[IouType, Scores]:
         results = collect(self._val, detect_all(detector, self._val))
-        metrics = summaries(score(self._val, results, self._iou_types, self._max_dets))
+        scores = score(self._val, results, self._iou_types, self._max_dets)
+        metrics: dict[str, Any] = {iou_type: each.summary for iou_type, each in scores.items()}
         distributed.on_first(lambda: self._record(iteration, metrics))
-        flat = {f"{kind}/{name}": value for kind, values in metrics.items() for name, value in values.items()}
-        flat = {name: value for name, value in flat.items() if value is not None}
-        shown = [f"{name} {100 * value:.1f}" for name, value in flat.items() if name.endswith(("/AP", "/AR100"))]
+        shown = [
+            f"{iou_type}/{name} {100 * (summary[name] or 0):.1f}"
+            for iou_type, summary in metrics.items()
+            for name in ("AP", "AR100")
+        ]
         note(f"Iteration {iteration}: {', '.join(shown)}")
-        return flat
+        return scores
+
+    def is_best(self, iteration: int) -> bool:
+        return max(read_history(self._work_dir), key=lambda entry: entry["bbox"]["AP"] or 0)["iteration"] == iteration
 
     def _record(self, iteration: int, metrics: Mapping[str, Any]) -> None:
         earlier = [entry for entry in read_history(self._work_dir) if entry["iteration"] < iteration]  # after a resume
         write_stored(self._work_dir / HISTORY, {"validations": [*earlier, {"iteration": iteration, **metrics}]})
+
+
+def _likely_cause(updates: int, mixed_precision: bool) -> str:
+    overflow = "mixed precision may overflow for good, so try without --amp; or " if mixed_precision else ""
+    if updates == 0:
+        return (
+            f"{overflow}no weight has been updated yet, so check the initial weights, the loss weights and the images"
+        )
+    return f"{overflow}the learning rate is likely too high for this batch size, so lower it or clip the gradients"

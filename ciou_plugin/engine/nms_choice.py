@@ -13,7 +13,3 @@ def nms_pair(job: Job) -> tuple[Job, Job]:
     """The job with the stock NMS and with ours, under one threshold and cap. Ours keeps the config's settings."""
     stock, ours = paired(describe(job).detector, job.swap)
     return replace(job, swap=stock), replace(job, swap=ours)
-
-
-def with_our_nms(job: Job) -> Job:
-    return nms_pair(job)[1]

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
+from ciou_plugin.engine.devices import why_no_gpu
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.distributed import cpu_group, rank
+from ciou_plugin.hosts.distributed import TIMEOUT, object_group, rank
 from ciou_plugin.progress import console
 
 # Where each launcher puts RANK, WORLD_SIZE and LOCAL_RANK. Slurm's step variables exist only under srun, so the
@@ -22,8 +23,24 @@ LAUNCHERS = {
 }
 
 
-def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
-    """Become torchrun, which runs `ciou ARGUMENTS` once for each local GPU, or on the CPU where there is none."""
+def start(gpus: int, expected: str | None, device: str | None, arguments: Sequence[str]) -> None:
+    """Where more processes are asked for than a launcher has started, become that many runs of `ciou ARGUMENTS`."""
+    found, together = find_launcher(), launched_count()
+    if expected not in (None, found or "none"):
+        started = f"by {found}" if found else "alone"
+        raise UserError(f"--launcher is {expected}, but this process was started {started}: drop the flag.")
+    if gpus > 1 and together not in (1, gpus):
+        raise UserError(f"--gpus is {gpus}, but {found} has already started {together} processes: drop --gpus.")
+    if gpus > 1 and device != "cpu" and (reason := why_no_gpu()):
+        raise UserError(
+            f"--gpus {gpus} needs GPUs, and {reason}: drop it, or add --device cpu for {gpus} CPU processes."
+        )
+    if gpus > 1 and together == 1:
+        _launch(gpus, arguments)
+
+
+def _launch(processes: int, arguments: Sequence[str]) -> NoReturn:
+    """Become torchrun, which runs `ciou ARGUMENTS` once for each local GPU, or that many times on the CPU."""
     import torch
 
     if 0 < torch.cuda.device_count() < processes:
@@ -61,13 +78,13 @@ def joined() -> Iterator[None]:
     if torch.cuda.is_available():  # a scheduler may show each process only its own GPU
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    cpu_group()
+    torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=TIMEOUT)
+    object_group()
     console.quiet = rank() != 0
     yield
-    # Nobody leaves while another still needs the group. `cpu_group` stays alive: freeing a gloo group right after
+    # Nobody leaves while another still needs the group. `object_group` stays alive: freeing a gloo group right after
     # use can deadlock, as it waits for a thread that waits for the GIL.
-    torch.distributed.barrier(cpu_group())
+    torch.distributed.barrier(object_group())
     torch.distributed.destroy_process_group()
 
 

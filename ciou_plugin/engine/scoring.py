@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from ciou_plugin.data.categories import match_names
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.errors import UserError
@@ -19,16 +19,22 @@ from ciou_plugin.progress import note, track
 
 def label_map(detector: Detector, dataset: Dataset) -> np.ndarray:
     """For each of the detector's labels, the data set's label of that name, or -1 where it has no such class."""
-    present = [dataset.classes[label] for label in np.unique(dataset.objects.labels)]
-    if unknown := [name for name in present if name not in detector.classes]:
+    positions = match_names(dataset.classes, detector.classes)
+    labels = np.full(len(detector.classes), -1)
+    for label, position in enumerate(positions):
+        if position is not None:
+            labels[position] = label
+    left_out = [name for name, label in zip(detector.classes, labels, strict=True) if label < 0]
+    # With no objects to go by, a class that is spelt otherwise shows as one too many on each side.
+    needed = np.unique(dataset.objects.labels) if dataset.labelled or not left_out else range(len(positions))
+    if unknown := [dataset.classes[label] for label in needed if positions[label] is None]:
         raise UserError(
-            f"The checkpoint was trained on other classes ({_some(detector.classes)}) than {dataset.path} has "
-            f"({_some(unknown)}): give the data that it was trained for, or train on these classes first."
+            f"The checkpoint was trained on other classes ({_some(left_out or detector.classes)}) than {dataset.path} "
+            f"has ({_some(unknown)}): spell the same class alike in both, or train on these classes first."
         )
-    if left_out := [name for name in detector.classes if name not in dataset.classes]:
+    if left_out:
         note(f"{dataset.path} lacks the checkpoint's classes {_some(left_out)}, so those detections are left out.")
-    labels = {name: label for label, name in enumerate(dataset.classes)}
-    return np.array([labels.get(name, -1) for name in detector.classes])
+    return labels
 
 
 def _some(names: Sequence[str], most: int = 4) -> str:
@@ -61,7 +67,3 @@ def score(
         iou_type: evaluate(dataset, results, iou_type, max_dets=max_dets, score_threshold=score_threshold)
         for iou_type in iou_types
     }
-
-
-def summaries(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
-    return {iou_type: dict(each.summary) for iou_type, each in scores.items()}

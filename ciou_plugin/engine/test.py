@@ -1,38 +1,152 @@
-"""Scoring one checkpoint, the same way for either host."""
+"""Testing a checkpoint of either host, or an exported model: detections on a split, their scores and their files."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.engine import workdir
-from ciou_plugin.engine.folders import create_new
-from ciou_plugin.engine.jobs import (
-    Outcome,
-    default_folder,
-    describe,
-    finish,
-    load_detector,
-    with_cap,
-)
-from ciou_plugin.engine.scoring import detect_all
+from ciou_plugin.data.dataset import Dataset, read_dataset
+from ciou_plugin.data.layout import DataSpec, find_split
+from ciou_plugin.data.records import Detections, IouType
+from ciou_plugin.engine import jobs, outputs, processes, workdir
+from ciou_plugin.engine.folders import check_folder, create_new
+from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.engine.scoring import detect_all, score
+from ciou_plugin.evaluation.metrics import Scores, check_settings, scores_as_json
+from ciou_plugin.evaluation.results import Results, collect, write_results
+from ciou_plugin.files import write_stored
 from ciou_plugin.hosts import distributed
-from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.protocol import Detector, Job
+from ciou_plugin.progress import note
+
+
+@dataclass(frozen=True)
+class Outcome:
+    checkpoint: Path
+    detections: Sequence[Detections]  # for each image
+    results: Results
+    scores: dict[IouType, Scores]  # empty for a split with no labels
+    work_dir: Path | None = None
+    best: Outcome | None = None  # of a training run that has kept its best checkpoint beside the last
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `ciou test` is asked for, beside the model and the data."""
+
+    work_dir: Path | None = None
+    predictions: Path | None = None
+    pictures: Path | None = None
+    max_dets: int | None = None
+    score_threshold: float | None = None  # of the operating point
+
+
+def run_test(job: Job, checkpoint: str | Path, spec: DataSpec, request: Request) -> Outcome | None:
+    """Of several processes, only the first returns the outcome."""
+    job = replace(job, max_dets=request.max_dets)
+    _check(request)
+    with processes.joined():
+        weights = jobs.find_checkpoint(job, checkpoint)
+        folder = request.work_dir or default_test_folder(job)
+        check_folder(folder)
+        jobs.announce(job)
+        val = distributed.first_then_others(lambda: jobs.load_val(job, spec, unlabelled=True))
+        job = jobs.with_cap(job, val)
+        detector = jobs.load_detector(job, weights, val.classes)
+        val = _with_categories(val, detector)
+        outcome = save(_job_outcome(job, weights, detector, val, request.score_threshold), val, _own_folder(folder))
+        distributed.on_first(lambda: _write_extras(outcome, val, request))
+        return outcome if distributed.rank() == 0 else None
+
+
+def run_exported(model: Path, spec: DataSpec, request: Request) -> Outcome:
+    _check(request)
+    folder = request.work_dir or jobs.WORK_DIRS / model.stem
+    check_folder(folder)
+    detector = OnnxDetector(model)
+    note("Running on the CPU, in ONNX Runtime.")
+    val = read_dataset(find_split(spec, "val"), masks="segm" in detector.iou_types, unlabelled=True)
+    val = _with_categories(val, detector)
+    outcome = _outcome(model, detector, val, detector.iou_types, request.max_dets, request.score_threshold)
+    _write_extras(outcome := save(outcome, val, _own_folder(folder)), val, request)
+    return outcome
 
 
 def default_test_folder(job: Job) -> Path:
     """Inside the config's own work folder, if it has one, which stays free for training."""
-    own = describe(job).work_dir
-    return own / "test" if own else default_folder(job)
+    own = jobs.describe(job).work_dir
+    return own / "test" if own else jobs.default_folder(job)
 
 
-def score_checkpoint(
-    job: Job, checkpoint: Path, val: Dataset, work_dir: Path | None, score_threshold: float | None = None
-) -> Outcome:
+def score_checkpoint(job: Job, checkpoint: Path, val: Dataset, work_dir: Path | None) -> Outcome:
     """Score a checkpoint. Its files go to `work_dir`, if any, or to a new folder there if that holds results."""
-    job = with_cap(job, val)
-    detections = detect_all(load_detector(job, checkpoint, val.classes), val)
-    if work_dir is not None:
-        given = work_dir
-        work_dir = distributed.on_first(lambda: create_new(given / "test") if workdir.in_use(given) else given)
-    return finish(job, checkpoint, detections, val, work_dir, score_threshold)
+    job = jobs.with_cap(job, val)
+    outcome = _job_outcome(job, checkpoint, jobs.load_detector(job, checkpoint, val.classes), val)
+    return outcome if work_dir is None else save(outcome, val, _own_folder(work_dir))
+
+
+def _job_outcome(
+    job: Job, checkpoint: Path, detector: Detector, val: Dataset, score_threshold: float | None = None
+) -> Outcome:
+    about = jobs.describe(job)
+    if score_threshold is None:
+        score_threshold = about.detector.operating_threshold
+    return _outcome(checkpoint, detector, val, about.iou_types, job.max_dets, score_threshold)
+
+
+def _outcome(
+    checkpoint: Path,
+    detector: Detector,
+    val: Dataset,
+    iou_types: Sequence[IouType],
+    max_dets: int | None,
+    score_threshold: float | None,
+) -> Outcome:
+    detections = detect_all(detector, val)
+    results = collect(val, detections)
+    scores = score(val, results, iou_types, max_dets, score_threshold) if val.labelled else {}
+    return Outcome(checkpoint, detections, results, scores)
+
+
+def save(outcome: Outcome, val: Dataset, folder: Path) -> Outcome:
+    def write() -> None:
+        write_results(outcome.results, folder / workdir.RESULTS)
+        if outcome.scores:
+            best = {"best": _as_stored(outcome.best)} if outcome.best else {}
+            metrics = {**_as_stored(outcome), "annotations": str(val.path.resolve()), **best}
+            write_stored(folder / workdir.METRICS, metrics)
+
+    distributed.on_first(write)
+    return replace(outcome, work_dir=folder)
+
+
+def _as_stored(outcome: Outcome) -> dict[str, object]:
+    return {**scores_as_json(outcome.scores), "checkpoint": str(outcome.checkpoint.resolve())}
+
+
+def _check(request: Request) -> None:
+    check_settings(request.max_dets, request.score_threshold)
+    outputs.check_destinations(request.predictions, request.pictures)
+
+
+def _own_folder(given: Path) -> Path:
+    return distributed.on_first(lambda: create_new(given / "test") if workdir.in_use(given) else given)
+
+
+def _with_categories(val: Dataset, detector: Detector) -> Dataset:
+    """A bare list of images takes the detector's classes."""
+    if val.classes:
+        return val
+    ids = outputs.category_ids(detector.classes)
+    note(f"{val.path} lists no categories, so the model's classes get the ids from {ids[0]} to {ids[-1]}, in order.")
+    return replace(val, classes=detector.classes, category_ids=ids)
+
+
+def _write_extras(outcome: Outcome, val: Dataset, request: Request) -> None:
+    if request.predictions is not None and request.predictions.suffix == ".json":
+        write_results(outcome.results, request.predictions)
+    elif request.predictions is not None:
+        outputs.write_pickle(outcome.detections, val, request.predictions)
+    if request.pictures is not None:
+        outputs.write_pictures(outcome.detections, val, request.pictures)

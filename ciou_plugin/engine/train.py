@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-import glob
 from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ciou_plugin.data.dataset import Dataset, fingerprint, write_clean
 from ciou_plugin.data.fingerprints import fingerprint_matches
-from ciou_plugin.engine import workdir
-from ciou_plugin.engine.folders import create_new
-from ciou_plugin.engine.jobs import (
-    Outcome,
-    default_folder,
-    describe,
-    existing_checkpoint,
-    finish,
-    load_detector,
-    with_cap,
-)
+from ciou_plugin.data.layout import DataSpec
+from ciou_plugin.engine import jobs, processes, workdir
+from ciou_plugin.engine.folders import check_folder, create_new
 from ciou_plugin.engine.monitor import TrainingMonitor
-from ciou_plugin.engine.scoring import detect_all
-from ciou_plugin.errors import UserError
+from ciou_plugin.engine.test import Outcome, save, score_checkpoint
+from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.hosts import checkpoints, distributed
 from ciou_plugin.hosts.discovery import open_host
 from ciou_plugin.hosts.protocol import Job, Training
 from ciou_plugin.progress import Bar, note
+
+
+def run_training(job: Job, spec: DataSpec, work_dir: Path | None, **settings: Any) -> Outcome | None:
+    """Read the data, and `train_job` with these settings. Of several processes, only the first returns the outcome."""
+    if settings.get("tensorboard") and not find_spec("tensorboard"):
+        raise UserError("--tensorboard needs TensorBoard, which is not installed: run `pip install tensorboard`.")
+    with processes.joined():
+        check_folder(work_dir or jobs.describe(job).work_dir or jobs.default_folder(job))
+        jobs.announce(job)
+        splits = distributed.first_then_others(lambda: jobs.load_splits(job, spec))
+        outcome = train_job(job, splits, work_dir, **settings)
+        return outcome if distributed.rank() == 0 else None
 
 
 def train_job(
@@ -36,20 +42,23 @@ def train_job(
     seed: int | None = None,
     resume: bool | Path = False,
     amp: bool = False,
+    save_best: bool = False,
+    tensorboard: bool = False,
 ) -> Outcome:
     """Train, then score the final checkpoint. `resume` continues the folder's own run, or starts from a checkpoint."""
-    about, (train_set, val_set) = describe(job), splits
-    job = with_cap(job, val_set)
+    host, about, (train_set, val_set) = open_host(job.config), jobs.describe(job), splits
+    job = jobs.with_cap(job, val_set)
     seed = seed if seed is not None else about.seed or 0
-    start = existing_checkpoint(resume) if isinstance(resume, Path) else None
+    start = jobs.find_checkpoint(job, resume) if isinstance(resume, Path) else None
     with ExitStack() as held:
 
         def prepare() -> Path:
-            data = _fingerprints(splits, work_dir or about.work_dir, default_folder(job), bool(resume))
+            data = " ".join(map(fingerprint, splits))
             record = workdir.Record(about.text, data, seed, amp, distributed.count(), about.versions)
-            folder = work_dir or about.work_dir or _choose_folder(job, record, resume is True)
+            run = workdir.Run(record, host.training_lines, lambda old: old == data or fingerprint_matches(old, *splits))
+            folder = work_dir or about.work_dir or _choose_folder(job, run, resume is True)
             own_checkpoint = start is not None and start.resolve().parent == folder.resolve()
-            held.enter_context(workdir.claim(folder, record, resume is True or own_checkpoint))
+            held.enter_context(workdir.claim(folder, run, resume is True or own_checkpoint))
             _set_start(folder, start, bool(resume))
             write_clean(train_set, folder / "clean_data" / "train.json")
             write_clean(val_set, folder / "clean_data" / "val.json")
@@ -60,7 +69,7 @@ def train_job(
             f"Training on {len(train_set.images)} images of {len(train_set.classes)} classes, seed {seed}, in {folder}"
         )
         with Bar("Training") as bar:
-            monitor = TrainingMonitor(folder, val_set, about.iou_types, bar, amp, job.max_dets)
+            monitor = TrainingMonitor(folder, val_set, about.iou_types, bar, job.max_dets)
             clean = folder.resolve() / "clean_data"
             training = Training(
                 work_dir=clean.parent,
@@ -71,21 +80,22 @@ def train_job(
                 monitor=monitor,
                 resume=bool(resume),
                 amp=amp,
+                save_best=save_best,
+                tensorboard=tensorboard,
                 polygons=_all_polygons(train_set),
                 images=[*train_set.images, *val_set.images],
             )
-            checkpoint = open_host(job.config).train(job, training)
-        checkpoint = distributed.gather(checkpoint)[0]  # the first process has now written it
-        detections = detect_all(load_detector(job, checkpoint, val_set.classes), val_set)  # as a later test will
-        return finish(job, checkpoint, detections, val_set, folder)
-
-
-def _fingerprints(splits: tuple[Dataset, Dataset], folder: Path | None, base: Path, resume: bool) -> str:
-    """As a run that may be resumed has stored them, if they are of these data: it may be from an earlier release."""
-    folders = [folder] if folder else [base, *base.parent.glob(f"{glob.escape(base.name)}_[0-9]*")]
-    stored = {record.data for record in map(workdir.read_record, folders if resume else ()) if record}
-    own = " ".join(map(fingerprint, splits))
-    return own if own in stored else next((each for each in stored if fingerprint_matches(each, *splits)), own)
+            try:
+                checkpoint = distributed.gather(host.train(job, training))[0]  # the first process has now written it
+            except Diverged as error:
+                best = checkpoints.find_best(folder)
+                raise Diverged(f"{error} The best checkpoint until then is {best}." if best else str(error)) from None
+        if monitor.skipped:
+            note(f"Mixed precision overflowed in {monitor.skipped} of the iterations, whose updates were skipped.")
+        outcome = score_checkpoint(job, checkpoint, val_set, None)  # from its file, as a later test will
+        if best := distributed.on_first(lambda: checkpoints.find_best(folder)):
+            outcome = replace(outcome, best=score_checkpoint(job, best, val_set, None))
+        return save(outcome, val_set, folder)
 
 
 def _all_polygons(dataset: Dataset) -> bool:
@@ -94,9 +104,9 @@ def _all_polygons(dataset: Dataset) -> bool:
     return all(crowd or memoryview(mask)[:1] == b"[" for mask, crowd in pairs)
 
 
-def _choose_folder(job: Job, record: workdir.Record, resume: bool) -> Path:
-    base = default_folder(job)
-    return workdir.find_resumable(base, record) if resume else create_new(base)
+def _choose_folder(job: Job, run: workdir.Run, resume: bool) -> Path:
+    base = jobs.default_folder(job)
+    return workdir.find_resumable(base, run) if resume else create_new(base)
 
 
 def _set_start(folder: Path, start: Path | None, resume: bool) -> None:

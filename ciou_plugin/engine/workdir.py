@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import glob
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from ciou_plugin.engine.folders import numbered
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import locked, read_stored, write_stored
 from ciou_plugin.hosts.checkpoints import POINTER
+from ciou_plugin.progress import note
 
 LOCK_SECONDS = 10  # the data loaders of a killed run share its lock, and take up to five seconds to follow it
 RECORD, HISTORY, METRICS, RESULTS = "run.json", "history.json", "metrics.json", "results.json"
@@ -20,7 +21,7 @@ RECORD, HISTORY, METRICS, RESULTS = "run.json", "history.json", "metrics.json", 
 
 @dataclass(frozen=True)
 class Record:
-    """What a training run was started with. It is stored as run.json, and a resumed run must match it."""
+    """What a training run was started with. It is stored as run.json."""
 
     config: str
     data: str  # fingerprints of the splits
@@ -29,15 +30,25 @@ class Record:
     processes: int
     versions: Mapping[str, str] = dataclasses.field(compare=False)
 
-    def difference(self, other: Record) -> str:
-        """How `other` differs from this one, in words."""
-        if self.config != other.config:
-            lines = set(self.config.splitlines()) ^ set(other.config.splitlines())
-            return f"another config (it differs at: {min(lines, default='').strip()})"
-        if self.data != other.data:
-            return "other labels or images"
-        names = [name for name in ("seed", "amp", "processes") if getattr(self, name) != getattr(other, name)]
-        return ", ".join(f"{name}={getattr(other, name)}" for name in names)
+
+@dataclass(frozen=True)
+class Run:
+    """A run that is about to start, or to go on in a folder whose record must then agree with it."""
+
+    record: Record
+    training_lines: Callable[[str], set[str]]  # those of a config's text that bear on training
+    has_data: Callable[[str], bool]  # by a stored fingerprint, which may be an earlier release's
+
+    def difference(self, stored: Record) -> str:
+        """In words, and empty if there is none."""
+        theirs, ours = self.training_lines(stored.config), self.training_lines(self.record.config)
+        if theirs != ours:
+            had = min(theirs - ours, default=None)
+            return f"another config ({f'it had {had}' if had else f'it did not have {min(ours - theirs)}'})"
+        names = [name for name in ("seed", "amp", "processes") if getattr(stored, name) != getattr(self.record, name)]
+        if names or self.has_data(stored.data):
+            return ", ".join(f"{name}={getattr(stored, name)}" for name in names)
+        return "other labels or images"
 
 
 def read_record(folder: Path) -> Record | None:
@@ -52,41 +63,48 @@ def in_use(folder: Path) -> bool:
     return holds_results(folder) or (folder / RECORD).exists()
 
 
-def find_resumable(base: Path, record: Record) -> Path:
+def find_resumable(base: Path, run: Run) -> Path:
     """The newest of BASE, BASE_2, ... that this run was started in.
 
     Or else the first that holds no mere test's results, which `claim` then judges.
     """
     siblings = [base, *base.parent.glob(f"{glob.escape(base.name)}_[0-9]*")]
-    if matches := [folder for folder in siblings if read_record(folder) == record]:
-        return max(matches, key=lambda folder: (holds_results(folder), (folder / RECORD).stat().st_mtime))
+    records = {folder: record for folder in siblings if (record := read_record(folder)) and not run.difference(record)}
+
+    def preference(folder: Path) -> tuple[bool, bool, float]:
+        return holds_results(folder), records[folder].config == run.record.config, (folder / RECORD).stat().st_mtime
+
+    if records:
+        return max(records, key=preference)
     return next(folder for folder in numbered(base) if (folder / RECORD).exists() or not (folder / RESULTS).exists())
 
 
 @contextmanager
-def claim(folder: Path, record: Record, resume: bool) -> Iterator[None]:
+def claim(folder: Path, run: Run, resume: bool) -> Iterator[None]:
     """Hold `folder` for this run."""
     folder.mkdir(parents=True, exist_ok=True)
     busy = f"Another run is training in {folder}: wait for it, or choose another --work-dir."
     with locked(folder / ".lock", busy, LOCK_SECONDS):
         stored = read_record(folder)
         if holds_results(folder):
-            _check_resumable(folder, stored, record, resume)
+            _check_resumable(folder, stored, run, resume)
         else:
             write_stored(folder / HISTORY, {"validations": []})
-            write_stored(folder / RECORD, dataclasses.asdict(record))
+            write_stored(folder / RECORD, dataclasses.asdict(run.record))
         yield
 
 
-def _check_resumable(folder: Path, stored: Record | None, record: Record, resume: bool) -> None:
+def _check_resumable(folder: Path, stored: Record | None, run: Run, resume: bool) -> None:
     if not resume:
         raise UserError(
             f"{folder} holds another run's results: choose another --work-dir, "
             "or add --resume, with no checkpoint after it, to go on."
         )
-    if stored != record:
-        started = "by another program" if stored is None else f"with {record.difference(stored)}"
+    if stored is None or (difference := run.difference(stored)):
+        started = "by another program" if stored is None else f"with {difference}"
         raise UserError(
             f"The run in {folder} was started {started}: repeat its command with --resume, "
             "or go on from one of its checkpoints with --resume CHECKPOINT and a new --work-dir."
         )
+    if stored.config != run.record.config:
+        note("The run was started with other test settings or defaults, so it is scored with the present ones.")

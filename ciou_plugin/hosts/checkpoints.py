@@ -1,13 +1,20 @@
-"""What both hosts' checkpoints share: the `last_checkpoint` file of a work folder, and classes that have no names."""
+"""What both hosts' checkpoints share: a work folder's last and best, classes with no names, and initial weights."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ciou_plugin.data.categories import listed, match_names
+from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_text
+from ciou_plugin.progress import note
 
 POINTER = "last_checkpoint"
+BEST = "model_best"  # Detectron2's name. MMEngine's begin with "best_"
+_HEADS = ("bbox_head.", "mask_head.", "roi_head.", "rpn_head.", "head.", "roi_heads.", "proposal_generator.")
 
 
 def mark_last(work_dir: Path, checkpoint: Path) -> None:
@@ -23,15 +30,73 @@ def find_last(work_dir: Path) -> Path | None:
     return beside if beside.exists() else named
 
 
+def find_best(work_dir: Path) -> Path | None:
+    """Of several, which a config keeps for several metrics, the one by box AP or else the first."""
+    found = sorted([*work_dir.glob("best_*.pth"), *work_dir.glob(f"{BEST}.pth")])
+    return min(found, key=lambda path: not re.search("bbox_m?AP_(epoch|iter)", path.name), default=None)
+
+
 def path_or_address(weights: str) -> Path | str:
     return weights if "://" in weights else Path(weights).expanduser().absolute()
 
 
-def classes_of_unnamed(own: Sequence[str], count: int | None, given: Sequence[str]) -> Sequence[str]:
+def classes_of_unnamed(path: Path, own: Sequence[str], count: int | None, given: Sequence[str]) -> Sequence[str]:
     """For a checkpoint with no class names, from the config's `own` names and class `count`, and the data's names.
 
-    A COCO model keeps COCO's order, also on data that list some of its classes in another.
+    A COCO model keeps COCO's order on data that share its classes, so one that they spell otherwise is then refused
+    by name. The data's order is taken only where no shared name speaks against it.
     """
-    if len(own) == count and set(given) <= set(own):
+    shared = {row: at for row, at in enumerate(match_names(given, own)) if at is not None}
+    if len(own) == count and len(given) == count and len(shared) < count:
+        keeps_own = any(row != at for row, at in shared.items())
+    else:
+        keeps_own = len(own) == count and (2 * len(shared) > len(given) or not given)
+    if keeps_own:
         return own
+    if given:
+        note(f"{path.name} holds no class names, so its labels are taken to be {listed(given)}, in the data's order.")
     return given or [str(label) for label in range(count or 0)]
+
+
+class Fit(NamedTuple):
+    """How a checkpoint's tensors went into a model, by their keys."""
+
+    parameters: Collection[str]  # all of the model's
+    missing: Collection[str]
+    unused: Collection[str]
+    reshaped: Collection[str]  # both have them, in different shapes
+
+
+def check_initial_weights(name: str, fit: Fit, backbone: str) -> None:
+    """They may be a backbone alone, or have other classes or one head more or less, but not be another detector's.
+
+    `backbone` is how the backbone's keys begin.
+    """
+
+    def refusal(evidence: str) -> UserError:
+        return UserError(
+            f"{name} holds the weights of another architecture ({evidence}): "
+            "start from weights that were trained with this config's model."
+        )
+
+    fresh = [key for key in fit.parameters if key in fit.missing or key in fit.reshaped]
+    if len(fresh) == len(fit.parameters):
+        raise refusal("the model has none of its tensors")
+    size, lacking, spare, reshaped = (
+        [key for key in keys if key.startswith(backbone)] for keys in (fit.parameters, fresh, fit.unused, fit.reshaped)
+    )
+    if len(reshaped) > 1:  # the first layer alone may differ, for images with other bands
+        raise refusal(f"its {reshaped[0]} has another shape")
+    if 4 * len(lacking) > len(size):
+        raise refusal(f"its backbone lacks {len(lacking)} of the model's {len(size)} tensors, such as {lacking[0]}")
+    if 4 * len(spare := [key for key in spare if key.endswith(".weight")]) > len(size):
+        raise refusal(f"its backbone has {len(spare)} layers more, such as {spare[0]}")
+    foreign = [key for key in (*fit.unused, *fit.reshaped) if key.startswith(_HEADS)]
+    if len(foreign) > 4 and 2 * (len(fresh) - len(lacking)) > len(fit.parameters) - len(size):
+        raise refusal(f"its heads are not the model's, such as {foreign[0]}")
+    for keys, reason in (
+        (fit.reshaped, "have another shape there, as with another number of classes"),
+        ([key for key in fresh if key not in fit.reshaped], "are not in it"),
+    ):
+        if layers := list(dict.fromkeys(key.rpartition(".")[0] or key for key in keys)):
+            note(f"Starting from {name}. These layers {reason}, and start afresh: {listed(layers)}.")

@@ -20,7 +20,7 @@ _HOW_TO_INSTALL = {
     "detectron2": "Detectron2, which is not installed: get it with `conda install -c conda-forge detectron2`",
 }
 # Warnings about the hosts' own code, on which a user can do nothing.
-_HOST_NOISE = "pkg_resources is deprecated|torch.meshgrid: in an upcoming"
+_HOST_NOISE = "pkg_resources is deprecated|torch.meshgrid: in an upcoming|This DataLoader will create"
 
 
 def installed(host: str) -> bool:

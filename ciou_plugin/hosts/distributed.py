@@ -13,6 +13,8 @@ from ciou_plugin.errors import UserError
 
 T = TypeVar("T")
 
+TIMEOUT = timedelta(hours=6)  # the first process may check or score a large data set while the others wait
+
 
 def rank() -> int:
     return int(os.environ["RANK"]) if count() > 1 else 0
@@ -24,10 +26,13 @@ def count() -> int:
 
 
 @functools.cache
-def cpu_group() -> Any:
+def object_group() -> Any:
+    """Beside NCCL there is no gloo group: gloo cannot join machines whose host names resolve to loopback."""
     import torch
 
-    return torch.distributed.new_group(backend="gloo", timeout=timedelta(hours=6))
+    if torch.distributed.get_backend() != "gloo":
+        return None
+    return torch.distributed.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def gather(value: T) -> list[T]:
@@ -37,7 +42,7 @@ def gather(value: T) -> list[T]:
     import torch
 
     values: list[Any] = [None] * count()
-    torch.distributed.all_gather_object(values, value, group=cpu_group())
+    torch.distributed.all_gather_object(values, value, group=object_group())
     return values
 
 
@@ -54,3 +59,10 @@ def on_first(action: Callable[[], T]) -> T:
     if error is not None:
         raise error
     return result
+
+
+def first_then_others(action: Callable[[], T]) -> T:
+    """Run `action` in every process, for work that the first leaves in a cache."""
+    results: list[T] = []
+    on_first(lambda: results.append(action()))
+    return results[0] if results else action()

@@ -24,6 +24,10 @@ def _items(node: list[Any] | tuple[Any, ...]) -> Iterator[Any]:
         yield from _items(item) if isinstance(item, list | tuple) else [item]
 
 
+def as_text(values: Mapping[str, str]) -> str:
+    return "".join(f"{key} = {value}\n" for key, value in sorted(values.items()))
+
+
 def lost_options(keys: Iterable[str], before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """Those of the options' `keys` that a swap has set again, as it comes after them and writes a whole loss or NMS."""
     replaced = [name for name, value in before.items() if name not in after or after[name] != value]

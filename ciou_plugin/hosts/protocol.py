@@ -1,6 +1,6 @@
 """The one protocol through which commands and experiments reach a host.
 
-Each adapter has a module `host` with the four functions of `Host`. Reading data, scoring, progress, sharing images
+Each adapter has a module `host` with the functions of `Host`. Reading data, scoring, progress, sharing images
 between processes and saving results all happen outside the adapters, once for both.
 """
 
@@ -16,11 +16,11 @@ from ciou_plugin.hosts.swap import Swap
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
+    from torch.nn import Module
 
     from ciou_plugin.data.records import Detections, Image, IouType, Source
+    from ciou_plugin.evaluation.metrics import Scores
     from ciou_plugin.hosts.detector import DetectorSettings
-
-LossName = str
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Job:
     swap: Swap = field(default_factory=Swap)
     tta: bool = False  # predict with the config's test-time augmentation
     max_dets: int | None = None  # how many detections count in an image; None follows the data
+    weights: Path | None = None  # to start training from, in place of the config's
+    epochs: int | None = None  # passes over the training images, to which the whole schedule is rescaled
+    batch_size: int | None = None  # of all processes together
 
     @property
     def option_keys(self) -> list[str]:
@@ -45,12 +48,13 @@ class Description:
     text: str  # the whole config, resolved: equal for equal jobs
     values: Mapping[str, Any]  # the settings that `text` is made from, by their dotted keys
     iou_types: tuple[IouType, ...]
-    train: Source | None  # the config's own data, where that is one COCO file
+    train: tuple[Source, ...]  # the config's own data, where those are COCO files
     val: Source | None
     classes: tuple[str, ...] | None  # where the config names the classes of its own data, in label order
     seed: int | None
     work_dir: Path | None  # where the config sets one
     detector: DetectorSettings  # after the job's options and swap
+    device: str  # as torch names it: where the host will run the model
     versions: Mapping[str, str]  # of the host's packages
     test: Source | None = None  # where the config tests on other data than it validates on
     imports: tuple[str, ...] = ()  # the modules that the config asks for by name
@@ -58,10 +62,6 @@ class Description:
     trains_on_masks: bool = False  # though it may predict none, as with copy-and-paste augmentation
     changes: Sequence[str] = ()  # what the job's swap changed, what it could not, and settings that go unused
     lost_options: Sequence[str] = ()  # the keys of the job's options that its swap replaced
-
-    @property
-    def nms_threshold(self) -> float | None:
-        return self.detector.final and (self.detector.final.stock_threshold or 0.5)
 
 
 class Candidates(NamedTuple):
@@ -91,11 +91,17 @@ class Detector(Protocol):
 class Monitor(Protocol):
     """What a host reports to while it trains. Every process calls it alike."""
 
-    def step(self, iteration: int, total: int, losses: Mapping[str, float]) -> None:
-        """After each iteration, counted from 1, and before any checkpoint of it. Raises on a non-finite loss."""
+    def step(self, iteration: int, total: int, losses: Mapping[str, float], mixed_precision: bool = False) -> bool:
+        """After each iteration, counted from 1, and before any checkpoint of it. Returns whether all losses are finite.
 
-    def validate(self, iteration: int, detector: Detector) -> Mapping[str, float]:
-        """Score the model as it stands, at the config's interval. Returns values named like "bbox/AP"."""
+        Raises Diverged if not: at once, or only if it lasts under `mixed_precision`, which skips such an update.
+        """
+
+    def validate(self, iteration: int, detector: Detector) -> Mapping[IouType, Scores]:
+        """Score the model as it stands, at the config's interval."""
+
+    def is_best(self, iteration: int) -> bool:
+        """Whether the validation at this iteration has the run's highest box AP so far."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,8 @@ class Training:
     monitor: Monitor
     resume: bool = False  # from `checkpoints.find_last`, or from the start if there is none
     amp: bool = False
+    save_best: bool = False  # also keep the checkpoint with the highest box AP
+    tensorboard: bool = False
     polygons: bool = True  # False where some masks to train on are run-length encodings
     images: Sequence[Image] = ()  # of both splits, so that the host can be made to read them rightly
 
@@ -123,6 +131,12 @@ class Host(Protocol):
     soft_nms: SoftNmsFunction | None  # the baseline for our NMS, where the host has one
 
     def describe(self, job: Job) -> Description: ...
+
+    def training_lines(self, text: str) -> set[str]:
+        """Those lines of a description's text that bear on training. It may be an earlier release's."""
+
+    def zoo_weights(self, config: str) -> str | None:
+        """The address of the weights that the model zoo lists for this config, or for the stock one it builds on."""
 
     def suffixes(self, config: str) -> tuple[str, ...]:
         """Those that a config which builds on this one can have. It reads the config and its bases afresh."""
@@ -140,4 +154,9 @@ class Host(Protocol):
         """The checkpoint's own class names come first, then the config's if they include `classes`, then `classes`.
 
         Raises UserError where the weights do not fit the model.
+        """
+
+    def traceable(self, job: Job, detector: Detector) -> Module:
+        """A detector from `load` as one module for tracing: from H x W x 3 RGB bytes to boxes, scores, labels and any
+        masks. Moves it to the CPU. Raises UserError where it cannot be exported.
         """

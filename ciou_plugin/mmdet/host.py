@@ -14,20 +14,25 @@ import mmengine
 import torch
 from mmcv.ops import batched_nms
 from mmengine import Config
-from torch import Tensor
+from mmengine.device import get_device
+from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.keys import lost_options
+from ciou_plugin.hosts.keys import as_text, lost_options
 from ciou_plugin.hosts.protocol import Description, Detector, Job, Training
-from ciou_plugin.mmdet.config.loading import config_path, load_config, setting_lines, settings
+from ciou_plugin.hosts.schedule import refuse_conflicts, schedule_flags
+from ciou_plugin.mmdet.config.loading import config_path, load_config, settings
 from ciou_plugin.mmdet.config.report import check, report
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import write_config
-from ciou_plugin.mmdet.engine import checkpoints, data
+from ciou_plugin.mmdet.engine import checkpoints, data, zoo
 from ciou_plugin.mmdet.engine import train as trainer
 
 # We score with our own evaluator, always by class, on the data set's own annotation file.
 _HARMLESS_EVALUATOR_KEYS = ("ann_file", "classwise")
+_NOT_FOR_TRAINING = ("model.test_cfg.", "tta_", "test_", "custom_imports.")
+
+zoo_weights = zoo.zoo_weights
 
 
 def _prepared(job: Job) -> tuple[Config, list[str], list[str]]:
@@ -36,7 +41,7 @@ def _prepared(job: Job) -> tuple[Config, list[str], list[str]]:
 
 
 @functools.lru_cache(maxsize=16)
-def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str], list[str]]:
+def _prepare(job: Job, source: bytes) -> tuple[Config, list[str], list[str]]:
     for key in job.option_keys:
         if key.startswith(("val_evaluator.", "test_evaluator.")) and not key.endswith(_HARMLESS_EVALUATOR_KEYS):
             raise UserError(
@@ -47,13 +52,23 @@ def _prepare(job: Job, _source: bytes) -> tuple[Config, list[str], list[str]]:
                 f"--cfg-options {key} would have no effect, as ciou scores every image: "
                 "name a smaller file with --val-annotations."
             )
-    cfg = load_config(job.config, job.options)
+    lengths = ["train_cfg.max_epochs", "train_cfg.max_iters"]
+    refuse_conflicts(job, weights=["load_from"], epochs=lengths, batch_size=["train_dataloader.batch_size"])
+    cfg = copy.deepcopy(_loaded(job.config, job.options, source))
+    if job.weights:
+        cfg.load_from, cfg.resume = str(job.weights), False
     if job.tta:
         _complete_tta(cfg)
     before = settings(cfg) if job.options else {}
     changes = apply_swap(cfg, job.swap, job.option_keys)
     check(cfg)
     return cfg, changes, lost_options(job.option_keys, before, settings(cfg))
+
+
+@functools.lru_cache(maxsize=16)
+def _loaded(config: str, options: tuple[str, ...], _source: bytes) -> Config:
+    """Parsing takes most of a second, and a comparison asks for one config under many swaps."""
+    return load_config(config, options)
 
 
 def _complete_tta(cfg: Config) -> None:
@@ -82,24 +97,30 @@ def _unused_settings(cfg: Config) -> Iterator[str]:
 def describe(job: Job) -> Description:
     cfg, changes, lost = _prepared(job)
     imports = (cfg.get("custom_imports") or {}).get("imports") or ()
+    values = settings(cfg) | schedule_flags(job)
     return Description(
-        text="\n".join(setting_lines(cfg)) + "\n",
-        values=settings(cfg),
+        text=as_text({key: repr(value) for key, value in values.items()}),
+        values=values,
         imports=(imports,) if isinstance(imports, str) else tuple(imports),
         initial_weights=checkpoints.initial_weights(cfg),
         iou_types=data.iou_types(cfg),
-        train=data.own_source(cfg.get("train_dataloader")),
+        train=data.own_sources(cfg.get("train_dataloader")),
         val=data.own_source(cfg.get("val_dataloader")),
         test=data.own_source(cfg.get("test_dataloader")),
         classes=data.own_classes(cfg),
         seed=cfg.get("randomness", {}).get("seed"),
         work_dir=Path(cfg.work_dir) if cfg.get("work_dir") else None,
         detector=report(cfg),
+        device=get_device(),
         lost_options=lost,
         versions={package.__name__: str(package.__version__) for package in (mmdet, mmcv, mmengine, torch)},
         trains_on_masks=bool(data.mask_loaders(cfg)),
         changes=[*changes, *_unused_settings(cfg)],
     )
+
+
+def training_lines(text: str) -> set[str]:
+    return {line for line in text.splitlines() if not line.startswith(_NOT_FOR_TRAINING)}
 
 
 def suffixes(config: str) -> tuple[str, ...]:
@@ -115,11 +136,17 @@ def adapt(job: Job, output: Path, classes: Sequence[str] | None = None) -> list[
 
 
 def train(job: Job, training: Training) -> Path:
-    return trainer.train(_prepared(job)[0], training)
+    return trainer.train(job, _prepared(job)[0], training)
 
 
 def load(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
     return checkpoints.load_predictor(_prepared(job)[0], checkpoint, classes, job.tta)
+
+
+def traceable(job: Job, detector: Any) -> nn.Module:
+    from ciou_plugin.mmdet.engine import export
+
+    return export.traceable(_prepared(job)[0], detector.model)
 
 
 def soft_nms(boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:

@@ -47,13 +47,14 @@ class Small:
     def arguments(self, **changes):
         return [f"{self.host}/small_ciou", "--data", self.folder, "--cfg-options", *self.options(**changes)]
 
-    def job(self, **changes):
-        return Job(resolve(f"{self.host}/small_ciou"), self.options(**changes))
+    def job(self, epochs=None, **changes):
+        options = self.options(**changes)
+        return Job(resolve(f"{self.host}/small_ciou"), options[bool(epochs) :], epochs=epochs)
 
-    def train(self, work_dir, seed=0, resume=False, amp=False, **changes):
+    def train(self, work_dir, seed=0, resume=False, amp=False, save_best=False, **changes):
         job = self.job(**changes)
         splits = jobs.load_splits(job, DataSpec(self.folder))
-        return train_job(job, splits, work_dir, seed=seed, resume=resume, amp=amp)
+        return train_job(job, splits, work_dir, seed=seed, resume=resume, amp=amp, save_best=save_best)
 
     def test(self, checkpoint, folder=None, work_dir=None):
         return score_checkpoint(
@@ -75,4 +76,4 @@ def small(request, shapes):
 
 @pytest.fixture(scope="session")
 def trained(small, tmp_path_factory):
-    return small.train(tmp_path_factory.mktemp("trained"), steps=40, save_every=20, validate_every=20)
+    return small.train(tmp_path_factory.mktemp("trained"), steps=40, save_every=20, validate_every=20, save_best=True)

@@ -52,10 +52,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(small, tmp_path, monkeypat
 
     limits, step = resource.getrlimit(resource.RLIMIT_FSIZE), TrainingMonitor.step
 
-    def fill_disk(monitor, iteration, total, losses):
+    def fill_disk(monitor, iteration, *rest):
         if iteration == 3:
             resource.setrlimit(resource.RLIMIT_FSIZE, (find_last(tmp_path).stat().st_size // 2, limits[1]))
-        step(monitor, iteration, total, losses)
+        return step(monitor, iteration, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(OSError) as caught:
         patch.setattr(TrainingMonitor, "step", fill_disk)

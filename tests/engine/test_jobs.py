@@ -10,7 +10,7 @@ from filelock import FileLock
 from ciou_plugin.engine import workdir
 from ciou_plugin.engine.monitor import read_history
 from ciou_plugin.engine.test import default_test_folder
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.hosts.checkpoints import find_last
 
 TRAINED = {"steps": 40, "save_every": 20, "validate_every": 20}
@@ -119,8 +119,8 @@ def test_default_folders_are_numbered_and_resume_finds_its_own(small, tmp_path, 
 def test_resume_starts_afresh_beside_a_folder_that_only_a_test_wrote(tmp_path):
     (tmp_path / "name").mkdir()
     (tmp_path / "name" / workdir.RESULTS).write_text("[]")
-    record = workdir.Record("config", "data", 0, False, 1, {})
-    assert workdir.find_resumable(tmp_path / "name", record) == tmp_path / "name_2"
+    run = workdir.Run(workdir.Record("config", "data", 0, False, 1, {}), set, bool)
+    assert workdir.find_resumable(tmp_path / "name", run) == tmp_path / "name_2"
 
 
 def test_a_test_is_saved_inside_the_configs_own_folder(small):
@@ -140,7 +140,7 @@ def test_a_moved_folder_resumes_from_its_own_checkpoint(trained, tmp_path):
 
 
 def test_a_non_finite_loss_stops_training_with_its_iteration_and_cause(small, tmp_path):
-    with pytest.raises(UserError, match=r"iteration \d+.*learning rate"):
+    with pytest.raises(Diverged, match=r"iteration \d+.*learning rate"):
         small.train(tmp_path, lr=1e30, steps=30, save_every=1000)
     assert not list(tmp_path.glob("*.pth"))
 

@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
 from ciou_plugin.detectron2.config.paths import ZOO
 from ciou_plugin.hosts.detector import Limit, Unread
+from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.options import NMSOptions
 
 Role = Literal["rpn", "roi", "dense"]
@@ -34,6 +35,7 @@ class Settings:
     output_dir: str
     device: str
     weights: str
+    optimizer: str  # its class's name
     batch_size: int
     workers: int
     filter_empty: bool
@@ -47,6 +49,16 @@ class Settings:
     tta: bool = False
     precise_bn_iters: int = 0
     draws_pictures: bool = False
+
+
+class Keys(NamedTuple):
+    """Where a kind of config holds what --weights, --epochs and --batch-size set."""
+
+    weights: str
+    batch_size: str
+    rate: str
+    max_iter: str
+    intervals: tuple[str, ...]  # between validations and between checkpoints
 
 
 class Site(ABC):
@@ -90,7 +102,7 @@ class Site(ABC):
 class Config(ABC):
     """A loaded config that remembers what was set in it, so that it can be written as a short file on its base."""
 
-    key_of_weights: str
+    keys: Keys
     suffixes: tuple[str, ...]
     cfg: Any
 
@@ -159,6 +171,10 @@ class Config(ABC):
 
     @abstractmethod
     def set_class_count(self, num_classes: int) -> None: ...
+
+    @abstractmethod
+    def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
+        """The settings of the warm-up and the decay, for a run of another length."""
 
     @abstractmethod
     def build_model(self) -> nn.Module: ...

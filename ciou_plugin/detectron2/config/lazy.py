@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
-from ciou_plugin.detectron2.config.base import Config, Role, Settings, Site, derives, find_ours
+from ciou_plugin.detectron2.config.base import Config, Keys, Role, Settings, Site, derives, find_ours
 from ciou_plugin.detectron2.config.paths import load_lazy_config
 from ciou_plugin.detectron2.dense import CIoUFCOS, CIoURetinaNet, CIoURPN
 from ciou_plugin.detectron2.nms import ClusterNMS
@@ -29,6 +30,7 @@ from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLaye
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, Unread
 from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
 
@@ -138,7 +140,13 @@ class LazySite(Site):
 
 
 class PythonConfig(Config):
-    key_of_weights = "train.init_checkpoint"
+    keys = Keys(
+        "train.init_checkpoint",
+        "dataloader.train.total_batch_size",
+        "optimizer.lr",
+        "train.max_iter",
+        ("train.eval_period", "train.checkpointer.period"),
+    )
     suffixes = (".py",)
 
     def __init__(self, source: str) -> None:
@@ -230,6 +238,7 @@ class PythonConfig(Config):
             output_dir=self.get("train.output_dir", "./output"),
             device=self.get("train.device", "cuda"),
             weights=self.get("train.init_checkpoint") or "",
+            optimizer=self._show(self.get("optimizer._target_")),
             batch_size=self.cfg.dataloader.train.total_batch_size,
             workers=self.get("dataloader.test.num_workers", 0),
             filter_empty=self.get("dataloader.train.dataset.filter_empty", True),
@@ -269,6 +278,13 @@ class PythonConfig(Config):
         for key in self._class_count_keys():
             self.set(key, num_classes)
 
+    def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
+        """The multiplier is a function of the share of the run that is done, so its decay follows any length."""
+        if (share := self.get("lr_multiplier.warmup_length")) is None:
+            return {}
+        warm_up = replace(scale, old_warm_up=share * scale.old).warm_up
+        return {"lr_multiplier.warmup_length": min(warm_up / scale.new, 1.0)}
+
     def build_model(self) -> nn.Module:
         return instantiate(self.cfg.model).to(self.cfg.train.device)
 
@@ -276,6 +292,8 @@ class PythonConfig(Config):
         self.cfg.optimizer.params.model = model
         optimizer = instantiate(self.cfg.optimizer)
         del self.cfg.optimizer.params.model
+        for group in optimizer.param_groups:  # Adam's betas would be saved as a class that torch 2.6 does not load
+            group.update({key: tuple(value) for key, value in group.items() if isinstance(value, ListConfig)})
         return optimizer, LRMultiplier(optimizer, instantiate(self.cfg.lr_multiplier), self.cfg.train.max_iter)
 
     def build_mapper(self, training: bool) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,14 @@ from detectron2.utils import comm
 from torch import nn
 
 from ciou_plugin.detectron2 import dense, roi_heads
-from ciou_plugin.detectron2.config.base import Config, Role, Settings, Site, derives, find_ours
+from ciou_plugin.detectron2.config.base import Config, Keys, Role, Settings, Site, derives, find_ours
 from ciou_plugin.detectron2.config.paths import config_path
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.detectron2.settings import loss_settings
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, DetectorSettings, Limit, Unread
 from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
 
@@ -136,8 +138,18 @@ def _defaults() -> Any:
     return cfg
 
 
+def default_values() -> dict[str, str]:
+    return YamlConfig("", _defaults()).values()
+
+
 class YamlConfig(Config):
-    key_of_weights = "MODEL.WEIGHTS"
+    keys = Keys(
+        "MODEL.WEIGHTS",
+        "SOLVER.IMS_PER_BATCH",
+        "SOLVER.BASE_LR",
+        "SOLVER.MAX_ITER",
+        ("TEST.EVAL_PERIOD", "SOLVER.CHECKPOINT_PERIOD"),
+    )
     suffixes = (".yaml", ".yml")
 
     def __init__(self, source: str, loaded: Any = None) -> None:
@@ -232,6 +244,7 @@ class YamlConfig(Config):
             output_dir=cfg.OUTPUT_DIR,
             device=model.DEVICE,
             weights=model.WEIGHTS,
+            optimizer="SGD",
             batch_size=cfg.SOLVER.IMS_PER_BATCH,
             workers=cfg.DATALOADER.NUM_WORKERS,
             filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS,
@@ -268,6 +281,12 @@ class YamlConfig(Config):
     def set_class_count(self, num_classes: int) -> None:
         is_dense = derives(self.settings().architecture, modeling.RetinaNet)
         self.set(f"MODEL.{'RETINANET' if is_dense else 'ROI_HEADS'}.NUM_CLASSES", num_classes)
+
+    def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
+        solver = self.cfg.SOLVER
+        scale = replace(scale, old_warm_up=solver.WARMUP_ITERS)
+        steps = {"SOLVER.STEPS": tuple(scale.milestones(solver.STEPS))} if "Step" in solver.LR_SCHEDULER_NAME else {}
+        return {"SOLVER.WARMUP_ITERS": scale.warm_up, **steps}
 
     def build_model(self) -> nn.Module:
         return modeling.build_model(self.cfg)

@@ -14,13 +14,13 @@ from torch import nn
 
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import replacing
-from ciou_plugin.hosts.checkpoints import mark_last
+from ciou_plugin.hosts.checkpoints import BEST, Fit, check_initial_weights, mark_last
 from ciou_plugin.ops.loss_table import RUNNING_MEAN
-from ciou_plugin.progress import note
 
 FORMAT = 1
 OURS = "ciou_plugin"  # the entry that we add to Detectron2's checkpoints
 OPTIONAL_HEADS = ("roi_heads.mask_head.", "roi_heads.keypoint_head.")  # boxes are right without them
+BY_ENDINGS = "?matching_heuristics=True"  # after a name of weights: match their keys to the model's by their endings
 
 
 class WholeCheckpointer(DetectionCheckpointer):
@@ -39,15 +39,21 @@ class WholeCheckpointer(DetectionCheckpointer):
         path = Path(self.save_dir, f"{name}.pth")
         with replacing(path) as draft:
             draft.write_bytes(content.getbuffer())
-        mark_last(path.parent, path)
+        if name != BEST:
+            mark_last(path.parent, path)
         self.logger.info("Saved %s", path)
 
 
-class _Reader(DetectionCheckpointer):
-    """`load` returns the file's whole content, in any of the formats that Detectron2 knows."""
-
-    def _load_model(self, checkpoint: dict[str, Any]) -> None:
-        self._convert_ndarray_to_tensor(checkpoint["model"])
+def _read(path: Path) -> dict[str, Any]:
+    """The file's whole content, in any of the formats that Detectron2 knows."""
+    reader = DetectionCheckpointer(nn.Module())
+    if path.suffix in (".pkl", ".pyth"):
+        content = reader._load_file(str(path))
+    else:  # Detectron2 leaves `weights_only` to torch, whose default since 2.6 refuses many a trainer's state
+        content = torch.load(path, map_location="cpu", weights_only=False)
+        content = content if "model" in content else {"model": content}
+    reader._convert_ndarray_to_tensor(content["model"])
+    return content
 
 
 class Checkpoint:
@@ -56,7 +62,7 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         with as_user_error(f"{path} is not a whole Detectron2 checkpoint", "give one that was made for this config"):
-            self.content = _Reader(nn.Module()).load(str(path))
+            self.content = _read(path)
         ours = self.content.get(OURS, {"format": FORMAT, "classes": ()})
         if ours["format"] != FORMAT:
             raise UserError(f"{path} was written by a newer ciou-plugin: upgrade this one.")
@@ -70,9 +76,6 @@ class Checkpoint:
             f"{self.path} does not fit the model, as {cause}: give the config and the classes it was made for."
         )
 
-    def _wrong_shape(self, key: str, theirs: tuple[int, ...], ours: tuple[int, ...]) -> UserError:
-        return self._misfit(f"its {key} has the shape {theirs} and the model's {ours}")
-
     def load_exactly(self, model: nn.Module) -> None:
         """For predicting and resuming, where a layer that is missing or left over would give wrong results."""
         report = self._load(model)
@@ -80,29 +83,29 @@ class Checkpoint:
         extra = [key for key in report.unexpected_keys if key.startswith(parts) and not key.startswith(OPTIONAL_HEADS)]
         extra = [key for key in extra if not key.endswith(RUNNING_MEAN)]
         if report.incorrect_shapes:
-            raise self._wrong_shape(*report.incorrect_shapes[0])
+            key, theirs, ours = report.incorrect_shapes[0]
+            raise self._misfit(f"its {key} has the shape {theirs} and the model's {ours}")
         if report.missing_keys:
             raise self._misfit(f"it lacks {len(report.missing_keys)} of its tensors, such as {report.missing_keys[0]}")
         if extra:
             raise self._misfit(f"it has {len(extra)} tensors too many, such as {extra[0]}")
 
     def load_as_start(self, model: nn.Module) -> None:
-        """For initial weights, which may be a backbone alone, or have other classes."""
-        report = self._load(model)
-        for key, theirs, ours in report.incorrect_shapes:
-            if key.startswith("backbone."):
-                raise self._wrong_shape(key, theirs, ours)
-        if {name for name, _ in model.named_parameters()} <= set(report.missing_keys):
-            raise self._misfit("it has none of its tensors")
-        if layers := sorted({key.rpartition(".")[0] for key, _, _ in report.incorrect_shapes}):
-            note(f"These layers have another shape in {self.path.name}, and start afresh: {', '.join(layers)}")
+        report, parameters = self._load(model), dict(model.named_parameters())
+        fit = Fit(parameters, report.missing_keys, report.unexpected_keys, [key for key, *_ in report.incorrect_shapes])
+        inner = ("backbone.bottom_up.", "backbone.net.")  # under a feature pyramid, which ImageNet's weights lack
+        backbone = next((name for name in inner if any(key.startswith(name) for key in parameters)), "backbone.")
+        check_initial_weights(self.path.name, fit, backbone)
 
 
-def fetch(weights: str, key: str) -> Path:
-    """The file of a config's initial weights, which Detectron2 downloads if they are not on this disk."""
+def load_initial_weights(model: nn.Module, weights: str, key: str) -> None:
+    """Detectron2 downloads them if they are not on this disk."""
     fix = f"set {key} to a file on this disk, or to '' to train from scratch"
     with as_user_error(f"The initial weights {weights} cannot be downloaded", fix):
-        path = Path(PathManager.get_local_path(weights))
+        path = Path(PathManager.get_local_path(weights.removesuffix(BY_ENDINGS)))
     if not path.is_file():
         raise UserError(f"The initial weights {weights} do not exist: {fix}.")
-    return path
+    checkpoint = Checkpoint(path)
+    if weights.endswith(BY_ENDINGS):
+        checkpoint.content["matching_heuristics"] = True
+    checkpoint.load_as_start(model)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,18 @@ from detectron2.data.datasets import load_coco_json
 from detectron2.structures import PolygonMasks
 from pycocotools import mask as mask_codec
 
-from ciou_plugin.data.records import Source
+from ciou_plugin.data.records import Image, Source
+from ciou_plugin.detectron2.engine.images import Mapper, mapper_for
 
 Record = dict[str, Any]
 
 
-def catalog_source(names: Sequence[str]) -> Source | None:
-    """Where a config's own data lie, if they are one COCO file."""
-    about = MetadataCatalog.get(names[0]) if len(names) == 1 else None
-    if about is None or about.get("evaluator_type") != "coco" or not about.get("json_file"):
-        return None
-    return Source(Path(about.json_file), Path(about.image_root))
+def catalog_sources(names: Sequence[str]) -> tuple[Source, ...]:
+    """Where a config's own data lie, if they are all COCO files."""
+    sets = [MetadataCatalog.get(name) for name in names]
+    if not all(about.get("evaluator_type") == "coco" and about.get("json_file") for about in sets):
+        return ()
+    return tuple(Source(Path(about.json_file), Path(about.image_root)) for about in sets)
 
 
 def catalog_classes(names: Sequence[str]) -> tuple[str, ...] | None:
@@ -33,10 +36,33 @@ def read_records(path: Path, filter_empty: bool) -> list[Record]:
     for record in records:
         for annotation in record["annotations"]:
             annotation["category_id"] -= 1
-    return [each for each in records if not filter_empty or any(not one["iscrowd"] for one in each["annotations"])]
+    return [record for record in records if not filter_empty or _has_objects(record)]
 
 
-def choose_mask_format(mapper: Any, records: list[Record]) -> None:
+def _has_objects(record: Record) -> bool:
+    return any(not each["iscrowd"] for each in record["annotations"])
+
+
+@dataclass(frozen=True)
+class _EitherMapper:
+    for_objects: Mapper
+    for_none: Mapper
+
+    def __call__(self, record: Record) -> Any:
+        return (self.for_objects if _has_objects(record) else self.for_none)(record)
+
+
+def training_mapper(mapper: Any, records: list[Record], images: Sequence[Image]) -> Mapper:
+    """After a crop, Detectron2's mapper takes the boxes from the masks, and fails on an image that has none."""
+    _choose_mask_format(mapper, records)
+    if not getattr(mapper, "recompute_boxes", False):
+        return mapper_for(mapper, images)
+    for_none = copy.copy(mapper)
+    for_none.recompute_boxes = False
+    return _EitherMapper(mapper_for(mapper, images), mapper_for(for_none, images))
+
+
+def _choose_mask_format(mapper: Any, records: list[Record]) -> None:
     """Have the mapper use bit masks where polygons cannot serve: its default format takes no run-length encoding."""
     if not getattr(mapper, "use_instance_mask", False):
         return

@@ -35,16 +35,17 @@ from ciou_plugin.ops.options import NMSOptions
 IMAGES_A_WORKER = 16  # for fewer, starting a loader process takes longer than reading them
 
 
+def usable_device(name: str) -> str:
+    """The config's device, or the CPU where that is a GPU and there is none."""
+    return "cpu" if name.startswith("cuda") and not torch.cuda.is_available() else name
+
+
 def build_model(config: Config, num_classes: int) -> nn.Module:
-    """The config's model, on its device, or on the CPU where that is a GPU and there is none."""
     settings, name = config.settings(), Path(config.source).name
     if derives(settings.architecture, ProposalNetwork, SemanticSegmentor) or settings.needs_proposals:
         raise UserError(f"{name} does not go from images to labelled boxes: run it with Detectron2's train_net.py.")
     with as_user_error(f"Detectron2 cannot build the model of {name}", "fix the config or its options"):
-        device = torch.device(settings.device)
-        config.prepare(
-            num_classes, torch.device("cpu") if device.type == "cuda" and not torch.cuda.is_available() else device
-        )
+        config.prepare(num_classes, torch.device(usable_device(settings.device)))
         return config.build_model()
 
 
@@ -52,7 +53,7 @@ def load(job: Job, path: Path, classes: Sequence[str] | None) -> ModelDetector:
     config, checkpoint = open_config(job), Checkpoint(path)
     settings = config.settings()
     own = catalog_classes(settings.test_sets) or ()
-    names = checkpoint.classes or classes_of_unnamed(own, settings.num_classes, classes or ())
+    names = checkpoint.classes or classes_of_unnamed(path, own, settings.num_classes, classes or ())
     model = build_model(config, len(names))
     checkpoint.load_exactly(model)
     return ModelDetector(job, config, model, tuple(names), job.tta or settings.tta)
@@ -60,7 +61,7 @@ def load(job: Job, path: Path, classes: Sequence[str] | None) -> ModelDetector:
 
 class ModelDetector:
     def __init__(self, job: Job, config: Config, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
-        self.classes, self._job, self._model, self._tta = classes, job, model, tta
+        self.classes, self._job, self.model, self._tta = classes, job, model, tta
         self._mapper, self._workers = config.build_mapper(training=False), config.settings().workers
         if tta and not (isinstance(config, YamlConfig) and isinstance(model, GeneralizedRCNN)):
             raise UserError("Detectron2 has test-time augmentation only for R-CNNs in YAML configs: test without it.")
@@ -101,7 +102,7 @@ class ModelDetector:
             twin = build_model(config, len(self.classes))
         if not any(isinstance(module, ClusterNMS) for module in twin.modules()):
             raise UserError(f"{Path(config.source).name} cannot take our NMS: see `ciou adapt` for the reason.")
-        twin.load_state_dict(self._model.state_dict())
+        twin.load_state_dict(self.model.state_dict())
         return twin
 
 

@@ -2,79 +2,64 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from detectron2.engine import AMPTrainer, SimpleTrainer, create_ddp_model, hooks
+from detectron2.engine import create_ddp_model, hooks
 from detectron2.modeling import PanopticFPN
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
-from detectron2.utils.events import CommonMetricPrinter, TensorboardXWriter
-from torch import Tensor, nn
+from torch import nn
 
 from ciou_plugin.detectron2.config.base import Config, Settings, derives
 from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.config.paths import config_path
-from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, fetch
-from ciou_plugin.detectron2.engine.data import choose_mask_format, read_records
-from ciou_plugin.detectron2.engine.images import mapper_for
+from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, load_initial_weights
+from ciou_plugin.detectron2.engine.data import Record, read_records, training_mapper
+from ciou_plugin.detectron2.engine.hooks import MonitoredAMPTrainer, MonitoredTrainer
+from ciou_plugin.detectron2.engine.logs import log_writer, write_scores
 from ciou_plugin.detectron2.engine.predict import ModelDetector, build_model
-from ciou_plugin.errors import Diverged, UserError, as_user_error
+from ciou_plugin.detectron2.engine.schedule import fit_schedule
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import write_text
 from ciou_plugin.hosts import distributed
-from ciou_plugin.hosts.checkpoints import find_last
-from ciou_plugin.hosts.protocol import Job, Monitor, Training
+from ciou_plugin.hosts.checkpoints import BEST, find_last
+from ciou_plugin.hosts.protocol import Job, Training
+from ciou_plugin.hosts.schedule import check_shared, refuse_conflicts
 from ciou_plugin.progress import note
 
 FINAL = "model_final"
 HEADING = "# The config as `ciou train` ran it\n"  # a file without this line is the user's, and is left alone
-NEW_RUN = "start a new run from its weights with --cfg-options {0.key_of_weights}=FILE"
+NEW_RUN = "start a new run from its weights with --weights FILE"
 
 
-class _Monitored:
-    """Reports each step's losses. It comes before Detectron2's trainer among the bases."""
-
-    monitor: Monitor
-    iter: int
-    max_iter: int
-
-    def _write_metrics(self, loss_dict: Mapping[str, Tensor], *rest: Any, **keywords: Any) -> None:
-        self.monitor.step(self.iter + 1, self.max_iter, {name: loss.item() for name, loss in loss_dict.items()})
-        super()._write_metrics(loss_dict, *rest, **keywords)  # type: ignore[misc]
-
-    def run_step(self) -> None:
-        try:
-            super().run_step()  # type: ignore[misc]
-        except (FloatingPointError, AssertionError) as error:
-            # The RPN and the stock GIoU stop at a NaN box before there is a loss to report.
-            if isinstance(error, AssertionError) and "bad box" not in str(error):
-                raise
-            raise Diverged(
-                f"Training stopped at iteration {self.iter + 1}, where the predicted boxes became NaN or infinite: "
-                "the learning rate is likely too high, so lower it, lengthen its warm-up or clip the gradients."
-            ) from None
-
-
-class _Trainer(_Monitored, SimpleTrainer):
-    pass
-
-
-class _MixedPrecisionTrainer(_Monitored, AMPTrainer):
-    pass
+def open_for_training(job: Job) -> Config:
+    config = open_config(job)
+    keys = config.keys
+    refuse_conflicts(job, weights=[keys.weights], epochs=[keys.max_iter], batch_size=[keys.batch_size])
+    if job.weights:
+        config.set(keys.weights, str(job.weights))
+    return config
 
 
 def train(job: Job, training: Training) -> Path:
-    config = open_config(job)
+    config = open_for_training(job)
     _check_task(config)
     _seed(training.seed)
     model = build_model(config, len(training.classes))
+    _check_counts(config.settings())
+    records = read_records(training.train, config.settings().filter_empty)
+    for line in fit_schedule(config, job, len(records)):
+        note(line)
     settings, device = config.settings(), next(model.parameters()).device
-    _check_schedule(settings)
+    check_shared(settings.batch_size, comm.get_world_size())
+    eval_period = settings.eval_period or (math.ceil(len(records) / settings.batch_size) if training.save_best else 0)
     amp = _uses_amp(training.amp, settings.amp, device)
     torch.backends.cudnn.benchmark = settings.cudnn_benchmark
     resumed = _load_weights(config, model, training)
@@ -87,29 +72,33 @@ def train(job: Job, training: Training) -> Path:
 
     # A resumed run draws a new data order: with the first seed it would see its first images again.
     _seed(training.seed, start, comm.get_rank(), 1)
-    with closing(_batches(config, training)) as batches:
-        trainer = (_MixedPrecisionTrainer if amp else _Trainer)(wrapped, batches, optimizer)
+    with closing(_batches(config, records, training)) as batches:
+        trainer = (MonitoredAMPTrainer if amp else MonitoredTrainer)(wrapped, batches, optimizer)
         trainer.monitor = training.monitor
         checkpointer = WholeCheckpointer(model, training.work_dir, training.classes, trainer=weakref.proxy(trainer))
 
         def validate(iteration: int) -> None:
             _share_statistics(model)
-            training.monitor.validate(iteration, detector)
+            scores = training.monitor.validate(iteration, detector)
+            if training.save_best and comm.is_main_process() and training.monitor.is_best(iteration):
+                checkpointer.save(BEST, iteration=iteration - 1)
+            if training.tensorboard and comm.is_main_process():
+                write_scores(scores, iteration, training.work_dir)
 
         def validate_at_intervals(_: Any) -> None:
             done = trainer.iter + 1
-            if settings.eval_period > 0 and done % settings.eval_period == 0 and done < settings.max_iter:
+            if eval_period > 0 and done % eval_period == 0 and done < settings.max_iter:
                 validate(done)
 
         precise_bn = settings.precise_bn_iters and hooks.PreciseBN(
             settings.eval_period, wrapped, batches, settings.precise_bn_iters
         )
-        first = [hooks.PeriodicCheckpointer(checkpointer, **settings.checkpointing), _log_writer(settings, training)]
+        first = [hooks.PeriodicCheckpointer(checkpointer, **settings.checkpointing), log_writer(settings, training)]
         trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(optimizer, scheduler), precise_bn or None])
         trainer.register_hooks(first if comm.is_main_process() else [])
         trainer.register_hooks([hooks.CallbackHook(after_step=validate_at_intervals)])
         if resumed:
-            with as_user_error(f"{resumed.path} holds no state that this run can go on from", NEW_RUN.format(config)):
+            with as_user_error(f"{resumed.path} holds no state that this run can go on from", NEW_RUN):
                 trainer.load_state_dict(resumed.content["trainer"])
         if start < settings.max_iter:
             # TorchScript rewrites the focal loss after a few calls, so a process's first run would round differently.
@@ -135,7 +124,7 @@ def _check_task(config: Config) -> None:
         )
 
 
-def _check_schedule(settings: Settings) -> None:
+def _check_counts(settings: Settings) -> None:
     counts = {
         "number of iterations": settings.max_iter,
         "checkpoint period": settings.checkpointing["period"],
@@ -144,11 +133,6 @@ def _check_schedule(settings: Settings) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise UserError(f"The config's {name} is {count!r}: set it to a whole number of 1 or more.")
-    if settings.batch_size % comm.get_world_size():
-        raise UserError(
-            f"A batch of {settings.batch_size} images cannot be shared by {comm.get_world_size()} processes: "
-            "set the config's batch size to a multiple of their number."
-        )
 
 
 def _uses_amp(asked: bool, in_config: bool, device: torch.device) -> bool:
@@ -168,11 +152,11 @@ def _load_weights(config: Config, model: nn.Module, training: Training) -> Check
     if training.resume and (last := find_last(training.work_dir)):
         checkpoint = Checkpoint(last)
         if "trainer" not in checkpoint.content or checkpoint.classes not in ((), training.classes):
-            raise UserError(f"{last} is not from a run on these classes: {NEW_RUN.format(config)}.")
+            raise UserError(f"{last} is not from a run on these classes: {NEW_RUN}.")
         checkpoint.load_exactly(model)
         return checkpoint
     if weights := config.settings().weights:
-        Checkpoint(fetch(weights, config.key_of_weights)).load_as_start(model)
+        load_initial_weights(model, weights, config.keys.weights)
     return None
 
 
@@ -185,14 +169,12 @@ def _save_config(config: Config, work_dir: Path) -> None:
         write_text(path, HEADING + config.saved_text(path))
 
 
-def _batches(config: Config, training: Training) -> Generator[Any, None, None]:
+def _batches(config: Config, records: list[Record], training: Training) -> Generator[Any, None, None]:
     """A generator, so that closing it ends the loader's processes."""
-    records = read_records(training.train, config.settings().filter_empty)
     with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
-        mapper = config.build_mapper(training=True)
-        choose_mask_format(mapper, records)
-        loader = config.build_train_loader(records, mapper_for(mapper, training.images))
-    del records  # the loader has a packed copy, which its processes share
+        mapper = training_mapper(config.build_mapper(training=True), records, training.images)
+        loader = config.build_train_loader(list(records), mapper)
+    records.clear()  # the loader has a packed copy, which its processes share
     yield from loader
 
 
@@ -200,8 +182,3 @@ def _share_statistics(model: nn.Module) -> None:
     """Each process keeps batch-norm statistics of its own. All score the first one's, which the checkpoint holds."""
     for buffer in model.buffers() if distributed.count() > 1 else ():
         torch.distributed.broadcast(buffer, src=0)
-
-
-def _log_writer(settings: Settings, training: Training) -> hooks.PeriodicWriter:
-    pictures = [TensorboardXWriter(str(training.work_dir))] if settings.draws_pictures else []
-    return hooks.PeriodicWriter([CommonMetricPrinter(settings.max_iter), *pictures], settings.log_period)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.error import URLError
 
 import torch
 from mmdet.datasets import CocoDataset
@@ -14,10 +15,11 @@ from mmengine import Config
 from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
+from mmengine.runner import CheckpointLoader
 
-from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.checkpoints import classes_of_unnamed, path_or_address
-from ciou_plugin.mmdet.config.loading import one_line, settings
+from ciou_plugin.errors import UserError, as_user_error
+from ciou_plugin.hosts.checkpoints import Fit, check_initial_weights, classes_of_unnamed, path_or_address
+from ciou_plugin.mmdet.config.loading import settings
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.predict import Predictor
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
@@ -33,16 +35,14 @@ def initial_weights(cfg: Config) -> tuple[Path | str, ...]:
 
 
 def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool) -> Predictor:
-    weights, stored = _read(checkpoint)
+    weights, stored = _read(str(checkpoint))
     own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
-    names = stored or classes_of_unnamed(own, data.class_count(cfg) or len(own), classes or ())
+    names = stored or classes_of_unnamed(checkpoint, own, data.class_count(cfg) or len(own), classes or ())
     data.set_class_count(cfg, len(names))
     init_default_scope(cfg.get("default_scope") or "mmdet")
     loader = data.test_loader(cfg)
-    try:
+    with as_user_error("The config's model cannot be built", "fix that setting"):
         model = MODELS.build(cfg.model)
-    except (AssertionError, KeyError, TypeError) as error:
-        raise UserError(f"The config's model cannot be built ({one_line(error)}): fix that setting.") from error
     _fill(model, weights, checkpoint, len(names))
     model = revert_sync_batchnorm(model).to(get_device())
     if get_device() == "cpu":
@@ -53,14 +53,31 @@ def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None,
     return Predictor(model, loader, names, half=(cfg.get("test_cfg") or {}).get("fp16", False))
 
 
-def _read(path: Path) -> tuple[Mapping[str, Any], Sequence[str] | None]:
+def load_initial_weights(model: torch.nn.Module, name: str) -> None:
+    """MMEngine would list each tensor that does not fit, and then train all the same."""
+    (weights, _), wanted = _read(name), model.state_dict()
+    reshaped = [key for key, tensor in wanted.items() if key in weights and weights[key].shape != tensor.shape]
+    for key in reshaped:
+        del weights[key]
+    missing, unused = model.load_state_dict(weights, strict=False)
+    check_initial_weights(Path(name).name, Fit(dict(model.named_parameters()), missing, unused, reshaped), "backbone.")
+
+
+def _read(name: str) -> tuple[dict[str, Any], Sequence[str] | None]:
     """The weights, and the names of their classes if the file has them."""
+    if "://" not in name and not Path(name).is_file():
+        raise UserError(f"The initial weights {name} do not exist: name a file with --weights.")
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=False)
-        weights, meta = stored.get("state_dict", stored), stored.get("meta", {})
+        if "://" in name:
+            stored = CheckpointLoader.load_checkpoint(name, "cpu")
+        else:
+            stored = torch.load(name, map_location="cpu", weights_only=False)
+        weights, meta = stored.get("state_dict", stored), stored.get("meta") or {}
+    except URLError:
+        raise
     except Exception as error:  # unpickling raises almost anything
         raise UserError(
-            f"{path} is damaged or not an MMDetection checkpoint: copy it again, or give another."
+            f"{name} is damaged or not an MMDetection checkpoint: copy it again, or give another."
         ) from error
     about = meta.get("dataset_meta") or meta
     names = about.get("classes") or about.get("CLASSES")

@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from mmdet.datasets import CocoDataset
+from mmdet.registry import DATASETS
 from mmengine import Config, ConfigDict
 
 from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.config.parts import lookup
 
 # Parts of a model whose `num_classes`, if any, counts something else than the objects' classes.
 _OTHER_COUNTS = {"backbone", "neck", "rpn_head", "semantic_head", "teacher_config"}
+_READING = ("load_data_list", "parse_data_info", "filter_data", "get_data_info")
+_KEPT = ("pipeline", "filter_cfg", "test_mode", "indices", "max_refetch", "serialize_data", "return_classes")
 
 
-def _type_name(part: ConfigDict) -> str:
+def type_name(part: Mapping[str, Any]) -> str:
     """Without its scope or module: `ciou adapt` writes an imported class as a dotted path."""
     kind = part.get("type")
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
@@ -28,19 +32,42 @@ def leaves(dataset: ConfigDict) -> list[ConfigDict]:
     return [leaf for each in inner for leaf in leaves(each)] if inner else [dataset]
 
 
-def own_source(loader: ConfigDict | None) -> Source | None:
+def _reads_as_coco(leaf: ConfigDict) -> bool:
+    """A subclass that only names its classes does. One that reads the file in its own way is left to the host."""
+    found = lookup(leaf.get("type"), DATASETS)
+    return all(getattr(found, method, None) is getattr(CocoDataset, method) for method in _READING)
+
+
+def own_sources(loader: ConfigDict | None) -> tuple[Source, ...]:
+    """The COCO files that a loader reads, if it treats them all alike, so that they can be joined into one."""
     found = leaves(loader.dataset) if loader else []
-    if len(found) != 1 or _type_name(found[0]) != "CocoDataset":
-        return None
-    root = Path(found[0].get("data_root") or "")
-    return Source(root / found[0].get("ann_file", ""), root / found[0].get("data_prefix", {}).get("img", ""))
+    if not (loader and all(map(_reads_as_coco, found)) and _alike(loader.dataset)):
+        return ()
+    roots = [Path(leaf.get("data_root") or "") for leaf in found]
+    return tuple(
+        Source(root / leaf.get("ann_file", ""), root / leaf.get("data_prefix", {}).get("img", ""))
+        for root, leaf in zip(roots, found, strict=True)
+    )
+
+
+def _alike(dataset: ConfigDict) -> bool:
+    parts = [dataset.dataset] if "dataset" in dataset else dataset.get("datasets", [])
+    treatments = [_reading(part, Path(), ()) for part in parts]
+    return all(each == treatments[0] for each in treatments) and all(map(_alike, parts))
+
+
+def own_source(loader: ConfigDict | None) -> Source | None:
+    return sources[0] if len(sources := own_sources(loader)) == 1 else None
 
 
 def own_classes(cfg: Config) -> tuple[str, ...] | None:
-    for key in ("train_dataloader", "val_dataloader", "test_dataloader"):
-        for leaf in leaves(cfg[key].dataset) if cfg.get(key) else []:
-            if classes := (leaf.get("metainfo") or {}).get("classes"):
-                return (classes,) if isinstance(classes, str) else tuple(classes)
+    """Those that the config names, or that its data set's class has in place of COCO's."""
+    loaders = [cfg[key] for key in ("train_dataloader", "val_dataloader", "test_dataloader") if cfg.get(key)]
+    found = [leaf for loader in loaders for leaf in leaves(loader.dataset)]
+    built_in = [getattr(lookup(leaf.get("type"), DATASETS), "METAINFO", None) for leaf in found]
+    for about in [*(leaf.get("metainfo") for leaf in found), *built_in]:
+        if about and about is not CocoDataset.METAINFO and (classes := about.get("classes")):
+            return (classes,) if isinstance(classes, str) else tuple(classes)
     return None
 
 
@@ -93,7 +120,7 @@ def set_classes(cfg: Config, classes: Sequence[str]) -> None:
 
 def set_data(cfg: Config, train: Path, val: Path, classes: Sequence[str]) -> None:
     """Make the config read these clean files, so that its dump also works in MMDetection's own tools."""
-    if any(step.get("with_seg") or _type_name(step) == "LoadProposals" for step in _training_steps(cfg)):
+    if any(step.get("with_seg") or type_name(step) == "LoadProposals" for step in _training_steps(cfg)):
         raise UserError(
             "This config trains on semantic maps or stored proposals, which a COCO file does not hold: "
             "write its CIoU config with `ciou adapt`, and train that with MMDetection's tools/train.py."
@@ -112,9 +139,8 @@ def _reading(dataset: ConfigDict, path: Path, classes: Sequence[str]) -> ConfigD
     if "dataset" in dataset:
         inner = _reading(dataset.dataset, path, classes)
         return ConfigDict(dataset, dataset=inner)  # ** would resolve imported classes
-    kept = ("pipeline", "filter_cfg", "test_mode", "indices", "max_refetch", "serialize_data", "return_classes")
     return ConfigDict(
-        {key: dataset[key] for key in kept if key in dataset},
+        {key: dataset[key] for key in _KEPT if key in dataset},
         type="CocoDataset",
         ann_file=str(path),
         data_prefix={"img": ""},

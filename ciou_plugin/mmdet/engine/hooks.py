@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mmengine import Config
 from mmengine.dist import is_main_process
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner, ValLoop
 
+from ciou_plugin.data.records import IouType
+from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.checkpoints import mark_last
+from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.overflow import reset_overflowed_statistics
 from ciou_plugin.hosts.protocol import Monitor
+from ciou_plugin.mmdet.engine.data import iou_types
 from ciou_plugin.mmdet.engine.predict import Predictor
 
 # MMDetection's names, which `save_best` and schedulers refer to.
 _METRIC_NAMES = {"AP": "mAP", "AP50": "mAP_50", "AP75": "mAP_75", "APs": "mAP_s", "APm": "mAP_m", "APl": "mAP_l"}
+_SUMMARY = (*_METRIC_NAMES, "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
 class MonitorHook(Hook):
     priority = "HIGH"
 
-    def __init__(self, monitor: Monitor) -> None:
-        self.monitor = monitor
+    def __init__(self, monitor: Monitor, mixed_precision: bool) -> None:
+        self.monitor, self.mixed_precision = monitor, mixed_precision
         self.started = False
 
     def before_train_epoch(self, runner: Runner) -> None:
@@ -33,7 +41,34 @@ class MonitorHook(Hook):
 
     def after_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
         losses = {name: value.item() for name, value in outputs.items() if "loss" in name}
-        self.monitor.step(runner.iter + 1, runner.max_iters, losses)
+        if not self.monitor.step(runner.iter + 1, runner.max_iters, losses, self.mixed_precision):
+            reset_overflowed_statistics(runner.model)
+
+
+def _hosts_name(iou_type: str, name: str) -> str:
+    return f"coco/{iou_type}_{_METRIC_NAMES.get(name, name)}"
+
+
+def watched_metrics(cfg: Config, classes: Sequence[str]) -> dict[str, tuple[IouType, str, str | None]]:
+    """The metrics that the config's hooks and schedulers follow, each as its IoU type, its name and any class.
+
+    They may have MMDetection's names or those that we print.
+    """
+    known: dict[str, tuple[IouType, str, str | None]] = {}
+    for iou_type in iou_types(cfg):
+        for name in _SUMMARY:
+            known[f"{iou_type}/{name}"] = known[_hosts_name(iou_type, name)] = (iou_type, name, None)
+        known |= {f"coco/{each}_precision": (iou_type, "AP", each) for each in classes}
+    watched = {}
+    for key, value in flatten({key: cfg.get(key) for key in ("default_hooks", "custom_hooks", "param_scheduler")}):
+        if not key.endswith((".save_best", ".monitor")) or value in (None, "auto"):
+            continue
+        for name in value if isinstance(value, list | tuple) else [value]:
+            if name not in known:
+                close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5) or ["bbox/AP"]
+                raise UserError(f"{key} is {name!r}, and no validation gives that metric: did you mean {close[0]}?")
+            watched[name] = known[name]
+    return watched
 
 
 class MonitoredValLoop(ValLoop):
@@ -43,18 +78,22 @@ class MonitoredValLoop(ValLoop):
         loader = runner.cfg.val_dataloader
         super().__init__(runner, loader, evaluator=[])
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-        self._monitor, self._predictor = (
-            monitor,
-            Predictor(model, loader, classes, runner.cfg.val_cfg.get("fp16", False)),
-        )
+        self._predictor = Predictor(model, loader, classes, runner.cfg.val_cfg.get("fp16", False))
+        self._monitor, self._watched = monitor, watched_metrics(runner.cfg, classes)
 
     def run(self) -> dict[str, float]:
         self.runner.call_hook("before_val")
         self.runner.call_hook("before_val_epoch")
-        metrics = {}
-        for key, value in self._monitor.validate(self.runner.iter, self._predictor).items():
-            kind, name = key.split("/")
-            metrics[f"coco/{kind}_{_METRIC_NAMES.get(name, name)}"] = float(value)
+        scores = self._monitor.validate(self.runner.iter, self._predictor)
+        metrics = {
+            _hosts_name(iou_type, name): float(value)
+            for iou_type, each in scores.items()
+            for name, value in each.summary.items()
+            if value is not None
+        }
+        for key, (iou_type, name, of_class) in self._watched.items():
+            value = (scores[iou_type].summary if of_class is None else scores[iou_type].per_class[of_class])[name]
+            metrics[key] = -1.0 if value is None else float(value)  # as in MMDetection, where there is no such object
         self.runner.call_hook("after_val_epoch", metrics=metrics)
         self.runner.call_hook("after_val")
         return metrics

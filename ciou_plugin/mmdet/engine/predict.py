@@ -18,7 +18,7 @@ from mmengine.model import BaseTTAModel
 from mmengine.runner import autocast
 
 from ciou_plugin.data.records import Detections, Image
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.engine.data import leaves
@@ -30,8 +30,9 @@ class Predictor:
 
     def __init__(self, model: Any, loader: ConfigDict, classes: Sequence[str], half: bool = False) -> None:
         self.classes = tuple(classes)
-        self._model, self._half = model, half
-        self._pipeline = Pipeline(leaves(loader.dataset)[0].pipeline, model)
+        self.model, self._half = model, half
+        with as_user_error("The config's test pipeline cannot be built", "fix that setting"):
+            self._pipeline = Pipeline(leaves(loader.dataset)[0].pipeline, model)
         self._batch_size = 1 if isinstance(model, BaseTTAModel) else loader.get("batch_size", 1)
         self._threads = max(loader.get("num_workers", 0), 1)
 
@@ -41,16 +42,16 @@ class Predictor:
 
     def candidates(self, images: Sequence[Image]) -> Iterator[Candidates]:
         for batch in self._batches(images):
-            with recording(self._model) as calls:
+            with recording(self.model) as calls:
                 self._step(batch)
             if len(calls) != len(batch):
                 raise UserError("This model's detections do not come from one final NMS, so there is none to tune.")
             yield from calls
 
     def _step(self, batch: list[dict[str, Any]]) -> list[DetDataSample]:
-        self._model.eval()
+        self.model.eval()
         with torch.no_grad(), autocast(enabled=self._half):
-            return self._model.test_step(pseudo_collate(batch))
+            return self.model.test_step(pseudo_collate(batch))
 
     def _batches(self, images: Sequence[Image]) -> Iterator[list[dict[str, Any]]]:
         """Only inputs of one shape share a batch: padding would make a result depend on the image's neighbours."""

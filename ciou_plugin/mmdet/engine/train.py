@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import io
 import itertools
-import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -18,24 +16,25 @@ from mmengine.device import get_device
 from mmengine.dist import master_only
 from mmengine.hooks import CheckpointHook
 from mmengine.logging import MMLogger
-from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
+from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.optim import OptimWrapper
 from mmengine.registry import HOOKS, OPTIMIZERS
 from mmengine.runner import Runner
 
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import replacing, write_text
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import find_last
-from ciou_plugin.hosts.protocol import Training
-from ciou_plugin.mmdet.config.loading import one_line
+from ciou_plugin.hosts.protocol import Job, Training
 from ciou_plugin.mmdet.config.parts import lookup
-from ciou_plugin.mmdet.engine import data
-from ciou_plugin.mmdet.engine.hooks import CarefulCheckpointHook, MonitoredValLoop, MonitorHook
+from ciou_plugin.mmdet.engine import data, logs
+from ciou_plugin.mmdet.engine.checkpoints import load_initial_weights
+from ciou_plugin.mmdet.engine.hooks import CarefulCheckpointHook, MonitoredValLoop, MonitorHook, watched_metrics
 from ciou_plugin.mmdet.engine.images import set_images
+from ciou_plugin.mmdet.engine.schedule import fit_schedule
+from ciou_plugin.progress import note
 
 _RUN_NUMBERS = itertools.count(1)
-_NOISE = ("will be deprecated in future", "metainfo from the resumed checkpoint", "Advance dataloader")
 
 
 class CpuAmpOptimWrapper(OptimWrapper):
@@ -46,6 +45,12 @@ class CpuAmpOptimWrapper(OptimWrapper):
         with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
             yield
 
+    def step(self, **keywords: Any) -> None:
+        """An update that is not finite is skipped, as the GPU's gradient scaler does."""
+        grads = [each.grad for group in self.optimizer.param_groups for each in group["params"]]
+        if all(grad is None or grad.isfinite().all() for grad in grads):
+            super().step(**keywords)
+
 
 class PluginRunner(Runner):
     training: Training
@@ -54,18 +59,17 @@ class PluginRunner(Runner):
         """The log goes to its file, and only warnings reach the terminal. Loggers are shared by name."""
         self._experiment_name = f"{self._experiment_name}_{next(_RUN_NUMBERS)}"  # type: ignore[has-type]
         logger = super().build_logger(log_level, log_file, **keywords)
-        for handler in logger.handlers:
-            if not isinstance(handler, logging.FileHandler):
-                handler.setStream(sys.stderr)
-                handler.setLevel(max(handler.level, logging.WARNING))
-                handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
+        logs.show_only_warnings(logger)
         return logger
 
-    def close_log(self) -> None:
-        """MMEngine goes on using the latest logger, whose file belongs to this run alone."""
-        for handler in [each for each in self.logger.handlers if isinstance(each, logging.FileHandler)]:
-            self.logger.removeHandler(handler)
-            handler.close()
+    def load_checkpoint(self, filename: str, *arguments: Any, **keywords: Any) -> Any:
+        if self._resume:
+            return super().load_checkpoint(filename, *arguments, **keywords)
+        model = self.model.module if is_model_wrapper(self.model) else self.model
+        load_initial_weights(model, filename)
+        self.call_hook("after_load_checkpoint", checkpoint={"state_dict": model.state_dict()})  # for averaged weights
+        self.logger.info(f"Load checkpoint from {filename}")
+        return None
 
     def build_visualizer(self, visualizer: Any = None) -> Any:
         """Visualizers are shared by name too, and an earlier run's would write into that run's folder."""
@@ -88,6 +92,8 @@ class PluginRunner(Runner):
         saving = {"type": "CheckpointHook", **((hooks or {}).get("checkpoint", {"interval": 1}) or {})}
         if saving.get("out_dir") or not saving.get("save_last", True):
             raise UserError("The last checkpoint must go to the work folder: drop its hook's out_dir and save_last.")
+        if saving.get("save_best") and not saving.get("rule"):
+            saving["rule"] = "greater"  # of all our metrics, though MMEngine knows it of few names
         if lookup(saving["type"], HOOKS) is CheckpointHook:
             saving["type"] = CarefulCheckpointHook
         super().register_default_hooks({**(hooks or {}), "checkpoint": saving})
@@ -110,7 +116,7 @@ class PluginRunner(Runner):
             super().save_checkpoint(out_dir, draft.name, *arguments, **keywords)
 
 
-def _configure(cfg: Config, training: Training) -> Config:
+def _configure(job: Job, cfg: Config, training: Training) -> Config:
     if cfg.get("runner_type", "Runner") != "Runner":
         raise UserError(
             f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
@@ -120,6 +126,10 @@ def _configure(cfg: Config, training: Training) -> Config:
     for step in () if training.polygons else data.mask_loaders(cfg):
         step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
     cfg.default_scope = cfg.get("default_scope") or "mmdet"  # a config that imports its classes has none
+    for line in fit_schedule(cfg, job):
+        note(line)
+    _add_outputs(cfg, training)
+    watched_metrics(cfg, training.classes)
     cfg.work_dir = str(training.work_dir)
     cfg.launcher = "pytorch" if distributed.count() > 1 else "none"
     cfg.randomness = {**cfg.get("randomness", {}), "seed": training.seed}
@@ -131,14 +141,29 @@ def _configure(cfg: Config, training: Training) -> Config:
         cfg.resume, cfg.load_from = True, str(last)
     elif cfg.get("resume") and not cfg.get("load_from") and not training.resume:
         raise UserError("The config sets resume=True and names no checkpoint: add --resume.")
+    start = (cfg.model.get("backbone") or {}).get("init_cfg")
+    if cfg.get("load_from") and isinstance(start, dict) and start.get("type") == "Pretrained":
+        cfg.model.backbone.init_cfg = None  # or it is downloaded, only to be replaced
     return Config(cfg._cfg_dict, filename=cfg.filename, format_python_code=False)  # yapf would run at every checkpoint
 
 
-def train(cfg: Config, training: Training) -> Path:
-    cfg, monitor = _configure(cfg, training), MonitorHook(training.monitor)
-    runner = None
+def _add_outputs(cfg: Config, training: Training) -> None:
+    if training.save_best:
+        if not cfg.get("val_cfg"):
+            raise UserError("--save-best needs validation, and the config has none: give it a val_cfg.")
+        saving = cfg.setdefault("default_hooks", {}).get("checkpoint") or {"interval": 1}
+        cfg.default_hooks["checkpoint"] = {**saving, "save_best": saving.get("save_best") or "coco/bbox_mAP"}
+    if training.tensorboard:
+        visualizer = cfg.get("visualizer") or {"type": "Visualizer"}
+        backends = [each for each in visualizer.get("vis_backends") or () if "Tensorboard" not in data.type_name(each)]
+        cfg.visualizer = {**visualizer, "vis_backends": [*backends, {"type": "TensorboardVisBackend"}]}
+
+
+def train(job: Job, cfg: Config, training: Training) -> Path:
+    mixed_precision = training.amp or data.type_name(cfg.get("optim_wrapper") or {}) == "AmpOptimWrapper"
+    monitor, runner = MonitorHook(training.monitor, mixed_precision), None
     try:
-        runner = PluginRunner.from_cfg(cfg)
+        runner = PluginRunner.from_cfg(_configure(job, cfg, training))
         runner.training = training
         runner.register_hook(monitor)
         with redirect_stdout(io.StringIO()):  # pycocotools reports each file that it opens
@@ -147,19 +172,19 @@ def train(cfg: Config, training: Training) -> Path:
     except URLError as error:
         raise UserError(
             f"The config's pretrained weights cannot be downloaded ({error.reason}): check the network, or name a "
-            "local file with --cfg-options model.backbone.init_cfg.checkpoint=FILE."
+            "local file with --weights, or the backbone's with --cfg-options model.backbone.init_cfg.checkpoint=FILE."
         ) from error
-    except (AssertionError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
-        if monitor.started or isinstance(error, UserError):
+    except Exception as error:
+        if "not implemented for 'BFloat16'" in str(error):
+            raise UserError(f"This model has no mixed precision on the CPU ({error}): drop --amp.") from error
+        if monitor.started:
             raise
-        raise UserError(f"The config cannot be trained ({one_line(error)}): fix that setting.") from error
-    except RuntimeError as error:
-        if "not implemented for 'BFloat16'" not in str(error):
+        with as_user_error("The config cannot be trained", "fix that setting"):
             raise
-        raise UserError(f"This model has no mixed precision on the CPU ({error}): drop --amp.") from error
     finally:
         if runner is not None:
-            runner.close_log()
+            logs.close_file(runner.logger)
+            runner.visualizer.close()
     last = distributed.on_first(lambda: find_last(training.work_dir))
     if last is None:
         raise UserError("Training took no step, so there is no checkpoint: give train_cfg at least one epoch.")

@@ -23,6 +23,7 @@ from ciou_plugin.hosts.protocol import Job, Swap
 from ciou_plugin.mmdet.config.loading import ZOO, load_config
 from ciou_plugin.mmdet.engine.data import mask_loaders, set_data
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
+from tests.data.writers import write_yolo
 
 SHORT = ("train_cfg.max_iters=40", "train_dataloader.batch_size=2", "model.test_cfg.score_thr=0.001")
 
@@ -60,10 +61,10 @@ def test_yolox_nano_gains_ap_and_ar_on_real_coco_images(data, tmp_path, capfd):
 
 
 @pytest.mark.slow
-def test_yolox_nano_trains_for_an_epoch_on_real_coco_images(data, tmp_path):
-    """AP is not checked: these converted weights lose it in a few steps, also in the host's trainer with its loss."""
+def test_yolox_nano_keeps_its_ap_through_an_epoch_on_real_coco_images(data, tmp_path):
     start = data / "yolox_nano" / "yolox_nano_coco.pth"
     outcome = train("yolox_nano_ciou", ("train_cfg.max_epochs=1", f"load_from={start}"), data / "coco", tmp_path)
+    assert outcome.scores["bbox"].summary["AP"] > 0.27
     saved, box_branch = torch.load(outcome.checkpoint), "bbox_head.multi_level_conv_reg.0.weight"
     assert saved["meta"]["iter"] == 12
     assert all(weights.isfinite().all() for weights in saved["state_dict"].values())
@@ -71,10 +72,10 @@ def test_yolox_nano_trains_for_an_epoch_on_real_coco_images(data, tmp_path):
 
 
 @pytest.mark.slow
-def test_initial_weights_keep_their_ap_through_an_epoch_without_updates(data, tmp_path):
-    start = data / "yolox_nano" / "yolox_nano_coco.pth"
-    options = ("train_cfg.max_epochs=1", f"load_from={start}", "optim_wrapper.optimizer.lr=0.0")
-    assert train("yolox_nano_ciou", options, data / "coco", tmp_path).scores["bbox"].summary["AP"] > 0.28
+def test_yolox_nano_is_fine_tuned_on_yolo_labels_in_four_epochs(data, command, tmp_path):
+    labels, start = write_yolo(data / "bccd", tmp_path / "bccd").parent, data / "yolox_nano" / "yolox_nano_coco.pth"
+    flags = ["--data", labels, "--weights", start, "--epochs", 4, "--work-dir", tmp_path / "run", "--json"]
+    assert json.loads(command("train", "yolox_nano_ciou", *flags))["bbox"]["AP"] > 0.52
 
 
 @pytest.mark.slow

@@ -1,0 +1,47 @@
+"""From a checkpoint as the user names it, by path, by web address or as `zoo`, to a file on this disk."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from ciou_plugin.data.cache import cache_folder
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.discovery import open_host
+from ciou_plugin.progress import note
+
+ZOO = "zoo"
+
+
+def find_weights(config: str, name: str | Path) -> Path:
+    """A download is kept in the user's cache, and is made only once."""
+    if name == ZOO and not Path(ZOO).is_file():
+        name = _in_zoo(config)
+    if isinstance(name, str) and name.lower().startswith(("http://", "https://")):
+        return _downloaded(name)
+    if not (path := Path(name).expanduser()).is_file():
+        raise UserError(
+            f"The checkpoint {name} is not a file: give the path or the http(s) address of a .pth or .pkl file, or zoo."
+        )
+    return path
+
+
+def _in_zoo(config: str) -> str:
+    if url := open_host(config).zoo_weights(config):
+        note(f"The model zoo's weights for {Path(config).name} are {url}")
+        return url
+    raise UserError(
+        f"The model zoo lists no weights for {Path(config).name}, or for the stock config that it builds on: "
+        "give a checkpoint's path or address in place of zoo."
+    )
+
+
+def _downloaded(url: str) -> Path:
+    """The file keeps its name, by whose ending Detectron2 tells its format."""
+    from ciou_plugin.data.transfer import download_file
+
+    name = PurePosixPath(urlsplit(url).path).name.lstrip(".")[-100:] or "weights.pth"
+    path = cache_folder() / "checkpoints" / hashlib.sha256(url.encode()).hexdigest()[:16] / name
+    download_file(url, path)
+    return path

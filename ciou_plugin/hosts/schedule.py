@@ -1,0 +1,97 @@
+"""What --epochs and --batch-size do to a schedule, for either host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.protocol import Job
+
+SAFE_WARM_UP = 500  # iterations, as in MMDetection's schedules
+LONGEST_WARM_UP = 1 / 5  # of the run
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """From the iterations of a config's schedule to those of one with another length."""
+
+    old: float
+    epochs: int
+    epoch: int  # the iterations in one
+    old_warm_up: float = 0
+
+    @property
+    def new(self) -> int:
+        return self.epochs * self.epoch
+
+    @property
+    def warm_up(self) -> int:
+        """It guards the first updates however long the run is, so it shrinks less than the rest, and never grows."""
+        shrunken = max(self.old_warm_up * self.new / self.old, SAFE_WARM_UP)
+        longest = max(LONGEST_WARM_UP * self.new, 2)  # a ramp of one iteration would never leave its start
+        return round(min(self.old_warm_up, shrunken, longest))
+
+    def point(self, iteration: float) -> int:
+        if iteration <= self.old_warm_up:
+            return round(iteration and iteration * self.warm_up / self.old_warm_up)
+        return max(round(iteration * self.new / self.old), self.warm_up + 1)
+
+    def milestones(self, iterations: Iterable[float]) -> list[int]:
+        """Those that still fall within the run, each on an iteration of its own."""
+        points: list[int] = []
+        for iteration in sorted(iterations):
+            points.append(max(self.point(iteration), points[-1] + 1 if points else 1))
+        return [point for point in points if point < self.new]
+
+    def interval(self, iterations: int) -> int:
+        """Between validations or checkpoints. It does not shrink below an epoch, and 0 still means never."""
+        return (
+            max(round(iterations * self.new / self.old), min(iterations, self.epoch)) if iterations > 0 else iterations
+        )
+
+    def __str__(self) -> str:
+        return f"--epochs {self.epochs} makes {self.new:,} iterations, {self.epoch:,} in each pass over the images."
+
+
+def new_rate(rate: float, optimizer: str, batch: int, usual: Sequence[int]) -> tuple[float, str]:
+    """The learning rate for another total batch size, and the reason. `rate` holds for, and between, the `usual` ones.
+
+    It scales linearly for SGD (arXiv 1706.02677), and by the square root for Adam (arXiv 2205.10287).
+    """
+    reference = min(max(batch, min(usual)), max(usual))
+    if reference == batch:
+        return rate, f"--batch-size {batch} keeps the learning rate of {rate:g}, which the config has for such a batch."
+    adaptive = "adam" in optimizer.lower()
+    scaled = rate * (math.sqrt(batch / reference) if adaptive else batch / reference)
+    rule = f"{'the square root of ' * adaptive}{batch}/{reference}"
+    return scaled, f"--batch-size {batch} takes the learning rate from {rate:g} to {scaled:.3g}, by {rule}."
+
+
+def is_given(key: str, job: Job) -> bool:
+    """Whether --cfg-options names this setting, or a section with it. What the user has typed is not rescaled."""
+    return any(f"{key}.".startswith(f"{option}.") for option in job.option_keys)
+
+
+def refuse_conflicts(job: Job, *, weights: Sequence[str], epochs: Sequence[str], batch_size: Sequence[str]) -> None:
+    """Each keyword lists the host's keys for what that flag sets."""
+    flags = {"--weights": (job.weights, weights), "--epochs": (job.epochs, epochs)}
+    for flag, (value, keys) in (flags | {"--batch-size": (job.batch_size, batch_size)}).items():
+        for key in keys if value is not None else ():
+            if key in job.option_keys:
+                raise UserError(f"{flag} and --cfg-options {key} set the same thing: drop one.")
+
+
+def schedule_flags(job: Job) -> dict[str, int]:
+    """They enter the config only once the data are known, so a description lists them as they are."""
+    flags = {"--epochs": job.epochs, "--batch-size": job.batch_size}
+    return {flag: value for flag, value in flags.items() if value is not None}
+
+
+def check_shared(batch: int, processes: int) -> None:
+    if batch % processes:
+        raise UserError(
+            f"A batch of {batch} images cannot be shared by {processes} processes: "
+            "set --batch-size to a multiple of their number."
+        )

@@ -1,0 +1,190 @@
+"""Fitting a config's schedule to --epochs and --batch-size."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
+from dataclasses import replace
+from typing import Any
+
+from mmengine import Config, ConfigDict
+from mmengine.registry import DATASETS, init_default_scope
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts import distributed
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.schedule import Rescaling, check_shared, is_given, new_rate
+from ciou_plugin.mmdet.engine.data import type_name
+
+RATE = "optim_wrapper.optimizer.lr"
+TIMES = ("begin", "end", "milestones", "T_max", "step_size", "periods", "total_steps", "by_epoch")  # of a scheduler
+LONGEST_AVERAGE = 1 / 20  # of the run, for averaged weights, which would otherwise stay near the initial ones
+
+Edit = tuple[str, ConfigDict, dict[str, Any]]  # a section's key, the section, and its new values
+
+
+def fit_schedule(cfg: Config, job: Job) -> list[str]:
+    """Change a config that already names its data. Returns what was set."""
+    if (job.epochs or job.batch_size) and not (cfg.get("train_cfg") and cfg.get("train_dataloader")):
+        raise UserError("The config has no schedule to change: give it a train_cfg and a train_dataloader.")
+    lines = [_set_batch_size(cfg, job, job.batch_size)] if job.batch_size else []
+    if job.epochs:
+        lines += _apply(job, list(_single_passes(cfg.train_dataloader.dataset, "train_dataloader.dataset")))
+        epoch, loop = _iterations_in_epoch(cfg), cfg.train_cfg
+        scale = Rescaling(loop.max_epochs * epoch if "max_epochs" in loop else loop.max_iters, job.epochs, epoch)
+        lines += [str(scale), *_apply(job, [*_loop(cfg, scale), *_schedulers(cfg, job, scale), *_hooks(cfg, scale)])]
+    return lines
+
+
+def _apply(job: Job, edits: list[Edit]) -> Iterator[str]:
+    for path, section, values in edits:
+        values = {
+            k: value for k, value in values.items() if section.get(k) != value and not is_given(f"{path}.{k}", job)
+        }
+        section.update(values)
+        if shown := [f"{key}={value}" for key, value in values.items() if key != "convert_to_iter_based"]:
+            yield f"  {path}: {', '.join(shown)}"
+
+
+def _set_batch_size(cfg: Config, job: Job, batch: int) -> str:
+    """A config's rate goes with its own batch size, and with the total of the GPUs that it was published for."""
+    check_shared(batch, distributed.count())
+    scaling, own = cfg.get("auto_scale_lr") or {}, cfg.train_dataloader.get("batch_size", 1)
+    cfg.train_dataloader.batch_size = batch // distributed.count()
+    optimizer = cfg.optim_wrapper.get("optimizer") or {}
+    if scaling.get("enable"):
+        return f"--batch-size {batch} leaves the learning rate to MMDetection's auto_scale_lr."
+    if is_given(RATE, job) or "lr" not in optimizer:
+        return f"--batch-size {batch} leaves the learning rate as it is given."
+    usual = own, scaling.get("base_batch_size", own)
+    optimizer["lr"], reason = new_rate(optimizer["lr"], type_name(optimizer), batch, usual)
+    return reason
+
+
+def _single_passes(dataset: ConfigDict, path: str) -> Iterator[Edit]:
+    """Some configs make an epoch of several passes over the images."""
+    if type_name(dataset) == "RepeatDataset":
+        yield path, dataset, {"times": 1}
+    if "dataset" in dataset:
+        yield from _single_passes(dataset.dataset, f"{path}.dataset")
+
+
+def _iterations_in_epoch(cfg: Config) -> int:
+    """Only the built data set knows how many images its filters leave."""
+    init_default_scope(cfg.default_scope)
+    loader = cfg.train_dataloader
+    with redirect_stdout(io.StringIO()):
+        images = math.ceil(len(DATASETS.build(loader.dataset)) / distributed.count())
+    whole = math.floor if (loader.get("batch_sampler") or loader).get("drop_last") else math.ceil
+    return loader.get("num_batch_per_epoch") or max(whole(images / loader.get("batch_size", 1)), 1)
+
+
+def _in_epochs(scale: Rescaling, epochs: float) -> int:
+    return round(epochs * scale.new / scale.old)
+
+
+def _interval(scale: Rescaling, interval: int, by_epoch: bool) -> int:
+    return round(scale.interval(interval * scale.epoch) / scale.epoch) if by_epoch else scale.interval(interval)
+
+
+def _loop(cfg: Config, scale: Rescaling) -> Iterator[Edit]:
+    loop = cfg.train_cfg
+    by_epoch = "max_epochs" in loop
+    values: dict[str, Any] = {"max_epochs": scale.epochs} if by_epoch else {"max_iters": scale.new}
+    last = scale.epochs if by_epoch else scale.new
+    values["val_interval"] = min(_interval(scale, loop.get("val_interval", 1 if by_epoch else 1000), by_epoch), last)
+    if "val_begin" in loop:
+        values["val_begin"] = min(_in_epochs(scale, loop.val_begin), last)
+    if loop.get("dynamic_intervals"):
+        values["dynamic_intervals"] = [
+            (_in_epochs(scale, start), _interval(scale, interval, by_epoch))
+            for start, interval in loop.dynamic_intervals
+        ]
+    yield "train_cfg", loop, values
+
+
+def _sections(key: str, node: Any) -> Iterator[tuple[str, ConfigDict]]:
+    """The parts with a type, in a section that holds one, a list of them, or named ones."""
+    if isinstance(node, Mapping) and ("type" in node or key == "default_hooks.checkpoint"):
+        yield key, node
+    elif isinstance(node, Mapping | list | tuple):
+        for name, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _sections(f"{key}.{name}", item)
+
+
+def _is_warm_up(scheduler: ConfigDict) -> bool:
+    name = type_name(scheduler)
+    rises = name == "LinearLR" and scheduler.get("start_factor", 1 / 3) < scheduler.get("end_factor", 1)
+    return "end" in scheduler and not scheduler.get("begin") and (rises or "Warmup" in name or name == "ConstantLR")
+
+
+def _schedulers(cfg: Config, job: Job, scale: Rescaling) -> Iterator[Edit]:
+    """All come to count iterations, as a few epochs are too coarse for a warm-up and two decay steps."""
+    schedulers = list(_sections("param_scheduler", cfg.get("param_scheduler")))
+    for path, scheduler in schedulers:
+        if "Plateau" in type_name(scheduler) or any(is_given(f"{path}.{key}", job) for key in TIMES):
+            continue
+        by_epoch = scheduler.get("by_epoch", True)
+        unit = scale.epoch if by_epoch else 1
+        # On few images, a warm-up that is counted in iterations may outlast those that are counted in epochs.
+        alike = [each for _, each in schedulers if each.get("by_epoch", True) == by_epoch]
+        ends = [each.end * unit for each in alike if _is_warm_up(each)]
+        counts_as_loop = by_epoch == ("max_epochs" in cfg.train_cfg)
+        warm_up = max((end for end in ends if end < scale.old or not counts_as_loop), default=0)
+        yield path, scheduler, _rescaled(scheduler, replace(scale, old_warm_up=warm_up), unit)
+
+
+def _rescaled(scheduler: ConfigDict, scale: Rescaling, unit: int) -> dict[str, Any]:
+    old_begin = scheduler.get("begin", 0) * unit
+    begin = scale.point(old_begin)
+    values: dict[str, Any] = {"by_epoch": False, "begin": begin}
+    if scheduler.get("convert_to_iter_based"):
+        values["convert_to_iter_based"] = False
+    if "end" in scheduler or begin >= scale.new:
+        values["end"] = max(scale.point(scheduler.get("end", 0) * unit), begin + 1)
+    for key in ("T_max", "total_steps"):  # these count from `begin`
+        if scheduler.get(key):
+            values[key] = max(scale.point(old_begin + scheduler[key] * unit) - begin, 1)
+    if "milestones" in scheduler:
+        points = scale.milestones(old_begin + each * unit for each in scheduler.milestones)
+        values["milestones"] = [point - begin for point in points]
+    stretch = unit * scale.new / scale.old
+    if "step_size" in scheduler:
+        values["step_size"] = max(round(scheduler.step_size * stretch), 1)
+    if "periods" in scheduler:
+        values["periods"] = [math.ceil(period * stretch) for period in scheduler.periods]
+    if type_name(scheduler).startswith("Exponential"):
+        values["gamma"] = scheduler.gamma ** (1 / stretch)
+    return values
+
+
+def _hooks(cfg: Config, scale: Rescaling) -> Iterator[Edit]:
+    """Known by their arguments' names, which the hooks of projects such as MMYOLO share."""
+    hooks = [*_sections("default_hooks", cfg.get("default_hooks")), *_sections("custom_hooks", cfg.get("custom_hooks"))]
+    for path, hook in [*hooks, ("model.train_cfg", cfg.model.get("train_cfg"))]:
+        if not isinstance(hook, Mapping):
+            continue
+        values: dict[str, Any] = {key: scale.epochs for key in ("max_epochs", "total_epochs") if key in hook}
+        for key in hook.keys() & {"switch_epoch", "begin_epoch", "initial_epoch", "warmup_epochs"}:
+            values[key] = min(_in_epochs(scale, hook[key]), scale.epochs - 1)
+        for key in hook.keys() & {"begin_iter", "save_begin"}:
+            values[key] = _in_epochs(scale, hook[key])
+        if last := hook.get("num_last_epochs", 15 if type_name(hook) == "YOLOXModeSwitchHook" else 0):
+            values["num_last_epochs"] = min(
+                max(_in_epochs(scale, last), 1), max(scale.epochs - 2, 0)
+            )  # it takes one more
+        if path == "default_hooks.checkpoint" and "interval" in hook:
+            values["interval"] = _interval(scale, hook["interval"], hook.get("by_epoch", True))
+        if type_name(hook) == "EMAHook" and hook.get("ema_type") != "StochasticWeightAverage":
+            values |= _shorter_average(hook, scale)
+        yield path, hook, values
+
+
+def _shorter_average(hook: Mapping[str, Any], scale: Rescaling) -> dict[str, Any]:
+    own, least = hook.get("momentum", 0.0002), min(hook.get("interval", 1) / (LONGEST_AVERAGE * scale.new), 0.5)
+    if own >= least:
+        return {}
+    ramp = hook.get("gamma", 2000 if "ExpMomentum" in str(hook.get("ema_type")) else None)
+    return {"momentum": float(f"{least:.2g}"), **({"gamma": math.ceil(ramp * own / least)} if ramp else {})}
