@@ -17,7 +17,6 @@ import rattler
 import yaml  # type: ignore[import-untyped]
 from rattler.exceptions import SolverError
 
-
 Packages = list[Any]  # rattler's records
 
 

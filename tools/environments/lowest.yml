@@ -24,3 +24,4 @@ dependencies:
       - scipy==1.10
       - typer==0.18
       - pycocotools  # for the tests
+      - import-linter<2.7  # spares pip a long search for one that accepts this rich
