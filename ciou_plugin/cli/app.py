@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from ciou_plugin.cli import compare, configs, data, demo, detect, evaluate, simulate, test, train, tune
+from ciou_plugin.cli import compare, configs, data, demo, detect, evaluate, export, simulate, test, train, tune
 from ciou_plugin.cli.failures import explain
 from ciou_plugin.progress import outlive_readers
 
@@ -27,6 +27,7 @@ app.command()(configs.adapt)
 app.command()(compare.compare)
 app.command()(tune.tune_nms)
 app.command()(detect.detect)
+app.command()(export.export)
 app.command()(simulate.simulate)
 app.command()(configs.recipes)
 app.add_typer(data.app, name="data")

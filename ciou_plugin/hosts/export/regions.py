@@ -1,0 +1,63 @@
+"""The second stage of an R-CNN in a graph: features for regions, and masks pasted into the image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.ops import roi_align
+
+from ciou_plugin.hosts.export.boxes import rows_where, with_spare
+
+PASTED_PARTS = 8  # masks are floats until they are thresholded, so only this fraction of them is at a time
+
+
+def as_rois(boxes: Tensor) -> Tensor:
+    """With the image's number in the batch before each box."""
+    return torch.cat([torch.zeros_like(boxes[:, :1]), boxes], 1)
+
+
+def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, levels: Tensor | None) -> Tensor:
+    """RoIAlign of each box on its own level. `layers` are either host's RoIAlign modules, one for each level."""
+
+    def align(level: int, rois: Tensor) -> Tensor:
+        layer = layers[level]
+        size, samples = layer.output_size, max(layer.sampling_ratio, 0)
+        return roi_align(features[level], rois, size, layer.spatial_scale, samples, layer.aligned)
+
+    rois = as_rois(boxes)
+    if levels is None:
+        return align(0, rois)
+    rows = [rows_where(levels == level) for level in range(len(layers))]
+    parts = [align(level, with_spare(rois.index_select(0, own)))[:-1] for level, own in enumerate(rows)]
+    return torch.cat(parts).index_select(0, torch.cat(rows).sort()[1])
+
+
+def masks_of(probabilities: Tensor, labels: Tensor) -> Tensor:
+    """From (N + 1, classes, M, M), with the spare row, each detection's own class."""
+    classes = int(probabilities.shape[1])
+    rows = torch.ones_like(labels).cumsum(0) - 1
+    return probabilities.flatten(0, 1).index_select(0, rows * classes + labels if classes > 1 else rows)
+
+
+def pasted(masks: Tensor, boxes: Tensor, size: Tensor, threshold: float) -> Tensor:
+    """(N, M, M) probabilities stretched over their boxes, as (N, H, W) booleans.
+
+    Bilinear sampling on an axis-aligned grid is a product of three matrices, which needs no (N, H, W, 2) grid.
+    """
+
+    def weights(start: Tensor, end: Tensor, pixels: Any, cells: int) -> Tensor:
+        position = (torch.arange(pixels).float() + 0.5 - start) / (end - start) * cells - 0.5
+        return (1 - (position[:, :, None] - torch.arange(cells).float()).abs()).relu()
+
+    def paste(rows: slice) -> Tensor:
+        x1, y1, x2, y2 = with_spare(boxes[rows]).split(1, 1)
+        down, across = weights(y1, y2, size[0], int(masks.shape[1])), weights(x1, x2, size[1], int(masks.shape[2]))
+        return (down @ with_spare(masks[rows]) @ across.transpose(1, 2) >= threshold)[:-1]
+
+    count = torch._shape_as_tensor(boxes)[:1]
+    ends = torch.div(count * torch.arange(PASTED_PARTS + 1), PASTED_PARTS, rounding_mode="trunc").unbind()
+    return torch.cat([paste(slice(start, end)) for start, end in pairwise(ends)])

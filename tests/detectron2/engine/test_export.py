@@ -1,0 +1,40 @@
+"""Each family's exported file finds what Detectron2 finds."""
+
+import pytest
+
+from ciou_plugin.detectron2.config.loading import open_config
+from ciou_plugin.detectron2.engine.export import traceable
+from ciou_plugin.detectron2.engine.predict import ModelDetector
+from ciou_plugin.hosts.swap import Swap
+from tests.detectron2 import models
+from tests.engine.exports import CLASSES, GREY, assert_matches, enliven, pictures, silence_blank
+
+pytest.importorskip("onnxruntime")
+OURS, STOCK, SLOW = Swap(nms="ours"), Swap(), pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("name", "swap"),
+    [
+        ("retinanet", OURS),
+        ("mask_rcnn", OURS),
+        ("faster_rcnn", STOCK),
+        *[pytest.param(name, OURS, marks=SLOW) for name in ("cascade_rcnn", "faster_rcnn", "faster_rcnn_c4", "fcos")],
+        *[pytest.param(name, STOCK, marks=SLOW) for name in ("retinanet", "cascade_rcnn")],
+    ],
+    ids=lambda value: value if isinstance(value, str) else "ours" if value.nms else "stock",
+)
+def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
+    longest = "dataloader.test.mapper.augmentations.0.max_size" if name == "fcos" else "INPUT.MAX_SIZE_TEST"
+    job, model, images = models.job(name, swap, f"{longest}=180"), models.model(name, swap), pictures(tmp_path)
+    model.pixel_mean.fill_(GREY)
+    host = ModelDetector(job, open_config(job), model, CLASSES)
+    enliven(model, host, images[2])
+
+    def set_threshold(threshold):
+        for part in model.modules():
+            if hasattr(part, "test_score_thresh"):
+                part.test_score_thresh = threshold
+
+    silence_blank(host, images[0], set_threshold)
+    assert_matches(host, traceable(open_config(job), model), images)
