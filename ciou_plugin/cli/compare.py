@@ -87,6 +87,10 @@ def compare(
             rich_help_panel=_TRAINING,
         ),
     ] = None,
+    weights: options.Weights = None,
+    epochs: options.Epochs = None,
+    batch_size: options.BatchSize = None,
+    device: options.Device = None,
     amp: options.Amp = False,
     cfg_options: options.CfgOptions = None,
     jobs: Jobs = None,
@@ -161,7 +165,12 @@ def compare(
             raise UserError("--whole-split has no effect on runs that are trained here: drop it.")
         else:
             design = plan.Design(seeds, _words(also), tuple(map(_weight, _words(loss_weight))), amp, threads)
-            to_train = [options.make_job(config, cfg_options, max_dets=max_dets) for config in configs]
+            to_train = [
+                options.make_job(
+                    config, cfg_options, max_dets=max_dets, weights=weights, epochs=epochs, batch_size=batch_size
+                )
+                for config in configs
+            ]
             findings = run.train_and_compare(to_train, spec, design, work_dir, jobs, Scoring(**given))
     print_findings(findings, as_json)
 

@@ -18,6 +18,7 @@ def demo(
     ] = None,
     seeds: Seeds = 3,
     jobs: Jobs = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a small detector with GIoU and with CIoU on generated shapes, and compare losses and NMS."""

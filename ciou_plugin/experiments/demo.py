@@ -33,6 +33,7 @@ def demo(work_dir: Path | None, seeds: int, at_once: int | None) -> Findings:
     config, design = resolve(RECIPE), Design(seeds=seeds)
     open_host(config)  # before any file is written, in case no host is installed
     folder = work_dir or jobs.WORK_DIRS / "demo"
+    folders.check_folder(folder)
     data = folder / "shapes"
     with folders.claiming(folder):
         if not (data / "val.json").exists():  # it is written last

@@ -10,6 +10,7 @@ from ciou_plugin.data.boxes import other_convention
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.error_types import error_types
 from ciou_plugin.evaluation.metrics import evaluate_files
 from ciou_plugin.evaluation.results import read_results
 from tests.data.samples import read, sample, save
@@ -201,3 +202,7 @@ def test_an_lvis_file_is_scored_by_lvis_rules(tmp_path, seed):
     assert {"APr", "AR300"} < expected.keys()
     assert {name: scores.summary[name] for name in expected} == pytest.approx(expected, abs=1e-12)
     assert "LVIS" in scores.rules
+
+    dataset, gains = read_dataset(Source(truth), check_images=False), scorer.tide_errors()["delta_ap"]
+    errors = error_types(dataset, read_results(tmp_path / "found.json", dataset), "bbox", 300)
+    assert errors == pytest.approx({name: gains[name] for name in errors})

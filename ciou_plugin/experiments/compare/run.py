@@ -14,6 +14,7 @@ from ciou_plugin.data.fingerprints import fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders, jobs, processes
+from ciou_plugin.engine.devices import device_in_words
 from ciou_plugin.engine.folders import create_new
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import (
@@ -48,9 +49,10 @@ def train_and_compare(
     if processes.find_launcher() == "pytorch":
         raise UserError("ciou compare starts its own processes, one for each run: start it without torchrun.")
     folder, scoring = folder or jobs.WORK_DIRS / f"compare_{Path(configs[0].config).stem}", scoring or Scoring()
+    folders.check_folder(folder)
     plan = make_plan(configs, design)
     abouts = [plan.about[model.job] for model in plan.models]
-    for line in (*abouts[1].changes, *plan.remarks):
+    for line in (*abouts[1].changes, *plan.remarks, f"Running on {device_in_words(abouts[0].device)}."):
         note(line)
     splits = _load_splits(configs, spec)
     val = splits[configs[0].config][1]
@@ -64,15 +66,16 @@ def train_and_compare(
     order = [job.config for job in configs]
     tasks = sorted((task for row in rows for task in row), key=lambda t: (order.index(t.model.job.config), t.seed))
 
-    source = abouts[0].val if spec == DataSpec() and abouts[0].val else find_split(spec, "val")
+    own_val = None if spec.folder or spec.val_annotations else abouts[0].val
+    images = spec.val_images or (own_val or find_split(spec, "val")).images
     with folders.claiming(folder):
         workers.run_tasks(tasks, folder, design, at_once)
         _refuse_if_all_diverged(tasks, folder)
         comparison = Comparison(
             title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
-            validation=validation_of(val, source.images),
+            validation=validation_of(val, images),
             iou_types=tuple(each for each in abouts[0].iou_types if all(each in about.iou_types for about in abouts)),
-            arms=tuple(arm for row in rows for arm in arms_of(row, plan.about, folder)),
+            arms=tuple(arm for row in rows for arm in arms_of(row, folder)),
             contrasts=tuple(plan.contrasts),
             facts=_merged(facts),
             scoring=scoring,
@@ -105,7 +108,7 @@ def _facts(about: Description, splits: Splits, design: Design) -> dict[str, str]
     return {
         "Training data": fingerprint(splits[0]),
         "Validation data": fingerprint(splits[1]),
-        "Device": "GPU" if workers.visible_gpus() else "CPU",
+        "Device": "GPU" if about.device.startswith("cuda") else about.device.upper(),
         "Threads for each run": str(design.threads),
         "Mixed precision": "yes" if design.amp else "no",
         "ciou-plugin": version("ciou-plugin"),
@@ -134,6 +137,7 @@ def compare_finished(
     folder: Path | None,
     scoring: Scoring | None = None,
 ) -> Findings:
+    folders.check_folder(folder or jobs.WORK_DIRS)
     comparison, dataset = describe_finished(baseline, candidate, spec, scoring or Scoring())
     with_groups(dataset, comparison.scoring.group_pattern)
     folder = folder or create_new(jobs.WORK_DIRS / "compare")
@@ -144,6 +148,7 @@ def compare_finished(
 def rebuild(folder: Path, **scoring: Any) -> Findings:
     """`scoring` holds those fields of `Scoring` that are to change."""
     comparison = read_comparison(folder)
+    folders.check_writable(folder)
     comparison = msgspec.structs.replace(comparison, scoring=msgspec.structs.replace(comparison.scoring, **scoring))
     stored = comparison.validation
     dataset = read_dataset(

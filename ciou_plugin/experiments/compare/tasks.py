@@ -32,6 +32,7 @@ class Task:
     model: Model
     seed: int
     splits: tuple[Dataset, Dataset]
+    texts: list[str]  # of the model's jobs, and their `inputs_of`, when the folders were named
     inputs: Mapping[str, str]
     folders: tuple[Path, ...]
 
@@ -102,19 +103,20 @@ def model_tasks(
 ) -> list[Task]:
     """A change of the config, of its inputs or of `facts` gives new folders, and leaves the old ones as they are."""
     inputs, name = inputs_of(model.job, about[model.job], sources), re.sub(r"[^\w.+-]+", "_", model.name)[-80:]
-    digest = _digest(about[model.job].text, model.job.max_dets, facts, sorted(inputs.values()))
-    inner = [f"cluster-nms-{_digest(about[job].text)}" for job in model.jobs[1:]]
+    texts = [about[job].text for job in model.jobs]
+    digest = _digest(texts[0], model.job.max_dets, facts, sorted(inputs.values()))
+    inner = [f"cluster-nms-{_digest(text)}" for text in texts[1:]]
     folders = [Path("runs", f"{name}-seed{seed}-{digest}") for seed in range(seeds)]
     return [
-        Task(model, seed, splits, inputs, (folder, *(folder / each for each in inner)))
+        Task(model, seed, splits, texts, inputs, (folder, *(folder / each for each in inner)))
         for seed, folder in enumerate(folders)
     ]
 
 
-def arms_of(tasks: Sequence[Task], about: Mapping[Job, Description], root: Path) -> list[Arm]:
+def arms_of(tasks: Sequence[Task], root: Path) -> list[Arm]:
     """Those of one model's finished tasks."""
     model, arms = tasks[0].model, []
-    for at, (job, nms) in enumerate(zip(model.jobs, (STOCK, OURS) if model.ours else (None,), strict=True)):
+    for at, (text, nms) in enumerate(zip(tasks[0].texts, (STOCK, OURS) if model.ours else (None,), strict=True)):
         runs = [
             Run(
                 task.seed,
@@ -124,5 +126,5 @@ def arms_of(tasks: Sequence[Task], about: Mapping[Job, Description], root: Path)
             )
             for task in tasks
         ]
-        arms.append(Arm(model.title, nms, tuple(runs), about[job].text))
+        arms.append(Arm(model.title, nms, tuple(runs), text))
     return arms

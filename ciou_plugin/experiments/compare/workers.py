@@ -55,6 +55,7 @@ def _serve(parent: Connection, lifeline: Connection, gpu: str | None, root: Path
         lifeline.poll(None)  # returns when the parent closes its end, or dies
         os._exit(1)
 
+    progress.outlive_readers()
     threading.Thread(target=leave_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     multiprocessing.set_start_method(None, force=True)  # data loaders start as they would under `ciou train`
@@ -85,8 +86,9 @@ def _run(task: Task, root: Path, amp: bool, sources: Sources) -> None:
     from ciou_plugin.files import write_stored
 
     progress.console.file = _Prefixed(task.title)
-    if changed := sorted(inputs_of(task.model.job, describe(task.model.job), sources).items() ^ task.inputs.items()):
-        raise UserError(f"{changed[0][0]} changed after the comparison began: repeat the command.")
+    abouts = [describe(job) for job in task.model.jobs]
+    if [about.text for about in abouts] != task.texts or inputs_of(task.model.job, abouts[0], sources) != task.inputs:
+        raise UserError("Its config, code or initial weights changed after the comparison began: repeat the command.")
     folder, *others = (root / each for each in task.folders)
     try:
         trained = train_job(task.model.job, task.splits, folder, seed=task.seed, resume=True, amp=amp)
