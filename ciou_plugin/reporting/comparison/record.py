@@ -7,19 +7,19 @@ from dataclasses import asdict
 from typing import Any
 
 from ciou_plugin.evaluation.comparison import Arm
-from ciou_plugin.evaluation.findings import Findings
+from ciou_plugin.evaluation.findings import Findings, Scored
 from ciou_plugin.reporting.comparison import wording
 
 
 def _arm(findings: Findings, arm: Arm) -> dict[str, Any]:
     scored = findings.scored[arm]
-    means = {}
+    means: dict[str, Any] = {}
     for iou_type, runs in scored.items():
         values = {metric: findings.over_seeds(arm, iou_type, metric) for metric in runs[0].scores.summary}
         means[iou_type] = {metric: statistics.mean(each) if each else None for metric, each in values.items()}
     each_run = []
     for index, run in enumerate(arm.runs):
-        own = {iou_type: runs[index] for iou_type, runs in scored.items()}
+        own: dict[str, Scored] = {iou_type: runs[index] for iou_type, runs in scored.items()}
         each_run.append(
             {
                 "seed": run.seed,
