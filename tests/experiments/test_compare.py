@@ -206,7 +206,7 @@ def test_each_side_shows_what_the_comparison_scored_with_that_nms(small, compare
     (tmp_path / "more").mkdir()
     shutil.copy(image, tmp_path / "more")
     config, _, _, *options = small.arguments()
-    flags = ["--score-thr", 0, "--work-dir", tmp_path / "out", "--json", *options]
+    flags = ["--score-thr", 0.001, "--work-dir", tmp_path / "out", "--json", *options]
     first, namesake = json.loads(command("detect", config, checkpoint, image, tmp_path / "more", *flags))["images"]
     for side, arm in zip(("stock", "ours"), compared.comparison.arms[2:], strict=True):
         scored = json.loads((compared.folder / arm.runs[0].results).read_text())
