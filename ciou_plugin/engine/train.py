@@ -13,13 +13,15 @@ from ciou_plugin.data.fingerprints import fingerprint_matches
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine import jobs, processes, workdir
 from ciou_plugin.engine.folders import check_folder, create_new
-from ciou_plugin.engine.monitor import TrainingMonitor
+from ciou_plugin.engine.monitor import TrainingMonitor, read_history
 from ciou_plugin.engine.test import Outcome, save, score_checkpoint
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.hosts import checkpoints, distributed
 from ciou_plugin.hosts.discovery import open_host
 from ciou_plugin.hosts.protocol import Job, Training
 from ciou_plugin.progress import Bar, note
+
+CLEARLY_BETTER = 0.01  # in AP
 
 
 def run_training(job: Job, spec: DataSpec, work_dir: Path | None, **settings: Any) -> Outcome | None:
@@ -95,7 +97,16 @@ def train_job(
         outcome = score_checkpoint(job, checkpoint, val_set, None)  # from its file, as a later test will
         if best := distributed.on_first(lambda: checkpoints.find_best(folder)):
             outcome = replace(outcome, best=score_checkpoint(job, best, val_set, None))
+        else:
+            _mention_better_validation(folder, outcome)
         return save(outcome, val_set, folder)
+
+
+def _mention_better_validation(folder: Path, last: Outcome) -> None:
+    earlier = {entry["iteration"]: entry["bbox"]["AP"] or 0 for entry in read_history(folder)[:-1]}
+    if earlier and max(earlier.values()) > (last.scores["bbox"].summary["AP"] or 0) + CLEARLY_BETTER:
+        best = max(earlier, key=earlier.__getitem__)
+        note(f"Box AP was higher at iteration {best} ({100 * earlier[best]:.1f}): --save-best keeps such a checkpoint.")
 
 
 def _all_polygons(dataset: Dataset) -> bool:

@@ -1,4 +1,5 @@
 import errno
+import re
 import subprocess
 import sys
 
@@ -26,12 +27,20 @@ def refusal(*arguments):
         ("train smal_ciou", "did you mean small_ciou"),
         ("train nowhere/mine.py", "neither a file nor a shipped recipe"),
         ("test small_ciou gone.pth", "gone.pth is not a file"),
+        pytest.param("train small_ciou --work-dir broken.py", "is a file", marks=MMDET),
         ("test weights.pth small_ciou", "not a config"),
         ("train broken.py", "line 1"),
         ("train small_ciou --cfg-options lr", "KEY=VALUE"),
         ("train small_ciou --nms-only --loss giou", "--nms-only leaves the loss alone"),
         ("train small_ciou --loss-weight -1", "above 0"),
         ("train small_ciou --launcher slurm", "started alone"),
+        ("train small_ciou --weights gone.pth", "gone.pth is not a file"),
+        ("train small_ciou --device gpu", "cpu, cuda"),
+        ("test small_ciou", "No checkpoint follows"),
+        ("test model.onnx weights.pth", "CHECKPOINT has no effect"),
+        ("detect model.onnx a.jpg --stock-nms", "--stock-nms has no effect"),
+        ("detect small_ciou a.jpg", "No image follows"),
+        ("detect small_ciou weights.pth a.jpg --out found.csv", ".json"),
         ("train detectron2/small_ciou --auto-scale-lr", "is MMDetection's"),
         ("test small_ciou weights.pth --adapt --stock-nms", "drop one"),
         ("test small_ciou weights.pth --out results.txt", ".json"),
@@ -84,6 +93,15 @@ def test_gpus_is_refused_where_a_launcher_started_another_number_of_processes(mo
     for name, value in {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2"}.items():
         monkeypatch.setenv(name, value)
     assert "drop --gpus" in refusal("train", "small_ciou", "--gpus", 8)
+
+
+@pytest.mark.parametrize("flags", [("--gpus", 2), ("--device", "cuda")])
+def test_gpus_are_not_replaced_by_the_cpu_in_silence(flags):
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("there is a GPU")
+    assert re.search("without CUDA|no GPU", refusal("train", "small_ciou", *flags))
 
 
 @pytest.mark.parametrize("host", recipes.HOSTS)

@@ -1,26 +1,38 @@
+import json
+
 import numpy as np
-from hotcoco import mask as rle
-from PIL import Image, ImageColor
+import pytest
 
-from ciou_plugin.data.images import read_image
-from ciou_plugin.data.records import Detections
-from ciou_plugin.reporting import drawing
+from ciou_plugin.engine.outputs import category_ids
 
 
-def test_boxes_and_masks_land_on_the_upright_image(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (128, 64)).save(tmp_path / "turned.jpg", exif=exif)
-    mask = np.zeros((128, 64), np.uint8, order="F")
-    mask[80:100, 10:30] = 1
-    found = Detections(np.array([[10.0, 80, 50, 120]]), np.ones(1), np.ones(1, int), [rle.encode(mask)])
-    picture = drawing.draw(read_image(tmp_path / "turned.jpg"), found, ["a", "two\nlines"])
-    assert picture.size == (256, 512)
-    assert picture.getpixel((40, 440)) == ImageColor.getrgb(drawing.COLOURS[1])
-    assert picture.getpixel((80, 360)) != picture.getpixel((160, 440)) == (0, 0, 0)
+@pytest.fixture
+def detect(small, trained, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config, _, _, *options = small.arguments()
+    images = sorted((small.folder / "images").glob("val_*"))
+    return lambda *flags: command("detect", config, trained.checkpoint, *images, *flags, *options)
 
 
-def test_a_16_bit_image_keeps_its_shades(tmp_path):
-    Image.fromarray(np.full((8, 8), 0x4000, np.uint16)).save(tmp_path / "deep.png")
-    nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
-    assert drawing.draw(read_image(tmp_path / "deep.png"), nothing, []).getpixel((5, 5)) == (64, 64, 64)
+def test_a_results_file_scores_as_the_test_does_and_nothing_is_drawn(detect, small, trained, tmp_path, command):
+    assert "in 5 images" in detect("--out", "found.json")
+    assert [path.name for path in tmp_path.iterdir()] == ["found.json"]
+    scored = json.loads(command("eval", small.folder / "val.json", "found.json", "--json"))
+    assert scored["bbox"] == pytest.approx(trained.scores["bbox"].summary, abs=1e-6)
+
+
+def test_pictures_come_with_a_results_file_if_asked(detect, trained, tmp_path):
+    cut = float(np.median(trained.results.scores))
+    detect("--out", "found.json", "--show-dir", "pictures", "--score-thr", cut)
+    assert len(list((tmp_path / "pictures").glob("*.jpg"))) == 5
+    assert min(row["score"] for row in json.loads((tmp_path / "found.json").read_text())) >= np.float32(cut)
+
+
+def test_with_no_results_file_both_nms_are_drawn(detect, tmp_path):
+    first, *_ = json.loads(detect("--json", "--score-thr", 0.001))["images"]
+    assert (tmp_path / first["picture"]).is_file() and first["stock"] != first["ours"]
+
+
+def test_cocos_classes_get_cocos_ids(data):
+    categories = json.loads((data / "coco/annotations/instances_val2017.json").read_bytes())["categories"]
+    assert category_ids([each["name"] for each in categories]) == tuple(each["id"] for each in categories)

@@ -62,7 +62,9 @@ def test_ranks_stay_equal_when_one_has_no_object(small, tmp_path):
 
 def test_two_processes_score_an_odd_number_of_images_as_one_does(small, trained, ciou, tmp_path):
     config, *rest = small.arguments()
-    done = ciou("test", config, trained.checkpoint, *rest, "--gpus", 2, "--device", "cpu", "--json", "--work-dir", tmp_path)
+    done = ciou(
+        "test", config, trained.checkpoint, *rest, "--gpus", 2, "--device", "cpu", "--json", "--work-dir", tmp_path
+    )
     assert len(trained.detections) == 5 and trained.scores["bbox"].summary["AP"] > 0
     assert json.loads(done.stdout)["bbox"] == pytest.approx(trained.scores["bbox"].summary, abs=1e-9)
     assert len(json.loads((tmp_path / "results.json").read_text())) == len(trained.results)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -38,11 +39,12 @@ def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None,
     weights, stored = _read(str(checkpoint))
     own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
     names = stored or classes_of_unnamed(checkpoint, own, data.class_count(cfg) or len(own), classes or ())
-    data.set_class_count(cfg, len(names))
     init_default_scope(cfg.get("default_scope") or "mmdet")
-    loader = data.test_loader(cfg)
-    with as_user_error("The config's model cannot be built", "fix that setting"):
-        model = MODELS.build(cfg.model)
+    loader, count = data.test_loader(cfg), data.class_count(cfg) or 0
+    model = _build(cfg, len(names))
+    # MMDetection lets a model train on a few classes with the config's 80 outputs left in place.
+    if stored and count > len(names) and _reshaped(model, weights) and not _reshaped(_build(cfg, count), weights):
+        model, names = _build(cfg, count), [*names, *(f"unnamed {label}" for label in range(len(names), count))]
     _fill(model, weights, checkpoint, len(names))
     model = revert_sync_batchnorm(model).to(get_device())
     if get_device() == "cpu":
@@ -53,10 +55,20 @@ def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None,
     return Predictor(model, loader, names, half=(cfg.get("test_cfg") or {}).get("fp16", False))
 
 
+def _build(cfg: Config, classes: int) -> torch.nn.Module:
+    data.set_class_count(cfg, classes)
+    with as_user_error("The config's model cannot be built", "fix that setting"):
+        return MODELS.build(copy.deepcopy(cfg.model))
+
+
+def _reshaped(model: torch.nn.Module, weights: Mapping[str, Any]) -> list[str]:
+    return [key for key, tensor in model.state_dict().items() if key in weights and weights[key].shape != tensor.shape]
+
+
 def load_initial_weights(model: torch.nn.Module, name: str) -> None:
     """MMEngine would list each tensor that does not fit, and then train all the same."""
-    (weights, _), wanted = _read(name), model.state_dict()
-    reshaped = [key for key, tensor in wanted.items() if key in weights and weights[key].shape != tensor.shape]
+    weights, _ = _read(name)
+    reshaped = _reshaped(model, weights)
     for key in reshaped:
         del weights[key]
     missing, unused = model.load_state_dict(weights, strict=False)
@@ -88,16 +100,14 @@ def _read(name: str) -> tuple[dict[str, Any], Sequence[str] | None]:
 
 def _fill(model: torch.nn.Module, weights: Mapping[str, Any], path: Path, classes: int) -> None:
     """MMEngine only warns of weights that do not fit, and then scores a partly random model."""
-    wanted = model.state_dict()
-    for key, tensor in wanted.items():
-        if key in weights and weights[key].shape != tensor.shape:
-            sizes = f"{key} is {list(weights[key].shape)}, not {list(tensor.shape)}"
-            if "cls" in key or "conv_logits" in key:
-                raise UserError(
-                    f"{path} was trained on other classes than these {classes} ({sizes}): "
-                    "give the data that it was trained for, or train on these classes first."
-                )
-            raise _other_model(path, sizes)
+    for key in _reshaped(model, weights):
+        sizes = f"{key} is {list(weights[key].shape)}, not {list(model.state_dict()[key].shape)}"
+        if "cls" in key or "conv_logits" in key:
+            raise UserError(
+                f"{path} was trained on other classes than these {classes} ({sizes}): "
+                "give the data that it was trained for, or train on these classes first."
+            )
+        raise _other_model(path, sizes)
     missing, unused = model.load_state_dict(weights, strict=False)
     if missing:
         raise _other_model(path, f"it lacks {len(missing)} weights, such as {missing[0]}")

@@ -59,7 +59,12 @@ def _set_batch_size(cfg: Config, job: Job, batch: int) -> str:
     if is_given(RATE, job) or "lr" not in optimizer:
         return f"--batch-size {batch} leaves the learning rate as it is given."
     usual = own, scaling.get("base_batch_size", own)
-    optimizer["lr"], reason = new_rate(optimizer["lr"], type_name(optimizer), batch, usual)
+    old = optimizer["lr"]
+    optimizer["lr"], reason = new_rate(old, type_name(optimizer), batch, usual)
+    for path, scheduler in _sections("param_scheduler", cfg.get("param_scheduler")):
+        for key in ("eta_min", "eta_max", "min_value") if old and type_name(scheduler).endswith("LR") else ():
+            if isinstance(scheduler.get(key), float) and not is_given(f"{path}.{key}", job):  # rates, not shares of one
+                scheduler[key] *= optimizer["lr"] / old
     return reason
 
 

@@ -21,6 +21,7 @@ from detectron2.evaluation import COCOEvaluator
 from ciou_plugin import cluster_nms
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.detectron2 import add_ciou_config, host
+from ciou_plugin.detectron2.engine.schedule import fit_schedule
 from ciou_plugin.engine import jobs
 from ciou_plugin.engine.monitor import read_history
 from ciou_plugin.engine.test import score_checkpoint
@@ -194,6 +195,47 @@ def test_the_saved_config_replaces_a_failed_runs_but_never_the_users(scenes, tmp
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
+def test_crops_train_on_masks_beside_an_image_with_no_object(scenes, tmp_path):
+    folder = shutil.copytree(scenes, tmp_path / "data")
+    labels = json.loads((folder / "train.json").read_text())
+    labels["annotations"] = [each for each in labels["annotations"] if each["image_id"] > 3]
+    (folder / "train.json").write_text(json.dumps(labels))
+    job = small("DATALOADER.FILTER_EMPTY_ANNOTATIONS=False", "INPUT.CROP.ENABLED=True", recipe="small_mask_ciou")
+    assert "segm" in train(job, folder, tmp_path / "run").scores
+
+
+def test_a_lazy_config_is_fine_tuned_with_adamw_into_a_checkpoint_that_any_torch_reads(scenes, tmp_path):
+    stock = models.job("fcos")
+    adamw = "optimizer={_target_:torch.optim.AdamW,lr:0.001,betas:[0.9,0.99],params:{_target_:%s}}"
+    options = [each for each in stock.options if not each.startswith(("train.max_iter", "dataloader.train.total"))]
+    options.append(adamw % "detectron2.solver.get_default_optimizer_params")
+    outcome = train(replace(stock, options=tuple(options), epochs=2, batch_size=4), scenes, tmp_path)
+    stored = torch.load(outcome.checkpoint, weights_only=True)
+    assert stored["iteration"] + 1 == 4  # 6 images
+    assert stored["trainer"]["optimizer"]["param_groups"][0]["initial_lr"] == pytest.approx(0.001 * (4 / 16) ** 0.5)
+    assert "lr_multiplier.warmup_length = 0.5" in (tmp_path / "config.py").read_text()
+
+
+@pytest.mark.parametrize(("epochs", "warm_up", "steps"), [(1, 2, ()), (30, 18, (60, 80))])
+def test_epochs_rescale_a_yaml_schedule(epochs, warm_up, steps):
+    job = Job("detectron2::COCO-Detection/retinanet_R_50_FPN_1x.yaml", epochs=epochs, batch_size=2)
+    config = models.open_config(job)
+    fit_schedule(config, job, images=6)
+    solver = config.cfg.SOLVER
+    assert (3 * epochs, warm_up, steps) == (solver.MAX_ITER, solver.WARMUP_ITERS, solver.STEPS)
+    assert solver.BASE_LR == 0.01 * 2 / 16
+    config.build_optimizer(torch.nn.Linear(1, 1))
+
+
+def test_initial_weights_are_matched_by_their_keys_endings_where_the_name_asks(learned, scenes, tmp_path):
+    start, inner = weights(learned[2].checkpoint), "backbone.bottom_up."
+    torch.save({key.removeprefix(inner): start[key] for key in start if key.startswith(inner)}, tmp_path / "body.pth")
+    option = f"MODEL.WEIGHTS={tmp_path}/body.pth?matching_heuristics=True"
+    job = small(option, "SOLVER.BASE_LR=0", recipe="small_mask_ciou", iterations=1)
+    found = weights(train(job, scenes, tmp_path / "run").checkpoint)
+    assert torch.equal(found[f"{inner}stem.conv1.weight"], start[f"{inner}stem.conv1.weight"])
+
+
 def test_precise_batch_norm_is_applied_before_the_checkpoint(scenes, tmp_path):
     precise = ("TEST.PRECISE_BN.ENABLED=True", "TEST.PRECISE_BN.NUM_ITER=2")
     plain, found = (
@@ -264,7 +306,7 @@ def test_initial_weights_are_downloaded_and_may_have_other_classes(learned, scen
         finally:
             server.shutdown()
     np.testing.assert_array_equal(found["backbone.fpn_output2.weight"], state["backbone.fpn_output2.weight"])
-    assert "start afresh: roi_heads.box_predictor.cls_score" in capfd.readouterr().err
+    assert "start afresh: 'roi_heads.box_predictor.cls_score" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["mask_rcnn", "cascade_rcnn", "retinanet"])
@@ -295,7 +337,10 @@ def test_weights_that_do_not_fit_are_refused(learned, scenes, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             host.load(config, path, "abc")
-    for path, message in [(tmp_path / "other.pth", "none of its tensors"), (outcome.checkpoint, "its backbone")]:
+    for path, message in [
+        (tmp_path / "other.pth", "none of its tensors"),
+        (outcome.checkpoint, "another architecture"),
+    ]:
         with pytest.raises(UserError, match=message):
             train(small(f"MODEL.WEIGHTS={path}"), scenes, tmp_path / "run")
 

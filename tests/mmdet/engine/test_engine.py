@@ -1,8 +1,12 @@
+import importlib.util
+import itertools
 import json
+import math
 import pickle
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +16,7 @@ from mmengine.registry import Registry, init_default_scope
 
 from ciou_plugin.cli import main
 from ciou_plugin.data.layout import DataSpec
-from ciou_plugin.data.shapes import generate
+from ciou_plugin.data.shapes import CLASSES, generate
 from ciou_plugin.engine import jobs
 from ciou_plugin.engine.monitor import read_history
 from ciou_plugin.engine.test import score_checkpoint
@@ -100,6 +104,59 @@ def test_checkpoints_hold_only_plain_values_so_that_any_torch_loads_them(trained
 
 def test_the_best_checkpoint_is_chosen_by_mmdetections_name_for_ap(trained):
     assert len(list(trained.work_dir.glob("best_coco_bbox_mAP_iter_*.pth"))) == 1
+
+
+@pytest.mark.parametrize("metric", ["bbox/AP", "coco/{}_precision"])
+def test_the_best_checkpoint_is_chosen_by_our_name_or_by_one_class(metric, shapes, tmp_path):
+    options = ("train_cfg.max_iters=2", f"default_hooks.checkpoint.save_best={metric.format(*CLASSES)}")
+    assert train("small_ciou", options, shapes, tmp_path).best.checkpoint.name.startswith("best_")
+
+
+def test_an_unknown_metric_stops_before_training(shapes, tmp_path):
+    with pytest.raises(UserError, match="did you mean coco/bbox_mAP"):
+        train("small_ciou", ("default_hooks.checkpoint.save_best=coco/segm_mAP",), shapes, tmp_path)
+
+
+def test_a_transform_whose_package_is_missing_is_named_with_what_to_install(shapes, tmp_path, command):
+    if importlib.util.find_spec("albumentations"):
+        pytest.skip("albumentations is installed")
+    blur = "_base_.train_dataloader.dataset.pipeline[3] = dict(type='Albu', transforms=[dict(type='Blur')])"
+    (tmp_path / "albu.py").write_text(f"_base_ = {resolve('mmdet/small_ciou')!r}\n{blur}\n")
+    sentence = command("train", tmp_path / "albu.py", "--data", shapes, "--work-dir", tmp_path / "run", refused=True)
+    assert re.search("pip install .albumentations", sentence)
+
+
+def test_one_overflow_in_mixed_precision_costs_one_update(shapes, tmp_path, capfd):
+    calls = itertools.count()
+
+    def overflow(module, inputs):
+        return inputs[0] * math.inf if type(module).__name__ == "ResNet" and next(calls) == 1 else None
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(overflow):
+        options = ("train_cfg.max_iters=3", "train_dataloader.batch_size=1")
+        outcome = train("small_ciou", options, shapes, tmp_path, amp=True)
+    assert "overflowed in 1 of" in capfd.readouterr().err
+    assert all(each.isfinite().all() for each in torch.load(outcome.checkpoint)["state_dict"].values())
+
+
+def test_bare_weights_are_refused_on_data_that_reorder_and_respell_their_classes(trained, shapes, tmp_path):
+    torch.save(torch.load(trained.checkpoint)["state_dict"], tmp_path / "bare.pth")
+    job = Job(str(trained.work_dir / "resolved_config.py"))
+    val = replace(jobs.load_val(job, DataSpec(shapes)), classes=(*list(CLASSES)[1::-1], "motorbike"))
+    with pytest.raises(UserError, match="motorbike"):
+        score_checkpoint(job, tmp_path / "bare.pth", val, None)
+
+
+def test_a_head_with_more_outputs_than_the_checkpoint_has_names_is_scored_on_those(trained, shapes, tmp_path):
+    stored = torch.load(trained.checkpoint)
+    for part, unused in (("weight", 0.0), ("bias", -20.0)):
+        own = stored["state_dict"][f"bbox_head.conv_cls.{part}"]
+        stored["state_dict"][f"bbox_head.conv_cls.{part}"] = torch.cat(
+            [own, own.new_full((77, *own.shape[1:]), unused)]
+        )
+    torch.save(stored, tmp_path / "wide.pth")
+    found = score(Job(resolve("mmdet/small_ciou"), SHORT), tmp_path / "wide.pth", shapes)
+    assert found.scores["bbox"].summary == pytest.approx(trained.scores["bbox"].summary, abs=1e-4)
 
 
 def test_augmentation_and_stock_nms_each_change_the_detections(trained, shapes):

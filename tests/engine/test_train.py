@@ -1,0 +1,122 @@
+import functools
+import http.server
+import json
+import shutil
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ciou_plugin.data.cache import ImageCache
+from ciou_plugin.data.layout import DataSpec
+from ciou_plugin.engine import jobs
+from ciou_plugin.engine.monitor import read_history
+from ciou_plugin.engine.train import train_job
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.discovery import open_host, resolve
+from ciou_plugin.hosts.protocol import Swap
+
+TRAINED = {"steps": 40, "save_every": 20, "validate_every": 20}
+
+
+@pytest.fixture
+def served(trained, tmp_path, monkeypatch):
+    """The address of the trained checkpoint on a server of our own, and the list of requests for it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append(self.command)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=trained.work_dir)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/{trained.checkpoint.name}?signed=yes", requests
+        server.shutdown()
+
+
+def first_layer(checkpoint):
+    stored = torch.load(checkpoint, weights_only=False)
+    return next(each for each in stored.get("state_dict", stored.get("model")).values() if each.ndim == 4)
+
+
+def test_fine_tuning_needs_no_config(small, trained, served, tmp_path, command):
+    flags = ["--weights", served[0], "--epochs", 2, "--batch-size", 6, "--work-dir", tmp_path / "run", "--json"]
+    frozen = small.options(lr=0.0)[-1]
+    printed = json.loads(
+        command("train", f"{small.host}/small_ciou", "--data", small.folder, *flags, "--cfg-options", frozen)
+    )
+    assert [entry["iteration"] for entry in read_history(tmp_path / "run")] == [3, 6]  # 16 images
+    assert torch.equal(first_layer(printed["checkpoint"]), first_layer(trained.checkpoint))
+
+
+def test_a_checkpoint_is_downloaded_once(small, trained, served):
+    address, requests = served
+    for _ in range(2):
+        assert jobs.find_checkpoint(small.job(), address).read_bytes() == trained.checkpoint.read_bytes()
+    assert requests.count("GET") == 1
+    with pytest.raises(UserError, match=r"404.*check the address"):
+        jobs.find_checkpoint(small.job(), address.replace(".pth", ".gone"))
+
+
+def test_the_zoos_weights_are_those_of_the_stock_config_that_a_file_builds_on(small, tmp_path, command):
+    """Only the address is looked up: nothing is fetched."""
+    mine, recipe = tmp_path / ("mine.py" if small.host == "mmdet" else "mine.yaml"), f"{small.host}/faster_rcnn_ciou"
+    command("adapt", recipe, "-o", mine, "--loss", "diou")
+    ending = {"mmdet": "faster_rcnn_r50_fpn_1x_coco_20200130-047c8118.pth", "detectron2": "model_final_b275ba.pkl"}
+    assert open_host(str(mine)).zoo_weights(str(mine)).endswith(ending[small.host])
+    unlisted = resolve("yolox_nano_ciou" if small.host == "mmdet" else "detectron2/fcos_ciou")  # YOLOX-tiny has some
+    assert open_host(unlisted).zoo_weights(unlisted) is None
+    assert "lists no weights" in command("test", f"{small.host}/small_ciou", "zoo", refused=True)
+
+
+@pytest.mark.parametrize("flag", ["--epochs", "--batch-size"])
+def test_a_flag_and_an_option_for_one_setting_are_refused(flag, small, command):
+    assert "set the same thing" in command("train", flag, 2, *small.arguments(), refused=True)
+
+
+def test_weights_of_another_architecture_are_refused(small, trained, tmp_path, command):
+    flags = ["--data", small.folder, "--weights", trained.checkpoint, "--work-dir", tmp_path]
+    sentence = command("train", f"{small.host}/small_mask_ciou", *flags, refused=True)
+    assert "another architecture" in sentence and len(sentence) < 300
+
+
+def test_a_new_class_count_is_one_line(small, trained, tmp_path, capfd):
+    folder = shutil.copytree(small.folder, tmp_path / "data")
+    labels = json.loads((folder / "train.json").read_text())
+    labels["categories"].append({"id": 9, "name": "otter"})
+    (folder / "train.json").write_text(json.dumps(labels))
+    job = replace(small.job(steps=1), weights=trained.checkpoint)
+    train_job(job, jobs.load_splits(job, DataSpec(folder)), tmp_path / "run")
+    printed = capfd.readouterr().err
+    assert printed.count("start afresh") == 1 and len(printed) < 1000
+
+
+def test_the_best_checkpoint_is_reported_beside_the_last(small, trained, tmp_path, command):
+    best = max(entry["bbox"]["AP"] for entry in read_history(trained.work_dir))
+    stored = json.loads((trained.work_dir / "metrics.json").read_text())["best"]
+    assert stored["bbox"]["AP"] == pytest.approx(best, abs=1e-3) and "best" in stored["checkpoint"]
+    folder = shutil.copytree(trained.work_dir, tmp_path / "run")
+    printed = command("train", "--resume", "--work-dir", folder, *small.arguments(**TRAINED))
+    assert trained.best.checkpoint.name in printed and trained.checkpoint.name in printed
+
+
+def test_a_resume_takes_another_nms_and_opens_no_training_image(small, trained, tmp_path, monkeypatch):
+    folder, job = shutil.copytree(trained.work_dir, tmp_path / "run"), small.job(**TRAINED, min_score=0.002)
+    monkeypatch.setattr(ImageCache, "_read", None)  # which reads an image that the cache does not know
+    job = replace(job, swap=Swap(nms="stock"))
+    resumed = train_job(job, jobs.load_splits(job, DataSpec(small.folder)), folder, resume=True)
+    assert torch.equal(first_layer(resumed.checkpoint), first_layer(trained.checkpoint))
+    with pytest.raises(UserError, match="another config"):
+        small.train(folder, resume=True, epochs=5, **TRAINED)
+
+
+def test_tensorboard_gets_the_losses_and_ap(small, tmp_path, command):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    logging = ["default_hooks.logger.interval=1"] * (small.host == "mmdet")
+    command("train", "--tensorboard", "--work-dir", tmp_path, *small.arguments(steps=2), *logging)
+    files = [events.EventAccumulator(str(file)).Reload() for file in tmp_path.rglob("events.out.*")]
+    tags = {tag for file in files for tag in file.Tags()["scalars"]}
+    assert {"lr", "loss_cls"} <= tags and tags & {"coco/bbox_mAP", "bbox/AP"}
