@@ -45,7 +45,7 @@ def refusal(*arguments):
         ("test small_ciou weights.pth --adapt --stock-nms", "drop one"),
         ("test small_ciou weights.pth --out results.txt", ".json"),
         ("test small_ciou weights.pth --show-dir .", "not empty"),
-        ("adapt small_ciou -o broken.py", "--force"),
+        pytest.param("adapt small_ciou -o broken.py", "--force", marks=MMDET),
         ("adapt broken.py -o broken.py --force", "cannot replace it"),
         pytest.param("train small_ciou", "--data DIR", marks=MMDET),
         pytest.param("train small_ciou --data nowhere", "nowhere", marks=MMDET),

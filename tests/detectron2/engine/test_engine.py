@@ -212,7 +212,7 @@ def test_a_lazy_config_is_fine_tuned_with_adamw_into_a_checkpoint_that_any_torch
     outcome = train(replace(stock, options=tuple(options), epochs=2, batch_size=4), scenes, tmp_path)
     stored = torch.load(outcome.checkpoint, weights_only=True)
     assert stored["iteration"] + 1 == 4  # 6 images
-    assert stored["trainer"]["optimizer"]["param_groups"][0]["initial_lr"] == pytest.approx(0.001 * (4 / 16) ** 0.5)
+    assert stored["trainer"]["optimizer"]["param_groups"][0]["initial_lr"] == 0.001  # as it was typed
     assert "lr_multiplier.warmup_length = 0.5" in (tmp_path / "config.py").read_text()
 
 
