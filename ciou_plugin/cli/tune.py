@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from typer import Option
 
 from ciou_plugin.cli import options, output
 from ciou_plugin.cli.compare import print_table
+from ciou_plugin.cli.data import GroupBy
 
 
 class Metric(str, Enum):
@@ -34,6 +36,8 @@ def tune_nms(
     data: options.Data = None,
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
+    group_by: GroupBy = None,
+    device: options.Device = None,
 ) -> None:
     """Find the NMS settings that serve you best, from one pass of the network, and write them as a config."""
     from ciou_plugin.experiments.tune import run, summary
@@ -41,7 +45,7 @@ def tune_nms(
     job = options.make_job(config, cfg_options)
     spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
     with output.working():
-        tuning = run.tune(job, checkpoint, spec, work_dir, tuned_config, metric.value)
+        tuning = run.tune(job, checkpoint, replace(spec, group_pattern=group_by), work_dir, tuned_config, metric.value)
     if as_json:
         output.print_json(summary.as_json(tuning))
         return

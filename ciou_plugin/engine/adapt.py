@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ciou_plugin.engine.folders import check_writable
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import open_host
 from ciou_plugin.hosts.keys import refuse_lost_options
@@ -22,6 +23,7 @@ def check_destination(job: Job, output: Path, force: bool = False) -> None:
     """Call this before any long work that ends in writing the job as a config."""
     if output.resolve() == Path(job.config).resolve():
         raise _builds_on(output)
+    check_writable(output)
     host = open_host(job.config)
     with _files_opened(watch=output.exists()) as bases:
         wanted = host.suffixes(job.config)

@@ -83,10 +83,6 @@ def find_checkpoint(job: Job, checkpoint: str | Path) -> Path:
     return find_weights(job.config, checkpoint)
 
 
-def existing_checkpoint(checkpoint: str | Path) -> Path:
-    return find_weights("", checkpoint)
-
-
 def load_detector(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
     return open_host(job.config).load(job, find_checkpoint(job, checkpoint), classes)
 

@@ -23,6 +23,7 @@ from mmengine.registry import build_functions
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet import deploy
 from ciou_plugin.mmdet.candidates import watcher
 from ciou_plugin.mmdet.config.report import check, names_ours
 from ciou_plugin.mmdet.nms import from_config, is_ours
@@ -110,6 +111,7 @@ def _build_checked(cfg: Any, *arguments: Any, **keywords: Any) -> Any:
         check(Config({"model": cfg, "default_scope": scope and scope.scope_name}))
         for name in TOOLBOX_SITES.keys() & sys.modules.keys():
             install(name, TOOLBOX_SITES[name])
+        return deploy.connect(_build(cfg, *arguments, **keywords))
     return _build(cfg, *arguments, **keywords)
 
 

@@ -25,6 +25,7 @@ GROUPS = {
     "nms": ("NMS", ["torchvision"]),
     "in_mmdet": ("Through MMDetection", ["mmdet"]),
     "in_detectron2": ("Through Detectron2", ["detectron2"]),
+    "export": ("The exported model", ["mmdet", "onnx", "onnxruntime"]),
     "commands": ("Commands and start-up", ["typer"]),
     "data": ("Evaluation and data sets", ["pycocotools", "hotcoco"]),
 }

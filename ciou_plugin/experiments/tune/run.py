@@ -16,7 +16,6 @@ from ciou_plugin.engine.adapt import check_destination
 from ciou_plugin.engine.nms_choice import nms_pair
 from ciou_plugin.engine.scoring import detect_all, label_map
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.experiments.tune import summary
@@ -33,21 +32,22 @@ FEWEST_IMAGES = 2 * FOLDS
 
 
 def tune(
-    job: Job, checkpoint: Path, spec: DataSpec, work_dir: Path | None, output: Path | None, metric: Metric = "ap"
+    job: Job, weights: str, spec: DataSpec, work_dir: Path | None, output: Path | None, metric: Metric = "ap"
 ) -> Tuning:
-    jobs.existing_checkpoint(checkpoint)
     host, name = open_host(job.config), Path(job.config).stem
     if output is not None:
         check_destination(job, output)
     folders.refuse_if_used(work_dir)
+    folders.check_writable(work_dir or jobs.WORK_DIRS)
     nms_pair(job)  # refuses a detector with no NMS
+    checkpoint = jobs.find_checkpoint(job, weights)
     dataset = jobs.load_val(job, spec)
     if (labelled := len(np.unique(dataset.groups[dataset.objects.image]))) < FEWEST_IMAGES:
         raise UserError(
             f"{dataset.path} has objects in only {labelled} images or groups: tuning needs {FEWEST_IMAGES}."
         )
-    if (cap := detection_cap(dataset)) > COCO_CAP:
-        job = _swapped(job, max_detections=cap)
+    job = jobs.with_cap(job, dataset)
+    jobs.announce(job)
 
     job, replay, classes = _run_network(job, checkpoint, dataset, metric)
     site = jobs.describe(job).detector.final

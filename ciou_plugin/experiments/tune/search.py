@@ -74,7 +74,8 @@ class Search:
     settings: dict[str, Setting]  # as chosen on all images. A stock NMS that cannot be replayed has none
     cuts: dict[str, float | None]  # the score thresholds that go with them, unless the metric is AP
     scores: dict[str, Scores]  # of those, on all images
-    gains: dict[tuple[str, str], dict[str, Difference | None]]  # on held-out images
+    held_out: dict[str, Results]  # each image with the setting that the other folds chose
+    gains: dict[tuple[str, str], dict[str, Difference | None]]  # on those
 
 
 class _Trial(NamedTuple):
@@ -121,6 +122,7 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
         settings=settings,
         cuts=cut_of,
         scores={name: evaluate(dataset, chosen[name][0], "bbox", score_threshold=cut) for name, cut in cut_of.items()},
+        held_out={name: each[2] for name, each in chosen.items()},
         gains=_gains(replay, {name: each[2:] for name, each in chosen.items()}, metric),
     )
 

@@ -102,9 +102,5 @@ def settings(cfg: Config) -> dict[str, Any]:
     return {key: value for key, value in flatten(read) if not key.endswith("_scope_")}
 
 
-def setting_lines(cfg: Config) -> list[str]:
-    return sorted(f"{key} = {value!r}" for key, value in settings(cfg).items())
-
-
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
