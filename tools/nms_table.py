@@ -24,6 +24,7 @@ from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import Search, grid, plain, search
 from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.host import soft_nms
+from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.reporting.tables import Table, interval, markdown, points, signed
 
 if __name__ == "__main__":
@@ -86,10 +87,12 @@ def _default_table(searches: Mapping[str, Search]) -> Table:
     )
     chosen = (gains.sum(0) - gains).argmax(1)
     left_out = gains[np.arange(len(gains)), chosen]
+    paper = gains[:, settings.index(NMSOptions(decay="distance", merge_threshold=0.8))]
     differences = [found.gains["default", "stock"]["AP"] for found in searches.values()]
     rows = [
         ["Ours, default: 95% interval", *(interval(each) if each else "" for each in differences), ""],
         ["Ours, as chosen on the other three", *map(signed, left_out), signed(left_out.mean())],
+        ["The paper's S+D, with merge", *map(signed, paper), signed(paper.mean())],
     ]
     return Table("Gain in AP", ["Gain in AP", *searches, "Mean gain"], rows, "l" + "r" * (len(searches) + 1))
 

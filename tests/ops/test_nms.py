@@ -205,6 +205,8 @@ def test_options_store_numpy_numbers_as_python_numbers():
         ({"sigma": 0}, "sigma is 0.*positive"),
         ({"beta": -1}, "beta is -1"),
         ({"decay_beta": math.inf}, "decay_beta is inf"),
+        ({"decay_threshold": 1}, "decay_threshold is 1.*below 1"),
+        ({"merge_power": 0}, "merge_power is 0"),
         ({"min_score": -0.1}, "min_score is -0.1"),
         ({"max_num": -1}, "max_num is -1.*None for no limit"),
         ({"max_num": 10.5}, "max_num is 10.5"),
@@ -215,9 +217,17 @@ def test_bad_input_is_named(change, message):
         cluster_nms(**{"boxes": BOXES, "scores": SCORES, "labels": LABELS, **change})
 
 
-def test_a_setting_of_the_decay_is_not_ignored_in_silence():
-    with pytest.warns(UserWarning, match="sigma has no effect without decay"):
-        cluster_nms(torch.zeros(1, 4), torch.ones(1), sigma=0.123)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sigma": 0.123}, "sigma has no effect without decay:"),
+        ({"decay": "overlap", "decay_threshold": 0.123}, "decay_threshold has no effect without decay='excess'"),
+        ({"merge_power": 1.23}, "merge_power has no effect without merge_threshold"),
+    ],
+)
+def test_an_option_is_not_ignored_in_silence(options, message):
+    with pytest.warns(UserWarning, match=message):
+        cluster_nms(torch.zeros(1, 4), torch.ones(1), **options)
 
 
 @pytest.mark.parametrize(("own", "detectors", "cap"), [(None, None, None), (None, -1, None), (5, -1, 5), (5, 3, 3)])

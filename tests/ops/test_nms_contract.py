@@ -67,6 +67,9 @@ def test_worked_example(device):
     result = run(device, EXAMPLE, decay="distance")
     assert result.keep.tolist() == [0, 2, 5, 1, 3, 4]
     assert_close(result.scores, [0.9, 0.400980, 0.4, 0.059514, 0.044607, 0.010224])
+    result = run(device, EXAMPLE, decay="excess")
+    assert result.keep.tolist() == [0, 2, 5, 3, 1, 4]
+    assert_close(result.scores, [0.9, 0.6507, 0.4, 0.1426, 0.0598, 0.0120], 1e-4)
     result = run(device, EXAMPLE, merge_threshold=0.8)
     assert_close(result.boxes, [(0.325792, 0, 10.325792, 10.226244), EXAMPLE[2], EXAMPLE[5]])
 

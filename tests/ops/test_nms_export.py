@@ -3,6 +3,8 @@
 import importlib.util
 import io
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,7 +69,7 @@ def in_onnxruntime(graph):
 
 def in_openvino(graph):
     core = pytest.importorskip("openvino").Core()
-    model = core.compile_model(core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    model = core.compile_model(core.read_model(graph), "CPU")
     return lambda *scene: model([each.numpy() for each in scene]).to_tuple()
 
 
@@ -138,3 +140,13 @@ def test_graph_sorts_logits_but_leaves_out_those_that_it_would_weigh():
     assert_same(torch.jit.trace(plain, scene), plain, [scene])
     positive = [column[scores >= 0.5] for column in scene]
     assert_close(torch.jit.trace(weighing, tuple(positive))(*scene)[1], weighing(*positive)[1])
+
+
+def test_examples_of_the_manual_run(tmp_path, monkeypatch):
+    pytest.importorskip("onnx")
+    page = (Path(__file__).parents[2] / "docs" / "nms.md").read_text("utf-8")
+    names = {}
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["found"].keep.tolist() == names["keep"].tolist() == [0, 2, 1]
+    assert_same(in_onnxruntime("nms.onnx"), names["Detect"](), scenes())

@@ -41,7 +41,7 @@ def _for_lsnms(scene: Scene) -> tuple[Any, ...]:
 
 
 def _case(name: str, scenes: list[Scene], recipe: bool, targets: dict[str, float] | None = None) -> Case:
-    ours = partial(cluster_nms, **(dict(RECIPE_OPTIONS) if recipe else {}))
+    ours: Callable[..., object] = partial(cluster_nms, **RECIPE_OPTIONS) if recipe else cluster_nms
     ours(*scenes[0])
     size = max(len(scene.scores) for scene in scenes)
     peers = {"torchvision": over(partial(batched_nms, iou_threshold=0.5), scenes)}

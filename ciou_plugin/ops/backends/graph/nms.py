@@ -125,7 +125,7 @@ def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOption
     if options.weighs_scores:
         valid = valid & (scores >= 0)
     boxes, scores, labels, valid = (  # one more row, which is not valid, so that no sort or sum is ever of nothing
-        torch.cat([each, each.new_zeros(1, *shape)])
+        torch.cat([each, each.new_zeros(1, *shape, dtype=each.dtype)])
         for each, shape in ((boxes, [4]), (scores, []), (labels, []), (valid, []))
     )
     edges, scores = list(_where(valid[:, None], boxes, 0.0).unbind(1)), _where(valid, scores, 0.0)
