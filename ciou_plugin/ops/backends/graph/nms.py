@@ -1,6 +1,7 @@
 """The NMS for `torch.onnx.export`, `torch.jit.trace` and `torch.export`, on a list of the pairs that overlap.
 
-Nothing here asks Python about a size or a value, as a trace would keep one image's answer.
+Nothing here asks Python about a size or a value, as a trace would keep one image's answer. New tensors name
+their dtype, which torch 2.1.0 would otherwise export as float.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ciou_plugin.ops.options import NMSOptions
 def _where(mask: Tensor, a: Any, b: Any) -> Tensor:
     """torch 2.1 exports a Python number in `where` as a double, which runtimes refuse beside floats."""
     like = a if isinstance(a, Tensor) else b
-    a, b = (each if isinstance(each, Tensor) else like.new_full((), each) for each in (a, b))
+    a, b = (each if isinstance(each, Tensor) else like.new_full((), each, dtype=like.dtype) for each in (a, b))
     return torch.where(mask, a, b)
 
 
@@ -73,7 +74,7 @@ def _neighbours(x1: Tensor, x2: Tensor, labels: Tensor, reach: float) -> tuple[T
     counts = _where(_at(x2 > x1, boxes) & (last > first), last - first, 0)
 
     ends = counts.cumsum(0)
-    steps = ends.new_zeros(_size(counts.sum()) + 1)
+    steps = ends.new_zeros(_size(counts.sum()) + 1, dtype=torch.int64)
     owner = steps.scatter_add(0, ends, ones).cumsum(0)[:-1]  # each place in the sweep, `counts` times
     partner = torch.ones_like(owner).cumsum(0) + _at(last - ends - 1, owner)
     return _at(boxes, owner), _at(boxes, partner)
