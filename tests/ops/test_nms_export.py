@@ -63,7 +63,7 @@ def exported(model, example, dynamo=False):
 
 
 def in_onnxruntime(graph):
-    session = pytest.importorskip("onnxruntime").InferenceSession(graph)
+    session = pytest.importorskip("onnxruntime").InferenceSession(graph, providers=["CPUExecutionProvider"])
     return lambda *scene: session.run(None, {name: each.numpy() for name, each in zip(NAMES, scene, strict=False)})
 
 
