@@ -112,7 +112,7 @@ def main() -> None:
         scores = {**found.scores, "tuned": evaluate(replay.dataset, found.held_out["tuned"], "bbox")}
         results[name] = {row: figures(scores[row]) for row in ROWS}
     tables = [*(_gains_table(metric, results) for metric in range(len(METRICS))), _default_table(searches)]
-    print("\n".join(map(markdown, tables)))
+    print("\n\n".join(map(markdown, tables)))
 
 
 if __name__ == "__main__":
