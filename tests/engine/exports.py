@@ -43,7 +43,7 @@ def enliven(model, host, image):
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Conv2d | torch.nn.ConvTranspose2d | torch.nn.Linear):
             is_score = re.search(r"(cls|cls_score|logits|obj|centerness|convs_pred|predictor)(\.\d)?$", name)
-            spread = 1.0 if is_score else 0.2
+            spread = 1.5 if is_score else 0.2
             hooks[layer] = layer.register_forward_hook(partial(rescale, spread=spread))
         elif isinstance(layer, torch.nn.BatchNorm2d):
             layer.weight.data.fill_(1)  # residual blocks start switched off

@@ -47,7 +47,7 @@ class _Whole(nn.Module):
             image = pixels.resize_like_pillow(image, _resized_size(step, pixels.size_of(image)))
         size = pixels.size_of(image)
         image = image.index_select(0, torch.tensor([2, 1, 0])) if self.takes_bgr else image
-        found, masks = self.network(image.float().reshape(3, *image.shape[1:]), size)
+        found, masks = self.network(image.float(), size)
 
         boxes = clipped(found.boxes * (as_corners(original) / as_corners(size)), original)
         rows = rows_where((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]))

@@ -14,7 +14,7 @@ from detectron2.layers import ROIAlign
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
 from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers, Res5ROIHeads
-from detectron2.structures import Boxes
+from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
 from ciou_plugin.detectron2.dense import _Detector
@@ -31,10 +31,18 @@ from ciou_plugin.hosts.export.boxes import (
     plain_nms,
     with_spare,
 )
+from ciou_plugin.hosts.export.pixels import pad, round_up
 from ciou_plugin.hosts.export.regions import masks_of, pooled
 
 Features = Mapping[str, Tensor]
-PREDICTING = ("forward", "inference", "forward_inference", "inference_single_image", "_decode_per_level_predictions")
+PREDICTING = (
+    "forward",
+    "preprocess_image",
+    "inference",
+    "forward_inference",
+    "inference_single_image",
+    "_decode_per_level_predictions",
+)
 IN_REGIONS = ("forward", "forward_with_given_boxes", "_forward_box", "_forward_mask", "_run_stage")
 ROI_HEADS = (stock.StandardROIHeads, Res5ROIHeads, CascadeROIHeads, CIoUCascadeROIHeads)
 
@@ -61,7 +69,10 @@ class Network(nn.Module):
 
     def forward(self, image: Tensor, size: Tensor) -> tuple[Found, Tensor | None]:
         model = self.model
-        images = model.preprocess_image([{"image": image}])
+        square = getattr(model.backbone, "padding_constraints", {}).get("square_size", 0)  # ViTDet's
+        padded = round_up(torch.tensor([square] * 2) if square else size, max(model.backbone.size_divisibility, 1))
+        image = pad((image - model.pixel_mean) / model.pixel_std, padded)
+        images = ImageList(image.reshape(1, 3, *image.shape[1:]), [size])
         features = model.backbone(images.tensor)
         if not isinstance(model, stock.GeneralizedRCNN):
             return joined(_dense(model, features)).after_nms(self.options).first(self.cap), None

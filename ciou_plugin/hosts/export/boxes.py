@@ -67,12 +67,12 @@ def best(values: Tensor, count: int) -> Tensor:
 
 def above(scores: Tensor, threshold: float, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, classes and values of the (N, C) scores that pass, or of the best `count` of those."""
-    flat, classes = scores.reshape(-1), int(scores.shape[1])
-    places = rows_where(flat > threshold)
-    if count is not None:
-        places = places.gather(0, best(flat.gather(0, places), count))
-    rows = torch.div(places, classes, rounding_mode="trunc")
-    return rows, places - rows * classes, flat.gather(0, places)
+    rows, labels = (scores > threshold).nonzero().unbind(1)
+    values = scores.reshape(-1).gather(0, rows * int(scores.shape[1]) + labels)
+    if count is None:
+        return rows, labels, values
+    order = best(values, count)
+    return rows.gather(0, order), labels.gather(0, order), values.gather(0, order)
 
 
 def deltas_of(deltas: Tensor, rows: Tensor, labels: Tensor) -> Tensor:

@@ -23,8 +23,13 @@ def doubles(*values: float) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
+def floored(values: Tensor) -> Tensor:
+    """OpenVINO fuses a cast, or a division of integers, with its neighbours and so keeps the fraction."""
+    return values.floor().long()
+
+
 def rounded(size: Tensor) -> Tensor:
-    return torch.max((size + 0.5).long(), torch.tensor([1]))
+    return torch.max(floored(size + 0.5), torch.tensor([1]))
 
 
 def short_and_long(size: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +38,7 @@ def short_and_long(size: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def round_up(size: Tensor, divisor: int) -> Tensor:
-    return torch.div(size + (divisor - 1), divisor, rounding_mode="trunc") * divisor
+    return floored((size.double() + (divisor - 0.5)) / divisor) * divisor
 
 
 def pad(image: Tensor, size: Tensor, value: float = 0.0) -> Tensor:
@@ -78,18 +83,18 @@ def resize_like_opencv(image: Tensor, size: Tensor, whole: bool = True) -> Tenso
 def resize_like_pillow(image: Tensor, size: Tensor) -> Tensor:
     """`Image.resize` with BILINEAR, of bytes. Its filter widens as an image shrinks."""
     narrow = _filter_first_axis(image.permute(2, 0, 1), size[1:])  # W x C x H
-    return _filter_first_axis(narrow.permute(2, 1, 0), size[:1]).permute(1, 0, 2).float()
+    return _filter_first_axis(narrow.permute(2, 1, 0), size[:1]).permute(1, 0, 2)
 
 
 def _filter_first_axis(values: Tensor, new: Tensor) -> Tensor:
     old = torch._shape_as_tensor(values)[:1]
     scale = old.double() / new.double()
     reach, centres = torch.max(scale, doubles(1)), (_centres(new) * scale)[:, None]
-    count = (reach * 2).long() + 1
-    taps = torch.max((centres - reach + 0.5).long(), torch.tensor([0])) + _centres(count).long()
+    count = floored(reach * 2) + 1
+    taps = torch.max(floored(centres - reach + 0.5), torch.tensor([0])) + floored(_centres(count))
     distances = (taps.double() - centres + 0.5).abs() * (doubles(1) / reach)
     weights = torch.max(doubles(1) - distances, doubles(0)) * (taps < old).double()
-    weights = (weights / weights.sum(1, keepdim=True) * PILLOW_ONE + 0.5).int()
+    weights = floored(weights / weights.sum(1, keepdim=True) * PILLOW_ONE + 0.5).int()
     read = values.flatten(1).index_select(0, _within(taps, old).flatten()).int().view(*taps.shape, -1)
-    total = weights[:, None] @ read + PILLOW_ONE // 2
-    return torch.div(total, PILLOW_ONE, rounding_mode="trunc").view(-1, *values.shape[1:])
+    total = weights[:, None] @ read
+    return (total.double() / PILLOW_ONE + 0.5).floor().float().view(-1, *values.shape[1:])

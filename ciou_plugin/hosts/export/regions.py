@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from ciou_plugin.hosts.export.boxes import rows_where, with_spare
+from ciou_plugin.hosts.export.pixels import floored
 
 PASTED_PARTS = 8  # masks are floats until they are thresholded, so only this fraction of them is at a time
 
@@ -59,5 +60,5 @@ def pasted(masks: Tensor, boxes: Tensor, size: Tensor, threshold: float) -> Tens
         return (down @ with_spare(masks[rows]) @ across.transpose(1, 2) >= threshold)[:-1]
 
     count = torch._shape_as_tensor(boxes)[:1]
-    ends = torch.div(count * torch.arange(PASTED_PARTS + 1), PASTED_PARTS, rounding_mode="trunc").unbind()
+    ends = floored(count.float() * torch.linspace(0, 1, PASTED_PARTS + 1)).unbind()
     return torch.cat([paste(slice(start, end)) for start, end in pairwise(ends)])

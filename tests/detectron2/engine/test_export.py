@@ -26,7 +26,8 @@ OURS, STOCK, SLOW = Swap(nms="ours"), Swap(), pytest.mark.slow
 )
 def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
     longest = "dataloader.test.mapper.augmentations.0.max_size" if name == "fcos" else "INPUT.MAX_SIZE_TEST"
-    job, model, images = models.job(name, swap, f"{longest}=180"), models.model(name, swap), pictures(tmp_path)
+    more = ("MODEL.RPN.NMS_THRESH=0.5", "MODEL.RPN.POST_NMS_TOPK_TEST=100") * ("rcnn" in name)
+    job, model, images = models.job(name, swap, f"{longest}=180"), models.model(name, swap, *more), pictures(tmp_path)
     model.pixel_mean.fill_(GREY)
     host = ModelDetector(job, open_config(job), model, CLASSES)
     enliven(model, host, images[2])
