@@ -151,7 +151,7 @@ class CompleteIoUOverlaps2D:
         if mode != "iou":
             return bbox_overlaps(first, second, mode, is_aligned)
         least = _similarity(first, second, is_aligned, "iou", {}) * LEAST_SHARE
-        similarity = _similarity(first, second, is_aligned, self.kind, self.keywords).clamp(min=least)
+        similarity = _similarity(first, second, is_aligned, self.kind, self.keywords).maximum(least)
         # Assigners write the result into tensors of the boxes' own type.
         dtype = torch.promote_types(first.dtype, second.dtype)
         return similarity.to(dtype) if dtype.is_floating_point else similarity

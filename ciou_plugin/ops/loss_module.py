@@ -34,7 +34,7 @@ class BoxLoss(nn.Module):
     def __init__(self, kind: str = "ciou", reduction: str = "none", **settings: Any) -> None:
         super().__init__()
         check_choice("reduction", reduction, REDUCTIONS)
-        self._settings: Any = check_settings(kind, **settings)
+        self._settings = check_settings(kind, **settings)
         self.kind, self.reduction, self.keywords = kind, reduction, settings_of(kind) | settings
         self._slot = None
         if has_running_mean(kind, self._settings):
@@ -58,6 +58,12 @@ class BoxLoss(nn.Module):
             if not backends.is_compiling() and _in_slot.get(self._slot) is not self:
                 self._take_slot()  # of a model and its copies, the one that is being trained
         return value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A process that was sent the model, and did not build it, must join the averaging from the first step."""
+        super().__setstate__(state)
+        if self._slot is not None and self._slot not in _in_slot:
+            self._take_slot()
 
     def _take_slot(self) -> None:
         assert self._slot is not None

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import namedtuple
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.checks import check_choice, check_fraction, is_number
@@ -78,8 +78,11 @@ LOSSES = {
 RUNNING_MEAN = "wiou_mean"
 """The last part of the key under which a checkpoint holds WIoU's running mean. No prediction depends on it."""
 
-Settings = namedtuple("Settings", list(SETTINGS))  # type: ignore[misc]
-"""Every setting, checked, in a form that Numba and Triton can read by name."""
+# Every setting, checked, in a form that Numba and Triton can read by name.
+if TYPE_CHECKING:
+    Settings = Any  # a type checker cannot read computed fields
+else:
+    Settings = namedtuple("Settings", list(SETTINGS))
 
 
 def settings_of(kind: str) -> dict[str, Any]:
@@ -100,6 +103,6 @@ def check_settings(kind: str, **given: Any) -> Settings:
     return Settings(*[values[name] for name in SETTINGS])
 
 
-def has_running_mean(kind: str, settings: Any) -> bool:
+def has_running_mean(kind: str, settings: Settings) -> bool:
     """Whether the loss weighs each box by its S over the running mean of S, as WIoU's version 3 does."""
     return "version" in KINDS[kind] and settings.version == 3

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -75,6 +76,10 @@ def train_as(rank, store):
     """Process 1 has no positive in step 1, and skips its second loss throughout."""
     distributed.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
     losses = nn.ModuleList([BoxLoss("wiou", momentum=0.5), BoxLoss("wiou", momentum=0.5)])
+    if rank == 1:  # as `torch.multiprocessing.spawn` would hand them over
+        sent = pickle.dumps(losses)
+        del losses
+        losses = pickle.loads(sent)
     averaged_copy = copy.deepcopy(losses)
     optimizer, means = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1), []
     for step in range(3):

@@ -102,3 +102,10 @@ def cases(context: Context) -> Iterator[Case]:
             box_overlap(*boxes, kind)
             name = f'`box_overlap`, "{kind}", {first} × {second:,}, no backward'
             yield Case(name, partial(box_overlap, *boxes, kind), {"torchvision": partial(peer, *boxes)})
+
+    if "MMDetection" in hosts:
+        boxes = target[:20], target[-100_000:]
+        calculator = importlib.import_module("ciou_plugin.mmdet").CompleteIoUOverlaps2D()
+        stock = importlib.import_module("mmdet.models.task_modules").BboxOverlaps2D()
+        name = "CIoU as an assigner's `iou_calculator`, 20 × 100,000"
+        yield Case(name, partial(calculator, *boxes), {"MMDetection's plain IoU": partial(stock, *boxes)})

@@ -105,8 +105,9 @@ def final_errors(simulation: Simulation) -> Figure:
     errors = np.array(list(simulation.surfaces.values()))
     scale = LogNorm(errors.min(), errors.max())
     panels = _panels(figure, [LOSSES[name].title for name in simulation.surfaces], *OFFSETS)
+    across, up = (simulation.points - CENTRE).T
     for axes, error in zip(panels, errors, strict=True):
-        surface = axes.tripcolor(*(simulation.points - CENTRE).T, error, norm=scale, cmap="magma_r")
+        surface = axes.tripcolor(across, up, error, norm=scale, cmap="magma_r")
     figure.colorbar(surface, ax=panels, format="%g", label="Sum over a point's cases", pad=0.02)
     return figure
 

@@ -25,10 +25,11 @@ def _cannot_tell() -> bool:
     return True
 
 
-# torch has no public test for the last two, nor before 2.3 for the first. Where one is missing, plain torch runs.
-is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or getattr(
-    torch._utils, "is_compiling", lambda: False
+# Public since torch 2.3.
+is_compiling: Callable[[], bool] = getattr(
+    torch.compiler, "is_compiling", getattr(torch._utils, "is_compiling", lambda: False)
 )
+# torch has no public test for these. Where one is missing, plain torch runs.
 _in_transform = getattr(torch._C, "_are_functorch_transforms_active", _cannot_tell)
 _in_dispatch_mode = getattr(torch._C, "_len_torch_dispatch_stack", _cannot_tell)
 
