@@ -119,15 +119,24 @@ def _group(labels: Any, rows: Any, keys: Any, space: Any, grouped: Any, ends: An
 
 
 @inlined
+def _row(table: Any, here: int) -> int:
+    return index(int(abs(table[here + ROW])) - 1)
+
+
+@inlined
 def _sweep(table: Any, root: int, cells: Any, rule: Any, scratch: Any, final: Any, moved: Any) -> None:
     """Take one label's boxes by rank. Write their `final` scores, and shift the merged ones in `moved`."""
     count, decays, merges, survivors = len(cells), rule.decay != NO_DECAY, rule.merge_threshold != NO_MERGE, 0
     for rank in range(count):
         here = index(cells[rank])
-        if root:  # the cells lie far apart
-            for field in (X1, X2, ROW, FINAL):
-                prefetch(table, cells[index(min(rank + 8, count - 1))] + field)
-        row, alive = index(int(abs(table[here + ROW])) - 1), table[here + ROW] > 0
+        if root:  # the cells lie far apart, and so do their rows, which are known once a cell's ROW has arrived
+            prefetch(table, cells[index(min(rank + 32, count - 1))] + ROW)
+            soon = index(cells[index(min(rank + 12, count - 1))])
+            for field in (X1, X2, FINAL):
+                prefetch(table, soon + field)
+            prefetch(final, _row(table, soon))
+            prefetch(moved, 4 * _row(table, soon))
+        row, alive = _row(table, here), table[here + ROW] > 0
         score, decayed = spread(table[here + SCORE], zeros(table)), spread(table[here + FINAL], zeros(table))
         kept = (bits(geometry.high_enough(score, decayed, rule)) != 0) & (alive | decays)
         final[row] = table[here + FINAL] if kept else -np.inf
@@ -177,7 +186,9 @@ def _kernel_for(dtype: torch.dtype) -> Any:
         order, count = index(sort(keys, count, space)), min(count, rule.max_num)
         kept, kept_scores, keep = np.empty((count, 4), real), np.empty(count, real), np.empty(count, np.int64)
         for i in range(count):
-            row = keep[i] = index(rows[position_in(space[order + i])])
+            keep[i] = rows[position_in(space[order + i])]
+        for i in range(count):  # a loop of its own, so that the reads need not wait for each other
+            row = index(keep[i])
             kept_scores[i] = final[row]
             kept[i, 0], kept[i, 1], kept[i, 2], kept[i, 3] = moved[row, 0], moved[row, 1], moved[row, 2], moved[row, 3]
         return negative, kept, kept_scores, keep
