@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.data.records import IouType
+from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine.scoring import detect_all, score
 from ciou_plugin.engine.workdir import HISTORY
 from ciou_plugin.errors import Diverged
@@ -35,6 +35,7 @@ class TrainingMonitor:
     ) -> None:
         self._work_dir, self._val, self._iou_types, self._bar, self._max_dets = work_dir, val, iou_types, bar, max_dets
         self._steps = self._in_a_row = self.skipped = 0
+        self.final_detections: Sequence[Detections] | None = None
 
     def step(self, iteration: int, total: int, losses: Mapping[str, float], mixed_precision: bool = False) -> bool:
         mine = [name for name, value in losses.items() if not math.isfinite(value)]
@@ -51,9 +52,10 @@ class TrainingMonitor:
         self._bar.update(iteration, total, f"loss {losses.get('loss', sum(losses.values())):.3f}")
         return not broken
 
-    def validate(self, iteration: int, detector: Detector) -> Mapping[IouType, Scores]:
-        results = collect(self._val, detect_all(detector, self._val))
-        scores = score(self._val, results, self._iou_types, self._max_dets)
+    def validate(self, iteration: int, detector: Detector, final: bool = False) -> Mapping[IouType, Scores]:
+        detections = detect_all(detector, self._val)
+        self.final_detections = detections if final else None
+        scores = score(self._val, collect(self._val, detections), self._iou_types, self._max_dets)
         metrics: dict[str, Any] = {iou_type: each.summary for iou_type, each in scores.items()}
         distributed.on_first(lambda: self._record(iteration, metrics))
         shown = [

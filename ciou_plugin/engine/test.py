@@ -55,7 +55,11 @@ def run_test(job: Job, checkpoint: str | Path, spec: DataSpec, request: Request)
         job = jobs.with_cap(job, val)
         detector = jobs.load_detector(job, weights, val.classes)
         val = _with_categories(val, detector)
-        outcome = save(_job_outcome(job, weights, detector, val, request.score_threshold), val, _own_folder(folder))
+        outcome = save(
+            score_detections(job, weights, detect_all(detector, val), val, request.score_threshold),
+            val,
+            _own_folder(folder),
+        )
         distributed.on_first(lambda: _write_extras(outcome, val, request))
         return outcome if distributed.rank() == 0 else None
 
@@ -68,7 +72,9 @@ def run_exported(model: Path, spec: DataSpec, request: Request) -> Outcome:
     note("Running on the CPU, in ONNX Runtime.")
     val = read_dataset(find_split(spec, "val"), masks="segm" in detector.iou_types, unlabelled=True)
     val = _with_categories(val, detector)
-    outcome = _outcome(model, detector, val, detector.iou_types, request.max_dets, request.score_threshold)
+    outcome = _outcome(
+        model, detect_all(detector, val), val, detector.iou_types, request.max_dets, request.score_threshold
+    )
     _write_extras(outcome := save(outcome, val, _own_folder(folder)), val, request)
     return outcome
 
@@ -82,28 +88,27 @@ def default_test_folder(job: Job) -> Path:
 def score_checkpoint(job: Job, checkpoint: Path, val: Dataset, work_dir: Path | None) -> Outcome:
     """Score a checkpoint. Its files go to `work_dir`, if any, or to a new folder there if that holds results."""
     job = jobs.with_cap(job, val)
-    outcome = _job_outcome(job, checkpoint, jobs.load_detector(job, checkpoint, val.classes), val)
+    outcome = score_detections(job, checkpoint, detect_all(jobs.load_detector(job, checkpoint, val.classes), val), val)
     return outcome if work_dir is None else save(outcome, val, _own_folder(work_dir))
 
 
-def _job_outcome(
-    job: Job, checkpoint: Path, detector: Detector, val: Dataset, score_threshold: float | None = None
+def score_detections(
+    job: Job, checkpoint: Path, detections: Sequence[Detections], val: Dataset, score_threshold: float | None = None
 ) -> Outcome:
     about = jobs.describe(job)
     if score_threshold is None:
         score_threshold = about.detector.operating_threshold
-    return _outcome(checkpoint, detector, val, about.iou_types, job.max_dets, score_threshold)
+    return _outcome(checkpoint, detections, val, about.iou_types, job.max_dets, score_threshold)
 
 
 def _outcome(
     checkpoint: Path,
-    detector: Detector,
+    detections: Sequence[Detections],
     val: Dataset,
     iou_types: Sequence[IouType],
     max_dets: int | None,
     score_threshold: float | None,
 ) -> Outcome:
-    detections = detect_all(detector, val)
     results = collect(val, detections)
     scores = score(val, results, iou_types, max_dets, score_threshold) if val.labelled else {}
     return Outcome(checkpoint, detections, results, scores)

@@ -14,7 +14,7 @@ from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine import jobs, processes, workdir
 from ciou_plugin.engine.folders import check_folder, create_new
 from ciou_plugin.engine.monitor import TrainingMonitor, read_history
-from ciou_plugin.engine.test import Outcome, save, score_checkpoint
+from ciou_plugin.engine.test import Outcome, save, score_checkpoint, score_detections
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.hosts import checkpoints, distributed
 from ciou_plugin.hosts.discovery import open_host
@@ -94,16 +94,27 @@ def train_job(
                 raise Diverged(f"{error} The best checkpoint until then is {best}." if best else str(error)) from None
         if monitor.skipped:
             note(f"Mixed precision overflowed in {monitor.skipped} of the iterations, whose updates were skipped.")
-        outcome = score_checkpoint(job, checkpoint, val_set, None)  # from its file, as a later test will
-        if best := distributed.on_first(lambda: checkpoints.find_best(folder)):
-            outcome = replace(outcome, best=score_checkpoint(job, best, val_set, None))
+        if monitor.final_detections is None:
+            outcome = score_checkpoint(job, checkpoint, val_set, None)  # from its file, as a later test will
         else:
-            _mention_better_validation(folder, outcome)
-        return save(outcome, val_set, folder)
+            outcome = score_detections(job, checkpoint, monitor.final_detections, val_set)
+        return save(replace(outcome, best=_best(job, folder, outcome, val_set, monitor)), val_set, folder)
 
 
-def _mention_better_validation(folder: Path, last: Outcome) -> None:
-    earlier = {entry["iteration"]: entry["bbox"]["AP"] or 0 for entry in read_history(folder)[:-1]}
+def _best(job: Job, folder: Path, last: Outcome, val: Dataset, monitor: TrainingMonitor) -> Outcome | None:
+    """It takes a pass of its own, unless it is a copy of the last checkpoint."""
+    best, history = distributed.on_first(lambda: (checkpoints.find_best(folder), read_history(folder)))
+    if best is None:
+        _mention_better_validation(history, last)
+        return None
+    by_box_ap = best.stem == checkpoints.BEST and history and monitor.is_best(history[-1]["iteration"])
+    if best.name.endswith(f"_{last.checkpoint.name}") or by_box_ap:
+        return replace(last, checkpoint=best)
+    return score_checkpoint(job, best, val, None)
+
+
+def _mention_better_validation(history: list[dict[str, Any]], last: Outcome) -> None:
+    earlier = {entry["iteration"]: entry["bbox"]["AP"] or 0 for entry in history[:-1]}
     if earlier and max(earlier.values()) > (last.scores["bbox"].summary["AP"] or 0) + CLEARLY_BETTER:
         best = max(earlier, key=earlier.__getitem__)
         note(f"Box AP was higher at iteration {best} ({100 * earlier[best]:.1f}): --save-best keeps such a checkpoint.")

@@ -97,8 +97,11 @@ class Monitor(Protocol):
         Raises Diverged if not: at once, or only if it lasts under `mixed_precision`, which skips such an update.
         """
 
-    def validate(self, iteration: int, detector: Detector) -> Mapping[IouType, Scores]:
-        """Score the model as it stands, at the config's interval."""
+    def validate(self, iteration: int, detector: Detector, final: bool = False) -> Mapping[IouType, Scores]:
+        """Score the model as it stands, at the config's interval.
+
+        `final` promises that a test of the final checkpoint would give these very detections, which saves that pass.
+        """
 
     def is_best(self, iteration: int) -> bool:
         """Whether the validation at this iteration has the run's highest box AP so far."""

@@ -62,7 +62,9 @@ def new_rate(rate: float, optimizer: str, batch: int, usual: Sequence[int]) -> t
     """
     reference = min(max(batch, min(usual)), max(usual))
     if reference == batch:
-        return rate, f"--batch-size {batch} keeps the learning rate of {rate:g}, which the config has for such a batch."
+        reason = f"--batch-size {batch} keeps the config's learning rate of {rate:g}."
+        hint = f" It was published for a batch of {max(usual)}: --auto-scale-lr lowers it in proportion."
+        return rate, reason + hint * (batch < max(usual))
     adaptive = "adam" in optimizer.lower()
     scaled = rate * (math.sqrt(batch / reference) if adaptive else batch / reference)
     rule = f"{'the square root of ' * adaptive}{batch}/{reference}"

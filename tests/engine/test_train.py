@@ -11,7 +11,7 @@ import torch
 from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine import jobs
-from ciou_plugin.engine.monitor import read_history
+from ciou_plugin.engine.monitor import TrainingMonitor, read_history
 from ciou_plugin.engine.train import train_job
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import open_host, resolve
@@ -101,6 +101,20 @@ def test_the_best_checkpoint_is_reported_beside_the_last(small, trained, tmp_pat
     folder = shutil.copytree(trained.work_dir, tmp_path / "run")
     printed = command("train", "--resume", "--work-dir", folder, *small.arguments(**TRAINED))
     assert trained.best.checkpoint.name in printed and trained.checkpoint.name in printed
+
+
+def test_a_run_that_worsens_late_reports_its_earlier_best(small, trained, tmp_path, monkeypatch):
+    validate = TrainingMonitor.validate
+
+    def spoil_the_second(monitor, iteration, detector, *rest):
+        for parameter in detector.model.parameters() if iteration == 4 else ():
+            parameter.data.zero_()
+        return validate(monitor, iteration, detector, *rest)
+
+    monkeypatch.setattr(TrainingMonitor, "validate", spoil_the_second)
+    job = replace(small.job(steps=6, validate_every=2, lr=1e-6), weights=trained.checkpoint)
+    outcome = train_job(job, jobs.load_splits(job, DataSpec(small.folder)), tmp_path, save_best=True)
+    assert outcome.best.scores["bbox"].summary["AP"] > outcome.scores["bbox"].summary["AP"]
 
 
 def test_a_resume_takes_another_nms_and_opens_no_training_image(small, trained, tmp_path, monkeypatch):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from detectron2.engine import AMPTrainer, SimpleTrainer
 from torch import Tensor, nn
 
 from ciou_plugin.errors import Diverged
+from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.overflow import reset_overflowed_statistics
 from ciou_plugin.hosts.protocol import Monitor
 
@@ -35,6 +38,9 @@ class _Monitored:
             # The RPN and the stock GIoU stop at a NaN box before there is a loss to report.
             if isinstance(error, AssertionError) and "bad box" not in str(error):
                 raise
+            if isinstance(self, AMPTrainer) and distributed.count() == 1:  # others would wait for this one's gradients
+                self._write_metrics({"the predicted boxes": torch.tensor(math.nan)})
+                return
             raise Diverged(
                 f"Training stopped at iteration {self.iter + 1}, where the predicted boxes became NaN or infinite: "
                 "the learning rate is likely too high, so lower it, lengthen its warm-up or clip the gradients."

@@ -79,7 +79,7 @@ def train(job: Job, training: Training) -> Path:
 
         def validate(iteration: int) -> None:
             _share_statistics(model)
-            scores = training.monitor.validate(iteration, detector)
+            scores = training.monitor.validate(iteration, detector, iteration >= settings.max_iter and not settings.tta)
             if training.save_best and comm.is_main_process() and training.monitor.is_best(iteration):
                 checkpointer.save(BEST, iteration=iteration - 1)
             if training.tensorboard and comm.is_main_process():
