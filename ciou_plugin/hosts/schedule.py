@@ -21,6 +21,7 @@ class Rescaling:
     epochs: int
     epoch: int  # the iterations in one
     old_warm_up: float = 0
+    closing: tuple[float, int] | None = None  # where a closing stage of whole epochs began, and where it now begins
 
     @property
     def new(self) -> int:
@@ -36,7 +37,11 @@ class Rescaling:
     def point(self, iteration: float) -> int:
         if iteration <= self.old_warm_up:
             return round(iteration and iteration * self.warm_up / self.old_warm_up)
-        return max(round(iteration * self.new / self.old), self.warm_up + 1)
+        old, new = self.closing or (self.old, self.new)
+        if iteration <= old:
+            return max(round(iteration * new / old), self.warm_up + 1)
+        stretch = (self.new - new) / (self.old - old) if self.closing else self.new / self.old
+        return max(round(new + (iteration - old) * stretch), self.warm_up + 1)
 
     def milestones(self, iterations: Iterable[float]) -> list[int]:
         """Those that still fall within the run, each on an iteration of its own."""

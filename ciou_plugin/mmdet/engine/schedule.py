@@ -34,6 +34,7 @@ def fit_schedule(cfg: Config, job: Job) -> list[str]:
         lines += _apply(job, list(_single_passes(cfg.train_dataloader.dataset, "train_dataloader.dataset")))
         epoch, loop = _iterations_in_epoch(cfg), cfg.train_cfg
         scale = Rescaling(loop.max_epochs * epoch if "max_epochs" in loop else loop.max_iters, job.epochs, epoch)
+        scale = _with_closing_stage(cfg, scale)
         lines += [str(scale), *_apply(job, [*_loop(cfg, scale), *_schedulers(cfg, job, scale), *_hooks(cfg, scale)])]
     return lines
 
@@ -88,6 +89,21 @@ def _iterations_in_epoch(cfg: Config) -> int:
 
 def _in_epochs(scale: Rescaling, epochs: float) -> int:
     return round(epochs * scale.new / scale.old)
+
+
+def _last_epochs(hook: Mapping[str, Any], scale: Rescaling) -> tuple[int, int]:
+    """YOLOX's, before and after. Its hook switches one epoch earlier than they say, so one is kept for mosaics."""
+    old = hook.get("num_last_epochs", 15 if type_name(hook) == "YOLOXModeSwitchHook" else 0)
+    return old, min(max(_in_epochs(scale, old), 1), max(scale.epochs - 2, 0), old * scale.epochs)
+
+
+def _with_closing_stage(cfg: Config, scale: Rescaling) -> Rescaling:
+    """YOLOX holds its lowest rate through its last epochs, in which the batch-norm statistics settle."""
+    for _, hook in _sections("custom_hooks", cfg.get("custom_hooks")):
+        old, new = _last_epochs(hook, scale)
+        if new and old * scale.epoch < scale.old:
+            return replace(scale, closing=(scale.old - old * scale.epoch, scale.new - new * scale.epoch))
+    return scale
 
 
 def _interval(scale: Rescaling, interval: int, by_epoch: bool) -> int:
@@ -149,15 +165,13 @@ def _rescaled(scheduler: ConfigDict, scale: Rescaling, unit: int) -> dict[str, A
         values["convert_to_iter_based"] = False
     if "end" in scheduler or begin >= scale.new:
         values["end"] = max(scale.point(scheduler.get("end", 0) * unit), begin + 1)
-    for key in ("T_max", "total_steps"):  # these count from `begin`
-        if scheduler.get(key):
-            values[key] = max(scale.point(old_begin + scheduler[key] * unit) - begin, 1)
+    old_end = scheduler["end"] * unit if "end" in scheduler else scale.old
+    stretch = unit * max(scale.point(old_end) - begin, 1) / max(old_end - old_begin, 1)
+    for key in scheduler.keys() & {"T_max", "total_steps", "step_size"}:
+        values[key] = scheduler[key] and max(round(scheduler[key] * stretch), 1)
     if "milestones" in scheduler:
         points = scale.milestones(old_begin + each * unit for each in scheduler.milestones)
         values["milestones"] = [point - begin for point in points]
-    stretch = unit * scale.new / scale.old
-    if "step_size" in scheduler:
-        values["step_size"] = max(round(scheduler.step_size * stretch), 1)
     if "periods" in scheduler:
         values["periods"] = [math.ceil(period * stretch) for period in scheduler.periods]
     if type_name(scheduler).startswith("Exponential"):
@@ -176,10 +190,8 @@ def _hooks(cfg: Config, scale: Rescaling) -> Iterator[Edit]:
             values[key] = min(_in_epochs(scale, hook[key]), scale.epochs - 1)
         for key in hook.keys() & {"begin_iter", "save_begin"}:
             values[key] = _in_epochs(scale, hook[key])
-        if last := hook.get("num_last_epochs", 15 if type_name(hook) == "YOLOXModeSwitchHook" else 0):
-            values["num_last_epochs"] = min(
-                max(_in_epochs(scale, last), 1), max(scale.epochs - 2, 0)
-            )  # it takes one more
+        if (last := _last_epochs(hook, scale))[0]:
+            values["num_last_epochs"] = last[1]
         if path == "default_hooks.checkpoint" and "interval" in hook:
             values["interval"] = _interval(scale, hook["interval"], hook.get("by_epoch", True))
         if type_name(hook) == "EMAHook" and hook.get("ema_type") != "StochasticWeightAverage":

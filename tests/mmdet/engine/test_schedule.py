@@ -53,6 +53,7 @@ def test_hooks_follow_and_what_the_user_typed_stays(shapes):
     cfg, lines = fitted("yolox_ciou", shapes, "train_cfg.val_interval=7", epochs=40)
     switch, _, average = cfg.custom_hooks
     assert (cfg.train_cfg.val_interval, cfg.default_hooks.checkpoint.interval, switch.num_last_epochs) == (7, 1, 2)
+    assert cfg.param_scheduler[-1].begin == (40 - 2) * 3
     assert 1 / average.momentum < 120 / 10 and "num_last_epochs=2" in "".join(lines)
     assert fitted("rtmdet_ciou", shapes, epochs=30)[0].custom_hooks[1].switch_epoch == 28
 
