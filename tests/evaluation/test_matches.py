@@ -11,7 +11,7 @@ from ciou_plugin.evaluation.bootstrap import class_scores, resample_counts
 from ciou_plugin.evaluation.matches import detection_cap, match
 from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
 from ciou_plugin.evaluation.results import read_results
-from tests.data.samples import save
+from tests.data.samples import save, with_polygons
 
 
 def grid_of_cells(folder, count):
@@ -79,3 +79,41 @@ def test_crowded_scenes_score_as_in_hotcoco_and_the_bootstrap_follows(tmp_path, 
     assert {name: values.item() for name, values in resampled.items()} == pytest.approx(
         {name: summary[name] for name in ("AP", "AP75", "AR300")}
     )
+
+
+@pytest.mark.parametrize("iou_type", ["bbox", "segm"])
+@pytest.mark.parametrize("seed", range(8))
+def test_boxes_and_masks_with_ties_and_crowds_score_as_in_pycocotools_at_any_cap(tmp_path, seed, iou_type):
+    coco, cocoeval = pytest.importorskip("pycocotools.coco"), pytest.importorskip("pycocotools.cocoeval")
+    random = np.random.default_rng(seed)
+    cap = int(random.choice([3, 20, 150]))
+
+    def rows(count):
+        boxes = np.hstack([8 * random.integers(0, 4, (count, 2)), random.choice([24, 32, 40, 96, 104], (count, 2))])
+        places = random.integers(1, 3, (count, 2)).tolist()
+        return [
+            {"id": at + 1, "image_id": image, "category_id": label, "bbox": box, "area": box[2] * box[3]}
+            for at, (box, (image, label)) in enumerate(zip(boxes.tolist(), places, strict=True))
+        ]
+
+    truth = {
+        "info": {},
+        "images": [{"id": id_, "width": 130, "height": 130} for id_ in (1, 2)],
+        "categories": [{"id": id_, "name": str(id_)} for id_ in (1, 2)],
+        "annotations": [row | {"iscrowd": int(row["id"] % 12 == 0)} for row in rows(30)],
+    }
+    path, found = save(tmp_path / "truth.json", with_polygons(truth)), with_polygons({"annotations": rows(120)})
+    reference = coco.COCO(path)
+    found = [row | {"score": random.integers(6) / 5} for row in found["annotations"]]
+    summary = evaluate_files(path, save(tmp_path / "found.json", found), iou_type, max_dets=cap).summary
+
+    scorer = cocoeval.COCOeval(reference, reference.loadRes(found), iou_type)
+    scorer.params.maxDets = [cap]
+    scorer.evaluate()
+    scorer.accumulate()
+    tables = (
+        np.ma.masked_less(scorer.eval[name][..., size, 0], 0) for name in ("precision", "recall") for size in range(4)
+    )
+    names = ["AP", "APs", "APm", "APl", f"AR{cap}", "ARs", "ARm", "ARl"]
+    expected = [table.mean() if table.count() else None for table in tables]
+    assert [summary[name] for name in names] == pytest.approx(expected, abs=1e-12)

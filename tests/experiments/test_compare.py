@@ -10,6 +10,7 @@ import time
 import pytest
 from PIL import Image
 
+from ciou_plugin.files import write_stored
 from ciou_plugin.hosts.discovery import resolve
 from ciou_plugin.reporting import drawing
 from tests.engine.conftest import Small
@@ -74,6 +75,19 @@ def test_finished_work_folders_are_paired_by_seed(compared, command, tmp_path):
 
     sides[1:2] = [compared.folder / "runs/giou-seed0-*", "--baseline", second]
     assert "their configs differ" in command("compare", *sides, "--work-dir", tmp_path, refused=True)
+
+
+def test_a_diverged_run_among_finished_ones_counts_as_ap_0(compared, command, tmp_path):
+    runs = [shutil.copytree(run, tmp_path / run.name) for run in sorted(compared.folder.glob("runs/ciou-*"))]
+    (runs[1] / "metrics.json").unlink()
+    write_stored(runs[1] / "diverged.json", {"reason": "NaN"})
+    sides = ["--baseline", compared.folder / "runs/giou-*", "--candidate", tmp_path / "ciou-*"]
+    found = json.loads(command("compare", *sides, "--work-dir", tmp_path / "out", "--json"))
+    assert [run["diverged"] for run in found["arms"][1]["runs"]] == [None, "NaN"]
+    assert found["differences"][0]["bbox"]["metrics"]["AP"]["per_seed"][1] == pytest.approx(
+        -found["arms"][0]["runs"][1]["bbox"]["AP"]
+    )
+    assert "Candidate diverged in 1 of 2 runs (seed 1)" in found["warnings"][0]
 
 
 def test_a_finished_run_with_no_partner_is_left_out_and_named(compared, command, tmp_path):

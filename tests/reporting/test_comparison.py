@@ -229,9 +229,13 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare --baseline rough0.json --candidate fine0.json --data data --work-dir data", "holds other files"),
         ("demo --seeds 0", "from 1 to"),
         ("tune-nms small_ciou gone.pth", "gone.pth is not a file"),
-        ("tune-nms small_ciou boxes.json -o taken.py", "taken.py exists"),
-        ("tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py"),
-        ("tune-nms small_ciou boxes.json --work-dir data", "holds other files"),
+        pytest.param("tune-nms small_ciou boxes.json -o taken.py", "taken.py exists", marks=pytest.mark.host("mmdet")),
+        pytest.param(
+            "tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py", marks=pytest.mark.host("mmdet")
+        ),
+        pytest.param(
+            "tune-nms small_ciou boxes.json --work-dir data", "holds other files", marks=pytest.mark.host("mmdet")
+        ),
         ("detect small_ciou boxes.json boxes.json", "cannot be read as an image"),
         ("detect small_ciou boxes.json report", "holds no image"),
         ("detect small_ciou boxes.json data/images --score-thr 30", "from 0 to 1"),

@@ -17,6 +17,7 @@ from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, Record, read_r
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Scoring, validation_of
 from ciou_plugin.evaluation.results import read_results
+from ciou_plugin.experiments.compare.tasks import divergence_in
 from ciou_plugin.files import read_stored
 
 # The lines of a stored config in which the runs of one model may differ.
@@ -27,6 +28,7 @@ class _Found(NamedTuple):
     path: Path
     record: Record | None  # of a training folder
     metrics: dict | None  # of a work folder
+    diverged: str | None = None
 
     @property
     def seed(self) -> int | None:
@@ -68,6 +70,8 @@ def _matching(pattern: str) -> list[Path]:
 def _open(path: Path) -> _Found:
     if not path.is_dir():
         return _Found(path, None, None)
+    if reason := divergence_in(path):
+        return _Found(path, read_record(path), None, reason)
     if not (path / METRICS).exists():
         raise UserError(f"{path} holds no finished run: name a folder with {METRICS}, or a COCO results file.")
     return _Found(path, read_record(path), read_stored(path / METRICS))
@@ -129,7 +133,8 @@ def _arm(name: str, found: Sequence[_Found], dataset: Dataset) -> Arm:
             run.seed,
             str(run.path / RESULTS if run.metrics else run.path),
             str(run.path / HISTORY) if run.record else None,
-            foreign=not run.metrics or Path(run.metrics["annotations"]) != dataset.path.resolve(),
+            run.diverged,
+            foreign=Path(run.metrics["annotations"]) != dataset.path.resolve() if run.metrics else not run.diverged,
         )
         for run in found
     ]
@@ -139,7 +144,7 @@ def _arm(name: str, found: Sequence[_Found], dataset: Dataset) -> Arm:
 
 def _shared_iou_types(arms: Sequence[Arm], dataset: Dataset) -> tuple[IouType, ...]:
     boxes = masks = True
-    for run in (run for arm in arms for run in arm.runs):
+    for run in (run for arm in arms for run in arm.runs if not run.diverged):
         results = read_results(Path(run.results), dataset, masks=True, ours=not run.foreign)
         boxes &= not results.sized_by_masks
         masks &= results.masks is not None

@@ -41,11 +41,14 @@ class Task:
         return f"{self.model.title}, seed {self.seed}"
 
     def divergence(self, root: Path) -> str | None:
-        mark = root / self.folders[0] / DIVERGED
-        return read_stored(mark)["reason"] if mark.exists() else None
+        return divergence_in(root / self.folders[0])
 
     def is_finished(self, root: Path) -> bool:
         return bool(self.divergence(root)) or all(is_scored(root / folder) for folder in self.folders)
+
+
+def divergence_in(folder: Path) -> str | None:
+    return read_stored(folder / DIVERGED)["reason"] if (folder / DIVERGED).exists() else None
 
 
 def is_scored(folder: Path) -> bool:
