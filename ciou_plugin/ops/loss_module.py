@@ -88,13 +88,19 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_average_over_processes)
 
 
+@cache
+def _message(device: torch.device) -> Tensor:
+    """Kept for good. In torch 2.1, `destroy_process_group` can deadlock with a gloo thread that frees a tensor."""
+    return torch.zeros((SLOTS, 2), dtype=torch.float32, device=device)
+
+
 def _average_over_processes(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
     """All processes come here equally often. They do not call a loss equally often: heads skip it with no positive."""
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
         return
     means = {slot: getattr(loss, RUNNING_MEAN) for slot, loss in _in_slot.items()}
     device = next(parameter.device for group in optimizer.param_groups for parameter in group["params"])
-    sums = torch.zeros((SLOTS, 2), dtype=torch.float32, device=device)
+    sums = _message(device).zero_()
     for slot, mean in means.items():
         sums[slot, 0], sums[slot, 1] = mean, 1
     distributed.all_reduce(sums)
