@@ -21,9 +21,10 @@ from ciou_plugin.progress import track
 WHOLE_IMAGES = 3
 # The user's images may all have one size. These parts of them, in fractions of the sides, then get these sizes.
 PARTS = (((0.2, 0.0, 0.8, 1.0), (301, 467)), ((0.0, 0.2, 1.0, 0.8), (1103, 517)))
-# Two runtimes add in different orders, so a box at a threshold, or one of two that all but tie, may go either way.
-SCORE_TOLERANCE, SIDE_TOLERANCE, PIXEL_TOLERANCE, MASK_TOLERANCE = 0.02, 0.005, 0.25, 0.05
-LEAST_SHARE, LEAST_SHARE_OF_IMAGE, SPARE_BOXES = 0.9, 0.8, 2
+# Some builds of OpenCV and Pillow resize a grey level otherwise. That alone moves scores by several percent, and tips
+# boxes at a threshold: of YOLOX-nano's detections, 92% then stay alike, and 25% do under another NMS.
+TOLERANCE = 0.1  # of a score and of a mask's area. A corner may move a tenth of that of the box's longer side
+LEAST_SHARE, LEAST_SHARE_OF_IMAGE, SPARE_BOXES = 0.85, 0.7, 2
 
 
 class Agreement(NamedTuple):
@@ -77,24 +78,24 @@ def _disagreement(alike: int, boxes: int, place: str) -> UserError:
     )
 
 
-def count_alike(right: Detections, found: Detections) -> int:
+def count_alike(right: Detections, found: Detections, tolerance: float = TOLERANCE) -> int:
     """How many detections have a partner of their own, with the same label, score, box and mask."""
     free = np.ones(len(found.scores), bool)
     for row, (box, score, label) in enumerate(zip(*right[:3], strict=True)):
-        rows = np.flatnonzero(free & (found.labels == label) & (abs(found.scores - score) <= SCORE_TOLERANCE * score))
+        rows = np.flatnonzero(free & (found.labels == label) & (abs(found.scores - score) <= tolerance * score))
         sides, errors = box[2:] - box[:2], abs(found.boxes[rows] - box).max(1)
-        if not len(rows) or not errors.min() <= PIXEL_TOLERANCE + SIDE_TOLERANCE * sides.max():
+        if not len(rows) or not errors.min() <= tolerance * (0.1 * sides.max() + 2.5):
             continue
         partner = rows[errors.argmin()]
         if right.masks is None or sides.min() <= 0:  # a mask in an empty box has no meaning
             free[partner] = False
         elif found.masks is not None:
-            free[partner] = not _same_mask(right.masks[row], found.masks[partner])
+            free[partner] = not _same_mask(right.masks[row], found.masks[partner], tolerance)
     return int((~free).sum())
 
 
-def _same_mask(first: dict[str, Any], second: dict[str, Any]) -> bool:
+def _same_mask(first: dict[str, Any], second: dict[str, Any], tolerance: float) -> bool:
     if list(first["size"]) != list(second["size"]):
         return False
     union, shared = (int(rle.area(rle.merge([first, second], intersect))) for intersect in (False, True))
-    return union - shared <= 2 + MASK_TOLERANCE * union
+    return union - shared <= 2 + tolerance * union

@@ -18,6 +18,7 @@ from ciou_plugin.hosts.export import refusal
 
 OPSET = 17
 BY_TRACING: dict[str, Any] = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
+PLAIN_LAYERS = "train a model whose layers ONNX has operators for"
 MAX_WEIGHT_BYTES = 2_000_000_000  # ONNX holds 2 GiB in one file
 EXAMPLE_SIZE = (90, 310)  # unlike that of any image in the check, so that a size which the trace froze shows there
 
@@ -27,7 +28,7 @@ def to_onnx(whole: Any, metadata: Mapping[str, Any]) -> bytes:
     onnx = require("onnx")
     model = onnx.load_from_string(_trace(whole))
     if foreign := sorted({f"{node.domain}::{node.op_type}" for node in model.graph.node if node.domain}):
-        raise refusal(f"its network needs {', '.join(foreign)}, which is no standard ONNX operator", "use plain layers")
+        raise refusal(f"its network needs {', '.join(foreign)}, which is no standard ONNX operator", PLAIN_LAYERS)
     shapes = (("detections", 4), ("detections",), ("detections",), ("detections", "height", "width"))
     for output, shape in zip(model.graph.output, shapes, strict=False):
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, output.type.tensor_type.elem_type, shape))
@@ -43,11 +44,7 @@ def _trace(whole: Any) -> bytes:
     noise = torch.Generator().manual_seed(0)
     example = torch.randint(256, (*EXAMPLE_SIZE, 3), generator=noise, dtype=torch.uint8)
     file = io.BytesIO()
-    with (
-        as_user_error("torch cannot export this network", "use layers that ONNX has operators for"),
-        warnings.catch_warnings(),
-        torch.no_grad(),
-    ):
+    with as_user_error("torch cannot export this network", PLAIN_LAYERS), warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # of each check of a shape in the host. Our own check finds those that matter
         torch.onnx.export(
             whole,

@@ -15,6 +15,7 @@ from ciou_plugin.engine.onnx_detector import OnnxDetector
 
 CLASSES = ("a", "b", "c")
 GREY = 110
+STRICT = 0.01  # a tenth of the command's tolerance
 
 
 def pictures(folder):
@@ -70,7 +71,7 @@ def assert_matches(host, whole, images):
     assert [len(found.scores) for found in pairs[0]] == [0, 0]
     assert sum(len(right.scores) >= 8 for right, _ in pairs) >= 2, [len(right.scores) for right, _ in pairs]
     for right, found in pairs[1:]:
-        counts = count_alike(right, found), len(right.scores), len(found.scores)
+        counts = count_alike(right, found, STRICT), len(right.scores), len(found.scores)
         assert len(set(counts)) == 1, counts
         np.testing.assert_allclose(found.scores, right.scores, rtol=2e-3)
         assert (found.masks is None) == (right.masks is None)

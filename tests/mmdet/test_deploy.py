@@ -13,7 +13,7 @@ from ciou_plugin.engine.export_check import count_alike
 from ciou_plugin.engine.onnx_detector import open_session
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
-from tests.engine.exports import pictures
+from tests.engine.exports import STRICT, pictures
 from tests.mmdet import shrunken
 from tests.mmdet.exportable import OURS, prepared, small
 
@@ -62,7 +62,11 @@ def test_torch2onnx_keeps_our_nms(name, tmp_path):
         (dets,), (labels,), *masks = session.run(None, {"input": batch.numpy()})
         assert not dets[-1].any()
         found = Detections(dets[:-1, :4], dets[:-1, 4], labels[:-1])
-        assert count_alike(Detections(right.bboxes, right.scores, right.labels), found) == len(right) == len(dets) - 1
+        assert (
+            count_alike(Detections(right.bboxes, right.scores, right.labels), found, STRICT)
+            == len(right)
+            == len(dets) - 1
+        )
         assert [each.shape for each in masks] == [(1, len(dets), 28, 28)] * model.with_mask
         counts.append(len(right))
     assert min(counts) == 0

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from detectron2 import modeling as stock
 from detectron2.layers import ROIAlign
 from detectron2.modeling.meta_arch.fcos import FCOS

@@ -28,6 +28,8 @@ USUAL_STEPS = "test with a bilinear Resize and a constant Pad alone, and normali
 
 
 def traceable(cfg: Config, model: Any) -> nn.Module:
+    if (cfg.get("test_cfg") or {}).get("fp16"):
+        raise refusal("it is tested in half precision", "add --cfg-options test_cfg.fp16=False")
     steps = basic.Compose(data.leaves(data.test_loader(cfg).dataset)[0].pipeline).transforms
     return _Whole(model.cpu().eval(), steps).eval()
 

@@ -14,7 +14,7 @@ from mmdet.models import dense_heads as dense
 from mmdet.models import roi_heads as roi
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.detectors import SingleStageDetector, TwoStageDetector
-from mmdet.models.task_modules import DeltaXYWHBBoxCoder, TBLRBBoxCoder
+from mmdet.models.task_modules import DeltaXYWHBBoxCoder, DistancePointBBoxCoder, TBLRBBoxCoder, YOLOBBoxCoder
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor, nn
 
@@ -38,6 +38,7 @@ from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
 Features = Sequence[Tensor]
 PREDICTING = ("predict", "predict_by_feat", "_predict_by_feat_single", "_bbox_post_process")
 IN_REGIONS = ("predict", "predict_bbox", "predict_mask", "_bbox_forward", "_mask_forward", "_refine_roi")
+CODERS = (DeltaXYWHBBoxCoder, DistancePointBBoxCoder, TBLRBBoxCoder, YOLOBBoxCoder)  # others clip in their own ways
 PLAIN_SETTINGS = (*PLUMBING, "iou_threshold", "score_threshold", "max_num", "class_agnostic")
 
 
@@ -108,7 +109,7 @@ def _decode(head: Any, priors: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
     coder = head.bbox_coder
 
     def decode(priors: Tensor, deltas: Tensor) -> Tensor:
-        if type(coder) in (DeltaXYWHBBoxCoder, TBLRBBoxCoder):  # MMDeploy's versions of these take only batches
+        if known_base(coder, ["decode"], CODERS) in (DeltaXYWHBBoxCoder, TBLRBBoxCoder):  # MMDeploy's take batches
             return get_box_tensor(coder.decode(priors[None], deltas[None]))[0]
         return get_box_tensor(coder.decode(priors, deltas))
 

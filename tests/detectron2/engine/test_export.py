@@ -5,6 +5,7 @@ import pytest
 from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.engine.export import traceable
 from ciou_plugin.detectron2.engine.predict import ModelDetector
+from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from tests.detectron2 import models
 from tests.engine.exports import CLASSES, GREY, assert_matches, enliven, pictures, silence_blank
@@ -39,3 +40,18 @@ def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
 
     silence_blank(host, images[0], set_threshold)
     assert_matches(host, traceable(open_config(job), model), images)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "reason"),
+    [
+        ("keypoint_rcnn", "SEED=0", "no output for keypoints"),
+        ("faster_rcnn", "TEST.AUG.ENABLED=True", "test-time augmentation"),
+        ("faster_rcnn", "MODEL.ROI_BOX_HEAD.POOLER_TYPE=ROIPool", "other means than ROIAlign"),
+        ("retinanet", "INPUT.FORMAT=YUV-BT.601", "reads images as 'YUV-BT.601'"),
+        ("fcos", "dataloader.test.mapper.augmentations.0.interp=3", "not bilinear"),
+    ],
+)
+def test_what_has_no_graph_is_refused_by_name(name, option, reason):
+    with pytest.raises(UserError, match=reason):
+        traceable(open_config(models.job(name, STOCK, option)), models.model(name, STOCK, option))

@@ -49,4 +49,9 @@ def test_resizing_equals_opencv():
 
 
 def test_resizing_equals_pillow():
-    check(resize_like_pillow, lambda image, size: np.array(PIL.Image.fromarray(image).resize(size, PIL.Image.BILINEAR)))
+    def across_then_down(image, size):
+        """Pillow's order, which from version 13 it turns round for a tall image that shrinks."""
+        narrow = PIL.Image.fromarray(image).resize((size[0], len(image)), PIL.Image.BILINEAR)
+        return np.array(narrow.resize(size, PIL.Image.BILINEAR))
+
+    check(resize_like_pillow, across_then_down)

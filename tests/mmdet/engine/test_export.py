@@ -1,9 +1,16 @@
 """Each family's exported file finds what MMDetection finds."""
 
 import pytest
+import torch
+from mmcv.transforms import Compose
 
+from ciou_plugin.data.pixels import read_pixels
+from ciou_plugin.engine.export_graph import to_onnx
+from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.engine.export import traceable
-from tests.engine.exports import assert_matches
+from tests.engine.exports import CLASSES, assert_matches, pictures
+from tests.mmdet import shrunken
 from tests.mmdet.exportable import OURS, prepared, small
 
 pytest.importorskip("onnxruntime")
@@ -25,3 +32,81 @@ def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
     cfg = small(name, swap)
     model, host, images = prepared(cfg, tmp_path)
     assert_matches(host, traceable(cfg, model), images)
+
+
+def with_steps(cfg, *steps, **loading):
+    pipeline = [dict(type="LoadImageFromFile", **loading), *steps, dict(type="PackDetInputs")]
+    cfg.test_dataloader.dataset.pipeline = pipeline
+    return cfg
+
+
+KEEPING = dict(type="Resize", scale=(150, 100), keep_ratio=True)
+
+
+@pytest.mark.parametrize(
+    ("steps", "loading"),
+    [
+        ([dict(type="Pad", pad_to_square=True, pad_val=dict(img=(9, 99, 199))), KEEPING], {}),
+        ([KEEPING | dict(backend="pillow"), dict(type="Pad", size_divisor=48, pad_val=dict(img=114.0))], {}),
+        ([dict(type="Resize", scale=(120, 70)), dict(type="Pad", size=(130, 90), pad_val=7)], {"to_float32": True}),
+        ([dict(type="Resize", scale_factor=(0.7, 0.9), keep_ratio=True)], {}),
+        ([dict(type="Resize", scale_factor=0.5)], {}),
+    ],
+)
+def test_network_gets_the_hosts_input(steps, loading, tmp_path):
+    cfg = with_steps(small("retinanet"), *steps, **loading)
+    cfg.model.data_preprocessor.pad_value = 3
+    model, pipeline = shrunken.build(cfg), Compose(cfg.test_dataloader.dataset.pipeline)
+    whole = traceable(cfg, model)
+    for image in pictures(tmp_path)[1:]:
+        item = pipeline({"img_path": str(image.path)})
+        right, sample = model.data_preprocessor({"inputs": [item["inputs"]]})["inputs"][0], item["data_samples"]
+        inputs, size, scale = whole._prepare(torch.from_numpy(read_pixels(image.path)).permute(2, 0, 1))
+        assert inputs.shape == right.shape and (inputs - right).abs().mean() < 1e-5
+        assert (*size.tolist(), *scale[:2].tolist()) == pytest.approx((*sample.img_shape, *sample.scale_factor))
+
+
+@SLOW
+def test_settings_of_the_plain_nms_hold(tmp_path):
+    cfg = small("retinanet")
+    cfg.model.test_cfg.nms.update(class_agnostic=True, max_num=30, score_threshold=0.02)
+    cfg.model.test_cfg.update(min_bbox_size=12, max_per_img=-1)
+    model, host, images = prepared(cfg, tmp_path)
+    assert_matches(host, traceable(cfg, model), images)
+
+
+@SLOW
+def test_image_with_no_proposals_has_no_detections(tmp_path):
+    cfg = small("mask_rcnn", OURS)
+    cfg.model.test_cfg.rpn.min_bbox_size = 1000
+    exported = OnnxDetector(to_onnx(traceable(cfg, shrunken.build(cfg)), {"classes": CLASSES}))
+    assert [(found.boxes.shape, found.masks) for found in exported.predict(pictures(tmp_path)[:2])] == [
+        ((0, 4), [])
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "reason"),
+    [
+        ("retinanet", {"model.test_cfg.nms.type": "soft_nms"}, "its NMS is 'soft_nms'.*--adapt"),
+        ("retinanet", {"model.test_cfg.nms.offset": 1}, "its NMS sets offset"),
+        ("retinanet", {"test_dataloader.dataset.pipeline.0.color_type": "grayscale"}, "as 'grayscale'"),
+        ("retinanet", {"test_dataloader.dataset.pipeline.1.interpolation": "area"}, "interpolation='area'"),
+        ("retinanet", {"test_dataloader.dataset.pipeline.1.type": "FixScaleResize"}, "FixScaleResize"),
+        ("faster_rcnn", {"model.roi_head.bbox_roi_extractor.roi_layer.pool_mode": "max"}, "averaging RoIAlign"),
+        ("retinanet", {"model.bbox_head.bbox_coder.type": "LegacyDeltaXYWHBBoxCoder"}, "LegacyDelta"),
+        ("retinanet", {"test_cfg.fp16": True}, "half precision"),
+        ("paa/paa_r50_fpn_1x_coco", {}, "PAAHead predicts by steps of its own"),
+        (
+            "faster_rcnn",
+            {"model.roi_head.type": "DoubleHeadRoIHead", "model.roi_head.reg_roi_scale_factor": 1},
+            "Double",
+        ),
+        pytest.param("vfnet/vfnet_r50_fpn_1x_coco", {}, "DeformConv", marks=SLOW),
+    ],
+)
+def test_what_has_no_graph_is_refused_by_name(name, change, reason):
+    cfg = small(name)
+    cfg.merge_from_dict(change)
+    with pytest.raises(UserError, match=reason):
+        to_onnx(traceable(cfg, shrunken.build(cfg)), {})

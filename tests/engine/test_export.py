@@ -1,0 +1,172 @@
+"""`ciou export`, and the commands that take its file."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.layout import DataSpec, find_split
+from ciou_plugin.data.shapes import generate
+from ciou_plugin.engine import export, jobs
+from ciou_plugin.engine.export_check import compare
+from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.discovery import resolve
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
+from tests.data.writers import write_yolo
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+PAGE = (Path(__file__).parents[2] / "docs" / "fine-tune-and-ship.md").read_text(encoding="utf-8")
+(COMMANDS,), (EXAMPLE,) = (re.findall(f"```{kind}\n(.*?)```", PAGE, re.DOTALL) for kind in ("bash", "python"))
+NANO = "yolox_nano/yolox_nano_coco.pth"
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as the command sets it, but undone afterwards
+
+
+@pytest.fixture(scope="session")
+def exported(small, trained, tmp_path_factory):
+    path = tmp_path_factory.mktemp("exported") / "model.onnx"
+    return export.export(small.job(), trained.checkpoint, path, DataSpec(small.folder))
+
+
+def test_file_follows_the_contract(exported):
+    model = onnx.load(exported.path)
+    onnx.checker.check_model(model, full_check=True)
+    assert [(each.domain, each.version) for each in model.opset_import] == [("", 17)]
+    assert [onnx.helper.printable_value_info(each) for each in (*model.graph.input, *model.graph.output)] == [
+        "%image[UINT8, heightxwidthx3]",
+        "%boxes[FLOAT, detectionsx4]",
+        "%scores[FLOAT, detections]",
+        "%labels[INT64, detections]",
+    ]
+    about = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    assert about["classes"] == ["ellipse", "rectangle", "triangle"]
+    assert (about["ciou_format"], about["score_threshold"], about["nms"]["decay"]) == (1, 0.001, "excess")
+    assert str(Path(__file__).parents[2]).encode() not in exported.path.read_bytes()
+    [check] = exported.checks
+    assert check.images == 5 and check.alike >= 0.98 * check.boxes > 100
+
+
+def test_file_is_scored_as_its_checkpoint_with_neither_torch_nor_a_host(exported, small, trained):
+    script = "import sys; sys.modules.update(torch=None, cv2=None); from ciou_plugin.cli import main; main()"
+    arguments = "test", exported.path, "--data", small.folder, "--json"
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["bbox"] == pytest.approx(dict(trained.scores["bbox"].summary), abs=1e-3)
+
+
+def test_check_tells_our_nms_from_the_plain_one(exported, small, trained):
+    job = small.job()
+    stock = jobs.load_detector(Job(job.config, job.options, Swap(nms="stock")), trained.checkpoint, None)
+    with pytest.raises(UserError, match="No file was written"):
+        compare(stock, OnnxDetector(exported.path), read_dataset(find_split(DataSpec(small.folder), "val")).images, 0)
+
+
+@pytest.mark.slow
+def test_check_does_not_pass_on_nothing(small, trained, command):
+    options = "--cfg-options", *small.options(min_score=0.999)
+    printed = command("export", f"{small.host}/small_ciou", trained.checkpoint, "-o", "a.onnx", "--json", *options)
+    own, lowered = json.loads(printed)["checks"]
+    assert (own["boxes"], own["score_threshold"]) == (0, 0.999)
+    assert lowered["alike"] > 100 and lowered["score_threshold"] < 0.1
+    assert OnnxDetector(Path("a.onnx"))._session.get_modelmeta().custom_metadata_map["score_threshold"] == "0.999"
+
+
+@pytest.mark.host("mmdet")
+def test_layer_that_the_trace_freezes_leaves_the_old_file_alone(tmp_path):
+    import torch
+    from mmdet.models.necks import FPN
+    from mmdet.registry import MODELS
+
+    from tests.mmdet.exportable import OURS, prepared, small
+
+    @MODELS.register_module(force=True)
+    class FrozenFPN(FPN):
+        def forward(self, levels):
+            is_wide = bool(levels[0].shape[3] > levels[0].shape[2])
+            return super().forward([level if is_wide else -level for level in levels])
+
+    cfg = small("retinanet", OURS)
+    cfg.model.neck.type = "FrozenFPN"
+    torch.save(prepared(cfg, tmp_path)[0].state_dict(), "weights.pth")
+    cfg.dump("frozen.py")
+    Path("model.onnx").write_text("old")
+    with pytest.raises(UserError, match=r"No file was written, .* an image of 160 x 333"):
+        export.export(Job(resolve("frozen.py")), "weights.pth", Path("model.onnx"), DataSpec(), [Path("2.png")], True)
+    assert Path("model.onnx").read_text() == "old"
+
+
+def test_mistakes_are_refused_before_any_work(command, monkeypatch):
+    Path("old.onnx").write_text("old")
+    arguments = "export", "small_ciou", "missing.pth", "-o"
+    assert "add --force" in command(*arguments, "old.onnx", refused=True)
+    assert "ends in .onnx" in command(*arguments, "model.pth", refused=True)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "ciou-plugin[onnx]" in command(*arguments, "new.onnx", refused=True)
+    assert [path.name for path in Path().iterdir()] == ["old.onnx"]
+
+
+def test_other_files_are_refused():
+    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
+    graph = onnx.helper.make_graph([], "other", [value], [value])
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    onnx.save(model, "other.onnx")
+    onnx.helper.set_model_props(model, {"ciou_format": "2", "classes": "[]"})
+    onnx.save(model, "newer.onnx")
+    Path("cut.onnx").write_bytes(Path("other.onnx").read_bytes()[:-9])
+    Path("empty.onnx").touch()
+    reasons = dict(other="not written by", newer="a newer", cut="cannot load", empty="cannot load", none="not a file")
+    for name, reason in reasons.items():
+        with pytest.raises(UserError, match=reason):
+            OnnxDetector(Path(f"{name}.onnx"))
+
+
+def run_example(photo):
+    names = {}
+    exec(EXAMPLE.replace('"photo.jpg"', repr(str(photo))), names)
+    return names
+
+
+@pytest.mark.host("mmdet")
+def test_the_manuals_commands_go_from_yolo_labels_to_a_running_file(data, command):
+    generate(shapes := Path("shapes"), train=12, val=10)
+    write_yolo(shapes, Path("my_data"))
+    shorter = {"yolox_ciou": "yolox_nano_ciou", "zoo": shlex.quote(str(data / NANO)), "20": "1"}
+    shorter["--work-dir"] = "--batch-size 2 --work-dir"
+    lines = re.sub("|".join(shorter), lambda word: shorter[word[0]], COMMANDS).splitlines()
+    assert [line.split()[1] for line in lines] == ["data", "train", "tune-nms", "export", "test"]
+    for line in lines:
+        printed = command(*shlex.split(line)[1:])
+    assert "triangle" in printed
+    PIL.Image.open(next((shapes / "images").iterdir())).save("photo.jpg")
+    found = run_example("photo.jpg")
+    assert found["classes"] == ["ellipse", "rectangle", "triangle"]
+    assert found["boxes"].shape == (len(found["scores"]), 4) and len(found["labels"]) == len(found["scores"]) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+def test_exported_yolox_nano_keeps_its_ap(data, command):
+    command("export", "yolox_nano_ciou", data / NANO, "-o", "model.onnx")
+    exported, host = (
+        json.loads(command("test", *model, "--data", data / "coco", "--json"))["bbox"]["AP"]
+        for model in (["model.onnx"], ["yolox_nano_ciou", data / NANO])
+    )
+    assert exported == pytest.approx(host, abs=0.0002) and host > 0.28
+    image = read_dataset(find_split(DataSpec(data / "coco"), "val")).images[0]
+    np.testing.assert_allclose(
+        run_example(image.path)["boxes"], next(OnnxDetector(Path("model.onnx")).predict([image])).boxes, atol=0.01
+    )
