@@ -71,12 +71,11 @@ def test_a_destination_is_checked_before_the_work(flag, small, tmp_path, command
     assert "cannot be written" in sentence
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
 def test_a_read_only_current_folder_is_found_before_the_work(small, tmp_path, command, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.chdir(tmp_path)
     tmp_path.chmod(0o555)
-    assert "cannot be written" in command("test", f"{small.host}/small_ciou", "file", refused=True)
+    monkeypatch.chdir(tmp_path if os.geteuid() else "/proc")  # in which not even root can make a file
+    assert "cannot be written" in command("test", f"{small.host}/small_ciou", tmp_path / "file", refused=True)
 
 
 def test_the_device_is_named(small, capfd):
