@@ -84,8 +84,9 @@ def main(argv: list[str] | None = None) -> None:
                     continue
                 ours, *others = timings = harness.measure(case, clock, args.device)
                 print(*report.rows(case, timings), sep="\n", file=table, flush=True)
-                if others:
-                    seconds, peer = min((each.seconds, name) for each, name in zip(others, case.peers, strict=True))
+                times = zip((each.seconds for each in others), case.peers, strict=True)
+                if rivals := [(seconds, name) for seconds, name in times if not name.startswith("our")]:
+                    seconds, peer = min(rivals)
                     speed_ups.append((case.name, peer, seconds / ours.seconds))
     if speed_ups and importlib.util.find_spec("matplotlib"):
         report.plot(speed_ups, title, args.plot)
