@@ -228,7 +228,7 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare --baseline rough0.json --candidate fine0.json", "--data DIR"),
         ("compare --baseline rough0.json --candidate fine0.json --data data --work-dir data", "holds other files"),
         ("demo --seeds 0", "from 1 to"),
-        ("tune-nms small_ciou gone.pth", "gone.pth is not a file"),
+        pytest.param("tune-nms small_ciou gone.pth", "gone.pth is not a file", marks=pytest.mark.host("mmdet")),
         pytest.param("tune-nms small_ciou boxes.json -o taken.py", "taken.py exists", marks=pytest.mark.host("mmdet")),
         pytest.param(
             "tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py", marks=pytest.mark.host("mmdet")
