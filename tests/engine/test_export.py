@@ -85,6 +85,28 @@ def test_check_does_not_pass_on_nothing(small, trained, command):
     assert OnnxDetector(Path("a.onnx"))._session.get_modelmeta().custom_metadata_map["score_threshold"] == "0.999"
 
 
+@pytest.mark.slow
+def test_detector_that_finds_nothing_at_any_threshold_is_not_written(small, trained, command):
+    none = {"mmdet": "model.test_cfg.min_bbox_size=9999", "detectron2": "MODEL.RETINANET.TOPK_CANDIDATES_TEST=0"}
+    arguments = f"{small.host}/small_ciou", trained.checkpoint, "-o", "a.onnx", "--cfg-options", none[small.host]
+    assert "cannot be checked" in command("export", *arguments, refused=True)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_cut_on_the_final_score_is_lowered_for_the_check_too(small, trained, command):
+    cut = {"mmdet": "model.test_cfg.nms.min_score=0.999", "detectron2": "MODEL.CIOU.NMS.MIN_SCORE=0.999"}
+    arguments = f"{small.host}/small_ciou", trained.checkpoint, "-o", "a.onnx", "--cfg-options", cut[small.host]
+    printed = json.loads(command("export", "--json", *arguments))
+    assert printed["nms"]["min_score"] == 0.999
+    assert [check["boxes"] > 0 for check in printed["checks"]] == [False, True]
+
+
+@pytest.mark.host("mmdet")
+def test_detector_with_no_nms_is_refused_before_its_weights_are_read(command):
+    assert "predicts without NMS" in command("export", "dino_ciou", "missing.pth", "-o", "a.onnx", refused=True)
+
+
 @pytest.mark.host("mmdet")
 def test_layer_that_the_trace_freezes_leaves_the_old_file_alone(tmp_path):
     import torch
@@ -170,3 +192,13 @@ def test_exported_yolox_nano_keeps_its_ap(data, command):
     np.testing.assert_allclose(
         run_example(image.path)["boxes"], next(OnnxDetector(Path("model.onnx")).predict([image])).boxes, atol=0.01
     )
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+@pytest.mark.parametrize(("flags", "decay"), [((), None), (("--adapt",), "excess")])
+def test_stock_config_keeps_its_plain_nms_unless_adapted(flags, decay, data, command):
+    arguments = "mmdet::yolox/yolox_nano_8xb8-300e_coco.py", data / NANO, data / "coco" / "val2017", *flags
+    printed = json.loads(command("export", *arguments, "-o", "a.onnx", "--json"))
+    [check] = printed["checks"]
+    assert printed["nms"].get("decay") == decay and check["alike"] == check["boxes"] > 50

@@ -24,7 +24,7 @@ SLOW = pytest.mark.slow
         ("faster_rcnn", None),
         *[pytest.param(name, OURS, marks=SLOW) for name in ("cascade_mask_rcnn", "faster_rcnn", "fsaf", "ssd")],
         *[pytest.param(name, OURS, marks=SLOW) for name in ("yolov3", "yolox")],
-        *[pytest.param(name, None, marks=SLOW) for name in ("retinanet", "mask_rcnn", "yolox")],
+        *[pytest.param(name, None, marks=SLOW) for name in ("retinanet", "mask_rcnn")],
     ],
     ids=lambda value: value if isinstance(value, str) else "ours" if value else "stock",
 )
