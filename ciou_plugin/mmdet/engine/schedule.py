@@ -20,7 +20,7 @@ from ciou_plugin.mmdet.engine.data import type_name
 
 RATE = "optim_wrapper.optimizer.lr"
 TIMES = ("begin", "end", "milestones", "T_max", "step_size", "periods", "total_steps", "by_epoch")  # of a scheduler
-LONGEST_AVERAGE = 1 / 20  # of the run, for averaged weights, which would otherwise stay near the initial ones
+LONGEST_AVERAGE = 1 / 50  # of the run, as in YOLOX on COCO. Averaged weights would otherwise stay near the initial ones
 
 Edit = tuple[str, ConfigDict, dict[str, Any]]  # a section's key, the section, and its new values
 
