@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +33,21 @@ def test_pictures_come_with_a_results_file_if_asked(detect, trained, tmp_path):
 def test_with_no_results_file_both_nms_are_drawn(detect, tmp_path):
     first, *_ = json.loads(detect("--json", "--score-thr", 0.001))["images"]
     assert (tmp_path / first["picture"]).is_file() and first["stock"] != first["ours"]
+
+
+def test_an_exported_model_is_tested_and_detects_with_neither_torch_nor_a_host(small, trained, tmp_path, command):
+    pytest.importorskip("onnxruntime")
+    config, _, data, *options = small.arguments()
+    command("export", config, trained.checkpoint, "-o", tmp_path / "model.onnx", *options)
+    program = "import sys; sys.modules['torch'] = None; from ciou_plugin.cli import main; main()"
+
+    def run(*arguments):
+        return json.loads(subprocess.check_output([sys.executable, "-c", program, *arguments, "--json"], cwd=tmp_path))
+
+    tested = run("test", "model.onnx", "--data", data)["bbox"]
+    assert tested == pytest.approx(trained.scores["bbox"].summary, abs=0.01)
+    run("detect", "model.onnx", *sorted((data / "images").glob("val_*")), "--out", "found.json")
+    assert run("eval", data / "val.json", "found.json")["bbox"] == pytest.approx(tested, abs=1e-6)
 
 
 def test_cocos_classes_get_cocos_ids(data):

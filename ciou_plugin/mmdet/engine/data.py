@@ -22,8 +22,8 @@ _KEPT = ("pipeline", "filter_cfg", "test_mode", "indices", "max_refetch", "seria
 
 def type_name(part: Mapping[str, Any]) -> str:
     """Without its scope or module: `ciou adapt` writes an imported class as a dotted path."""
-    kind = part.get("type")
-    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+    named = part.get("type")
+    return str(getattr(named, "__name__", named)).rpartition(".")[2]
 
 
 def leaves(dataset: ConfigDict) -> list[ConfigDict]:
