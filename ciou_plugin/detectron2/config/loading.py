@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from pathlib import Path
 
+import yaml  # type: ignore[import-untyped]
+
 from ciou_plugin.detectron2.config.base import Config
 from ciou_plugin.detectron2.config.lazy import PythonConfig
 from ciou_plugin.detectron2.config.paths import config_path
@@ -12,15 +14,19 @@ from ciou_plugin.detectron2.config.report import report
 from ciou_plugin.detectron2.config.swap import apply_swap
 from ciou_plugin.detectron2.config.yacs import YamlConfig
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.keys import lost_options
+from ciou_plugin.hosts.keys import flatten, lost_options
 from ciou_plugin.hosts.protocol import Job
 
 
 def load_config(name: str) -> Config:
     path = config_path(name)
     with as_user_error(f"Detectron2 cannot load {name}", "fix the config"):
-        is_lazy = path.suffix == ".py" or b"_target_:" in path.read_bytes()  # LazyConfig.save writes YAML
-        return PythonConfig(name) if is_lazy else YamlConfig(name)
+        return PythonConfig(name) if path.suffix == ".py" or _is_lazy_dump(path) else YamlConfig(name)
+
+
+def _is_lazy_dump(path: Path) -> bool:
+    """`LazyConfig.save` writes YAML too. This loader builds no object that a tag asks for."""
+    return any("_target_" in key.split(".") for key, _ in flatten(yaml.load(path.read_bytes(), yaml.BaseLoader)))
 
 
 def open_config(job: Job) -> Config:

@@ -39,6 +39,12 @@ def test_our_keys_on_stock_heads_are_refused_by_us_and_by_the_hosts_predictor(ke
         DefaultPredictor(cfg)
 
 
+def test_a_comment_does_not_make_a_yaml_config_a_lazy_one(tmp_path):
+    path = tmp_path / "commented.yaml"
+    path.write_text(f"# In a LazyConfig this would be _target_: GeneralizedRCNN\n_BASE_: {FASTER}\n")
+    assert host.suffixes(str(path)) == (".yaml", ".yml")
+
+
 def test_a_setting_that_the_chosen_loss_lacks_is_refused():
     with pytest.raises(UserError, match="the loss 'giou' would ignore it"):
         host.describe(Job(resolve("detectron2/small_giou"), ("MODEL.CIOU.ASPECT_GATE=0.3",)))
