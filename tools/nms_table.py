@@ -21,7 +21,7 @@ from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.records import Source
 from ciou_plugin.evaluation.metrics import Scores, evaluate
 from ciou_plugin.experiments.tune.replay import Replay
-from ciou_plugin.experiments.tune.search import Search, grid, plain, search
+from ciou_plugin.experiments.tune.search import Search, grid, search
 from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.host import soft_nms
 from ciou_plugin.ops.options import NMSOptions
@@ -29,6 +29,7 @@ from ciou_plugin.reporting.tables import Table, interval, markdown, points, sign
 
 if __name__ == "__main__":
     sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
+from ciou_plugin.ops.options import plain_nms
 from tools.benchmarks.boxes import DETECTORS, read_candidates
 
 ROWS = {
@@ -66,7 +67,6 @@ def replay_of(data: Path, name: str) -> Replay:
 
 def figures(scores: Scores) -> np.ndarray:
     """In the order of `METRICS`."""
-    assert scores.operating_point is not None
     return np.array([scores.summary["AP"], scores.summary["AR100"], scores.operating_point.f1])
 
 
@@ -108,7 +108,7 @@ def main() -> None:
     searches, results = {}, {}
     for name, detector in DETECTORS.items():
         replay = replay_of(data, name)
-        found = searches[name] = search(replay, grid(detector.iou_threshold), plain(detector.iou_threshold))
+        found = searches[name] = search(replay, grid(detector.iou_threshold), plain_nms(detector.iou_threshold))
         scores = {**found.scores, "tuned": evaluate(replay.dataset, found.held_out["tuned"], "bbox")}
         results[name] = {row: figures(scores[row]) for row in ROWS}
     tables = [*(_gains_table(metric, results) for metric in range(len(METRICS))), _default_table(searches)]

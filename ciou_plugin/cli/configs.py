@@ -13,7 +13,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops.loss_table import LOSSES
 
 if TYPE_CHECKING:
-    from ciou_plugin.hosts.protocol import Swap
+    from ciou_plugin.hosts.swap import Swap
 
 
 PANEL = "Loss and NMS"

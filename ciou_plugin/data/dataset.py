@@ -52,6 +52,10 @@ class Dataset:
     def labelled(self) -> bool:
         return len(self.objects) > 0
 
+    @property
+    def group_count(self) -> int:
+        return int(self.groups.max()) + 1
+
     @cached_property
     def images(self) -> Sequence[Image]:
         storages = [facts.storage if facts else Storage() for facts in self.facts]
@@ -128,20 +132,19 @@ def inspect(
         faults.add("every object is empty or outside its image", "export the annotations again")
     # Tracking data sets give their still images the video id -1.
     videos = number_groups(None if record.video_id in (None, -1, "") else str(record.video_id) for record in images)
-    federated = read_federated(images, categories, chosen.ids)
     dataset = Dataset(
-        source.annotations,
-        ids,
-        files,
-        sizes,
-        chosen.names,
-        chosen.ids,
-        others,
-        objects,
-        names,
-        videos,
-        facts,
-        federated,
+        path=source.annotations,
+        image_ids=ids,
+        files=files,
+        sizes=sizes,
+        classes=chosen.names,
+        category_ids=chosen.ids,
+        other_categories=others,
+        objects=objects,
+        names=names,
+        groups=videos,
+        facts=facts,
+        federated=read_federated(images, categories, chosen.ids),
     )
     return with_groups(dataset, source.group_pattern), faults
 
@@ -168,12 +171,12 @@ def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     )
 
 
-def _by_id(records: list[Record], kind: str, faults: Faults) -> list[Record]:
+def _by_id(records: list[Record], noun: str, faults: Faults) -> list[Record]:
     """Sorted by id. A record that is repeated exactly, as when files are merged, counts once."""
     unique: dict[Id, Record] = {}
     clashes = [record.id for record in records if unique.setdefault(record.id, record) != record]
-    remedy = f"give each {kind} an id of its own, also in the annotations that refer to it"
-    faults.add_each(clashes, lambda identifier: f"the {kind} id {identifier!r} is used twice", remedy)
+    remedy = f"give each {noun} an id of its own, also in the annotations that refer to it"
+    faults.add_each(clashes, lambda identifier: f"the {noun} id {identifier!r} is used twice", remedy)
     return sorted(unique.values(), key=lambda record: coco.id_order(record.id))
 
 
@@ -181,11 +184,11 @@ def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[
     """For each annotation, the position of the record that its `field` refers to, or -1."""
     references = list(map(attrgetter(field), annotations))
     positions = coco.look_up(references, {record.id: at for at, record in enumerate(targets)})
-    kind = field.removesuffix("_id")
+    noun = field.removesuffix("_id")
     faults.add_each(
         np.flatnonzero(positions < 0),
-        lambda row: f"{name_annotation(annotations, row)} has the {kind} id {references[row]!r}, which no {kind} has",
-        f"add that {kind} to the file, or remove the annotation",
+        lambda row: f"{name_annotation(annotations, row)} has the {noun} id {references[row]!r}, which no {noun} has",
+        f"add that {noun} to the file, or remove the annotation",
     )
     return positions
 

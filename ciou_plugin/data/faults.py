@@ -17,7 +17,7 @@ EXAMPLES = 10
 
 @dataclass(frozen=True)
 class Fault:
-    """One kind of fault in one file. A fatal one stops a command; the others are fixed, and said."""
+    """One fault in one file, however often it occurs. A fatal one stops a command; the others are fixed, and said."""
 
     file: Path
     fatal: bool

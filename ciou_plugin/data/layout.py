@@ -5,14 +5,14 @@ from __future__ import annotations
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from ciou_plugin.data.formats import coco, yolo
 from ciou_plugin.data.formats.folders import Splits, file_and_split
+from ciou_plugin.data.formats.table import FORMATS
+from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
-
-if TYPE_CHECKING:
-    from ciou_plugin.data.records import Source
 
 Split = Literal["train", "val"]
 
@@ -32,7 +32,6 @@ class DataSpec:
 
 def find_split(spec: DataSpec, split: Split) -> Source:
     """The split's annotations. Unless a flag names the folder of images, the reader finds it."""
-    from ciou_plugin.data.records import Source  # the command line imports this module, and NumPy would slow its help
 
     named, images = getattr(spec, f"{split}_annotations"), getattr(spec, f"{split}_images")
     if images is not None and not (images := _near(images, spec.folder)).is_dir():
@@ -48,7 +47,6 @@ def find_split(spec: DataSpec, split: Split) -> Source:
 
 def find_ground_truth(path: Path) -> Source:
     """A file as it is. Of a folder or a data.yaml, the validation split, or else the only one."""
-    from ciou_plugin.data.records import Source
 
     return Source(_named(path, "val"))
 
@@ -58,13 +56,19 @@ def _near(path: Path, folder: Path | None) -> Path:
     return next((each for each in (path, (folder or Path()) / path) if file_and_split(each)[0].exists()), path)
 
 
-def _named(path: Path, split: Split) -> Path:
-    """A path may name what holds several splits: a data.yaml, or a folder."""
-    from ciou_plugin.data.formats import yolo
+def holds_splits(path: Path) -> bool:
+    """Whether it may hold several: a folder, or a data.yaml."""
+    return path.is_dir() or (path.is_file() and yolo.owns(path))
 
-    if not path.is_dir() and not (path.is_file() and yolo.owns(path)):
+
+def every_file(splits: Splits) -> list[Path]:
+    return [path for paths in splits.values() for path in paths]
+
+
+def _named(path: Path, split: Split) -> Path:
+    if not holds_splits(path):
         return path
-    everything = [each for paths in annotation_files(path).values() for each in paths]
+    everything = every_file(annotation_files(path))
     return everything[0] if len(everything) == 1 else _choose(path, split)
 
 
@@ -77,7 +81,7 @@ def _choose(folder: Path, split: Split) -> Path:
     if len(choices) == 1:
         return choices[0]
     flag = f"--{split}-annotations"
-    everything = [path for paths in files.values() for path in paths]
+    everything = every_file(files)
     names = ", ".join(name_within(path, folder) for path in (choices or everything)[:6])
     if choices:
         raise UserError(f"{folder} has several {split} splits ({names}): choose one with {flag} FILE.")
@@ -95,10 +99,8 @@ def name_within(path: Path, folder: Path) -> str:
 
 def annotation_files(folder: Path) -> Splits:
     """The splits in a folder, in the format that serves best, and of equals the first."""
-    from ciou_plugin.data.formats import coco, yolo
-    from ciou_plugin.data.formats.table import FORMATS
 
-    if not folder.is_dir() and not (folder.is_file() and yolo.owns(folder)):
+    if not holds_splits(folder):
         raise UserError(
             f"{folder} is not a folder: name the unpacked folder of annotations and images, or a data.yaml."
         )

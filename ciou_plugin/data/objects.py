@@ -99,19 +99,19 @@ class ObjectReader:
             return
         angles = np.zeros(len(self.records))
         for row, record in enumerate(self.records):
-            if record.attributes and len(record.segmentation) <= len("null"):  # a mask's box is upright already
+            if record.attributes and len(record.segmentation) <= len("null"):  # a mask's box is axis-aligned already
                 with suppress(msgspec.ValidationError):  # other tools' attributes
                     angles[row] = _ATTRIBUTES.decode(record.attributes).rotation
         rows = np.flatnonzero(np.isfinite(angles) & (angles != 0) & (self.boxes[:, 2:] > 0).all(axis=1))
         radians, sides = np.radians(angles[rows, None]), self.boxes[rows, 2:]
         self._remember(rows)
         self.areas[rows] = sides.prod(axis=1)
-        upright = (sides * np.abs(np.cos(radians)) + sides[:, ::-1] * np.abs(np.sin(radians))).round(6)
-        self.boxes[rows] = np.hstack([self.boxes[rows, :2] + (sides - upright) / 2, upright])
+        enclosing = (sides * np.abs(np.cos(radians)) + sides[:, ::-1] * np.abs(np.sin(radians))).round(6)
+        self.boxes[rows] = np.hstack([self.boxes[rows, :2] + (sides - enclosing) / 2, enclosing])
         self.faults.add_each(
             rows,
             lambda row: f"{name_annotation(self.records, row)} is rotated by {angles[row]:g} degrees",
-            "the upright box around it is used",
+            "the axis-aligned box around it is used",
             fatal=False,
         )
 

@@ -126,24 +126,24 @@ def _is_misread(picture: Any) -> bool:
 
 def _storage(picture: Any, data: bytes) -> Storage:
     """Call it before the pixels are loaded. `data` holds the file's bytes, which only a PNG needs."""
-    kind, bands = "JPEG" if picture.format == "MPO" else picture.format, len(picture.getbands())
-    if kind == "TIFF":
+    format_, bands = "JPEG" if picture.format == "MPO" else picture.format, len(picture.getbands())
+    if format_ == "TIFF":
         return _tiff_storage(picture.tag_v2)._replace(stack=picture.is_animated and _has_full_second_page(picture))
-    deep = picture.mode[0] in "IF" or (kind == "PNG" and ";16" in picture.tile[0][3])
-    if kind == "PNG" and _may_hold_orientation(data):
+    deep = picture.mode[0] in "IF" or (format_ == "PNG" and ";16" in picture.tile[0][3])
+    if format_ == "PNG" and _may_hold_orientation(data):
         picture.load()  # as it may follow the pixels
-    elif kind == "PNG":
-        return Storage(kind, 16 if deep else 8, bands, 1, not deep and not picture.is_animated)
+    elif format_ == "PNG":
+        return Storage(format_, 16 if deep else 8, bands, 1, not deep and not picture.is_animated)
     exif, orientation, pillows = PIL.Image.Exif(), 1, 1
     with suppress(SyntaxError, ValueError, struct.error):  # both hosts load an image with broken EXIF as it is stored
         if picture.info.get("exif"):
             exif.load(picture.info["exif"])
             orientation = stated if (stated := exif.get(ORIENTATION)) in TURNS else 1
         pillows = picture.getexif().get(ORIENTATION) or 1  # Pillow, and so Detectron2, would follow XMP too
-    plain = kind in ("JPEG", "PNG") and not deep and picture.mode != "CMYK" and pillows == orientation
+    plain = format_ in ("JPEG", "PNG") and not deep and picture.mode != "CMYK" and pillows == orientation
     if plain and orientation > 1:  # OpenCV, and so MMDetection, looks at a JPEG's first APP1 segment only
-        plain = kind == "JPEG" and next(body for name, body in picture.applist if name == "APP1").startswith(b"Exif")
-    return Storage(kind, 16 if deep else 8, bands, int(orientation), plain)
+        plain = format_ == "JPEG" and next(body for name, body in picture.applist if name == "APP1").startswith(b"Exif")
+    return Storage(format_, 16 if deep else 8, bands, int(orientation), plain)
 
 
 def _may_hold_orientation(png: bytes) -> bool:
@@ -240,16 +240,16 @@ def _decode_with_opencv(data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
     """For the TIFF files that Pillow lacks, such as floats in colour."""
     storage = _tiff_storage(tags)
     planes = storage.bands > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2
-    kind = (
+    cause = (
         f"is a TIFF with {storage.bands} {'separate ' * planes}band{'s' * (storage.bands > 1)} of {storage.bits} bits"
     )
-    unread = ImageError(kind, "save the bands that you want as one grey band, or as interleaved RGB, of 8 or 16 bits")
+    unread = ImageError(cause, "save the bands that you want as one grey band, or as interleaved RGB, of 8 or 16 bits")
     if planes or storage.bands not in ((3, 4) if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) in (2, 32845) else (1,)):
         raise unread
     try:
         import cv2
     except ImportError:
-        raise ImageError(kind, "run `pip install opencv-python-headless`, as only OpenCV reads those") from None
+        raise ImageError(cause, "run `pip install opencv-python-headless`, as only OpenCV reads those") from None
     try:
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     except cv2.error:

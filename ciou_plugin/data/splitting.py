@@ -15,9 +15,9 @@ from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.categories import listed
 from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.formats import coco, yolo
+from ciou_plugin.data.formats import coco
 from ciou_plugin.data.formats.table import format_of
-from ciou_plugin.data.layout import annotation_files, name_within
+from ciou_plugin.data.layout import annotation_files, every_file, holds_splits, name_within
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
@@ -75,9 +75,9 @@ def _as_coco(source: Source) -> dict[str, Any]:
 
 
 def _only_split(export: Path) -> Path:
-    if not export.is_dir() and not (export.is_file() and yolo.owns(export)):
+    if not holds_splits(export):
         return export
-    files = [path for paths in annotation_files(export).values() for path in paths]
+    files = every_file(annotation_files(export))
     if len(files) > 1:
         names = listed([name_within(path, export) for path in files])
         raise UserError(f"{export} has several splits ({names}): name the one to divide.")

@@ -28,7 +28,7 @@ def check_destination(job: Job, output: Path, force: bool = False) -> None:
     with _files_opened(watch=output.exists()) as bases:
         wanted = host.suffixes(job.config)
     if output.suffix not in wanted:
-        raise UserError(f"{output} must be a config of the same kind as {job.config}: end its name in {wanted[0]}.")
+        raise UserError(f"{output} must be a config in the same format as {job.config}: end its name in {wanted[0]}.")
     if any(os.path.exists(name) and output.samefile(name) for name in bases):  # noqa: PTH110
         raise _builds_on(output)
     if output.exists() and not force:

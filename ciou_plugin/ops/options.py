@@ -152,6 +152,12 @@ Rule = cast(Any, namedtuple)("Rule", [*(option.name for option in fields(NMSOpti
 `min_undecayed_score` is the `min_score` of a box that nothing decayed. Up to an IoU of `reach`, a pair does not act.
 """
 
+
+def plain_nms(iou_threshold: float, min_score: float | None = None, max_num: int | None = None) -> NMSOptions:
+    """The options under which our NMS is the hosts' plain one."""
+    return NMSOptions(criterion="iou", iou_threshold=iou_threshold, min_score=min_score, max_num=max_num)
+
+
 RECIPE_NMS = NMSOptions(iou_threshold=0.6, criterion="iou", decay="excess", merge_threshold=0.6, merge_power=2.5)
 """What the recipes and `ciou adapt` use."""
 

@@ -14,8 +14,8 @@ from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
 from ciou_plugin.evaluation.results import read_results
 from tests.data.samples import HEIGHT, WIDTH, described, read, sample, save, with_polygons
 
-MENDED = "clean annotation_ids_from_zero annotation_ids_repeated annotation_ids_as_text references_as_text"
-MENDED += " no_area_no_iscrowd iscrowd_null iscrowd_as_text byte_order_mark zero_size_box"
+FIXED = "clean annotation_ids_from_zero annotation_ids_repeated annotation_ids_as_text references_as_text"
+FIXED += " no_area_no_iscrowd iscrowd_null iscrowd_as_text byte_order_mark zero_size_box"
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def score_export(data):
     return lambda name: evaluate_files(folder / f"{name}.json", folder / "results.json", "bbox")
 
 
-@pytest.mark.parametrize("name", MENDED.split())
+@pytest.mark.parametrize("name", FIXED.split())
 def test_a_faulty_export_gives_the_clean_files_result(score_export, capsys, name):
     assert score_export(name) == score_export("clean")
     assert ("annotation 9 (annotations[3]) has the empty box" in capsys.readouterr().err) == (name == "zero_size_box")

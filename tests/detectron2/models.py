@@ -6,7 +6,8 @@ from detectron2.utils.events import EventStorage
 
 from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.engine.predict import build_model
-from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
 
 YAML = (
     "MODEL.WEIGHTS=",

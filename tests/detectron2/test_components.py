@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ciou_plugin import cluster_nms, giou_loss
 from ciou_plugin.detectron2 import CIoUOutputLayers, ClusterNMS
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Swap
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.detectron2 import models
 

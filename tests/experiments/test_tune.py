@@ -9,9 +9,9 @@ from ciou_plugin.data.records import Source
 from ciou_plugin.engine.jobs import describe
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.experiments.tune.replay import Replay
-from ciou_plugin.experiments.tune.search import grid, plain, search
+from ciou_plugin.experiments.tune.search import grid, search
 from ciou_plugin.hosts.protocol import Candidates, Job
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.options import NMSOptions, plain_nms
 from tests.evaluation.simulated import noisy_detections
 
 
@@ -25,23 +25,23 @@ def replay_of(shapes, seed=0, noise=0.06, **fields):
 def test_the_grid_varies_every_setting_and_tunes_plain_nms_too():
     settings = grid(0.47)
     assert len(settings) >= 100
-    assert settings[0] == plain(0.47)
-    assert {plain(0.3), plain(0.85)} < set(settings)
+    assert settings[0] == plain_nms(0.47)
+    assert {plain_nms(0.3), plain_nms(0.85)} < set(settings)
     for name in ("criterion", "iou_threshold", "decay", "decay_threshold", "sigma", "merge_threshold", "merge_power"):
         assert len({getattr(each, name) for each in settings}) > 1
 
 
 def test_merging_is_found_to_help_where_duplicates_scatter_around_the_truth(shapes):
     replay, merging = replay_of(shapes), NMSOptions(criterion="iou", merge_threshold=0.5)
-    found = search(replay, [plain(0.5), plain(0.9), merging], plain(0.9))
-    assert (found.settings["tuned"], found.settings["plain"]) == (merging, plain(0.5))
+    found = search(replay, [plain_nms(0.5), plain_nms(0.9), merging], plain_nms(0.9))
+    assert (found.settings["tuned"], found.settings["plain"]) == (merging, plain_nms(0.5))
     assert found.gains["tuned", "plain"]["AP"].verdict == "better"
     for options, ap in found.tried.items():
         assert ap == pytest.approx(evaluate(replay.dataset, replay.results(options), "bbox").summary["AP"], abs=1e-12)
 
 
 def test_a_setting_that_wins_on_one_fold_alone_gains_nothing_on_held_out_images(shapes):
-    """Merging mends the boxes of the first image, and changes no other."""
+    """Merging fixes the boxes of the first image, and changes no other."""
     dataset = read_dataset(Source(shapes / "train.json"))
     candidates = []
     for image, (boxes, _, labels, _) in enumerate(noisy_detections(dataset, 0, 0.0)):
@@ -55,14 +55,14 @@ def test_a_setting_that_wins_on_one_fold_alone_gains_nothing_on_held_out_images(
         candidates.append(Candidates(np.float32(boxes + shift)[rows], scores[rows], labels[rows]))
     replay = Replay(dataset, candidates, np.arange(len(dataset.classes)))
     merging = NMSOptions(criterion="iou", iou_threshold=0.75, merge_threshold=0.75)
-    found = search(replay, [plain(0.75), merging], plain(0.75))
+    found = search(replay, [plain_nms(0.75), merging], plain_nms(0.75))
     assert found.scores["tuned"].summary["AP"] > found.scores["stock"].summary["AP"]
     assert found.gains["tuned", "stock"]["AP"].mean == 0
 
 
 def test_a_replay_caps_scales_and_clips_as_the_host_would(shapes):
-    whole, cut = replay_of(shapes).results(plain(0.5)), replay_of(shapes, max_num=2, scale=(3, 1), clip=True)
-    cut = cut.results(plain(0.5))
+    whole, cut = replay_of(shapes).results(plain_nms(0.5)), replay_of(shapes, max_num=2, scale=(3, 1), clip=True)
+    cut = cut.results(plain_nms(0.5))
     assert np.bincount(cut.image).max() == 2 < np.bincount(whole.image).max()
     assert (cut.boxes[:, 0] + cut.boxes[:, 2]).max() == 128
     assert cut.boxes[:, 2:].min() > 0

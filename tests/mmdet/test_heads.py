@@ -8,7 +8,7 @@ from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
 from mmdet.registry import MODELS
 
 from ciou_plugin import cluster_nms
-from ciou_plugin.hosts.protocol import Swap
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.config.swap import apply_swap

@@ -16,7 +16,7 @@ from mmengine.runner import Runner
 from ciou_plugin import cluster_nms
 from ciou_plugin.data import shapes
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Swap
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.config.loading import ZOO, load_config

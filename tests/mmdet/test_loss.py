@@ -10,7 +10,7 @@ from mmengine.structures import InstanceData
 
 from ciou_plugin import box_overlap, ciou_loss
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Swap
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoUCost, CompleteIoULoss
 from ciou_plugin.mmdet.loss import CompleteIoUOverlaps2D
 from ciou_plugin.ops.loss_table import LOSSES

@@ -6,7 +6,7 @@ import torch
 
 
 def terms(a, b):
-    """IoU, the empty share of the enclosing box, R and v, for two upright boxes with an area."""
+    """IoU, the empty share of the enclosing box, R and v, for two axis-aligned boxes with an area."""
     wa, ha, wb, hb = a[2] - a[0], a[3] - a[1], b[2] - b[0], b[3] - b[1]
     intersection = max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
     union = wa * ha + wb * hb - intersection

@@ -17,8 +17,8 @@ from ciou_plugin import cluster_nms
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends.cpu import table
 from ciou_plugin.ops.backends.plain import nms as plain
-from ciou_plugin.ops.nms import MAX_BOXES, suppress
-from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from ciou_plugin.ops.nms import suppress
+from ciou_plugin.ops.options import MAX_BOXES, RECIPE_NMS, NMSOptions
 from tests.ops import reference
 from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuses
 from tools.benchmarks.boxes import crowd

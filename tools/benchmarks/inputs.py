@@ -16,6 +16,7 @@ from .boxes import DETECTORS, crowd, pairs, read_candidates
 from .harness import Context
 
 CHECKPOINT = "yolox_nano/yolox_nano_coco.pth"  # in the real data
+MOST_IMAGES = 300
 PITCH = 800  # pixels between the images of a tiled scene
 
 
@@ -42,11 +43,11 @@ def candidates(context: Context) -> list[Scene]:
     ]
 
 
-def detector_candidates(context: Context, name: str, images: int = 300) -> list[Scene]:
-    """What enters a real detector's NMS at its own score threshold, for at most so many `images`."""
+def detector_candidates(context: Context, name: str) -> list[Scene]:
+    """What enters a real detector's NMS at its own score threshold, for at most `MOST_IMAGES`."""
     assert context.data is not None
     scenes = read_candidates(context.data, name, DETECTORS[name].score_threshold)
-    return [Scene(*(each.to(context.device) for each in scene)) for scene in scenes[:: len(scenes) // images + 1]]
+    return [Scene(*(each.to(context.device) for each in scene)) for scene in scenes[:: len(scenes) // MOST_IMAGES + 1]]
 
 
 def has_yolox(context: Context) -> bool:

@@ -17,7 +17,7 @@ def report(config: Config) -> DetectorSettings:
     sites = config.sites()
     last = sites[-1] if sites else None
     if last is None or last.ours is None:
-        reason = "its model has no box head of a known kind"
+        reason = "its model has no box head of a known class"
         if last is not None:
             reason = f"{last.component.__name__} is neither a stock class for axis-aligned boxes nor derived from ours"
         return DetectorSettings(no_loss=reason, no_nms=reason, unread=tuple(config.unread()))

@@ -20,12 +20,12 @@ from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.experiments.tune import summary
 from ciou_plugin.experiments.tune.replay import Replay
-from ciou_plugin.experiments.tune.search import FOLDS, Metric, Search, grid, plain, search
+from ciou_plugin.experiments.tune.search import FOLDS, Metric, Search, grid, search
 from ciou_plugin.experiments.tune.summary import Tuning
 from ciou_plugin.files import write_stored
 from ciou_plugin.hosts.discovery import open_host
 from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.options import NMSOptions, plain_nms
 from ciou_plugin.progress import note, track
 
 FEWEST_IMAGES = 2 * FOLDS
@@ -54,7 +54,7 @@ def tune(
     assert site is not None
     threshold = site.stock_threshold or NMSOptions().iou_threshold
     options = grid(threshold) + ([replace(site.ours, max_num=None, min_score=None)] if site.ours else [])
-    stock = plain(threshold) if site.stock == "nms" else _real_results(job, "stock", checkpoint, replay)
+    stock = plain_nms(threshold) if site.stock == "nms" else _real_results(job, "stock", checkpoint, replay)
     found = search(replay, list(dict.fromkeys(options)), stock, metric)
     row, mask_ap = _row_to_write(job, checkpoint, replay, found)
     chosen = _in_config(found.settings[row], replay, found.cuts[row])

@@ -21,7 +21,7 @@ from ciou_plugin.evaluation.metrics import Scores, evaluate
 from ciou_plugin.evaluation.operating_point import best_threshold, rank, tally
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.experiments.tune.replay import Replay, Setting, SoftNms
-from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, plain_nms
 from ciou_plugin.progress import track
 
 Metric = Literal["ap", "f1", "count"]
@@ -43,26 +43,24 @@ CONTRASTS = (("tuned", "stock"), ("tuned", "plain"), ("tuned", "soft"))
 CONTRASTS_OF_BASELINES = (("default", "stock"), ("soft", "stock"), ("plain", "stock"))
 
 
-def plain(threshold: float) -> NMSOptions:
-    return NMSOptions(criterion="iou", iou_threshold=threshold)
-
-
 def is_plain(setting: Setting) -> bool:
-    return setting == plain(setting.iou_threshold)
+    return setting == plain_nms(setting.iou_threshold)
 
 
 def grid(stock_threshold: float) -> list[NMSOptions]:
     """The stock setting first, and simpler ones before others: of equally good settings, the first is chosen."""
-    undecayed = [plain(threshold) for threshold in (0.3, 0.4, 0.5, 0.6, 0.7)]
+    undecayed = [plain_nms(threshold) for threshold in (0.3, 0.4, 0.5, 0.6, 0.7)]
     decayed = [
-        replace(plain(threshold), decay="excess", decay_threshold=onset, sigma=sigma)
+        replace(plain_nms(threshold), decay="excess", decay_threshold=onset, sigma=sigma)
         for threshold, (onset, sigma) in itertools.product((0.5, 0.6, 0.7), DECAYS)
     ]
     ours = [
         replace(options, merge_threshold=threshold, merge_power=power)
         for options, (threshold, power) in itertools.product([*undecayed, *decayed], MERGES)
     ]
-    return list(dict.fromkeys([plain(stock_threshold), *map(plain, PLAIN_THRESHOLDS), RECIPE_NMS, *ours, *PAPER]))
+    return list(
+        dict.fromkeys([plain_nms(stock_threshold), *map(plain_nms, PLAIN_THRESHOLDS), RECIPE_NMS, *ours, *PAPER])
+    )
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ class _Trial(NamedTuple):
 def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Results, metric: Metric = "ap") -> Search:
     """`stock` is the setting that gives the host's own detections, or those themselves where none does."""
     dataset = replay.dataset
-    fold = (np.random.default_rng(0).permutation(dataset.groups.max() + 1) % FOLDS)[dataset.groups]
+    fold = (np.random.default_rng(0).permutation(dataset.group_count) % FOLDS)[dataset.groups]
     subsets = np.array([fold != left_out for left_out in (-1, *range(FOLDS))])
     rows: dict[str, Sequence[Setting]] = {
         "stock": [stock] if isinstance(stock, NMSOptions) else [],

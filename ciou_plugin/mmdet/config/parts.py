@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from mmdet.registry import MODELS
-from mmengine import ConfigDict, Registry
+from mmengine import Config, ConfigDict, Registry
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
@@ -122,8 +122,8 @@ class DetectorParts:
         return "" if self.heads else f"{self.detector.name} has no box head"
 
 
-def find_parts(model: Mapping[str, Any], scope: str | None = None) -> DetectorParts:
-    detector = Part("model", model, scope)
+def parts_of(cfg: Config) -> DetectorParts:
+    detector = Part("model", cfg.model, cfg.get("default_scope"))
     owners, rpn = [detector], []
     while (inner := detector.children("detector")) and "type" in inner[0].settings:  # trackers, teacher and student
         detector = inner[0]

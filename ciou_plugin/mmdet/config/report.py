@@ -25,7 +25,7 @@ from ciou_plugin.hosts.detector import (
 )
 from ciou_plugin.hosts.keys import flatten
 from ciou_plugin.hosts.swap import BASELINE_LOSS
-from ciou_plugin.mmdet.config.parts import DetectorParts, Part, find_parts
+from ciou_plugin.mmdet.config.parts import DetectorParts, Part, parts_of
 from ciou_plugin.mmdet.families import OTHER_DENSE
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead, CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoULoss
@@ -35,10 +35,6 @@ from ciou_plugin.ops.loss_table import SETTINGS
 COORDINATE_LOSSES = (stock.L1Loss, stock.SmoothL1Loss, stock.BalancedL1Loss, stock.MSELoss, stock.GHMR)
 IOU_LOSSES = (CompleteIoULoss, *(loss for name, loss in vars(stock).items() if name.endswith("IoULoss")))
 WITHOUT_SEAM = (SSDHead, YOLOV3Head)
-
-
-def parts_of(cfg: Config) -> DetectorParts:
-    return find_parts(cfg.model, cfg.get("default_scope"))
 
 
 def report(cfg: Config) -> DetectorSettings:

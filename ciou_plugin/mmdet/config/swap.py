@@ -13,8 +13,9 @@ from mmengine import Config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms, Swap, decide
-from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup
-from ciou_plugin.mmdet.config.report import WITHOUT_SEAM, needs_decoding, nms_holders, parts_of, report, stock_nms
+from ciou_plugin.mmdet.config.loading import add_import
+from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup, parts_of
+from ciou_plugin.mmdet.config.report import WITHOUT_SEAM, needs_decoding, nms_holders, report, stock_nms
 from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoUCost
@@ -44,7 +45,7 @@ def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str
         cfg.merge_from_dict({key: value})
         lines.append(f"{key}: {value:g}.")
     if changes.losses or any(isinstance(nms, NMSOptions) for nms in changes.nms.values()):
-        _import_plugin(cfg)
+        add_import(cfg, PLUGIN)
     return list(dict.fromkeys([*lines, *changes.remarks]))
 
 
@@ -126,11 +127,3 @@ def _set_nms(cfg: Config, parts: DetectorParts, holder: Part, nms: NMSOptions | 
     holder.settings.nms = new
     was = old.get("type", "nms") if old else "Fast NMS"
     yield f"{holder.path}.nms: {was} -> {literal(new) if new else 'Fast NMS'}."
-
-
-def _import_plugin(cfg: Config) -> None:
-    custom = cfg.get("custom_imports") or {}
-    imports = custom.get("imports") or []
-    imports = [imports] if isinstance(imports, str) else list(imports)
-    if PLUGIN not in imports:
-        cfg.custom_imports = {**custom, "imports": [*imports, PLUGIN]}

@@ -9,8 +9,9 @@ from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.config.paths import config_path
 from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.recipes import FOLDER
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.detectron2 import models

@@ -11,7 +11,8 @@ from mmengine import Config
 
 from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.config.loading import ZOO, load_config, settings
 from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.config.swap import apply_swap

@@ -1,7 +1,7 @@
 """Every variant of the NMS in one kernel, in linear memory, with one wait for the device: to learn the output's size.
 
 The sorted boxes are cut into tiles, one for each program. A program compares its tile with the earlier ones of the same
-labels, and waits for an earlier tile's verdict only where boxes overlap. It then settles its own tile by the paper's
+labels, and waits for an earlier tile's verdict only where boxes overlap. It then decides its own tile by the paper's
 matrix iteration, and publishes the survivors as bits of one word. Programs draw their tiles from a counter, so the
 tile that one waits for always belongs to a program that is already running.
 """
@@ -179,7 +179,7 @@ def _merge(
 
 @lru_cache
 def _for_triton(rule: Rule) -> Rule:
-    """With each choice as a constant, so that its branches are settled when compiling. The cap is not the kernel's."""
+    """With each choice as a constant, so that its branches are chosen when compiling. The cap is not the kernel's."""
     return Rule(*(tl.constexpr(each) if isinstance(each, int) else each for each in rule._replace(max_num=0)))
 
 

@@ -12,7 +12,7 @@ ROWS, COLUMNS = 512, 4096  # of a tile; its first ROWS columns are its own rows
 
 
 def _find_survivors(suppresses: Tensor, candidates: Tensor) -> Tensor:
-    """Cluster-NMS: only survivors suppress, repeated until nothing changes. Each round settles another box."""
+    """Cluster-NMS: only survivors suppress, repeated until nothing changes. Each round decides another box."""
     survivors = candidates
     while True:
         update = candidates & ~(suppresses & survivors[:, None]).any(0)
