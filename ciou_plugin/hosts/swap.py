@@ -98,6 +98,17 @@ def paired(detector: DetectorSettings, swap: Swap) -> tuple[Swap, Swap]:
     return replace(swap, nms="stock"), replace(swap, nms=None if final.ours else "ours")
 
 
+def down_to_score(detector: DetectorSettings, swap: Swap, score: float | None) -> Swap:
+    """`swap`, with the score threshold and our NMS's `min_score` lowered where they would cut above `score`."""
+    if score is None:
+        return swap
+    if score < (detector.score_threshold or 0):
+        swap = replace(swap, score_threshold=score)
+    if detector.final and detector.final.ours and score < (detector.min_score or 0):
+        swap = replace(swap, nms=replace(detector.final.ours, min_score=score))
+    return swap
+
+
 def _completed(detector: DetectorSettings, swap: Swap) -> Swap:
     """Adapting fills in what is not named, unless the config is adapted already and the user names one change."""
     if not swap.adapt or (detector.has_ours and (swap.loss or swap.loss_weight or swap.nms)):

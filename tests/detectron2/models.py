@@ -23,7 +23,6 @@ YAML = (
     "MODEL.ROI_MASK_HEAD.CONV_DIM=4",
     "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS=(4,)",
     "MODEL.RETINANET.NUM_CONVS=1",
-    "MODEL.RETINANET.SCORE_THRESH_TEST=0.001",
     "MODEL.RETINANET.TOPK_CANDIDATES_TEST=150",
     "TEST.DETECTIONS_PER_IMAGE=20",
     "INPUT.MIN_SIZE_TRAIN=(64,)",
@@ -61,7 +60,7 @@ STOCK = {
     "mask_rcnn": ("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml", RCNN),
     "keypoint_rcnn": ("COCO-Keypoints/keypoint_rcnn_R_50_FPN_1x.yaml", (*RCNN, "MODEL.RPN.POST_NMS_TOPK_TRAIN=10")),
     "cascade_rcnn": ("Misc/cascade_mask_rcnn_R_50_FPN_1x.yaml", RCNN),
-    "retinanet": ("COCO-Detection/retinanet_R_50_FPN_1x.yaml", YAML),
+    "retinanet": ("COCO-Detection/retinanet_R_50_FPN_1x.yaml", (*YAML, "MODEL.RETINANET.SCORE_THRESH_TEST=0.001")),
     "fcos": ("COCO-Detection/fcos_R_50_FPN_1x.py", FCOS),
 }
 NOTHING = Swap()

@@ -11,7 +11,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.discovery import resolve
 from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.hosts.swap import Swap
+from ciou_plugin.hosts.swap import Swap, down_to_score
 from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 
@@ -148,3 +148,10 @@ def test_a_fault_in_our_own_code_is_not_blamed_on_the_config(host, monkeypatch):
     monkeypatch.setattr("ciou_plugin.hosts.swap._loss_for", lambda site, name: {}[name])
     with pytest.raises(KeyError):
         describe(host.job(loss="diou", loss_weight=1.25))
+
+
+def test_asking_for_a_lower_score_lowers_the_threshold_and_our_cut(host):
+    job = host.job(nms=replace(RECIPE_NMS, min_score=0.4))
+    for score, expected in [(0.5, (0.05, 0.4)), (0.2, (0.05, 0.2)), (0.01, (0.01, 0.01))]:
+        lowered = detector(replace(job, swap=down_to_score(detector(job), job.swap, score)))
+        assert (lowered.score_threshold, lowered.min_score) == expected

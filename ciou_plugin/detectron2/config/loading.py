@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from dataclasses import replace
 from pathlib import Path
 
 import yaml  # type: ignore[import-untyped]
@@ -38,10 +39,27 @@ def open_config(job: Job) -> Config:
         config.settings()
     before = config.values() if job.options else {}
     config.changes.clear()
+    _honour_thresholds(config, job.option_keys)
     apply_swap(config, job.swap, job.option_keys)
     report(config).refuse_unread()
     config.lost_options = lost_options(job.option_keys, before, config.values()) if job.options else []
     return config
+
+
+def _honour_thresholds(config: Config, keys: list[str]) -> None:
+    """Detectron2's own keys for the two thresholds must not go unread when an option sets them."""
+    sites = [site for site in config.sites() if site.score_threshold_key] if keys else []
+    if not sites:
+        return
+    site = sites[-1]
+    section = (site.score_threshold_key or "").rpartition(".")[0]
+    for parent, _, name in (key.rpartition(".") for key in keys):
+        if name in ("SCORE_THRESH_TEST", "NMS_THRESH_TEST") and f"{section}.{name}" not in keys:
+            raise UserError(f"--cfg-options {parent}.{name} would have no effect on this model: set {section}.{name}.")
+    is_ours_named = f"{site.nms_key}.iou_threshold".lower() in map(str.lower, keys)
+    is_named = {f"{section}.NMS_THRESH_TEST", f"{section}.test_nms_thresh"} & set(keys)
+    if is_named and site.nms and site.nms_threshold is not None and not is_ours_named:
+        site.set_nms(replace(site.nms, iou_threshold=site.nms_threshold))
 
 
 def _apply_option(config: Config, option: str) -> None:

@@ -27,7 +27,7 @@ def report(config: Config) -> DetectorSettings:
         return DetectorSettings(losses, no_nms=no_nms, unread=tuple(config.unread()))
     return DetectorSettings(
         losses=losses,
-        nms=(NmsSite(last.nms_key, last.nms, "nms", last.nms_threshold, last.nms and last.nms.max_num),),
+        nms=(NmsSite(last.nms_key, last.nms, "nms", last.nms_threshold, last.nms.max_num if last.nms else None),),
         score_threshold=last.score_threshold,
         score_threshold_key=last.score_threshold_key,
         cap_key=last.cap_key,

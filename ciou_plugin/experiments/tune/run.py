@@ -86,7 +86,7 @@ def _run_network(job: Job, checkpoint: Path, dataset: Dataset, metric: Metric) -
     candidates = list(track(detector.candidates(dataset.images), len(dataset.images), "Running the network"))
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{checkpoint} finds no box in any image, so there is nothing to tune: train it for longer.")
-    max_num, soft_nms = settings.final and settings.final.max_num, open_host(job.config).soft_nms
+    max_num, soft_nms = settings.final.max_num if settings.final else None, open_host(job.config).soft_nms
     replay = Replay(
         dataset, candidates, labels, settings.score_threshold, max_num=max_num, min_score=min_score, soft_nms=soft_nms
     )

@@ -25,7 +25,7 @@ from ciou_plugin.hosts.detector import (
 )
 from ciou_plugin.hosts.keys import flatten
 from ciou_plugin.hosts.swap import BASELINE_LOSS
-from ciou_plugin.mmdet.config.parts import DetectorParts, Part, parts_of
+from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup, parts_of
 from ciou_plugin.mmdet.families import OTHER_DENSE
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead, CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoULoss
@@ -49,7 +49,7 @@ def report(cfg: Config) -> DetectorSettings:
         nms=tuple(_nms(cfg, parts, holder) for holder in holders),
         no_loss=no_loss,
         no_nms=_no_nms(parts),
-        score_threshold=final and final.settings.get("score_thr"),
+        score_threshold=final.settings.get("score_thr") if final else None,
         score_threshold_key=f"{final.path}.score_thr" if final and holders else None,
         cap_key=f"{final.path}.max_per_img" if final and is_capped else None,
         limits=tuple(_limits(parts, holders)),
@@ -112,12 +112,12 @@ def _losses(head: Part, rpn: bool) -> Iterator[LossSite]:
 def _loss(part: Part) -> Loss | None:
     if not part.settings:
         return None
-    if part.is_a((CompleteIoULoss,)):
+    if (found := lookup(part.settings["type"], scope=part.scope)) is CompleteIoULoss:  # a subclass is another loss
         given = {name: part.settings.get(name) for name in SETTINGS}
         changed = {name: value for name, value in given.items() if value not in (None, SETTINGS[name])}
         return Loss(part.get("kind"), True, changed)
     name = part.settings["type"]
-    return Loss(BASELINE_LOSS if part.is_a((stock.GIoULoss,)) else getattr(name, "__name__", name))
+    return Loss(BASELINE_LOSS if found is stock.GIoULoss else getattr(name, "__name__", name))
 
 
 def _is_yolact(parts: DetectorParts) -> bool:

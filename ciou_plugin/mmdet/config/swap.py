@@ -30,7 +30,7 @@ def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str
     if swap == Swap():
         return []
     parts, changes = parts_of(cfg), decide(report(cfg), swap, fixed)
-    lines = []
+    lines: list[str] = []
     for head in (*parts.rpn, *parts.heads):
         for name in head.family.losses:
             if change := changes.losses.get(f"{head.path}.{name}"):

@@ -82,3 +82,16 @@ def test_a_written_config_has_the_datas_classes(name, tmp_path):
     output = tmp_path / f"out{config_path(job.config).suffix}"
     write_config(job, output, classes=["a", "b", "c"])
     assert open_config(Job(str(output))).settings().num_classes == 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key"), [("small_ciou", "MODEL.RETINANET.NMS_THRESH_TEST"), ("fcos_ciou", "model.test_nms_thresh")]
+)
+def test_an_option_for_the_hosts_nms_threshold_reaches_our_nms(recipe, key):
+    final = host.describe(Job(resolve(f"detectron2/{recipe}"), (f"{key}=0.3",))).detector.final
+    assert final.ours.iou_threshold == final.stock_threshold == 0.3
+
+
+def test_the_score_threshold_of_another_family_is_refused():
+    with pytest.raises(UserError, match=r"set MODEL\.RETINANET\.SCORE_THRESH_TEST"):
+        host.describe(Job(resolve("detectron2/small_ciou"), ("MODEL.ROI_HEADS.SCORE_THRESH_TEST=0.7",)))

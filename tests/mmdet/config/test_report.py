@@ -5,13 +5,17 @@ import sys
 
 import pytest
 from mmdet.apis import init_detector
+from mmdet.models.losses import GIoULoss
+from mmdet.registry import MODELS
 
 from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.engine.nms_choice import nms_pair
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
+from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config.loading import ZOO, load_config
+from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.host import describe
 from tests.mmdet.shrunken import build, shrink, stock
 
@@ -124,3 +128,11 @@ def test_types_are_looked_up_in_the_configs_scope(tmp_path):
     *_, ciou, giou, novel = (line for line in done.stdout.splitlines() if "WARNING" not in line)
     assert (ciou, giou) == ("CompleteIoULoss ClusterNMS", "GIoULoss ClusterNMS")
     assert "ClusterNMS" in novel and "The loss stays as it is: NovelHead is of no known family" in novel
+
+
+@pytest.mark.parametrize(("base", "loss"), [(CompleteIoULoss, "ciou"), (GIoULoss, "giou")])
+def test_a_users_subclass_of_a_loss_does_not_pass_for_that_loss(base, loss):
+    MODELS.register_module("Derived", module=type("Derived", (base,), {}), force=True)
+    cfg = stock(FCOS, Swap("Derived"))
+    apply_swap(cfg, Swap(loss))
+    assert cfg.model.bbox_head.loss_bbox.type == base.__name__
