@@ -33,7 +33,7 @@ def _loss_of_positives(
     return loss(boxes, truth[images, rows])
 
 
-class _Detector:
+class OneStageMixin:
     """What RetinaNet and FCOS share. It comes before the stock class among the bases."""
 
     box_entry: str  # the box loss's key among the losses
@@ -71,7 +71,7 @@ class _Detector:
 
 
 @META_ARCH_REGISTRY.register()
-class CIoURetinaNet(_Detector, RetinaNet):
+class CIoURetinaNet(OneStageMixin, RetinaNet):
     """`RetinaNet` with our losses beside its "giou" and "smooth_l1", and a weight for any of them."""
 
     box_entry = "loss_box_reg"
@@ -98,7 +98,7 @@ class CIoURetinaNet(_Detector, RetinaNet):
         }
 
 
-class CIoUFCOS(_Detector, FCOS):
+class CIoUFCOS(OneStageMixin, FCOS):
     """`FCOS` with a choice of box loss and a weight for it. Like the stock class, it is for LazyConfig alone."""
 
     box_entry = "loss_fcos_loc"

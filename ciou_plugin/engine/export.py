@@ -113,8 +113,8 @@ def export_detector(job: Job, detector: Detector) -> bytes:
     """The file's contents, not yet checked. The detector is left on the CPU."""
     from ciou_plugin.engine.export_graph import to_onnx  # torch comes after the host, and after quick refusals
 
-    whole = open_host(job.config).traceable(job, detector)
-    return to_onnx(whole, {"classes": detector.classes, **summary(jobs.describe(job).detector)})
+    module = open_host(job.config).traceable(job, detector)
+    return to_onnx(module, {"classes": detector.classes, **summary(jobs.describe(job).detector)})
 
 
 def summary(settings: DetectorSettings) -> dict[str, Any]:

@@ -23,10 +23,10 @@ MAX_WEIGHT_BYTES = 2_000_000_000  # ONNX holds 2 GiB in one file
 EXAMPLE_SIZE = (90, 310)  # unlike that of any image in the check, so that a size which the trace froze shows there
 
 
-def to_onnx(whole: Any, metadata: Mapping[str, Any]) -> bytes:
-    """`whole` is what a host's `traceable` returns. Each value of `metadata` is stored as JSON."""
+def to_onnx(module: Any, metadata: Mapping[str, Any]) -> bytes:
+    """`module` is what a host's `traceable` returns. Each value of `metadata` is stored as JSON."""
     onnx = require("onnx")
-    model = onnx.load_from_string(_trace(whole))
+    model = onnx.load_from_string(_trace(module))
     if foreign := sorted({f"{node.domain}::{node.op_type}" for node in model.graph.node if node.domain}):
         raise refusal(f"its network needs {', '.join(foreign)}, which is no standard ONNX operator", PLAIN_LAYERS)
     shapes = (("detections", 4), ("detections",), ("detections",), ("detections", "height", "width"))
@@ -38,8 +38,8 @@ def to_onnx(whole: Any, metadata: Mapping[str, Any]) -> bytes:
     return model.SerializeToString()
 
 
-def _trace(whole: Any) -> bytes:
-    if sum(each.numel() * each.element_size() for each in whole.state_dict().values()) > MAX_WEIGHT_BYTES:
+def _trace(module: Any) -> bytes:
+    if sum(each.numel() * each.element_size() for each in module.state_dict().values()) > MAX_WEIGHT_BYTES:
         raise refusal("its weights are more than the 2 GB that one ONNX file holds", "export a smaller model")
     noise = torch.Generator().manual_seed(0)
     example = torch.randint(256, (*EXAMPLE_SIZE, 3), generator=noise, dtype=torch.uint8)
@@ -47,11 +47,11 @@ def _trace(whole: Any) -> bytes:
     with as_user_error("torch cannot export this network", PLAIN_LAYERS), warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # of each check of a shape in the host. Our own check finds those that matter
         torch.onnx.export(
-            whole,
+            module,
             (example,),
             file,  # type: ignore[arg-type, unused-ignore]
             input_names=[INPUT],
-            output_names=list(OUTPUTS[: 3 + whole.has_masks]),
+            output_names=list(OUTPUTS[: 3 + module.has_masks]),
             dynamic_axes={INPUT: {0: "height", 1: "width"}},
             opset_version=OPSET,
             **BY_TRACING,

@@ -49,13 +49,13 @@ def open_session(model: Path | bytes, threads: int | None = None) -> Any:
 
 
 class OnnxDetector:
-    def __init__(self, model: Path | bytes, threads: int | None = None) -> None:
+    def __init__(self, model: Path | bytes) -> None:
         """`model` is a file that `ciou export` wrote, or its contents."""
         self._name = "The exported model" if isinstance(model, bytes) else str(model)
         if isinstance(model, Path) and not model.is_file():
             raise UserError(f"{model} is not a file: give the path of a model that `ciou export` wrote.")
         with as_user_error(f"ONNX Runtime cannot load {self._name}", "copy it again, or export it anew"):
-            self._session = open_session(model, threads)
+            self._session = open_session(model)
         about = self._session.get_modelmeta().custom_metadata_map
         if FORMAT_KEY not in about or "classes" not in about:
             raise UserError(

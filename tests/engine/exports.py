@@ -19,7 +19,7 @@ STRICT = 0.01  # a tenth of the command's tolerance
 
 
 def pictures(folder):
-    """A blank image, then busy ones that are enlarged and shrunk, upright and lying."""
+    """A blank image, then busy ones that are enlarged and shrunk, portrait and landscape."""
     random, images = np.random.default_rng(0), []
     for number, size in enumerate([(90, 70), (53, 41), (160, 333), (401, 150)]):
         coarse = random.integers(0, 256, (12, 12, 3)) if number else np.full((12, 12, 3), GREY)

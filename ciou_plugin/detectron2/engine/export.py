@@ -28,10 +28,10 @@ def traceable(config: Config, model: Any) -> nn.Module:
     known_base(mapper, ["__call__"], [DatasetMapper])
     if mapper.image_format not in ("RGB", "BGR"):
         raise refusal(f"it reads images as {mapper.image_format!r}, and the file takes 8-bit RGB", "train it on those")
-    return _Whole(model.cpu().eval(), mapper.augmentations.augs, mapper.image_format == "BGR").eval()
+    return _EndToEnd(model.cpu().eval(), mapper.augmentations.augs, mapper.image_format == "BGR").eval()
 
 
-class _Whole(nn.Module):
+class _EndToEnd(nn.Module):
     def __init__(self, model: Any, steps: Sequence[Any], takes_bgr: bool) -> None:
         super().__init__()
         for step in steps:

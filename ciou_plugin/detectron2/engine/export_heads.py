@@ -18,22 +18,13 @@ from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers,
 from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
-from ciou_plugin.detectron2.dense import _Detector
+from ciou_plugin.detectron2.dense import OneStageMixin
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.hosts.export import known_base, refusal
-from ciou_plugin.hosts.export.boxes import (
-    Found,
-    above,
-    by_anchor,
-    clipped,
-    decoded,
-    deltas_of,
-    joined,
-    plain_nms,
-    with_spare,
-)
+from ciou_plugin.hosts.export.boxes import Found, above, by_anchor, clipped, decoded, deltas_of, joined, with_spare
 from ciou_plugin.hosts.export.pixels import pad, round_up
 from ciou_plugin.hosts.export.regions import masks_of, pooled
+from ciou_plugin.ops.options import plain_nms
 
 Features = Mapping[str, Tensor]
 PREDICTING = (
@@ -45,6 +36,7 @@ PREDICTING = (
     "_decode_per_level_predictions",
 )
 IN_REGIONS = ("forward", "forward_with_given_boxes", "_forward_box", "_forward_mask", "_run_stage")
+DETECTORS = (stock.GeneralizedRCNN, stock.RetinaNet, FCOS, OneStageMixin)
 ROI_HEADS = (stock.StandardROIHeads, Res5ROIHeads, CascadeROIHeads, CIoUCascadeROIHeads)
 
 
@@ -54,10 +46,7 @@ class Network(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        if (
-            known_base(model, PREDICTING, (stock.GeneralizedRCNN, stock.RetinaNet, FCOS, _Detector))
-            is stock.GeneralizedRCNN
-        ):
+        if known_base(model, PREDICTING, DETECTORS) is stock.GeneralizedRCNN:
             self.stages = _Stages(model.roi_heads)
             owner = self.stages.predictors[-1]
             self.cap = owner.test_topk_per_image if owner.test_topk_per_image >= 0 else None

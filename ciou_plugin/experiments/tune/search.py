@@ -58,9 +58,8 @@ def grid(stock_threshold: float) -> list[NMSOptions]:
         replace(options, merge_threshold=threshold, merge_power=power)
         for options, (threshold, power) in itertools.product([*undecayed, *decayed], MERGES)
     ]
-    return list(
-        dict.fromkeys([plain_nms(stock_threshold), *map(plain_nms, PLAIN_THRESHOLDS), RECIPE_NMS, *ours, *PAPER])
-    )
+    plain = map(plain_nms, (stock_threshold, *PLAIN_THRESHOLDS))
+    return list(dict.fromkeys([*plain, RECIPE_NMS, *ours, *PAPER]))
 
 
 @dataclass(frozen=True)

@@ -39,11 +39,6 @@ def joined(levels: Iterable[Found]) -> Found:
     return Found(*map(torch.cat, zip(*levels, strict=True)))
 
 
-def plain_nms(iou_threshold: float, min_score: float | None = None, max_num: int | None = None) -> NMSOptions:
-    """The options under which our NMS is the hosts' plain one."""
-    return NMSOptions(criterion="iou", iou_threshold=iou_threshold, min_score=min_score, max_num=max_num)
-
-
 def rows_where(wanted: Tensor) -> Tensor:
     return wanted.nonzero().view(-1)
 

@@ -62,21 +62,21 @@ def _two_taps(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _within(before.long(), old), _within(before.long() + 1, old), position - before
 
 
-def resize_like_opencv(image: Tensor, size: Tensor, whole: bool = True) -> Tensor:
-    """`cv2.resize` with INTER_LINEAR, of bytes or, if not `whole`, of floats. It reads only the pixels that count."""
+def resize_like_opencv(image: Tensor, size: Tensor, is_uint8: bool = True) -> Tensor:
+    """`cv2.resize` with INTER_LINEAR, of bytes or of floats. It reads only the pixels that count."""
     old = size_of(image)
     top, bottom, down = _two_taps(old[:1], size[:1])
     left, right, across = _two_taps(old[1:], size[1:])
 
     def weights(share: Tensor, unit: float) -> list[Tensor]:
-        return [(each * OPENCV_ONE).round() * unit if whole else each for each in (1 - share, share)]
+        return [(each * OPENCV_ONE).round() * unit if is_uint8 else each for each in (1 - share, share)]
 
     (of_left, of_right), lines = weights(across[:, None, None], 2**-4), []
     for rows, weight in zip((top, bottom), weights(down, 2**-16), strict=True):
         columns = image.index_select(1, rows).permute(2, 0, 1)  # runtimes gather fastest along the first axis
         line = columns.index_select(0, left).float() * of_left + columns.index_select(0, right).float() * of_right
-        lines.append((line.floor() * weight).floor() if whole else line * weight)
-    resized = ((lines[0] + lines[1]) * 0.25 + 0.5).floor() if whole else lines[0] + lines[1]
+        lines.append((line.floor() * weight).floor() if is_uint8 else line * weight)
+    resized = ((lines[0] + lines[1]) * 0.25 + 0.5).floor() if is_uint8 else lines[0] + lines[1]
     return resized.permute(1, 2, 0)
 
 

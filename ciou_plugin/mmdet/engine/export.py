@@ -31,10 +31,10 @@ def traceable(cfg: Config, model: Any) -> nn.Module:
     if (cfg.get("test_cfg") or {}).get("fp16"):
         raise refusal("it is tested in half precision", "add --cfg-options test_cfg.fp16=False")
     steps = basic.Compose(data.leaves(data.test_loader(cfg).dataset)[0].pipeline).transforms
-    return _Whole(model.cpu().eval(), steps).eval()
+    return _EndToEnd(model.cpu().eval(), steps).eval()
 
 
-class _Whole(nn.Module):
+class _EndToEnd(nn.Module):
     def __init__(self, model: Any, steps: Sequence[Any]) -> None:
         super().__init__()
         self.network, self.preprocessor = Network(model), model.data_preprocessor
@@ -42,7 +42,7 @@ class _Whole(nn.Module):
         for step in steps:
             _check(step)
         self.steps = [step for step in steps if type(step) in RESIZES + PADS]
-        self.whole = not any(getattr(step, "to_float32", False) for step in steps)
+        self.is_uint8 = not any(getattr(step, "to_float32", False) for step in steps)
         self.fixed_size, self.has_masks = self._fixed_size(), getattr(model, "with_mask", False)
 
     def _fixed_size(self) -> tuple[int, ...] | None:
@@ -58,7 +58,7 @@ class _Whole(nn.Module):
         for step in self.steps:
             before = pixels.size_of(image)
             if type(step) in PADS:
-                fill = torch.from_numpy(_fill(step, self.whole)[::-1].copy()).float().view(3, 1, 1)
+                fill = torch.from_numpy(_fill(step, self.is_uint8)[::-1].copy()).float().view(3, 1, 1)
                 image = pixels.pad(image.float() - fill, _padded_size(step, before)) + fill
                 continue
             size = _resized_size(step, before)
@@ -66,7 +66,7 @@ class _Whole(nn.Module):
             if step.backend == "pillow":
                 image = pixels.resize_like_pillow(image, size)
             else:
-                image = pixels.resize_like_opencv(image, size, self.whole)
+                image = pixels.resize_like_opencv(image, size, self.is_uint8)
         size, last = pixels.size_of(image), self.preprocessor
         image = (image if last._channel_conversion else image.index_select(0, torch.tensor([2, 1, 0]))).float()
         if last._enable_normalize:
@@ -117,7 +117,7 @@ def _padded_size(step: Any, size: Tensor) -> Tensor:
     return size if step.size is None else torch.tensor(step.size[::-1])
 
 
-def _fill(step: Any, whole: bool) -> np.ndarray:
+def _fill(step: Any, is_uint8: bool) -> np.ndarray:
     """The host is asked, as it reads an integer as a grey and a float as a blue."""
-    dot = np.zeros((1, 1, 3), np.uint8 if whole else np.float32)
+    dot = np.zeros((1, 1, 3), np.uint8 if is_uint8 else np.float32)
     return basic.Pad(size=(2, 2), pad_val=step.pad_val)({"img": dot})["img"][1, 1]

@@ -28,12 +28,12 @@ from ciou_plugin.hosts.export.boxes import (
     decoded,
     deltas_of,
     joined,
-    plain_nms,
     rows_where,
     with_spare,
 )
 from ciou_plugin.hosts.export.regions import as_rois, masks_of, pooled
 from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
+from ciou_plugin.ops.options import plain_nms
 
 Features = Sequence[Tensor]
 PREDICTING = ("predict", "predict_by_feat", "_predict_by_feat_single", "_bbox_post_process")
