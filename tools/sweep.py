@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.config.loading import ZOO, load_config, one_line, settings
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.host import adapt
@@ -23,12 +24,13 @@ from ciou_plugin.progress import track
 
 SWAP = Swap(adapt=True)
 ADAPTED = {(True, True): "loss and NMS", (True, False): "loss only", (False, True): "NMS only"}
-KINDS = (*ADAPTED.values(), "refused", "does not load, or has no model", "FAULT")
+NOT_LOADED = "does not load, or has no model"
+RESULTS = (*ADAPTED.values(), "refused", NOT_LOADED, "FAULT")
 BOX_KEYS = {"loss_bbox", "loss_bbox_refine", "loss_iou", "loss_wh", "nms"}
 
 
 class Outcome(NamedTuple):
-    kind: str
+    result: str
     counts: bool = False  # a COCO box or instance-mask config that has a box loss or an NMS
     detail: str = ""
 
@@ -44,7 +46,7 @@ def examine(path: Path, output: Path) -> Outcome:
     try:
         cfg = load_config(str(path))
     except UserError as error:
-        return Outcome(KINDS[4], detail=str(error))
+        return Outcome(NOT_LOADED, detail=str(error))
     stock = settings(cfg)
     try:
         lines = adapt(Job(str(path), swap=SWAP), output)
@@ -83,16 +85,16 @@ def main() -> None:
         parser.error("--every must be 1 or more")
     outcomes = sweep(args.every)
     for name, outcome in outcomes.items():
-        if args.list or outcome.kind == "FAULT":
-            print(f"{name}: {outcome.kind}. {outcome.detail}".rstrip())
-    everything = Counter(outcome.kind for outcome in outcomes.values())
-    coco = Counter(outcome.kind for outcome in outcomes.values() if outcome.counts)
+        if args.list or outcome.result == "FAULT":
+            print(f"{name}: {outcome.result}. {outcome.detail}".rstrip())
+    everything = Counter(outcome.result for outcome in outcomes.values())
+    coco = Counter(outcome.result for outcome in outcomes.values() if outcome.counts)
     print(f"{'':32}{'all':>6}  COCO, with a box loss or an NMS")
-    for kind in KINDS:
-        print(f"{kind:32}{everything[kind]:6}{coco[kind]:6}")
+    for result in RESULTS:
+        print(f"{result:32}{everything[result]:6}{coco[result]:6}")
     print(f"{'total':32}{everything.total():6}{coco.total():6}")
     if coco:
-        print(f"Adapted: {sum(coco[kind] for kind in ADAPTED.values()) / coco.total():.1%} of the second column.")
+        print(f"Adapted: {sum(coco[result] for result in ADAPTED.values()) / coco.total():.1%} of the second column.")
     sys.exit(1 if everything["FAULT"] else 0)
 
 

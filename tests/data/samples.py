@@ -98,3 +98,7 @@ def ground_truth(dataset):
     for image, *rest in described(dataset):
         found[dataset.images[image].path.name][2].append(rest)
     return found
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

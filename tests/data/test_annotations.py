@@ -35,7 +35,7 @@ def test_a_faulty_export_gives_the_clean_files_result(score_export, capsys, name
     ("name", "message"),
     [("all_crowd", "every object is marked as a crowd"), ("unknown_image", "annotation 3 .* image id 7")],
 )
-def test_an_export_that_cannot_be_mended_gets_a_message(score_export, name, message):
+def test_an_export_that_cannot_be_fixed_gets_a_message(score_export, name, message):
     with pytest.raises(UserError, match=f"{name}.json, {message}"):
         score_export(name)
 
@@ -243,7 +243,7 @@ def test_a_polygon_nested_otherwise_is_named_in_a_mask_task_only(tmp_path, segme
         (["rotation"], [4, 4, 20, 10]),
     ],
 )
-def test_a_rotated_box_gives_the_upright_box_around_it(tmp_path, attributes, box):
+def test_a_rotated_box_gives_the_axis_aligned_box_around_it(tmp_path, attributes, box):
     contents = sample()
     contents["annotations"][0] |= {"attributes": attributes, "segmentation": []}
     objects = read(tmp_path, contents).objects

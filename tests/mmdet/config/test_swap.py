@@ -39,8 +39,8 @@ def differing(first, second):
 
 def test_a_sample_of_the_hosts_configs_is_adapted_or_refused_with_a_reason():
     outcomes = sweep(every=16)
-    assert {name: outcome.detail for name, outcome in outcomes.items() if outcome.kind == "FAULT"} == {}
-    coco = [outcome.kind in ADAPTED.values() for outcome in outcomes.values() if outcome.counts]
+    assert {name: outcome.detail for name, outcome in outcomes.items() if outcome.result == "FAULT"} == {}
+    coco = [outcome.result in ADAPTED.values() for outcome in outcomes.values() if outcome.counts]
     assert len(coco) > 20 and sum(coco) >= 0.9 * len(coco)
 
 
