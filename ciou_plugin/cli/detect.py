@@ -36,6 +36,12 @@ def detect(
         float | None,
         Option(help="Keep detections of at least this score.", show_default="0.3 in pictures, the model's in a file"),
     ] = None,
+    max_dets: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=1, help="The cap on an image's detections.", show_default="the config's, raised as needed"
+        ),
+    ] = None,
     captions: Annotated[bool, Option(help="Write each box's class and score.")] = True,
     cfg_options: options.CfgOptions = None,
     as_json: options.Json = False,
@@ -48,7 +54,7 @@ def detect(
 
     exported = options.is_exported(context, config)
     request = detect.Request(
-        [Path(name) for name in inputs[0 if exported else 1 :]], out, pictures, score_thr, captions
+        [Path(name) for name in inputs[0 if exported else 1 :]], out, pictures, score_thr, captions, max_dets
     )
     if not request.paths:
         raise UserError(f"No image follows the checkpoint {inputs[0]}: give CONFIG CHECKPOINT IMAGE...")

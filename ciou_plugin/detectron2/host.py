@@ -17,7 +17,7 @@ from ciou_plugin.detectron2.config.report import report
 from ciou_plugin.detectron2.config.yacs import default_values
 from ciou_plugin.detectron2.engine import predict, zoo
 from ciou_plugin.detectron2.engine import train as trainer
-from ciou_plugin.detectron2.engine.checkpoints import BY_ENDINGS
+from ciou_plugin.detectron2.engine.checkpoints import BY_ENDINGS, Checkpoint
 from ciou_plugin.detectron2.engine.data import catalog_classes, catalog_sources
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.files import write_text
@@ -63,6 +63,11 @@ def training_lines(text: str) -> set[str]:
     """Defaults are left out, as a later Detectron2 or ciou-plugin adds keys to every YAML config."""
     lines = set(text.splitlines()) - set(as_text(default_values()).splitlines())
     return {line for line in lines if not _NOT_FOR_TRAINING.match(line)}
+
+
+@logging_to(None)
+def checkpoint_classes(checkpoint: Path) -> tuple[str, ...]:
+    return Checkpoint(checkpoint).classes
 
 
 @logging_to(None)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.engine import folders, jobs, outputs
 from ciou_plugin.engine.nms_choice import nms_pair
-from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.engine.test import exported_setting, open_exported
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import replacing
 from ciou_plugin.hosts.protocol import Detector, Job
@@ -21,6 +24,7 @@ from ciou_plugin.progress import note, track
 from ciou_plugin.reporting.tables import OURS, STOCK
 
 ALONE = "Detections"  # in place of the name of an NMS, where there is one pass
+HIGHER_CAP, LEAST_CONFIDENT = 10, 0.1  # times the config's cap, for an image that fills it with such scores
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Request:
     pictures: Path | None = None  # where to draw. With no `results`, there is a default
     score_threshold: float | None = None  # by default, a results file gets all that the model returns
     captions: bool = True
+    max_dets: int | None = None  # by default the config's cap, and a higher one for an image that fills it
 
     @property
     def draws(self) -> bool:
@@ -71,23 +76,61 @@ def detect(job: Job, checkpoint: str | Path, request: Request) -> Detected:
     folder = _check(request, job.config)
     weights = jobs.find_checkpoint(job, checkpoint)
     files, images = _read(request.paths)
-    own, asked = jobs.describe(job).detector.score_threshold, request.score_threshold
-    if own is not None and asked is not None and asked < own:
-        job = replace(job, swap=replace(job.swap, score_threshold=asked))
+    in_pairs = request.results is None and job.swap.nms is None
+    job = _with_cap(jobs.down_to(job, request.score_threshold), request.max_dets)
     jobs.announce(job)
-    if request.results is None and job.swap.nms is None:
-        passes = dict(zip((STOCK, OURS), nms_pair(job), strict=True))
-    else:
-        passes = {ALONE: job}
-    detectors = {name: jobs.load_detector(each, weights, None) for name, each in passes.items()}
+    passes = dict(zip((STOCK, OURS), nms_pair(job), strict=True)) if in_pairs else {ALONE: job}
+    detectors: dict[str, Predicting] = {
+        name: jobs.load_detector(each, weights, None) if request.max_dets else _Uncapped(each, weights, request)
+        for name, each in passes.items()
+    }
     return _run(detectors, files, images, request, folder)
 
 
 def detect_exported(model: Path, request: Request) -> Detected:
     folder = _check(request, model)
-    detector = OnnxDetector(model)
-    note("Running on the CPU, in ONNX Runtime.")
-    return _run({ALONE: detector}, *_read(request.paths), request, folder)
+    detector, cap = open_exported(model, request.score_threshold), exported_setting(model, "max_detections")
+    advice = f"{model} returns at most {cap} detections: export it again with a higher cap"
+    if cap and cap < (request.max_dets or 0):
+        raise UserError(f"--max-dets is {request.max_dets}, but {advice}.")
+    detected = _run({ALONE: detector}, *_read(request.paths), request, folder)
+    if full := [each.image for each in detected.images if _is_cut(each.detections[ALONE], cap, request.shown_from)]:
+        note(f"Objects are likely missing in {len(full)} of the images, such as {full[0]}, since {advice}.")
+    return detected
+
+
+def _with_cap(job: Job, cap: int | None) -> Job:
+    return replace(job, swap=replace(job.swap, max_detections=cap)) if cap else job
+
+
+def _is_cut(found: Detections, cap: float | None, score: float) -> bool:
+    """Whether the cap has dropped detections of this score. A host may remove a few empty boxes after it."""
+    return bool(cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= score)
+
+
+class _Uncapped:
+    """A detector that looks again, under a higher cap, at an image whose confident detections fill the config's."""
+
+    def __init__(self, job: Job, weights: Path, request: Request) -> None:
+        self._job, self._weights, self._score = job, weights, max(request.shown_from, LEAST_CONFIDENT)
+        self._usual, self._cap = jobs.load_detector(job, weights, None), jobs.describe(job).detector.cap
+        self.classes = self._usual.classes
+
+    @cached_property
+    def _roomy(self) -> Detector:
+        cap = HIGHER_CAP * (self._cap or 0)
+        note(f"Some images fill the cap of {self._cap} detections, so they get one of {cap}: --max-dets sets another.")
+        job = _with_cap(self._job, cap)
+        for line in jobs.describe(job).changes:
+            note(line)
+        return jobs.load_detector(job, self._weights, None)
+
+    def predict(self, images: Sequence[Image]) -> Iterator[Detections]:
+        for image, found in zip(images, self._usual.predict(images), strict=True):
+            yield from self._roomy.predict([image]) if _is_cut(found, self._cap, self._score) else [found]
+
+
+Predicting = Detector | _Uncapped
 
 
 def _check(request: Request, model: str | Path) -> Path:
@@ -108,7 +151,7 @@ def _read(paths: Sequence[Path]) -> tuple[list[Path], list[Image]]:
 
 
 def _run(
-    detectors: Mapping[str, Detector], files: Sequence[Path], images: Sequence[Image], request: Request, default: Path
+    detectors: Mapping[str, Predicting], files: Sequence[Path], images: Sequence[Image], request: Request, default: Path
 ) -> Detected:
     folder = folders.fresh(request.pictures, default) if request.draws else None
     classes = next(iter(detectors.values())).classes
@@ -116,11 +159,16 @@ def _run(
     found = []
     predictions = zip(files, images, *(each.predict(images) for each in detectors.values()), strict=True)
     for file, image, *passes in track(predictions, len(images), "Detecting"):
-        kept = {name: each.select(each.scores >= lowest) for name, each in zip(detectors, passes, strict=True)}
+        kept = {name: _best(each, lowest, request.max_dets) for name, each in zip(detectors, passes, strict=True)}
         found.append(Found(file, folder and _draw(file, image, kept, classes, request, folder), kept))
     if request.results is not None:
         outputs.write_loose_results({each.image: each.detections[ALONE] for each in found}, classes, request.results)
     return Detected(classes, found)
+
+
+def _best(found: Detections, lowest: float, most: int | None) -> Detections:
+    ranks = np.argsort(np.argsort(-found.scores, kind="stable"))
+    return found.select((found.scores >= lowest) & (ranks < (most or len(ranks))))
 
 
 def _draw(

@@ -17,6 +17,7 @@ from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.hosts.discovery import open_host
 from ciou_plugin.hosts.keys import refuse_lost_options
 from ciou_plugin.hosts.protocol import Description, Detector, Job
+from ciou_plugin.hosts.swap import down_to_score
 from ciou_plugin.progress import note
 
 WORK_DIRS = Path("work_dirs")
@@ -76,6 +77,11 @@ def with_cap(job: Job, val: Dataset) -> Job:
     """The job with a detector that returns as many detections as count on these data."""
     cap = job.max_dets or detection_cap(val)
     return replace(job, swap=replace(job.swap, max_detections=cap)) if cap > COCO_CAP else job
+
+
+def down_to(job: Job, score: float | None) -> Job:
+    """The job with a detector that returns scores as low as this one."""
+    return replace(job, swap=down_to_score(describe(job).detector, job.swap, score))
 
 
 def find_checkpoint(job: Job, checkpoint: str | Path) -> Path:

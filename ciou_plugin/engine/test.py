@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +12,9 @@ from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine import jobs, outputs, processes, workdir
 from ciou_plugin.engine.folders import check_folder, create_new
-from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.engine.onnx_detector import OnnxDetector, open_session
 from ciou_plugin.engine.scoring import detect_all, score
+from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.metrics import Scores, check_settings, scores_as_json
 from ciou_plugin.evaluation.results import Results, collect, write_results
 from ciou_plugin.files import write_stored
@@ -50,6 +52,7 @@ def run_test(job: Job, checkpoint: str | Path, spec: DataSpec, request: Request)
         weights = jobs.find_checkpoint(job, checkpoint)
         folder = request.work_dir or default_test_folder(job)
         check_folder(folder)
+        job = jobs.down_to(job, request.score_threshold)
         jobs.announce(job)
         val = distributed.first_then_others(lambda: jobs.load_val(job, spec, unlabelled=True))
         job = jobs.with_cap(job, val)
@@ -68,8 +71,7 @@ def run_exported(model: Path, spec: DataSpec, request: Request) -> Outcome:
     _check(request)
     folder = request.work_dir or jobs.WORK_DIRS / model.stem
     check_folder(folder)
-    detector = OnnxDetector(model)
-    note("Running on the CPU, in ONNX Runtime.")
+    detector = open_exported(model, request.score_threshold)
     val = read_dataset(find_split(spec, "val"), masks="segm" in detector.iou_types, unlabelled=True)
     val = _with_categories(val, detector)
     outcome = _outcome(
@@ -77,6 +79,22 @@ def run_exported(model: Path, spec: DataSpec, request: Request) -> Outcome:
     )
     _write_extras(outcome := save(outcome, val, _own_folder(folder)), val, request)
     return outcome
+
+
+def open_exported(model: Path, score_threshold: float | None) -> OnnxDetector:
+    detector = OnnxDetector(model)
+    lowest = 0 if score_threshold is None else exported_setting(model, "score_threshold") or 0
+    if (score_threshold or 0) < lowest:
+        raise UserError(
+            f"--score-thr is {score_threshold:g}, but {model} returns scores from {lowest:g} only: "
+            "give a higher one, or export it again with a lower threshold."
+        )
+    note("Running on the CPU, in ONNX Runtime.")
+    return detector
+
+
+def exported_setting(model: Path, name: str) -> float | None:
+    return json.loads(open_session(model).get_modelmeta().custom_metadata_map.get(name, "null"))
 
 
 def default_test_folder(job: Job) -> Path:

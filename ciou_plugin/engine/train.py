@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ciou_plugin.data.dataset import Dataset, fingerprint, write_clean
+from ciou_plugin.data.categories import listed, match_names
+from ciou_plugin.data.dataset import Dataset, fingerprint, with_classes, write_clean
 from ciou_plugin.data.fingerprints import fingerprint_matches
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine import jobs, processes, workdir
@@ -52,9 +53,12 @@ def train_job(
     job = jobs.with_cap(job, val_set)
     seed = seed if seed is not None else about.seed or 0
     start = jobs.find_checkpoint(job, resume) if isinstance(resume, Path) else None
+    if start and job.weights:
+        note(f"The run goes on from {start}, so --weights is not loaded.")
     with ExitStack() as held:
 
-        def prepare() -> Path:
+        def prepare() -> tuple[Path, tuple[str, ...]]:
+            resumed_order = start and _resumed_order(job, start, train_set.classes)
             data = " ".join(map(fingerprint, splits))
             record = workdir.Record(about.text, data, seed, amp, distributed.count(), about.versions)
             run = workdir.Run(record, host.training_lines, lambda old: old == data or fingerprint_matches(old, *splits))
@@ -62,11 +66,15 @@ def train_job(
             own_checkpoint = start is not None and start.resolve().parent == folder.resolve()
             held.enter_context(workdir.claim(folder, run, resume is True or own_checkpoint))
             _set_start(folder, start, bool(resume))
-            write_clean(train_set, folder / "clean_data" / "train.json")
-            write_clean(val_set, folder / "clean_data" / "val.json")
-            return folder
+            if resume and (last := checkpoints.find_last(folder)):
+                order = resumed_order or _resumed_order(job, last, train_set.classes)
+            else:
+                order = _initial_order(job, train_set.classes)
+            for name, split in (("train", train_set), ("val", val_set)):
+                write_clean(with_classes(split, order), folder / "clean_data" / f"{name}.json")
+            return folder, order
 
-        folder = distributed.on_first(prepare)
+        folder, classes = distributed.on_first(prepare)
         note(
             f"Training on {len(train_set.images)} images of {len(train_set.classes)} classes, seed {seed}, in {folder}"
         )
@@ -77,7 +85,7 @@ def train_job(
                 work_dir=clean.parent,
                 train=clean / "train.json",
                 val=clean / "val.json",
-                classes=train_set.classes,
+                classes=classes,
                 seed=seed,
                 monitor=monitor,
                 resume=bool(resume),
@@ -99,6 +107,27 @@ def train_job(
         else:
             outcome = score_detections(job, checkpoint, monitor.final_detections, val_set)
         return save(replace(outcome, best=_best(job, folder, outcome, val_set, monitor)), val_set, folder)
+
+
+def _initial_order(job: Job, classes: tuple[str, ...]) -> tuple[str, ...]:
+    """The model's labels follow its initial weights, whose class layers would otherwise start out scrambled."""
+    about = jobs.describe(job)
+    files = [each for each in about.initial_weights if isinstance(each, Path) and each.is_file()]
+    stored = next(filter(None, map(open_host(job.config).checkpoint_classes, files)), about.classes)
+    order = checkpoints.in_order_of(stored or (), classes) if about.initial_weights else classes
+    if order != classes:
+        note(f"The model's labels keep the order that its initial weights have: {listed(order)}.")
+    return order
+
+
+def _resumed_order(job: Job, checkpoint: Path, classes: tuple[str, ...]) -> tuple[str, ...]:
+    stored = open_host(job.config).checkpoint_classes(checkpoint) or classes
+    if len(stored) != len(classes) or None in match_names(stored, classes):
+        raise UserError(
+            f"{checkpoint} is from a run on other classes ({listed(stored)}) than these ({listed(classes)}): "
+            "start a new run from it with --weights, in place of --resume."
+        )
+    return checkpoints.in_order_of(stored, classes)
 
 
 def _best(job: Job, folder: Path, last: Outcome, val: Dataset, monitor: TrainingMonitor) -> Outcome | None:

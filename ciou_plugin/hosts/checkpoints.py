@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,18 +68,28 @@ class Fit(NamedTuple):
     reshaped: Collection[str]  # both have them, in different shapes
 
 
+def other_architecture(name: str, evidence: str) -> UserError:
+    return UserError(
+        f"{name} holds the weights of another architecture ({evidence}): "
+        "give weights that were trained with this config's model."
+    )
+
+
+def in_order_of(stored: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
+    """`classes`, each at the output that a checkpoint with as many has learnt for it. New ones fill the rest."""
+    if len(stored) != len(classes):
+        return tuple(classes)
+    rows = match_names(stored, classes)
+    new = (name for row, name in enumerate(classes) if row not in rows)
+    return tuple(next(new) if row is None else classes[row] for row in rows)
+
+
 def check_initial_weights(name: str, fit: Fit, backbone: str) -> None:
     """They may be a backbone alone, or have other classes or one head more or less, but not be another detector's.
 
     `backbone` is how the backbone's keys begin.
     """
-
-    def refusal(evidence: str) -> UserError:
-        return UserError(
-            f"{name} holds the weights of another architecture ({evidence}): "
-            "start from weights that were trained with this config's model."
-        )
-
+    refusal = partial(other_architecture, name)
     fresh = [key for key in fit.parameters if key in fit.missing or key in fit.reshaped]
     if len(fresh) == len(fit.parameters):
         raise refusal("the model has none of its tensors")

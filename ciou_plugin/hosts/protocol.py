@@ -141,6 +141,9 @@ class Host(Protocol):
     def zoo_weights(self, config: str) -> str | None:
         """The address of the weights that the model zoo lists for this config, or for the stock one it builds on."""
 
+    def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
+        """The names that it stores, if any."""
+
     def suffixes(self, config: str) -> tuple[str, ...]:
         """Those that a config which builds on this one can have. It reads the config and its bases afresh."""
 

@@ -123,6 +123,10 @@ def training_lines(text: str) -> set[str]:
     return {line for line in text.splitlines() if not line.startswith(_NOT_FOR_TRAINING)}
 
 
+def checkpoint_classes(checkpoint: Path) -> tuple[str, ...]:
+    return tuple(checkpoints.read(str(checkpoint))[1] or ())
+
+
 def suffixes(config: str) -> tuple[str, ...]:
     load_config(config)
     return (".py",)

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from ciou_plugin.engine.outputs import category_ids
 
@@ -28,6 +29,21 @@ def test_pictures_come_with_a_results_file_if_asked(detect, trained, tmp_path):
     detect("--out", "found.json", "--show-dir", "pictures", "--score-thr", cut)
     assert len(list((tmp_path / "pictures").glob("*.jpg"))) == 5
     assert min(row["score"] for row in json.loads((tmp_path / "found.json").read_text())) >= np.float32(cut)
+
+
+def test_the_cap_does_not_cut_confident_detections_unless_it_is_asked_for(small, trained, tmp_path, command):
+    stored = torch.load(trained.checkpoint, weights_only=False)
+    for key, tensor in stored.get("state_dict", stored.get("model")).items():
+        if key.endswith(("conv_cls.bias", "conv_centerness.bias", "cls_score.bias")):
+            tensor.fill_(8)  # it sees an object everywhere
+    torch.save(stored, tmp_path / "sure.pth")
+    arguments = [f"{small.host}/small_ciou", tmp_path / "sure.pth", small.folder / "images" / "val_00001.png"]
+
+    def count(*flags):
+        command("detect", *arguments, "--out", out := tmp_path / f"{len(flags)}.json", *flags)
+        return len(json.loads(out.read_text()))
+
+    assert count() > 100 and count("--max-dets", 7) == 7
 
 
 def test_with_no_results_file_both_nms_are_drawn(detect, tmp_path):

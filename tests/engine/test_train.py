@@ -94,6 +94,25 @@ def test_a_new_class_count_is_one_line(small, trained, tmp_path, capfd):
     assert printed.count("start afresh") == 1 and len(printed) < 1000
 
 
+@pytest.mark.parametrize("way", ["weights", "resume"])
+def test_classes_in_another_order_keep_the_outputs_that_were_trained_for_them(way, small, trained, tmp_path):
+    folder = shutil.copytree(small.folder, tmp_path / "data")
+    for file in folder.glob("*.json"):
+        labels = json.loads(file.read_text())
+        for key, field in (("categories", "id"), ("annotations", "category_id")):
+            for each in labels[key]:
+                each[field] = each[field] % 3 + 1
+        file.write_text(json.dumps(labels))
+    job = small.job(steps=41 if way == "resume" else 1)
+    job = replace(job, weights=trained.checkpoint) if way == "weights" else job
+    splits, resume = jobs.load_splits(job, DataSpec(folder)), way == "resume" and trained.checkpoint
+    outcome, stored = train_job(job, splits, tmp_path / "run", resume=resume), open_host(job.config).checkpoint_classes
+    assert stored(outcome.checkpoint) == stored(trained.checkpoint) != splits[0].classes
+    renamed = [replace(each, classes=("otter", *each.classes[1:])) for each in splits]
+    with pytest.raises(UserError, match="a run on other classes"):
+        train_job(job, renamed, tmp_path / "other", resume=trained.checkpoint)
+
+
 def test_the_best_checkpoint_is_reported_beside_the_last(small, trained, tmp_path, command):
     best = max(entry["bbox"]["AP"] for entry in read_history(trained.work_dir))
     stored = json.loads((trained.work_dir / "metrics.json").read_text())["best"]

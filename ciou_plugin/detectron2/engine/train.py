@@ -151,8 +151,8 @@ def _load_weights(config: Config, model: nn.Module, training: Training) -> Check
     """Load the checkpoint to resume from and return it, or else load the config's initial weights."""
     if training.resume and (last := find_last(training.work_dir)):
         checkpoint = Checkpoint(last)
-        if "trainer" not in checkpoint.content or checkpoint.classes not in ((), training.classes):
-            raise UserError(f"{last} is not from a run on these classes: {NEW_RUN}.")
+        if "trainer" not in checkpoint.content:
+            raise UserError(f"{last} holds no state that a run can go on from: {NEW_RUN}.")
         checkpoint.load_exactly(model)
         return checkpoint
     if weights := config.settings().weights:

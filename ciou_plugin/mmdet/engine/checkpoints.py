@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,13 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader
 
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.checkpoints import Fit, check_initial_weights, classes_of_unnamed, path_or_address
+from ciou_plugin.hosts.checkpoints import (
+    Fit,
+    check_initial_weights,
+    classes_of_unnamed,
+    other_architecture,
+    path_or_address,
+)
 from ciou_plugin.mmdet.config.loading import settings
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.predict import Predictor
@@ -36,7 +43,7 @@ def initial_weights(cfg: Config) -> tuple[Path | str, ...]:
 
 
 def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool) -> Predictor:
-    weights, stored = _read(str(checkpoint))
+    weights, stored = read(str(checkpoint))
     own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
     names = stored or classes_of_unnamed(checkpoint, own, data.class_count(cfg) or len(own), classes or ())
     init_default_scope(cfg.get("default_scope") or "mmdet")
@@ -65,17 +72,27 @@ def _reshaped(model: torch.nn.Module, weights: Mapping[str, Any]) -> list[str]:
     return [key for key, tensor in model.state_dict().items() if key in weights and weights[key].shape != tensor.shape]
 
 
+def _load(model: torch.nn.Module, weights: Mapping[str, Any], path: Path) -> tuple[list[str], list[str]]:
+    """The keys that are missing, and those that go unused. Some heads rename old keys, so shapes can still clash."""
+    try:
+        return model.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        if not (clash := re.search(r"size mismatch for (\S+):", str(error))):
+            raise
+        raise other_architecture(path.name, f"its {clash[1]} has another shape") from None
+
+
 def load_initial_weights(model: torch.nn.Module, name: str) -> None:
     """MMEngine would list each tensor that does not fit, and then train all the same."""
-    weights, _ = _read(name)
+    weights, _ = read(name)
     reshaped = _reshaped(model, weights)
     for key in reshaped:
         del weights[key]
-    missing, unused = model.load_state_dict(weights, strict=False)
+    missing, unused = _load(model, weights, Path(name))
     check_initial_weights(Path(name).name, Fit(dict(model.named_parameters()), missing, unused, reshaped), "backbone.")
 
 
-def _read(name: str) -> tuple[dict[str, Any], Sequence[str] | None]:
+def read(name: str) -> tuple[dict[str, Any], Sequence[str] | None]:
     """The weights, and the names of their classes if the file has them."""
     if "://" not in name and not Path(name).is_file():
         raise UserError(f"The initial weights {name} do not exist: name a file with --weights.")
@@ -108,7 +125,7 @@ def _fill(model: torch.nn.Module, weights: Mapping[str, Any], path: Path, classe
                 "give the data that it was trained for, or train on these classes first."
             )
         raise _other_model(path, sizes)
-    missing, unused = model.load_state_dict(weights, strict=False)
+    missing, unused = _load(model, weights, path)
     if missing:
         raise _other_model(path, f"it lacks {len(missing)} weights, such as {missing[0]}")
     if deeper := [key for key in unused if key.startswith(("backbone.", "neck."))]:

@@ -64,7 +64,8 @@ class PluginRunner(Runner):
 
     def load_checkpoint(self, filename: str, *arguments: Any, **keywords: Any) -> Any:
         if self._resume:
-            return super().load_checkpoint(filename, *arguments, **keywords)
+            with redirect_stdout(io.StringIO()):  # MMEngine names the file, as we already have
+                return super().load_checkpoint(filename, *arguments, **keywords)
         model = self.model.module if is_model_wrapper(self.model) else self.model
         load_initial_weights(model, filename)
         self.call_hook("after_load_checkpoint", checkpoint={"state_dict": model.state_dict()})  # for averaged weights
