@@ -46,6 +46,14 @@ class Request:
     def shown_from(self) -> float:
         return outputs.SHOWN_FROM_SCORE if self.score_threshold is None else self.score_threshold
 
+    @property
+    def kept_from(self) -> float:
+        return self.shown_from if self.results is None else self.score_threshold or 0.0
+
+    @property
+    def confident_from(self) -> float:
+        return max(self.kept_from, LEAST_CONFIDENT)
+
 
 class Found(NamedTuple):
     image: Path
@@ -76,7 +84,7 @@ def detect(job: Job, checkpoint: str | Path, request: Request) -> Detected:
     folder = _check(request, job.config)
     weights = jobs.find_checkpoint(job, checkpoint)
     files, images = _read(request.paths)
-    in_pairs = request.results is None and job.swap.nms is None
+    in_pairs = request.results is None and job.swap.nms is None and jobs.describe(job).detector.final is not None
     job = _with_cap(jobs.down_to(job, request.score_threshold), request.max_dets)
     jobs.announce(job)
     passes = dict(zip((STOCK, OURS), nms_pair(job), strict=True)) if in_pairs else {ALONE: job}
@@ -94,7 +102,7 @@ def detect_exported(model: Path, request: Request) -> Detected:
     if cap and cap < (request.max_dets or 0):
         raise UserError(f"--max-dets is {request.max_dets}, but {advice}.")
     detected = _run({ALONE: detector}, *_read(request.paths), request, folder)
-    if full := [each.image for each in detected.images if _is_cut(each.detections[ALONE], cap, request.shown_from)]:
+    if full := [each.image for each in detected.images if _is_cut(each.detections[ALONE], cap, request.confident_from)]:
         note(f"Objects are likely missing in {len(full)} of the images, such as {full[0]}, since {advice}.")
     return detected
 
@@ -112,7 +120,7 @@ class _Uncapped:
     """A detector that looks again, under a higher cap, at an image whose confident detections fill the config's."""
 
     def __init__(self, job: Job, weights: Path, request: Request) -> None:
-        self._job, self._weights, self._score = job, weights, max(request.shown_from, LEAST_CONFIDENT)
+        self._job, self._weights, self._score = job, weights, request.confident_from
         self._usual, self._cap = jobs.load_detector(job, weights, None), jobs.describe(job).detector.cap
         self.classes = self._usual.classes
 
@@ -155,11 +163,12 @@ def _run(
 ) -> Detected:
     folder = folders.fresh(request.pictures, default) if request.draws else None
     classes = next(iter(detectors.values())).classes
-    lowest = request.shown_from if request.results is None else request.score_threshold or 0.0
     found = []
     predictions = zip(files, images, *(each.predict(images) for each in detectors.values()), strict=True)
     for file, image, *passes in track(predictions, len(images), "Detecting"):
-        kept = {name: _best(each, lowest, request.max_dets) for name, each in zip(detectors, passes, strict=True)}
+        kept = {
+            name: _best(each, request.kept_from, request.max_dets) for name, each in zip(detectors, passes, strict=True)
+        }
         found.append(Found(file, folder and _draw(file, image, kept, classes, request, folder), kept))
     if request.results is not None:
         outputs.write_loose_results({each.image: each.detections[ALONE] for each in found}, classes, request.results)

@@ -79,6 +79,14 @@ def with_cap(job: Job, val: Dataset) -> Job:
     return replace(job, swap=replace(job.swap, max_detections=cap)) if cap > COCO_CAP else job
 
 
+def announce_cap(job: Job, val: Dataset) -> None:
+    """Say which of the detector's limits these data raise, and which cannot rise."""
+    said = describe(job).changes
+    for line in describe(with_cap(job, val)).changes:
+        if line not in said:
+            note(line)
+
+
 def down_to(job: Job, score: float | None) -> Job:
     """The job with a detector that returns scores as low as this one."""
     return replace(job, swap=down_to_score(describe(job).detector, job.swap, score))

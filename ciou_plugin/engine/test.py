@@ -15,6 +15,7 @@ from ciou_plugin.engine.folders import check_folder, create_new
 from ciou_plugin.engine.onnx_detector import OnnxDetector, open_session
 from ciou_plugin.engine.scoring import detect_all, score
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.evaluation.metrics import Scores, check_settings, scores_as_json
 from ciou_plugin.evaluation.results import Results, collect, write_results
 from ciou_plugin.files import write_stored
@@ -55,6 +56,7 @@ def run_test(job: Job, checkpoint: str | Path, spec: DataSpec, request: Request)
         job = jobs.down_to(job, request.score_threshold)
         jobs.announce(job)
         val = distributed.first_then_others(lambda: jobs.load_val(job, spec, unlabelled=True))
+        jobs.announce_cap(job, val)
         job = jobs.with_cap(job, val)
         detector = jobs.load_detector(job, weights, val.classes)
         val = _with_categories(val, detector)
@@ -74,6 +76,9 @@ def run_exported(model: Path, spec: DataSpec, request: Request) -> Outcome:
     detector = open_exported(model, request.score_threshold)
     val = read_dataset(find_split(spec, "val"), masks="segm" in detector.iou_types, unlabelled=True)
     val = _with_categories(val, detector)
+    wanted = request.max_dets or detection_cap(val)
+    if wanted > COCO_CAP and (cap := exported_setting(model, "max_detections")) and cap < wanted:
+        note(f"{model} returns at most {cap} detections, and the data call for {wanted}: export it with a higher cap.")
     outcome = _outcome(
         model, detect_all(detector, val), val, detector.iou_types, request.max_dets, request.score_threshold
     )

@@ -33,6 +33,7 @@ def run_training(job: Job, spec: DataSpec, work_dir: Path | None, **settings: An
         check_folder(work_dir or jobs.describe(job).work_dir or jobs.default_folder(job))
         jobs.announce(job)
         splits = distributed.first_then_others(lambda: jobs.load_splits(job, spec))
+        jobs.announce_cap(job, splits[1])
         outcome = train_job(job, splits, work_dir, **settings)
         return outcome if distributed.rank() == 0 else None
 

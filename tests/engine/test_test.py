@@ -48,13 +48,14 @@ def test_underscores_spaces_and_case_do_not_matter_in_a_checkpoints_classes(smal
     assert small.test(tmp_path / "old.pth").scores["bbox"].per_class == trained.scores["bbox"].per_class
 
 
-def test_the_detectors_cap_follows_dense_data(small, trained, tmp_path, command):
+def test_the_detectors_cap_follows_dense_data(small, trained, tmp_path, command, monkeypatch):
     def crowd(labels):
         labels["annotations"] += [
             {**labels["annotations"][0], "id": 1000 + n, "bbox": [n, 1, 5, 5]} for n in range(110)
         ]
 
     flags = split(small, tmp_path, crowd)
+    monkeypatch.setattr(jobs, "note", (notes := []).append)
     for more, cap in (((), 300), (("--max-dets", 100), 100)):
         printed = json.loads(run(command, small, trained.checkpoint, tmp_path, *flags, *more, "--json"))
         assert (
@@ -62,6 +63,7 @@ def test_the_detectors_cap_follows_dense_data(small, trained, tmp_path, command)
         )
         found = Counter(row["image_id"] for row in json.loads(Path(printed["work_dir"], "results.json").read_text()))
         assert cap - 200 < max(found.values()) <= cap
+    assert any("300" in line for line in notes)
 
 
 @pytest.mark.parametrize("flag", ["--work-dir", "--out", "--show-dir"])
