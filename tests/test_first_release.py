@@ -10,13 +10,17 @@ import re
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.engine.jobs import describe
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.recipes import FOLDER
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.options import NMSOptions
 
 RELEASE = "5970d6c"
@@ -40,6 +44,14 @@ if __name__ == "__main__":
             main(line.split())
         except SystemExit as stop:
             assert not stop.code, (line, stop.code)
+    from pathlib import Path
+    from ciou_plugin.experiments.hosts import open_host, resolve
+    from ciou_plugin.ops.options import NMSOptions
+    from ciou_plugin.runs.protocol import Job, Swap
+
+    swap = Swap(nms=NMSOptions(decay="distance", sigma=0.5, merge_threshold=0.5))  # as its tune-nms writes one
+    for base, name in (("small_ciou", "a.py"), ("first.py", "b.py"), ("detectron2/small_ciou", "c.yaml")):
+        open_host(resolve(base)).adapt(Job(resolve(base), swap=swap), Path(name))
     LazyConfig.save(LazyConfig.load("lazy.py"), "lazy_dump.yaml")
 """
 pytestmark = [pytest.mark.host("mmdet"), pytest.mark.host("detectron2")]
@@ -71,6 +83,7 @@ def stored(release, shapes, tmp_path_factory):
         f"tune-nms small_ciou mmdet/iter_6.pth --data data -o tuned.py --work-dir tune --cfg-options {SHORT['mmdet']}",
         "adapt detectron2::COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py -o lazy.py",
         "adapt detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml --loss ciou-ungated -o ungated.yaml",
+        "adapt small_ciou --loss diou -o first.py",
         "adapt ungated.yaml --loss giou -o baseline.yaml",
     ]
     variables = {**os.environ, "PYTHONPATH": str(release)}
@@ -129,6 +142,20 @@ def test_an_interrupted_run_resumes_with_its_own_command(there, host, command, t
     command(*training(host).split(), "--resume")
     assert last.exists() and middle.read_bytes() == before  # a run from the start would have written it again
     assert read(f"{host}/history.json")["validations"][-1]["iteration"] == 6
+
+
+@pytest.mark.parametrize("name", ["a.py", "b.py", "c.yaml"])
+def test_a_config_that_was_tuned_from_a_recipe_keeps_its_nms_when_the_recipes_are_upgraded(
+    there, release, name, tmp_path
+):
+    for each in (name, "first.py"):
+        text = re.sub(r"[./\w-]*" + release.name + "/configs", str(FOLDER), Path(each).read_text())
+        (tmp_path / each).write_text(text)
+    assert str(FOLDER) in text
+    tuned = NMSOptions(decay="distance", sigma=0.5, merge_threshold=0.5)
+    assert describe(Job(str(tmp_path / name))).detector.final.ours == tuned
+    write_config(Job(str(tmp_path / name), swap=Swap(nms=replace(tuned, max_num=9))), again := tmp_path / f"x{name}")
+    assert describe(Job(str(again))).detector.final.ours == replace(tuned, max_num=9)
 
 
 def examples(release, page, language="python"):

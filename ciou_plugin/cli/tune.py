@@ -12,6 +12,7 @@ from typer import Option
 from ciou_plugin.cli import options, output
 from ciou_plugin.cli.compare import print_table
 from ciou_plugin.cli.data import GroupBy
+from ciou_plugin.cli.evaluate import MaxDets
 
 
 class Metric(str, Enum):
@@ -36,13 +37,14 @@ def tune_nms(
     data: options.Data = None,
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
+    max_dets: MaxDets = None,
     group_by: GroupBy = None,
     device: options.Device = None,
 ) -> None:
     """Find the NMS settings that serve you best, from one pass of the network, and write them as a config."""
     from ciou_plugin.experiments.tune import run, summary
 
-    job = options.make_job(config, cfg_options)
+    job = options.make_job(config, cfg_options, max_dets=max_dets)
     spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
     with output.working():
         tuning = run.tune(job, checkpoint, replace(spec, group_pattern=group_by), work_dir, tuned_config, metric.value)

@@ -47,6 +47,7 @@ class NmsSite:
     stock: str  # the host's method: "nms", "soft_nms", "fast_nms", ... also where ours has taken its place
     stock_threshold: float | None  # its IoU threshold, which a Gaussian Soft-NMS lacks
     max_num: int | None = None  # a cap among the settings of the NMS that runs
+    min_score: float | None = None  # its cut on the final score
     no_decay: str = ""  # why scores must not decay here
     no_merge: str = ""
 
@@ -95,8 +96,8 @@ class DetectorSettings:
 
     @property
     def min_score(self) -> float | None:
-        """Our NMS's own cut on the final score, where the config sets one."""
-        return self.final.ours.min_score if self.final and self.final.ours else None
+        """The final NMS's own cut on the final score, where the config sets one."""
+        return self.final.min_score if self.final else None
 
     @property
     def operating_threshold(self) -> float | None:

@@ -38,5 +38,5 @@ def refuse_lost_options(keys: Iterable[str]) -> None:
     for key in keys:
         raise UserError(
             f"--cfg-options {key} would have no effect, as the change of loss or NMS replaces it: "
-            "drop it, or give it with a config that already has that loss and NMS."
+            "drop it, or choose a loss and NMS that keep that setting, such as ciou-ungated for an aspect gate of 0."
         )

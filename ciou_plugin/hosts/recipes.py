@@ -12,6 +12,8 @@ HOSTS = ("mmdet", "detectron2")
 _PACKAGE = Path(__file__).resolve().parent.parent
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or checkout
 
+FORMAT_1_NMS = {"decay": "distance", "merge_threshold": 0.8}  # what configs written by 0.1.0 took from a recipe
+
 
 class Recipe(NamedTuple):
     host: str

@@ -94,7 +94,7 @@ def paired(detector: DetectorSettings, swap: Swap) -> tuple[Swap, Swap]:
     if final.ours and detector.min_score is not None:  # only ours has that cut, so it becomes the threshold of both
         swap = replace(swap, score_threshold=detector.min_score)
         return replace(swap, nms="stock"), replace(swap, nms=replace(final.ours, min_score=None))
-    swap = replace(swap, score_threshold=detector.score_threshold)
+    swap = replace(swap, score_threshold=detector.min_score or detector.score_threshold)
     return replace(swap, nms="stock"), replace(swap, nms=None if final.ours else "ours")
 
 
@@ -162,6 +162,8 @@ def _decide_losses(detector: DetectorSettings, swap: Swap, changes: Changes) -> 
 def _decide_our_nms(detector: DetectorSettings, options: NMSOptions, changes: Changes) -> None:
     for site in detector.nms:
         own = options if options.max_num is not None else replace(options, max_num=site.max_num)
+        if site.ours is None and own.min_score is None:
+            own = replace(own, min_score=site.min_score)
         if own.merge_threshold is not None and site.no_merge:
             own = own.without_merging()
             changes.remark(f"No merging in {site.key}: {site.no_merge}.")

@@ -126,7 +126,12 @@ class Config(ABC):
         if before != self._show(value):
             self._put(key, value)
             self.edits[key] = value
-            self.changes.append(f"{key}: {before} -> {self._show(value)}")
+            earlier = next((line for line in self.changes if line.startswith(f"{key}: ")), None)
+            if earlier:  # a key that is set twice gets one line
+                self.changes.remove(earlier)
+                before = earlier.removeprefix(f"{key}: ").rpartition(" -> ")[0]
+            if before != self._show(value):
+                self.changes.append(f"{key}: {before} -> {self._show(value)}")
 
     def base_as_seen_from(self, output: Path) -> str:
         """A relative path within the working directory, so that a project can be moved whole."""

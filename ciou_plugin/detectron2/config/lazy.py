@@ -22,6 +22,7 @@ from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
+from ciou_plugin.detectron2.backbone import group_norm
 from ciou_plugin.detectron2.config.base import Config, Keys, Role, Settings, Site, derives, find_ours
 from ciou_plugin.detectron2.config.paths import load_lazy_config
 from ciou_plugin.detectron2.dense import CIoUFCOS, CIoURetinaNet, CIoURPN
@@ -286,7 +287,10 @@ class PythonConfig(Config):
         return {"lr_multiplier.warmup_length": min(warm_up / scale.new, 1.0)}
 
     def build_model(self) -> nn.Module:
-        return instantiate(self.cfg.model).to(self.cfg.train.device)
+        cfg = copy.deepcopy(self.cfg)
+        if self.get("model.head.norm") == "GN":
+            cfg.model.head.norm = group_norm
+        return instantiate(cfg.model).to(self.cfg.train.device)
 
     def build_optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, Any]:
         self.cfg.optimizer.params.model = model

@@ -17,6 +17,7 @@ from ciou_plugin.detectron2.config.yacs import YamlConfig
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.keys import flatten, lost_options
 from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
 
 
 def load_config(name: str) -> Config:
@@ -41,8 +42,17 @@ def open_config(job: Job) -> Config:
     config.changes.clear()
     _honour_thresholds(config, job.option_keys)
     apply_swap(config, job.swap, job.option_keys)
-    report(config).refuse_unread()
+    detector = report(config)
+    detector.refuse_unread()
     config.lost_options = lost_options(job.option_keys, before, config.values()) if job.options else []
+    if final := detector.final:  # the options for one NMS, where the swap has put in the other
+        follows = final.ours is None or final.ours.iou_threshold == final.stock_threshold
+        is_ours_named = any(key.lower().startswith(f"{final.key}.iou_threshold".lower()) for key in job.option_keys)
+        for key in job.option_keys if job.swap != Swap() else ():
+            for_stock = key.lower().endswith(("nms_thresh_test", "test_nms_thresh")) and not is_ours_named
+            for_ours = key.startswith(f"{final.key}.") and not key.lower().endswith(("max_num", "enabled"))
+            if (for_stock and not follows) or (for_ours and final.ours is None):
+                config.lost_options.append(key)
     return config
 
 

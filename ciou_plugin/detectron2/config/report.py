@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from ciou_plugin.detectron2.config.base import Config, Site
+from ciou_plugin.detectron2.loss import choose_loss
 from ciou_plugin.hosts.detector import DetectorSettings, Loss, LossSite, NmsSite, Weight
 from ciou_plugin.hosts.swap import BASELINE_LOSS
+from ciou_plugin.ops.options import NMSOptions
 
 PUBLISHED_WEIGHTS = {
     "rpn": Weight(2.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou"),
@@ -25,9 +27,10 @@ def report(config: Config) -> DetectorSettings:
     if last.role == "rpn":
         no_nms = "this model has only the RPN's, whose scores are logits"
         return DetectorSettings(losses, no_nms=no_nms, unread=tuple(config.unread()))
+    limits = last.nms or NMSOptions()
     return DetectorSettings(
         losses=losses,
-        nms=(NmsSite(last.nms_key, last.nms, "nms", last.nms_threshold, last.nms.max_num if last.nms else None),),
+        nms=(NmsSite(last.nms_key, last.nms, "nms", last.nms_threshold, limits.max_num, limits.min_score),),
         score_threshold=last.score_threshold,
         score_threshold_key=last.score_threshold_key,
         cap_key=last.cap_key,
@@ -37,6 +40,8 @@ def report(config: Config) -> DetectorSettings:
 
 
 def _loss(site: Site, rpn: bool) -> LossSite:
+    if site.is_ours:
+        choose_loss(site.loss, **site.loss_settings)  # refuses a wrong name or setting
     is_ours = site.is_ours and (site.loss not in (BASELINE_LOSS, "smooth_l1") or bool(site.loss_settings))
     loss = Loss(site.loss, is_ours, site.loss_settings if is_ours else {})
     published = PUBLISHED_WEIGHTS[site.role] if site.loss == "smooth_l1" else None

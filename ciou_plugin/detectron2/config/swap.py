@@ -16,7 +16,8 @@ def apply_swap(config: Config, swap: Swap, fixed: Collection[str] = ()) -> None:
     """Change a loaded config, which lists each change, and each part that could not be changed."""
     if swap == Swap():
         return
-    changes, sites = decide(report(config), swap, fixed), config.sites()
+    before, sites = report(config), config.sites()
+    changes = decide(before, swap, fixed)
     for site in sites:
         if loss := changes.losses.get(site.loss_key):
             _set_loss(site, loss)
@@ -25,6 +26,12 @@ def apply_swap(config: Config, swap: Swap, fixed: Collection[str] = ()) -> None:
             site.set_nms(nms if isinstance(nms, NMSOptions) else None)
     for key, value in changes.values.items():
         config.set(key, value)
+    for was, now in zip(before.losses, report(config).losses, strict=True):
+        if was.rpn and was.key not in changes.losses and was.loss != now.loss:
+            raise UserError(
+                f"In a YAML config all losses share their settings, so this would also change the loss at {was.key}: "
+                "give the RPN the same loss as the head, or smooth_l1."
+            )
     config.changes += changes.remarks
 
 

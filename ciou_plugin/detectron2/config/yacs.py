@@ -23,6 +23,7 @@ from torch import nn
 
 from ciou_plugin.detectron2 import dense, roi_heads
 from ciou_plugin.detectron2.config.base import Config, Keys, Role, Settings, Site, derives, find_ours
+from ciou_plugin.detectron2.config.migration import HEADING, migrate, nms_defaults
 from ciou_plugin.detectron2.config.paths import config_path
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.detectron2.settings import loss_settings
@@ -47,9 +48,6 @@ PLACES = {
     "dense": (modeling.META_ARCH_REGISTRY, "META_ARCHITECTURE", "RETINANET", "RETINANET"),
 }
 NMS, WEIGHT, CAP = "MODEL.CIOU.NMS", "MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT", "TEST.DETECTIONS_PER_IMAGE"
-# The keys under NMS in a config that release 0.1.0 dumped. Later dumps have more.
-FORMAT_1_DUMP = {"ENABLED", "IOU_THRESHOLD", "CRITERION", "BETA", "DECAY", "SIGMA", "DECAY_BETA", "MIN_SCORE"}
-FORMAT_1_DUMP |= {"MERGE_THRESHOLD", "MAX_NUM"}
 LIMITS = {
     "rpn": {"MODEL.RPN.PRE_NMS_TOPK_TEST": CANDIDATES, "MODEL.RPN.POST_NMS_TOPK_TEST": PROPOSALS},
     "roi": {CAP: DETECTIONS},
@@ -99,10 +97,9 @@ class YamlSite(Site):
 class _PluginCfgNode(CfgNode):
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
-        loaded = super().load_yaml_with_base(str(config_path(filename)), allow_unsafe)
-        nms = ((loaded.get("MODEL") or {}).get("CIOU") or {}).get("NMS") or {}
-        if nms.keys() == FORMAT_1_DUMP and nms["MIN_SCORE"] == 0.001:  # then the default, and no choice of the user's
-            nms.update({name.upper(): value for name, value in NMSOptions().keywords().items()} | nms, MIN_SCORE=None)
+        path = config_path(filename)
+        loaded = super().load_yaml_with_base(str(path), allow_unsafe)
+        migrate(loaded, path)
         return loaded
 
     def freeze(self) -> None:
@@ -124,9 +121,8 @@ class _PluginCfgNode(CfgNode):
 
 def add_ciou_config(cfg: CfgNode) -> None:
     """Add our keys to a config from `get_cfg()`, and let its `merge_from_file` follow `_BASE_: detectron2::...`."""
-    nms = {"enabled": True, **NMSOptions().keywords(), "iou_threshold": None}
     cfg.MODEL.CIOU = CfgNode({name.upper(): default for name, default in SETTINGS.items()})
-    cfg.MODEL.CIOU.NMS = CfgNode({name.upper(): default for name, default in nms.items()})
+    cfg.MODEL.CIOU.NMS = CfgNode(nms_defaults())
     cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT = 1.0
     if type(cfg) is CfgNode:
         object.__setattr__(cfg, "__class__", _PluginCfgNode)  # this one object becomes the subclass
@@ -265,10 +261,13 @@ class YamlConfig(Config):
 
     def short_text(self, output: Path) -> str:
         tree: dict[str, Any] = {"_BASE_": self.base_as_seen_from(output)}
-        for key, value in self.edits.items():
+        edits = dict(self.edits)
+        if self.get(f"{NMS}.ENABLED") and any(key.startswith(NMS) for key in edits):  # whole, should its base's change
+            edits |= {f"{NMS}.{name}": value for name, value in self.get(NMS).items()}
+        for key, value in edits.items():
             *sections, name = key.split(".")
             reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
-        return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+        return HEADING + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
     def saved_text(self, output: Path) -> str:
         return self.cfg.dump()

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.data.records import Detections
+from ciou_plugin.data.records import Detections, IouType
+from ciou_plugin.evaluation.metrics import Scores, evaluate
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.hosts.protocol import Candidates, SoftNmsFunction
 from ciou_plugin.ops.nms import suppress
@@ -47,9 +48,10 @@ class Replay:
         max_num: int | None = None,
         min_score: float | None = None,
         soft_nms: SoftNmsFunction | None = None,
+        max_dets: int | None = None,
     ) -> None:
-        """`labels` holds the data set's label for each of the detector's, or -1."""
-        self.dataset, self.labels, self.soft_nms = dataset, labels, soft_nms
+        """`labels` holds the data set's label for each of the detector's, or -1. `max_dets` is for scoring."""
+        self.dataset, self.labels, self.soft_nms, self.max_dets = dataset, labels, soft_nms, max_dets
         self.score_threshold, self.max_num, self.min_score = score_threshold, max_num, min_score
         self._inputs = [[torch.from_numpy(np.ascontiguousarray(column)) for column in each[:3]] for each in candidates]
         caps = ([cap for cap in (each.max_num, max_num) if cap is not None] for each in candidates)
@@ -61,6 +63,9 @@ class Replay:
         """The detections with one setting, or with one for each image."""
         each = settings if isinstance(settings, Sequence) else [settings] * len(self._caps)
         return collect(self.dataset, [self._detect(image, setting) for image, setting in enumerate(each)])
+
+    def score(self, results: Results, cut: float | None = None, iou_type: IouType = "bbox") -> Scores:
+        return evaluate(self.dataset, results, iou_type, max_dets=self.max_dets, score_threshold=cut)
 
     def _detect(self, image: int, setting: Setting) -> Detections:
         inputs = self._inputs[image]

@@ -16,7 +16,7 @@ from ciou_plugin.engine.adapt import check_destination
 from ciou_plugin.engine.nms_choice import nms_pair
 from ciou_plugin.engine.scoring import detect_all, label_map
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.metrics import evaluate
+from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.experiments.tune import summary
 from ciou_plugin.experiments.tune.replay import Replay
@@ -34,6 +34,7 @@ FEWEST_IMAGES = 2 * FOLDS
 def tune(
     job: Job, weights: str, spec: DataSpec, work_dir: Path | None, output: Path | None, metric: Metric = "ap"
 ) -> Tuning:
+    check_settings(job.max_dets, None)
     host, name = open_host(job.config), Path(job.config).stem
     if output is not None:
         check_destination(job, output)
@@ -58,7 +59,7 @@ def tune(
     found = search(replay, list(dict.fromkeys(options)), stock, metric)
     row, mask_ap = _row_to_write(job, checkpoint, replay, found)
     chosen = _in_config(found.settings[row], replay, found.cuts[row])
-    scores = evaluate(dataset, replay.results(chosen), "bbox", score_threshold=found.cuts[row])
+    scores = replay.score(replay.results(chosen), found.cuts[row])
 
     folder = folders.fresh(work_dir, jobs.WORK_DIRS / f"tune_{name}")
     output = output or folder / f"{name}_tuned{host.suffixes(job.config)[0]}"
@@ -88,7 +89,14 @@ def _run_network(job: Job, checkpoint: Path, dataset: Dataset, metric: Metric) -
         raise UserError(f"{checkpoint} finds no box in any image, so there is nothing to tune: train it for longer.")
     max_num, soft_nms = settings.final.max_num if settings.final else None, open_host(job.config).soft_nms
     replay = Replay(
-        dataset, candidates, labels, settings.score_threshold, max_num=max_num, min_score=min_score, soft_nms=soft_nms
+        dataset,
+        candidates,
+        labels,
+        settings.score_threshold,
+        max_num=max_num,
+        min_score=min_score,
+        soft_nms=soft_nms,
+        max_dets=job.max_dets,
     )
     return job, replay, detector.classes
 
@@ -111,7 +119,7 @@ def _row_to_write(job: Job, checkpoint: Path, replay: Replay, found: Search) -> 
         return "tuned", {}
 
     def mask_ap(nms: Any) -> float:
-        return evaluate(replay.dataset, _real_results(job, nms, checkpoint, replay), "segm").summary["AP"] or 0.0
+        return replay.score(_real_results(job, nms, checkpoint, replay), iou_type="segm").summary["AP"] or 0.0
 
     note("Masks cannot be replayed, so the network runs again for their AP.")
     scored = {"stock": mask_ap("stock")}

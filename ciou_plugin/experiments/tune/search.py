@@ -17,7 +17,7 @@ import numpy as np
 from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resample_dataset, units
 from ciou_plugin.evaluation.interval import Difference, difference
 from ciou_plugin.evaluation.matches import Matches, match
-from ciou_plugin.evaluation.metrics import Scores, evaluate
+from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.evaluation.operating_point import best_threshold, rank, tally
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.experiments.tune.replay import Replay, Setting, SoftNms
@@ -118,14 +118,14 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
         },
         settings=settings,
         cuts=cut_of,
-        scores={name: evaluate(dataset, chosen[name][0], "bbox", score_threshold=cut) for name, cut in cut_of.items()},
+        scores={name: replay.score(chosen[name][0], cut) for name, cut in cut_of.items()},
         held_out={name: each[2] for name, each in chosen.items()},
         gains=_gains(replay, {name: each[2:] for name, each in chosen.items()}, metric),
     )
 
 
 def _matches(replay: Replay, results: Results) -> Matches:
-    return match(replay.dataset, results, "bbox")[0]
+    return match(replay.dataset, results, "bbox", max_dets=replay.max_dets)[0]
 
 
 def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) -> _Trial:

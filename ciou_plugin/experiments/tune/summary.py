@@ -65,7 +65,7 @@ def verdict(tuning: Tuning) -> str:
     if tuning.mask_ap:
         scored = ", ".join(f"{points(ap)} with {TITLES[row]}" for row, ap in tuning.mask_ap.items())
         fallback = "" if tuning.written == "tuned" else f" So the config holds the {TITLES[tuning.written]}."
-        lines.append(f"Mask AP on all images: {scored}.{fallback}")
+        lines.append(f"Mask AP on all images{'' if found.metric == 'ap' else ', before the cut'}: {scored}.{fallback}")
     if found.metric != "ap":
         lines.append(f"The config cuts its detections at the score {tuning.nms.min_score:g}, as min_score.")
     return "\n".join(lines)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from mmengine.runner import Runner
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.mmdet.config.migration import migrate
+from ciou_plugin.mmdet.config.parts import parts_of
 
 ZOO = Path(mmdet.__file__).parent / ".mim" / "configs"
 
@@ -58,11 +61,16 @@ def load_config(config: str, options: Sequence[str] = ()) -> Config:
             f"{config} is a config of MMDetection 2.x, which 3.x cannot run: start from the 3.x config of the same "
             'detector, as the host\'s guide "Migrate Configuration File from MMDetection 2.x to 3.x" describes.'
         )
+    migrate(cfg, path)
     for option in options:
         key, _, text = option.partition("=")
         _check_key(cfg, key)
+        _check_test_setting(cfg, key)
         try:
-            cfg.merge_from_dict({key: DictAction._parse_iterable(text)})
+            value = DictAction._parse_iterable(text)
+            if isinstance(value, str) and type(dict(flatten(cfg.to_dict())).get(key)) is float:
+                raise UserError(f"--cfg-options {option} puts text in place of a number: give a number.")
+            cfg.merge_from_dict({key: value})
         except (AssertionError, KeyError, TypeError) as error:
             raise UserError(f"--cfg-options {option} does not fit the config ({one_line(error)}): fix it.") from error
     return cfg
@@ -87,6 +95,23 @@ def _check_key(cfg: Config, key: str) -> None:
             if part not in node and part in ("rpn", "rcnn"):
                 raise _unread(cfg, key, ".".join(rest[depth + 1 :]), [])
             node = node.get(part)
+
+
+def _check_test_setting(cfg: Config, key: str) -> None:
+    """A key that is new to the final `test_cfg` must at least be named in the code of the parts that could read it."""
+    path, _, name = key.rpartition(".")
+    parts = parts_of(cfg) if path.endswith(("test_cfg", "test_cfg.rcnn")) and path.startswith("model.") else None
+    if not (parts and parts.heads and parts.test_cfg) or path != parts.test_cfg.path:
+        return
+    if name == "max_per_img" and not parts.heads[-1].family.capped:
+        raise UserError(f"--cfg-options {key} would have no effect, as this head has no cap: set {path}.nms.max_num.")
+    if name in parts.test_cfg.settings or name in ("nms", "stock_nms"):
+        return
+    classes = [base for part in (*parts.owners, *parts.heads) for base in part.cls.__mro__]
+    if all(base.__module__.startswith(("mm", "torch", "abc", "builtins", "ciou_plugin")) for base in classes):
+        code = "".join(inspect.getsource(inspect.getmodule(base)) for base in classes if "mmdet" in base.__module__)  # type: ignore[arg-type]
+        if not re.search(rf"""cfg(\.|\.get\(\s*['"]|\[['"]){re.escape(name)}\b""", code) and "mask" not in name:
+            raise _unread(cfg, key, f"nms.{name}", [f"{path}.score_thr"] if name.startswith("score") else [])
 
 
 def _unread(cfg: Config, key: str, ending: str, similar: list[str]) -> UserError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup, parts_of
 from ciou_plugin.mmdet.families import OTHER_DENSE
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead, CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoULoss
-from ciou_plugin.mmdet.nms import from_config, is_ours
+from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
 from ciou_plugin.ops.loss_table import SETTINGS
 
 COORDINATE_LOSSES = (stock.L1Loss, stock.SmoothL1Loss, stock.BalancedL1Loss, stock.MSELoss, stock.GHMR)
@@ -67,6 +67,8 @@ def check(cfg: Config) -> None:
     report(cfg).refuse_unread()
     for head in parts_of(cfg).heads:
         for loss in (loss for name in head.family.losses for loss in head.children(name)):
+            if lookup(loss.settings.get("type"), scope=loss.scope) is CompleteIoULoss:  # which checks its settings
+                CompleteIoULoss(**{key: value for key, value in loss.settings.items() if key not in PLUMBING})
             if loss.is_a((CompleteIoULoss,)) and head.reduction not in (None, loss.get("reduction")):
                 weight = "" if "loss_weight" in loss.settings else f", loss_weight={head.family.weight.value}"
                 raise UserError(
@@ -149,9 +151,16 @@ def _nms(cfg: Config, parts: DetectorParts, holder: Part) -> NmsSite:
         stock=own.get("type", "nms") if own else "fast_nms",
         stock_threshold=thresholds.get("iou_threshold", thresholds.get("iou_thr")),
         max_num=None if present.get("max_num") == -1 else present.get("max_num"),
+        min_score=_min_score(present, holder),
         no_decay=parts.obstacle("no_decay") if is_final else "each view's scores have decayed already",
         no_merge=f"{head.name} already moves its boxes by score voting" if head.get("score_voting") else "",
     )
+
+
+def _min_score(nms: Mapping[str, Any], holder: Part) -> float | None:
+    """mmcv's plain NMS calls it `score_threshold`. There and in Soft-NMS, it cuts only above the head's threshold."""
+    cut = nms.get("min_score", nms.get("score_threshold"))
+    return cut if is_ours(nms) or (cut or 0) > (holder.settings.get("score_thr") or 0) else None
 
 
 def _runs_fast_nms(parts: DetectorParts) -> bool:

@@ -63,7 +63,8 @@ def _loss_settings(head: Part, loss: Loss) -> dict[str, Any]:
         return {"type": "CompleteIoULoss", **_keywords(loss)}
     if loss.name == BASELINE_LOSS:
         return {"type": _host_type("GIoULoss", head)}
-    if (found := lookup(loss.name, scope=head.scope)) is None:
+    found = lookup(loss.name, scope=head.scope)
+    if found is None or (found.__module__.startswith("mmdet.") and ".losses." not in found.__module__):
         raise UserError(
             f"No loss is called {loss.name!r}: choose from {', '.join(LOSSES)}, or name a registered class and put "
             "its module in the config's custom_imports."

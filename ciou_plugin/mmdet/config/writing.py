@@ -85,8 +85,10 @@ def _step(key: Any) -> str:
 
 
 def _is_dict_edit(old: Any, new: Any) -> bool:
-    """Whether `new` is `old` with keys set. A loss or an NMS is always written whole, as that reads best."""
+    """Whether `new` is `old` with keys set. Our NMS is written whole, should the base's change, as is a new loss."""
     if not (isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() <= new.keys()):
+        return False
+    if new.get("type") == "ClusterNMS":
         return False
     return old.get("type") == new.get("type") or any(isinstance(item, Mapping) for item in old.values())
 

@@ -95,3 +95,16 @@ def test_an_option_for_the_hosts_nms_threshold_reaches_our_nms(recipe, key):
 def test_the_score_threshold_of_another_family_is_refused():
     with pytest.raises(UserError, match=r"set MODEL\.RETINANET\.SCORE_THRESH_TEST"):
         host.describe(Job(resolve("detectron2/small_ciou"), ("MODEL.ROI_HEADS.SCORE_THRESH_TEST=0.7",)))
+
+
+def test_an_option_for_the_nms_that_the_swap_takes_out_is_lost():
+    stock, ours = "MODEL.ROI_HEADS.NMS_THRESH_TEST", "MODEL.CIOU.NMS.SIGMA"
+    assert host.describe(Job(FASTER, (f"{stock}=0.3",), Swap(nms="ours"))).lost_options == [stock]
+    recipe = resolve("detectron2/small_ciou")
+    assert host.describe(Job(recipe, (f"{ours}=0.3",), Swap(nms="stock"))).lost_options == [ours]
+
+
+def test_a_shared_setting_never_changes_the_rpns_loss_unasked():
+    recipe = resolve("detectron2/faster_rcnn_ciou")
+    with pytest.raises(UserError, match=r"also change the loss at MODEL\.RPN"):
+        host.describe(Job(recipe, ("MODEL.RPN.BBOX_REG_LOSS_TYPE=giou",), Swap("alpha-ciou")))

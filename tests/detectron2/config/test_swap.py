@@ -186,7 +186,7 @@ def test_a_description_names_the_configs_own_data_and_is_the_same_each_time():
     job = Job("detectron2::new_baselines/mask_rcnn_R_50_FPN_100ep_LSJ.py", ("train.seed=4",))  # it holds a lambda
     about = host.describe(job)
     assert about == host.describe(job) != host.describe(replace(job, swap=ADAPT))
-    assert (about.val.annotations.name, about.train.images.name) == ("instances_val2017.json", "train2017")
+    assert (about.val.annotations.name, about.train[0].images.name) == ("instances_val2017.json", "train2017")
     assert (about.classes[0], about.seed, about.work_dir, about.detector.cap) == ("person", 4, None, 100)
 
 

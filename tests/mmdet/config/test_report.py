@@ -136,3 +136,30 @@ def test_a_users_subclass_of_a_loss_does_not_pass_for_that_loss(base, loss):
     cfg = stock(FCOS, Swap("Derived"))
     apply_swap(cfg, Swap(loss))
     assert cfg.model.bbox_head.loss_bbox.type == base.__name__
+
+
+@pytest.mark.parametrize("nms", ["type='nms', score_threshold=0.3", "type='soft_nms', min_score=0.3"])
+def test_a_cut_in_the_hosts_nms_binds_ours_too(nms, tmp_path):
+    job = Job(by_hand(tmp_path, FCOS, f"model = dict(test_cfg=dict(nms=dict({nms})))"))
+    assert describe(Job(job.config, swap=Swap(nms="ours"))).detector.final.ours.min_score == 0.3
+    assert [describe(each).detector.score_threshold for each in nms_pair(job)] == [0.3, 0.3]
+
+
+@pytest.mark.parametrize(
+    ("base", "option", "message"),
+    [
+        (FCOS, "model.test_cfg.iou_threshold=0.1", "did you mean model.test_cfg.nms.iou_threshold"),
+        (FCOS, "model.test_cfg.score_threshold=0.5", "did you mean model.test_cfg.score_thr"),
+        (FCOS, "model.test_cfg.conf_thr=0.5", "nothing reads that key"),
+        (FCOS, "model.test_cfg.score_thr=abc", "give a number"),
+        (YOLOX, "model.test_cfg.max_per_img=3", "nms.max_num"),
+        (FCOS, "model.bbox_head.loss_bbox.type=CompleteIoULoss model.bbox_head.loss_bbox.kind=foo", "kind is 'foo'"),
+    ],
+)
+def test_an_option_that_would_not_act_is_refused(base, option, message):
+    with pytest.raises(UserError, match=message):
+        describe(Job(f"mmdet::{base}", tuple(option.split())))
+
+
+def test_a_new_test_setting_that_the_head_reads_is_taken():
+    assert "min_bbox_size = 4" in describe(Job(f"mmdet::{YOLOX}", ("model.test_cfg.min_bbox_size=4",))).text
