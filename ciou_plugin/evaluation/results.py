@@ -14,16 +14,18 @@ from hotcoco import mask as rle
 
 from ciou_plugin.data import masks as mask_forms
 from ciou_plugin.data.boxes import REMEDY, box_array, in_fractions
+from ciou_plugin.data.categories import match_names
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco
 from ciou_plugin.data.formats.coco import Id
 from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import Diverged
-from ciou_plugin.evaluation.conventions import Reading, convention_that_fits, surest
+from ciou_plugin.evaluation.conventions import Reading, convention_that_fits, exchanged_classes, surest
 from ciou_plugin.evaluation.image_names import find_by_name
 
 RESULTS = 'COCO results (a list of objects with "image_id", "category_id", "bbox" and "score")'
+ID_REMEDY = "write the annotations' category ids, not the model's labels"
 BY_ID = "their image ids"
 
 
@@ -34,6 +36,8 @@ class ResultRecord(msgspec.Struct, gc=False):
     bbox: tuple[float, ...] | None = None
     segmentation: msgspec.Raw = msgspec.Raw()
     file_name: Any = None  # Ultralytics adds it
+    category_name: Any = None  # SAHI does
+    class_name: Any = msgspec.field(default=None, name="class")  # `ciou detect` does
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +120,7 @@ def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None, our
         lambda row: f"detection [{row}] has " + (f"the bbox {list(box)}" if (box := records[row].bbox) else "no bbox"),
         REMEDY,
     )
-    image = first if ours or faults.fatal or not records else _judge(dataset, placings, boxes, scores, faults)
+    image = first if ours or faults.fatal or not records else _judge(dataset, placings, labels, boxes, scores, faults)
     if encoded and image is not first:
         encoded = _masks(records, dataset.sizes[image], faults)
     faults.report()
@@ -157,7 +161,12 @@ def _placings(records: list[ResultRecord], dataset: Dataset, faults: Faults, our
 
 
 def _judge(
-    dataset: Dataset, placings: dict[str, np.ndarray], boxes: np.ndarray, scores: np.ndarray, faults: Faults
+    dataset: Dataset,
+    placings: dict[str, np.ndarray],
+    labels: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    faults: Faults,
 ) -> np.ndarray:
     """Each record's image, once the file as a whole has been held against the ground truth."""
     way = next(iter(placings))
@@ -179,6 +188,9 @@ def _judge(
         faults.add("most boxes have a negative width or height", REMEDY)
     elif convention := convention_that_fits(given, list(readings.values())):
         faults.add(f"the boxes look like {convention}", REMEDY)
+    elif exchanged := exchanged_classes(given, labels[rows]):
+        said, true = ([*dataset.classes, *dataset.other_categories.values()][label] for label in exchanged)
+        faults.add(f"the classes are in another order, as the detections of {said!r} lie on {true!r}", ID_REMEDY)
     faults.add_each(
         negative,
         lambda row: f"detection [{row}] has the bbox {boxes[row].tolist()}, of negative size",
@@ -192,11 +204,12 @@ def _labels(records: list[ResultRecord], dataset: Dataset, faults: Faults) -> np
     """Each record's label. A category that is listed but is no class gets a label past the last."""
     categories = enumerate([*dataset.category_ids, *dataset.other_categories])
     labels = coco.look_up([r.category_id for r in records], {id_: at for at, id_ in categories if id_ is not None})
-    remedy = "write that file's category ids, not the model's labels"
+    if (by_name := _labels_by_name(records, dataset, labels, faults)) is not None:
+        return by_name
     faults.add_each(
         np.flatnonzero(labels < 0),
         lambda row: f"detection [{row}] has the category id {records[row].category_id!r}, which {dataset.path} lacks",
-        remedy,
+        ID_REMEDY,
     )
     unscored = np.flatnonzero(labels >= len(dataset.classes))
     # Roboflow gives the id 0 to a parent of all classes, so that labels from 0 pass for ids, each one too low.
@@ -207,9 +220,28 @@ def _labels(records: list[ResultRecord], dataset: Dataset, faults: Faults) -> np
             f"detection [{row}] has the category id {records[row].category_id!r}, "
             f"which is not a scored class of {dataset.path}"
         ),
-        remedy if from_zero else "it is left out",
+        ID_REMEDY if from_zero else "it is left out",
         fatal=from_zero,
     )
+    return labels
+
+
+def _labels_by_name(
+    records: list[ResultRecord], dataset: Dataset, by_id: np.ndarray, faults: Faults
+) -> np.ndarray | None:
+    """None unless the records name their classes, and a name that the data set knows contradicts its id."""
+    if not records or not all(isinstance(record.class_name or record.category_name, str) for record in records):
+        return None
+    names, codes = _distinct([record.class_name or record.category_name for record in records])
+    labels = np.array([-1 if at is None else at for at in match_names(list(map(str, names)), dataset.classes)])[codes]
+    if ((labels < 0) | (labels == by_id)).all():
+        return None
+    faults.add_each(
+        np.flatnonzero(labels < 0),
+        lambda row: f"the ids contradict the class names, and {dataset.path} lacks the class {names[codes[row]]!r}",
+        "give the classes the annotations' names, and remove the detections of other classes",
+    )
+    faults.add(f"the category ids are not those of {dataset.path}", "detections go by their class names", fatal=False)
     return labels
 
 

@@ -24,6 +24,8 @@ CONVENTIONS = {  # from corners and extents, and the words that name it
         1000 * np.hstack([(xy / SIZE)[:, ::-1], ((xy + wh) / SIZE)[:, ::-1]])
     ),
     r"like \[x, y, width, height\] in percent": lambda xy, wh: 100 * np.hstack([xy / SIZE, wh / SIZE]),
+    "resized images": lambda xy, wh: 0.3 * np.hstack([xy, wh]),
+    "network's input": lambda xy, wh: np.hstack([xy * 416 / SIZE, wh * 416 / SIZE]),
     "negative": lambda xy, wh: np.hstack([xy + wh, -wh]),
 }
 
@@ -118,7 +120,13 @@ def test_real_detectors_pass_and_their_other_conventions_do_not(data, tmp_path, 
         return read_results(save(tmp_path / "found.json", [dict(zip(fields, v, strict=True)) for v in values]), dataset)
 
     assert len(read_as(xy, wh)) == len(xy)
-    for words, boxes in (("x1, y1", (xy, xy + wh)), ("centre", (xy + wh / 2, wh)), ("fractions", (xy / 640, wh / 640))):
+    longer = dataset.sizes[read_as(xy, wh).image].max(axis=1, keepdims=True)
+    for words, boxes in (
+        ("x1, y1", (xy, xy + wh)),
+        ("centre", (xy + wh / 2, wh)),
+        ("fractions", (xy / 640, wh / 640)),
+        ("resized", (xy * 416 / longer, wh * 416 / longer)),
+    ):
         with pytest.raises(UserError, match=words):
             read_as(*boxes)
 
@@ -163,6 +171,34 @@ def test_labels_from_zero_do_not_pass_for_roboflows_ids(tmp_path):
     found = [row | {"category_id": row["category_id"] - 1, "score": 1} for row in contents["annotations"]]
     with pytest.raises(UserError, match="not the model's labels"):
         read_results(save(tmp_path / "found.json", found), read(tmp_path, contents))
+
+
+@pytest.mark.parametrize("key", ["class", "category_name"])
+def test_class_names_win_over_ids_in_another_order(tmp_path, key):
+    contents = sample()
+    found = [
+        row | {"category_id": 3 - row["category_id"], key: ["Bolt", "écrou"][row["category_id"] - 1], "score": 1}
+        for row in contents["annotations"]
+    ]
+    truth = save(tmp_path / "truth.json", contents)
+    assert evaluate_files(truth, save(tmp_path / "found.json", found), "bbox").summary["AP"] == pytest.approx(1)
+    found[0][key] = "screw"
+    with pytest.raises(UserError, match="lacks the class 'screw'"):
+        evaluate_files(truth, save(tmp_path / "found.json", found), "bbox")
+
+
+def test_exchanged_classes_are_refused_and_confused_ones_are_not(tmp_path):
+    contents, random = sample([f"{number}.jpg" for number in range(40)]), np.random.default_rng(0)
+    dataset = read(tmp_path, contents)
+
+    def read_with(relabel):
+        found = [row | {"category_id": relabel(row["category_id"]), "score": 1} for row in contents["annotations"]]
+        return read_results(save(tmp_path / "found.json", found), dataset)
+
+    with pytest.raises(UserError, match="another order, as the detections of 'bolt' lie on 'écrou'"):
+        read_with(lambda id_: 3 - id_)
+    for relabel in (lambda _: 1, *[lambda _: int(random.integers(1, 3))] * 20):
+        assert len(read_with(relabel)) == 80
 
 
 def test_the_output_says_how_many_images_have_no_detection(command, tmp_path):
