@@ -13,7 +13,8 @@ from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
     from ciou_plugin.data.layout import DataSpec
-    from ciou_plugin.hosts.protocol import Job, Swap
+    from ciou_plugin.hosts.protocol import Job
+    from ciou_plugin.hosts.swap import Swap
 
 Config = Annotated[
     str, Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
@@ -174,7 +175,8 @@ def make_job(
 ) -> Job:
     from ciou_plugin.engine.weights import find_weights
     from ciou_plugin.hosts.discovery import resolve
-    from ciou_plugin.hosts.protocol import Job, Swap
+    from ciou_plugin.hosts.protocol import Job
+    from ciou_plugin.hosts.swap import Swap
 
     for option in cfg_options or ():
         if "=" not in option:

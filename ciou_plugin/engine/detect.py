@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -108,7 +108,7 @@ def detect_exported(model: Path, request: Request) -> Detected:
 
 
 def _with_cap(job: Job, cap: int | None) -> Job:
-    return replace(job, swap=replace(job.swap, max_detections=cap)) if cap else job
+    return job.swapped(max_detections=cap) if cap else job
 
 
 def _is_cut(found: Detections, cap: float | None, score: float) -> bool:

@@ -100,13 +100,13 @@ def _check_with_lower_threshold(
 
 
 def _with_lower_thresholds(job: Job) -> Iterator[Job]:
-    settings, swap = jobs.describe(job).detector, job.swap
+    settings = jobs.describe(job).detector
     if settings.final and settings.final.ours and settings.min_score is not None:
-        swap = replace(swap, nms=replace(settings.final.ours, min_score=None))
+        job = job.swapped(nms=replace(settings.final.ours, min_score=None))
     present = max(settings.score_threshold or 0, settings.min_score or 0)
     for threshold in LOWER_THRESHOLDS:
         if threshold < present or threshold == 0:
-            yield replace(job, swap=replace(swap, score_threshold=threshold))
+            yield job.swapped(score_threshold=threshold)
 
 
 def export_detector(job: Job, detector: Detector) -> bytes:

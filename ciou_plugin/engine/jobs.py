@@ -76,7 +76,7 @@ def load_val(job: Job, spec: DataSpec, unlabelled: bool = False) -> Dataset:
 def with_cap(job: Job, val: Dataset) -> Job:
     """The job with a detector that returns as many detections as count on these data."""
     cap = job.max_dets or detection_cap(val)
-    return replace(job, swap=replace(job.swap, max_detections=cap)) if cap > COCO_CAP else job
+    return job.swapped(max_detections=cap) if cap > COCO_CAP else job
 
 
 def announce_cap(job: Job, val: Dataset) -> None:

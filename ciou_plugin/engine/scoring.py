@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ciou_plugin.data.categories import match_names
+from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.errors import UserError
@@ -29,16 +29,12 @@ def label_map(detector: Detector, dataset: Dataset) -> np.ndarray:
     needed = np.unique(dataset.objects.labels) if dataset.labelled or not left_out else range(len(positions))
     if unknown := [dataset.classes[label] for label in needed if positions[label] is None]:
         raise UserError(
-            f"The checkpoint was trained on other classes ({_some(left_out or detector.classes)}) than {dataset.path} "
-            f"has ({_some(unknown)}): spell the same class alike in both, or train on these classes first."
+            f"The checkpoint was trained on other classes ({listed(left_out or detector.classes)}) than {dataset.path} "
+            f"has ({listed(unknown)}): spell the same class alike in both, or train on these classes first."
         )
     if left_out:
-        note(f"{dataset.path} lacks the checkpoint's classes {_some(left_out)}, so those detections are left out.")
+        note(f"{dataset.path} lacks the checkpoint's classes {listed(left_out)}, so those detections are left out.")
     return labels
-
-
-def _some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _relabel(found: Detections, labels: np.ndarray) -> Detections:

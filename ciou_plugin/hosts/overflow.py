@@ -1,4 +1,4 @@
-"""What is left to mend after a step that overflowed in mixed precision, whose update the optimizer has skipped."""
+"""What is left to fix after a step that overflowed in mixed precision, whose update the optimizer has skipped."""
 
 from __future__ import annotations
 

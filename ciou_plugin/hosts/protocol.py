@@ -7,7 +7,7 @@ between processes and saving results all happen outside the adapters, once for b
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -39,6 +39,10 @@ class Job:
     @property
     def option_keys(self) -> list[str]:
         return [option.partition("=")[0] for option in self.options]
+
+    def swapped(self, **changes: Any) -> Job:
+        """The job with these fields of its swap changed."""
+        return replace(self, swap=replace(self.swap, **changes))
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,11 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.keys import as_text, lost_options
 from ciou_plugin.hosts.protocol import Description, Detector, Job, Training
 from ciou_plugin.hosts.schedule import refuse_conflicts, schedule_flags
-from ciou_plugin.mmdet.config.loading import config_path, load_config, settings
+from ciou_plugin.mmdet.config.loading import config_path, custom_imports, load_config, settings
 from ciou_plugin.mmdet.config.report import check, report
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import write_config
-from ciou_plugin.mmdet.engine import checkpoints, data, zoo
+from ciou_plugin.mmdet.engine import checkpoints, data, predict, zoo
 from ciou_plugin.mmdet.engine import train as trainer
 
 # We score with our own evaluator, always by class, on the data set's own annotation file.
@@ -96,12 +96,11 @@ def _unused_settings(cfg: Config) -> Iterator[str]:
 
 def describe(job: Job) -> Description:
     cfg, changes, lost = _prepared(job)
-    imports = (cfg.get("custom_imports") or {}).get("imports") or ()
     values = settings(cfg) | schedule_flags(job)
     return Description(
         text=as_text({key: repr(value) for key, value in values.items()}),
         values=values,
-        imports=(imports,) if isinstance(imports, str) else tuple(imports),
+        imports=tuple(custom_imports(cfg)),
         initial_weights=checkpoints.initial_weights(cfg),
         iou_types=data.iou_types(cfg),
         train=data.own_sources(cfg.get("train_dataloader")),
@@ -144,7 +143,7 @@ def train(job: Job, training: Training) -> Path:
 
 
 def load(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
-    return checkpoints.load_predictor(_prepared(job)[0], checkpoint, classes, job.tta)
+    return predict.load(_prepared(job)[0], checkpoint, classes, job.tta)
 
 
 def traceable(job: Job, detector: Any) -> nn.Module:

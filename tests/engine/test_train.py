@@ -15,7 +15,7 @@ from ciou_plugin.engine.monitor import TrainingMonitor, read_history
 from ciou_plugin.engine.train import train_job
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import open_host, resolve
-from ciou_plugin.hosts.protocol import Swap
+from ciou_plugin.hosts.swap import Swap
 
 TRAINED = {"steps": 40, "save_every": 20, "validate_every": 20}
 

@@ -64,12 +64,12 @@ def _calls_read_image(mapper: Mapper) -> bool:
     """A mapper of the user's own may open the files itself, and then needs their real paths."""
     if hasattr(mapper, "__code__"):
         return "read_image" in mapper.__code__.co_names
-    for kind in type(mapper).__mro__:
+    for cls in type(mapper).__mro__:
         names = {
-            name for method in vars(kind).values() if hasattr(method, "__code__") for name in method.__code__.co_names
+            name for method in vars(cls).values() if hasattr(method, "__code__") for name in method.__code__.co_names
         }
         if "read_image" in names:
             return True
-        if "__call__" in vars(kind) and "__call__" not in names:  # it does not pass the record on to its base
+        if "__call__" in vars(cls) and "__call__" not in names:  # it does not pass the record on to its base
             return False
     return False

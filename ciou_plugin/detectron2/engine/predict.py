@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from pycocotools import mask as mask_codec
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.detectron2.config.base import Config, derives
 from ciou_plugin.detectron2.config.loading import open_config
@@ -49,17 +49,17 @@ def build_model(config: Config, num_classes: int) -> nn.Module:
         return config.build_model()
 
 
-def load(job: Job, path: Path, classes: Sequence[str] | None) -> ModelDetector:
+def load(job: Job, path: Path, classes: Sequence[str] | None) -> Predictor:
     config, checkpoint = open_config(job), Checkpoint(path)
     settings = config.settings()
     own = catalog_classes(settings.test_sets) or ()
     names = checkpoint.classes or classes_of_unnamed(path, own, settings.num_classes, classes or ())
     model = build_model(config, len(names))
     checkpoint.load_exactly(model)
-    return ModelDetector(job, config, model, tuple(names), job.tta or settings.tta)
+    return Predictor(job, config, model, tuple(names), job.tta or settings.tta)
 
 
-class ModelDetector:
+class Predictor:
     def __init__(self, job: Job, config: Config, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
         self.classes, self._job, self.model, self._tta = classes, job, model, tta
         self._mapper, self._workers = config.build_mapper(training=False), config.settings().workers
@@ -98,7 +98,7 @@ class ModelDetector:
     def _twin_with_our_nms(self) -> nn.Module:
         """The stock NMS cannot be watched. This twin keeps no box, so it draws no mask."""
         with logging_to(None):
-            config = open_config(replace(self._job, swap=replace(self._job.swap, nms=NMSOptions(max_num=0))))
+            config = open_config(self._job.swapped(nms=NMSOptions(max_num=0)))
             twin = build_model(config, len(self.classes))
         if not any(isinstance(module, ClusterNMS) for module in twin.modules()):
             raise UserError(f"{Path(config.source).name} cannot take our NMS: see `ciou adapt` for the reason.")
@@ -112,4 +112,4 @@ def _arrays(found: Instances) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _encode(masks: torch.Tensor) -> list[dict[str, Any]]:
     columns = masks.transpose(1, 2).contiguous().numpy().astype(np.uint8, copy=False).T  # H x W x N, column by column
-    return [code | {"counts": code["counts"].decode()} for code in mask_codec.encode(columns)] if len(masks) else []
+    return [as_text(code) for code in mask_codec.encode(columns)] if len(masks) else []

@@ -24,7 +24,7 @@ from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpoin
 from ciou_plugin.detectron2.engine.data import Record, read_records, training_mapper
 from ciou_plugin.detectron2.engine.hooks import MonitoredAMPTrainer, MonitoredTrainer
 from ciou_plugin.detectron2.engine.logs import log_writer, write_scores
-from ciou_plugin.detectron2.engine.predict import ModelDetector, build_model
+from ciou_plugin.detectron2.engine.predict import Predictor, build_model
 from ciou_plugin.detectron2.engine.schedule import fit_schedule
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import write_text
@@ -67,7 +67,7 @@ def train(job: Job, training: Training) -> Path:
     with as_user_error("Detectron2 cannot build the optimizer", "fix the config or its options"):
         optimizer, scheduler = config.build_optimizer(model)
     wrapped = create_ddp_model(model, device_ids=[device.index] if device.type == "cuda" else None, **settings.ddp)
-    detector = ModelDetector(job, config, model, training.classes)
+    detector = Predictor(job, config, model, training.classes)
     distributed.on_first(lambda: _save_config(config, training.work_dir))
 
     # A resumed run draws a new data order: with the first seed it would see its first images again.

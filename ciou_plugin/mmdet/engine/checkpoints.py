@@ -1,8 +1,7 @@
-"""Building a model for testing, and filling it from a checkpoint that really fits it."""
+"""Reading checkpoints, with a check that they fit the model."""
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -11,26 +10,17 @@ from typing import Any
 from urllib.error import URLError
 
 import torch
-from mmdet.datasets import CocoDataset
-from mmdet.registry import MODELS
 from mmengine import Config
-from mmengine.device import get_device
-from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader
 
-from ciou_plugin.errors import UserError, as_user_error
+from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.checkpoints import (
     Fit,
     check_initial_weights,
-    classes_of_unnamed,
     other_architecture,
     path_or_address,
 )
 from ciou_plugin.mmdet.config.loading import settings
-from ciou_plugin.mmdet.engine import data
-from ciou_plugin.mmdet.engine.predict import Predictor
-from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
 from ciou_plugin.ops.loss_table import RUNNING_MEAN
 from ciou_plugin.progress import note
 
@@ -42,33 +32,7 @@ def initial_weights(cfg: Config) -> tuple[Path | str, ...]:
     return tuple(path_or_address(name) for name in named if name)
 
 
-def load_predictor(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool) -> Predictor:
-    weights, stored = read(str(checkpoint))
-    own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
-    names = stored or classes_of_unnamed(checkpoint, own, data.class_count(cfg) or len(own), classes or ())
-    init_default_scope(cfg.get("default_scope") or "mmdet")
-    loader, count = data.test_loader(cfg), data.class_count(cfg) or 0
-    model = _build(cfg, len(names))
-    # MMDetection lets a model train on a few classes with the config's 80 outputs left in place.
-    if stored and count > len(names) and _reshaped(model, weights) and not _reshaped(_build(cfg, count), weights):
-        model, names = _build(cfg, count), [*names, *(f"unnamed {label}" for label in range(len(names), count))]
-    _fill(model, weights, checkpoint, len(names))
-    model = revert_sync_batchnorm(model).to(get_device())
-    if get_device() == "cpu":
-        optimize_for_cpu(model)
-    if tta:
-        model = MODELS.build({**cfg.tta_model, "module": model})
-        data.leaves(loader.dataset)[0].pipeline = cfg.tta_pipeline
-    return Predictor(model, loader, names, half=(cfg.get("test_cfg") or {}).get("fp16", False))
-
-
-def _build(cfg: Config, classes: int) -> torch.nn.Module:
-    data.set_class_count(cfg, classes)
-    with as_user_error("The config's model cannot be built", "fix that setting"):
-        return MODELS.build(copy.deepcopy(cfg.model))
-
-
-def _reshaped(model: torch.nn.Module, weights: Mapping[str, Any]) -> list[str]:
+def reshaped_keys(model: torch.nn.Module, weights: Mapping[str, Any]) -> list[str]:
     return [key for key, tensor in model.state_dict().items() if key in weights and weights[key].shape != tensor.shape]
 
 
@@ -85,7 +49,7 @@ def _load(model: torch.nn.Module, weights: Mapping[str, Any], path: Path) -> tup
 def load_initial_weights(model: torch.nn.Module, name: str) -> None:
     """MMEngine would list each tensor that does not fit, and then train all the same."""
     weights, _ = read(name)
-    reshaped = _reshaped(model, weights)
+    reshaped = reshaped_keys(model, weights)
     for key in reshaped:
         del weights[key]
     missing, unused = _load(model, weights, Path(name))
@@ -115,9 +79,9 @@ def read(name: str) -> tuple[dict[str, Any], Sequence[str] | None]:
     return bare, (names,) if isinstance(names, str) else names
 
 
-def _fill(model: torch.nn.Module, weights: Mapping[str, Any], path: Path, classes: int) -> None:
+def load_exactly(model: torch.nn.Module, weights: Mapping[str, Any], path: Path, classes: int) -> None:
     """MMEngine only warns of weights that do not fit, and then scores a partly random model."""
-    for key in _reshaped(model, weights):
+    for key in reshaped_keys(model, weights):
         sizes = f"{key} is {list(weights[key].shape)}, not {list(model.state_dict()[key].shape)}"
         if "cls" in key or "conv_logits" in key:
             raise UserError(

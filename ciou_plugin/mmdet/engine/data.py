@@ -71,17 +71,18 @@ def own_classes(cfg: Config) -> tuple[str, ...] | None:
     return None
 
 
-def _parts(node: Any) -> Iterator[ConfigDict]:
+def nested_dicts(node: Any) -> Iterator[ConfigDict]:
+    """Every dict in a section of a config, but for a model's parts that know nothing of the objects' classes."""
     if isinstance(node, Mapping):
         yield node
         node = [value for key, value in node.items() if key not in _OTHER_COUNTS]
     if isinstance(node, list | tuple):
         for item in node:
-            yield from _parts(item)
+            yield from nested_dicts(item)
 
 
 def iou_types(cfg: Config) -> tuple[IouType, ...]:
-    parts = list(_parts(cfg.model))
+    parts = list(nested_dicts(cfg.model))
     if any(part.get("mask_iou_head") or part.get("panoptic_fusion_head") for part in parts):
         raise UserError("This model scores masks apart from boxes: run it with MMDetection's own tools.")
     if cfg.model.get("language_model"):
@@ -95,15 +96,15 @@ def mask_loaders(cfg: Config) -> list[ConfigDict]:
 
 def _training_steps(cfg: Config) -> Iterator[ConfigDict]:
     """Those of the training pipeline, and of any that a hook switches to for the last epochs."""
-    return _parts([cfg.get("train_dataloader"), cfg.get("custom_hooks")])
+    return nested_dicts([cfg.get("train_dataloader"), cfg.get("custom_hooks")])
 
 
 def class_count(cfg: Config) -> int | None:
-    return next((part.num_classes for part in _parts(cfg.model) if "num_classes" in part), None)
+    return next((part.num_classes for part in nested_dicts(cfg.model) if "num_classes" in part), None)
 
 
 def set_class_count(cfg: Config, count: int) -> None:
-    for part in _parts(cfg.model):
+    for part in nested_dicts(cfg.model):
         if "num_classes" in part:
             part.num_classes = count
 

@@ -6,7 +6,7 @@ Saved configs import this module by name, so that they read the same pixels in M
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from torch import nn
 from ciou_plugin.data.pixels import plain_bytes
 from ciou_plugin.data.records import Image, Storage
 from ciou_plugin.errors import UserError
+from ciou_plugin.mmdet.config.parts import lookup
+from ciou_plugin.mmdet.engine.data import nested_dicts
 
 BACKEND = "ciou"
 EIGHT_BITS = ("color", "grayscale", "color_ignore_orientation", "grayscale_ignore_orientation")
@@ -63,28 +65,13 @@ def _examples(images: Sequence[Image]) -> Mapping[Storage, Image]:
     return {image.storage: image for image in reversed(images)}
 
 
-def _steps(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict):
-        yield node
-        node = list(node.values())
-    for item in node if isinstance(node, list | tuple) else ():
-        yield from _steps(item)
-
-
-def _class_of(step: dict[str, Any]) -> type | None:
-    kind = step.get("type")
-    found = TRANSFORMS.get(kind) if isinstance(kind, str) else kind
-    return found if isinstance(found, type) else None
-
-
 def _adapt(pipelines: Any, examples: Mapping[Storage, Image], bands: int) -> bool:
     """Returns whether our backend went in. A loader of the user's own class reads the files as it sees fit."""
-    classes = [(step, _class_of(step)) for step in _steps(pipelines)]
-    own_steps = any(
-        kind and kind.__module__.partition(".")[0] not in ("mmdet", "mmcv", "mmengine") for _, kind in classes
-    )
+    classes = [(step, lookup(step.get("type"), TRANSFORMS)) for step in nested_dicts(pipelines)]
+    packages = {cls.__module__.partition(".")[0] for _, cls in classes if isinstance(cls, type)}
+    own_steps = not packages <= {"mmdet", "mmcv", "mmengine"}
     converted = False
-    for step in (step for step, kind in classes if kind is LoadImageFromFile):
+    for step in (step for step, cls in classes if cls is LoadImageFromFile):
         colour, decoder = step.get("color_type", "color"), step.get("imdecode_backend", "cv2")
         if colour in EIGHT_BITS and decoder != "tifffile" and not all(storage.plain for storage in examples):
             step.pop("file_client_args", None)

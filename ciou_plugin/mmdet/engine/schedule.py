@@ -98,7 +98,7 @@ def _last_epochs(hook: Mapping[str, Any], scale: Rescaling) -> tuple[int, int]:
 
 
 def _with_closing_stage(cfg: Config, scale: Rescaling) -> Rescaling:
-    """YOLOX holds its lowest rate through its last epochs, in which the batch-norm statistics settle."""
+    """YOLOX holds its lowest rate through its last epochs, in which the batch-norm statistics converge."""
     for _, hook in _sections("custom_hooks", cfg.get("custom_hooks")):
         old, new = _last_epochs(hook, scale)
         if new and old * scale.epoch < scale.old:

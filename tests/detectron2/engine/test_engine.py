@@ -28,8 +28,9 @@ from ciou_plugin.engine.test import score_checkpoint
 from ciou_plugin.engine.train import train_job
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.checkpoints import mark_last
-from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.recipes import FOLDER
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.options import RECIPE_NMS
 from tests.detectron2 import models
 

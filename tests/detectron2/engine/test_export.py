@@ -4,7 +4,7 @@ import pytest
 
 from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.engine.export import traceable
-from ciou_plugin.detectron2.engine.predict import ModelDetector
+from ciou_plugin.detectron2.engine.predict import Predictor
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from tests.detectron2 import models
@@ -30,7 +30,7 @@ def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
     more = ("MODEL.RPN.NMS_THRESH=0.5", "MODEL.RPN.POST_NMS_TOPK_TEST=100") * ("rcnn" in name)
     job, model, images = models.job(name, swap, f"{longest}=180"), models.model(name, swap, *more), pictures(tmp_path)
     model.pixel_mean.fill_(GREY)
-    host = ModelDetector(job, open_config(job), model, CLASSES)
+    host = Predictor(job, open_config(job), model, CLASSES)
     enliven(model, host, images[2])
 
     def set_threshold(threshold):

@@ -23,7 +23,8 @@ from ciou_plugin.engine.test import score_checkpoint
 from ciou_plugin.engine.train import train_job
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.protocol import Job, Swap
+from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.config.loading import ZOO, load_config
 from ciou_plugin.mmdet.engine.data import mask_loaders, set_data
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
