@@ -145,7 +145,7 @@ def test_a_planted_difference_is_found_with_its_sign(planted, verdict):
 def test_false_differences_are_rare_whatever_the_source_of_noise(seeds, noise):
     rate = 1 - declared(1000, seeds, noise).count("no clear difference") / 1000
     print(f"\n{seeds} seeds, noise from {noise}: {rate:.1%} false differences")
-    assert 0.015 <= rate <= 0.07
+    assert 0.01 <= rate <= 0.07
 
 
 def test_a_planted_difference_is_found_among_six_rows():

@@ -6,6 +6,7 @@ A worker serves one config, as the code that a config imports may change the hos
 
 from __future__ import annotations
 
+import gc
 import io
 import multiprocessing
 import os
@@ -75,6 +76,7 @@ def _serve(parent: Connection, lifeline: Connection, gpu: str | None, root: Path
             parent.send(error if is_plain else RuntimeError(f"{task.title} failed:\n{traceback.format_exc()}"))
         else:
             parent.send(None)
+        gc.collect()  # a host's trainer is in a cycle, and would keep its model and data loaders through the next run
 
 
 def _run(task: Task, root: Path, amp: bool, sources: Sources) -> None:

@@ -106,7 +106,8 @@ def convergence_tables(findings: Findings, iou_type: IouType) -> list[Table]:
         title = (
             f"Iterations to {share:.0%} of {first.model}'s final {IOU_TYPES[iou_type].lower()} AP ({points(target)})"
         )
-        note = "Each run is read off the straight line between two validations. The intervals cover the seeds alone."
+        note = "Each run is read off the straight line between two validations. "
+        note += "The intervals cover the seeds alone, and are not corrected for the number of rows."
         if any(each.at_most for each in arrivals.values()):
             note += " ≤ marks a row with a run that was there by its first validation: validate earlier to see when."
         header = ["Model", "Iterations", "95% interval", "Difference", "95% interval"]
