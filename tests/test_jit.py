@@ -69,7 +69,8 @@ def test_read_only_install_caches_in_the_users_folder_and_notices_a_change_in_th
 # One of two objects is found.
 BOOTSTRAP = """
 import numpy as np
-from ciou_plugin.evaluation.bootstrap import Matches, class_scores
+from ciou_plugin.evaluation.matches import Matches
+from ciou_plugin.evaluation.bootstrap import class_scores
 one = np.ones(1, np.int16)
 known = dict(starts=np.array([0, 1]), hits=1023 * one, objects=np.array([[2]]), max_dets=100)
 matches = Matches(**{name: known.get(name, 0 * one) for name in Matches._fields})

@@ -9,30 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 from ciou_plugin.cli import options, output
-from ciou_plugin.cli.data import GroupBy
-from ciou_plugin.cli.evaluate import MaxDets, ScoreThreshold
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.loss_table import LOSSES
 
 if TYPE_CHECKING:
     from ciou_plugin.evaluation.findings import Findings
-    from ciou_plugin.reporting.tables import Table
 
 _TRAINING, _FINISHED = "What to train", "Finished runs, in place of CONFIG"
 _FOR_ANY = {"group_by", "max_dets", "score_thr", "whole_split", "as_json"}
 _FOR_FINISHED = {"baseline", "candidate", "data", "val_annotations", "val_images", "work_dir", *_FOR_ANY}
-Seeds = Annotated[int, Option("--seeds", help="How many paired seeds.")]
-Jobs = Annotated[
-    int | None, Option("--jobs", "-j", min=1, help="Runs at a time.", show_default="one for each GPU, or core")
-]
-
-
-def print_table(table: Table) -> None:
-    if not table.grouped:
-        output.print_table(table.title, table.header, table.rows, text_columns=table.align.index("r"))
-        return
-    for name, rows in table.groups():
-        output.print_table(f"{table.title}: {name}", table.header[1:], rows)
 
 
 def print_findings(findings: Findings, as_json: bool) -> None:
@@ -44,8 +29,8 @@ def print_findings(findings: Findings, as_json: bool) -> None:
         return
     for iou_type in findings.comparison.iou_types:
         for table in summary.scores_tables(findings, iou_type, findings.headline_metrics):
-            print_table(table)
-        print_table(summary.differences_table(findings, iou_type))
+            output.print_report_table(table)
+        output.print_report_table(summary.differences_table(findings, iou_type))
     sentences = [*wording.headlines(findings), *wording.warnings(findings), wording.method(findings)]
     output.print_line("\n".join(["", *sentences, "", f"Report: {report}"]))
 
@@ -68,7 +53,7 @@ def compare(
             "or a comparison's folder, to rebuild its report.",
         ),
     ] = None,
-    seeds: Seeds = 3,
+    seeds: options.Seeds = 3,
     also: Annotated[
         list[str] | None,
         Option(
@@ -93,7 +78,7 @@ def compare(
     device: options.Device = None,
     amp: options.Amp = False,
     cfg_options: options.CfgOptions = None,
-    jobs: Jobs = None,
+    jobs: options.Jobs = None,
     threads: Annotated[int, Option(help="CPU threads for each run. Another count gives other runs.")] = 1,
     baseline: Annotated[
         list[str] | None,
@@ -115,9 +100,9 @@ def compare(
             rich_help_panel=_FINISHED,
         ),
     ] = False,
-    group_by: GroupBy = None,
-    max_dets: MaxDets = None,
-    score_thr: ScoreThreshold = None,
+    group_by: options.GroupBy = None,
+    max_dets: options.MaxDets = None,
+    score_thr: options.ScoreThreshold = None,
     work_dir: Annotated[
         Path | None,
         Option(

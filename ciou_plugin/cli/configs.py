@@ -1,55 +1,27 @@
-"""`ciou adapt` and `ciou recipes`, and the options that swap a config's loss and NMS."""
+"""`ciou adapt` and `ciou recipes`."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from ciou_plugin.cli import options, output
-from ciou_plugin.errors import UserError
-from ciou_plugin.ops.loss_table import LOSSES
-
-if TYPE_CHECKING:
-    from ciou_plugin.hosts.swap import Swap
-
-
-PANEL = "Loss and NMS"
-LossOption = Annotated[
-    str | None,
-    Option(
-        "--loss",
-        metavar="LOSS",
-        help=f"The box loss: {', '.join(LOSSES)}, or a registered class. giou is the baseline.",
-        rich_help_panel=PANEL,
-    ),
-]
-LossWeight = Annotated[
-    float | None,
-    Option("--loss-weight", help="Its weight.", show_default="the config's, or a published one", rich_help_panel=PANEL),
-]
-NmsOnly = Annotated[bool, Option("--nms-only", help="Put in our NMS, and leave training alone.", rich_help_panel=PANEL)]
-
-
-def make_swap(loss: str | None, loss_weight: float | None, nms_only: bool, adapt: bool = False) -> Swap:
-    from ciou_plugin.hosts.swap import Swap
-
-    if nms_only and (loss is not None or loss_weight is not None):
-        raise UserError("--nms-only leaves the loss alone: drop it, or drop --loss and --loss-weight.")
-    return Swap(nms="ours") if nms_only else Swap(loss, loss_weight, adapt=adapt)
 
 
 def adapt(
     config: options.Config,
     destination: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The config to write.")],
-    loss: LossOption = None,
-    loss_weight: LossWeight = None,
-    nms_only: NmsOnly = False,
+    loss: options.LossOption = None,
+    loss_weight: options.LossWeight = None,
+    nms_only: options.NmsOnly = False,
     reset_nms: Annotated[
         bool,
-        Option("--reset-nms", help="Replace its settings of our NMS by the recipes'.", rich_help_panel=PANEL),
+        Option(
+            "--reset-nms", help="Replace its settings of our NMS by the recipes'.", rich_help_panel=options.LOSS_AND_NMS
+        ),
     ] = False,
     cfg_options: options.CfgOptions = None,
     force: Annotated[bool, Option("--force", help="Replace FILE if it exists.")] = False,
@@ -59,7 +31,7 @@ def adapt(
     from ciou_plugin.engine.adapt import write_config
     from ciou_plugin.ops.options import RECIPE_NMS
 
-    swap = make_swap(loss, loss_weight, nms_only, adapt=True)
+    swap = options.make_swap(loss, loss_weight, nms_only, adapt=True)
     job = options.make_job(config, cfg_options, replace(swap, nms=RECIPE_NMS) if reset_nms else swap)
     with output.working():
         changes = write_config(job, destination, force)

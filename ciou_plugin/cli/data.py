@@ -21,16 +21,6 @@ COCO_ADDRESS = "http://images.cocodataset.org"
 app = Typer(help="Check, split and download data sets.", no_args_is_help=True)
 
 
-GroupBy = Annotated[
-    str | None,
-    Option(
-        "--group-by",
-        metavar="PATTERN",
-        help="A regular expression for the part of a file name that frames of one video, or tiles of one slide, share.",
-    ),
-]
-
-
 class Part(str, Enum):
     all = "all"
     train = "train"
@@ -46,7 +36,7 @@ def check(
     train_images: options.TrainImages = None,
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
-    group_by: GroupBy = None,
+    group_by: options.GroupBy = None,
     as_json: options.Json = False,
 ) -> None:
     """List a data set's faults and class counts. Ends with status 1 if a fault would stop a run."""
@@ -100,7 +90,7 @@ def split(
     images: Annotated[
         Path | None, Option("--images", "--train-images", metavar="DIR", help="The folder of the images.")
     ] = None,
-    group_by: GroupBy = None,
+    group_by: options.GroupBy = None,
 ) -> None:
     """Divide an export with one split into a training split and a validation split."""
     from ciou_plugin.data.splitting import split_dataset

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from ciou_plugin.cli import options, output
-from ciou_plugin.cli.compare import Jobs, Seeds, print_findings
+from ciou_plugin.cli.compare import print_findings
 
 
 def demo(
@@ -16,8 +16,8 @@ def demo(
         Path | None,
         Option(metavar="DIR", help="Where to save. Finished runs there are reused.", show_default="work_dirs/demo"),
     ] = None,
-    seeds: Seeds = 3,
-    jobs: Jobs = None,
+    seeds: options.Seeds = 3,
+    jobs: options.Jobs = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:

@@ -10,23 +10,6 @@ from typer import Argument, Option
 
 from ciou_plugin.cli import options, output
 
-MaxDets = Annotated[
-    int | None,
-    Option(
-        "--max-dets",
-        metavar="N",
-        min=1,
-        help="The cap on an image's detections. COCO's is 100.",
-        show_default="100, or more for dense data",
-    ),
-]
-ScoreThreshold = Annotated[
-    float | None,
-    Option(
-        "--score-thr", metavar="SCORE", help="The score of the operating point.", show_default="that of the best F1"
-    ),
-]
-
 
 class IouTypeName(str, Enum):
     bbox = "bbox"
@@ -40,8 +23,8 @@ def evaluate(
     ],
     results: Annotated[Path, Argument(metavar="RESULTS", help="Detections, as a COCO results file.")],
     iou_type: Annotated[IouTypeName, Option("--iou-type", help="Score boxes or masks.")] = IouTypeName.bbox,
-    max_dets: MaxDets = None,
-    score_thr: ScoreThreshold = None,
+    max_dets: options.MaxDets = None,
+    score_thr: options.ScoreThreshold = None,
     as_json: options.Json = False,
 ) -> None:
     """AP, AR and the operating point of a results file. It needs no host and no images."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.loss_table import LOSSES
 
 if TYPE_CHECKING:
     from ciou_plugin.data.layout import DataSpec
@@ -33,6 +34,50 @@ WorkDir = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Amp = Annotated[bool, Option("--amp", help="Train in mixed precision.")]
+
+MaxDets = Annotated[
+    int | None,
+    Option(
+        "--max-dets",
+        metavar="N",
+        min=1,
+        help="The cap on an image's detections. COCO's is 100.",
+        show_default="100, or more for dense data",
+    ),
+]
+ScoreThreshold = Annotated[
+    float | None,
+    Option(
+        "--score-thr", metavar="SCORE", help="The score of the operating point.", show_default="that of the best F1"
+    ),
+]
+Seeds = Annotated[int, Option("--seeds", help="How many paired seeds.")]
+Jobs = Annotated[
+    int | None, Option("--jobs", "-j", min=1, help="Runs at a time.", show_default="one for each GPU, or core")
+]
+
+LOSS_AND_NMS = "Loss and NMS"
+LossOption = Annotated[
+    str | None,
+    Option(
+        "--loss",
+        metavar="LOSS",
+        help=f"The box loss: {', '.join(LOSSES)}, or a registered class. giou is the baseline.",
+        rich_help_panel=LOSS_AND_NMS,
+    ),
+]
+LossWeight = Annotated[
+    float | None,
+    Option(
+        "--loss-weight",
+        help="Its weight.",
+        show_default="the config's, or a published one",
+        rich_help_panel=LOSS_AND_NMS,
+    ),
+]
+NmsOnly = Annotated[
+    bool, Option("--nms-only", help="Put in our NMS, and leave training alone.", rich_help_panel=LOSS_AND_NMS)
+]
 
 _FINE_TUNING = "Fine-tuning"
 Weights = Annotated[
@@ -126,6 +171,14 @@ ValAnnotations = Annotated[
 ValImages = Annotated[
     Path | None, Option("--val-images", metavar="DIR", help="The folder of its images.", rich_help_panel=_DATA)
 ]
+GroupBy = Annotated[
+    str | None,
+    Option(
+        "--group-by",
+        metavar="PATTERN",
+        help="A regular expression for the part of a file name that frames of one video, or tiles of one slide, share.",
+    ),
+]
 
 
 def data_spec(
@@ -138,6 +191,14 @@ def data_spec(
     from ciou_plugin.data.layout import DataSpec
 
     return DataSpec(data, train_annotations, train_images, val_annotations, val_images)
+
+
+def make_swap(loss: str | None, loss_weight: float | None, nms_only: bool, adapt: bool = False) -> Swap:
+    from ciou_plugin.hosts.swap import Swap
+
+    if nms_only and (loss is not None or loss_weight is not None):
+        raise UserError("--nms-only leaves the loss alone: drop it, or drop --loss and --loss-weight.")
+    return Swap(nms="ours") if nms_only else Swap(loss, loss_weight, adapt=adapt)
 
 
 def nms_swap(ours: bool, stock: bool) -> Swap:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ciou_plugin.data.records import IouType
     from ciou_plugin.evaluation.metrics import Scores
     from ciou_plugin.evaluation.operating_point import OperatingPoint
+    from ciou_plugin.reporting import tables
 
 out = Console(markup=False, emoji=False, highlight=False)
 IOU_TYPES = {"bbox": "Boxes", "segm": "Masks"}
@@ -58,6 +59,14 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         table.add_row(*row)
     out.print(f"\n{title}", style="bold", soft_wrap=True)
     out.print(table, width=None if out.is_terminal else 200)
+
+
+def print_report_table(table: tables.Table) -> None:
+    if not table.grouped:
+        print_table(table.title, table.header, table.rows, text_columns=table.align.index("r"))
+        return
+    for name, rows in table.groups():
+        print_table(f"{table.title}: {name}", table.header[1:], rows)
 
 
 def print_scores(scores: Mapping[IouType, Scores], as_json: bool, **more: Any) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
-from ciou_plugin.cli import evaluate, options, output
+from ciou_plugin.cli import options, output
 from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ def test(
         Path | None, Option(metavar="DIR", help="Draw each image's detections into this folder.")
     ] = None,
     tta: Annotated[bool, Option("--tta", help="Use test-time augmentation.")] = False,
-    max_dets: evaluate.MaxDets = None,
-    score_thr: evaluate.ScoreThreshold = None,
+    max_dets: options.MaxDets = None,
+    score_thr: options.ScoreThreshold = None,
     cfg_options: options.CfgOptions = None,
     as_json: options.Json = False,
     data: options.Data = None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from ciou_plugin.cli import configs, evaluate, options, output
+from ciou_plugin.cli import options, output
 from ciou_plugin.cli.test import print_outcome
 from ciou_plugin.errors import UserError
 
@@ -26,7 +26,7 @@ def train(
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Log losses, learning rate and AP for TensorBoard.")
     ] = False,
-    max_dets: evaluate.MaxDets = None,
+    max_dets: options.MaxDets = None,
     auto_scale_lr: Annotated[
         bool, Option("--auto-scale-lr", help="Scale MMDetection's learning rate to the total batch size.")
     ] = False,
@@ -39,11 +39,13 @@ def train(
     val_images: options.ValImages = None,
     adapt: Annotated[
         bool,
-        Option("--adapt", help="Put in our loss and NMS first, as `ciou adapt` does.", rich_help_panel=configs.PANEL),
+        Option(
+            "--adapt", help="Put in our loss and NMS first, as `ciou adapt` does.", rich_help_panel=options.LOSS_AND_NMS
+        ),
     ] = False,
-    loss: configs.LossOption = None,
-    loss_weight: configs.LossWeight = None,
-    nms_only: configs.NmsOnly = False,
+    loss: options.LossOption = None,
+    loss_weight: options.LossWeight = None,
+    nms_only: options.NmsOnly = False,
     weights: options.Weights = None,
     epochs: options.Epochs = None,
     batch_size: options.BatchSize = None,
@@ -58,7 +60,7 @@ def train(
     from ciou_plugin.hosts.discovery import host_name
 
     settings = [*(cfg_options or ()), *(["auto_scale_lr.enable=True"] if auto_scale_lr else [])]
-    swap = configs.make_swap(loss, loss_weight, nms_only, adapt)
+    swap = options.make_swap(loss, loss_weight, nms_only, adapt)
     job = options.make_job(
         config, settings, swap, max_dets=max_dets, weights=weights, epochs=epochs, batch_size=batch_size
     )

@@ -10,9 +10,6 @@ from typing import Annotated
 from typer import Option
 
 from ciou_plugin.cli import options, output
-from ciou_plugin.cli.compare import print_table
-from ciou_plugin.cli.data import GroupBy
-from ciou_plugin.cli.evaluate import MaxDets
 
 
 class Metric(str, Enum):
@@ -37,8 +34,8 @@ def tune_nms(
     data: options.Data = None,
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
-    max_dets: MaxDets = None,
-    group_by: GroupBy = None,
+    max_dets: options.MaxDets = None,
+    group_by: options.GroupBy = None,
     device: options.Device = None,
 ) -> None:
     """Find the NMS settings that serve you best, from one pass of the network, and write them as a config."""
@@ -51,7 +48,7 @@ def tune_nms(
     if as_json:
         output.print_json(summary.as_json(tuning))
         return
-    print_table(summary.scores_table(tuning.found))
+    output.print_report_table(summary.scores_table(tuning.found))
     output.print_line(f"\n{summary.settings_in_words(tuning.found)}")
-    print_table(summary.gains_table(tuning.found))
+    output.print_report_table(summary.gains_table(tuning.found))
     output.print_line(f"\n{summary.verdict(tuning)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
-import msgspec
 import numpy as np
 
 from ciou_plugin.data.cache import Facts, ImageCache
@@ -27,8 +25,6 @@ from ciou_plugin.data.records import Image, Source, Storage
 from ciou_plugin.errors import UserError
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
-
-FINGERPRINT_MARK = "2:"  # its version
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,47 +198,3 @@ def _sizes(images: list[coco.ImageRecord], faults: Faults) -> np.ndarray:
     )
     sizes[too_large | (sizes < 1).any(axis=1)] = 0
     return sizes.round().astype(np.int64)
-
-
-def write_clean(dataset: Dataset, path: Path) -> None:
-    """Write a file in which both hosts' stock loaders see exactly the objects of `dataset`.
-
-    Image paths are absolute. Images, annotations and categories are numbered from 1, in the data set's order.
-    """
-    objects = dataset.objects
-    boxes = objects.boxes.copy()
-    growth = np.maximum(1 - boxes[:, 2:], 0)  # MMDetection drops a box with a side under one pixel
-    boxes[:, :2] -= growth / 2
-    boxes[:, 2:] = np.maximum(boxes[:, 2:], 1)
-    columns = [objects.image + 1, objects.labels + 1, boxes, objects.areas, objects.crowd.astype(int)]
-    annotations: list[dict[str, Any]] = [
-        {"id": number, "image_id": image, "category_id": category, "bbox": box, "area": area, "iscrowd": crowd}
-        for number, (image, category, box, area, crowd) in enumerate(
-            zip(*(c.tolist() for c in columns), strict=True), 1
-        )
-    ]
-    for annotation, mask in zip(annotations, objects.masks or (), strict=False):
-        annotation["segmentation"] = mask
-    images = [
-        {"id": number, "file_name": str(image.path), "width": image.width, "height": image.height}
-        for number, image in enumerate(dataset.images, 1)
-    ]
-    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, 1)]
-    coco.write(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories})
-
-
-def fingerprint(dataset: Dataset) -> str:
-    """A digest of the ids, the labels and the images' contents. Moving or copying the data set leaves it alone."""
-    digest = digest_labels(dataset)
-    digest.update(b"".join(dataset.digests(range(len(dataset.files)))))
-    return FINGERPRINT_MARK + digest.hexdigest()
-
-
-def digest_labels(dataset: Dataset) -> hashlib._Hash:
-    objects = dataset.objects
-    digest = hashlib.sha256(msgspec.json.encode([dataset.image_ids, dataset.classes, dataset.category_ids]))
-    for column in (objects.image, objects.labels, objects.boxes, objects.areas, objects.crowd):
-        digest.update(column.astype("<f8").tobytes())
-    for mask in objects.masks or ():
-        digest.update(mask)
-    return digest

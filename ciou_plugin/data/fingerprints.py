@@ -1,14 +1,35 @@
-"""Recognising data by a fingerprint that a work folder or a comparison has stored."""
+"""Fingerprints, by which work folders and comparisons recognise their data."""
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from ciou_plugin.data import cache
-from ciou_plugin.data.dataset import FINGERPRINT_MARK, Dataset, digest_labels, fingerprint
+from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.progress import track
+
+FINGERPRINT_MARK = "2:"  # its version
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """A digest of the ids, the labels and the images' contents. Moving or copying the data set leaves it alone."""
+    digest = _digest_labels(dataset)
+    digest.update(b"".join(dataset.digests(range(len(dataset.files)))))
+    return FINGERPRINT_MARK + digest.hexdigest()
+
+
+def _digest_labels(dataset: Dataset) -> hashlib._Hash:
+    objects = dataset.objects
+    digest = hashlib.sha256(msgspec.json.encode([dataset.image_ids, dataset.classes, dataset.category_ids]))
+    for column in (objects.image, objects.labels, objects.boxes, objects.areas, objects.crowd):
+        digest.update(column.astype("<f8").tobytes())
+    for mask in objects.masks or ():
+        digest.update(mask)
+    return digest
 
 
 def fingerprint_matches(stored: str, *datasets: Dataset) -> bool:
@@ -27,7 +48,7 @@ def first_version(dataset: Dataset) -> str:
         dataset = replace(dataset, objects=replace(dataset.objects, boxes=values[:, :4], areas=values[:, 4]))
     key = fingerprint(dataset)
     if (known := cache.load(key, str)) is None:
-        digest = digest_labels(dataset)
+        digest = _digest_labels(dataset)
         for image in track(dataset.images, len(dataset.images), "Reading images"):
             digest.update(image.path.read_bytes())
         cache.save(key, known := digest.hexdigest())

@@ -25,6 +25,14 @@ def use_device(device: str) -> None:
         raise UserError(f"--device is {device}, but {reason}: choose another device, or drop the flag.")
 
 
+def visible_gpus() -> list[str]:
+    import torch
+
+    count = torch.cuda.device_count()
+    named = os.environ.get(VISIBLE)
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
 def why_no_gpu() -> str:
     """Empty where there is one."""
     import torch

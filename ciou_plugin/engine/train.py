@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ciou_plugin.data.categories import listed, match_names
-from ciou_plugin.data.dataset import Dataset, fingerprint, with_classes, write_clean
-from ciou_plugin.data.fingerprints import fingerprint_matches
+from ciou_plugin.data.clean_file import write_clean
+from ciou_plugin.data.dataset import Dataset, with_classes
+from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine import jobs, processes, workdir
 from ciou_plugin.engine.folders import check_folder, create_new

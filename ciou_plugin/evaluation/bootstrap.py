@@ -25,7 +25,7 @@ def resample_counts(images: int, resamples: int = RESAMPLES, seed: int = 0) -> n
 
 def resample_dataset(dataset: Dataset) -> np.ndarray:
     """The same for a data set, whose groups of images, such as the frames of one video, are drawn whole."""
-    return np.ascontiguousarray(resample_counts(int(dataset.groups.max()) + 1)[:, dataset.groups])
+    return np.ascontiguousarray(resample_counts(dataset.group_count)[:, dataset.groups])
 
 
 def units(dataset: Dataset, matches: Matches, label: int | None = None) -> int:

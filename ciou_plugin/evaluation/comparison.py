@@ -7,7 +7,8 @@ from typing import Literal
 
 import msgspec
 
-from ciou_plugin.data.dataset import Dataset, fingerprint
+from ciou_plugin.data.dataset import Dataset
+from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import write_json

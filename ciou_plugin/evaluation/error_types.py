@@ -1,4 +1,4 @@
-"""TIDE's six types of error, from hotcoco: the AP at IoU 0.5 that a run would gain if each were mended."""
+"""TIDE's six types of error, from hotcoco: the AP at IoU 0.5 that a run would gain if each were fixed."""
 
 from __future__ import annotations
 

@@ -144,7 +144,7 @@ def _assign(pairs: Pairs, cells: np.ndarray, unscored: np.ndarray, crowd: np.nda
     """Each detection in turn takes the free object that it overlaps most: a scored one, or failing that another.
 
     The two results, detections x sizes, tell at which thresholds it took one of the first and of the second sort.
-    All sizes and thresholds are settled at once, as the bits of a word, and all cells at once, a pair of each a round.
+    All sizes and thresholds are matched at once, as the bits of a word, and all cells at once, a pair of each a round.
     """
     order = np.argsort(pairs.detections, kind="stable")
     torn = np.bincount(pairs.detections)[pairs.detections[order]] > 1

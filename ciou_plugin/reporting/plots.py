@@ -21,6 +21,7 @@ from ciou_plugin.reporting.tables import one_line
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")  # Okabe and Ito
 VERDICT_COLOURS = {"better": "#00795a", "worse": "#b84a00", "no clear difference": "#555555"}
 WIDTH = 4.6  # inches: the text stays legible on a phone
+LABEL_WIDTH = 26  # characters
 MOST_BANDS = 4  # more would blur into one
 STYLE = {
     "text.parse_math": False,
@@ -56,8 +57,8 @@ def as_data_url(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def label(text: str, width: int = 26) -> str:
-    return textwrap.fill(one_line(text), width, max_lines=3, placeholder="…")
+def label(text: str) -> str:
+    return textwrap.fill(one_line(text), LABEL_WIDTH, max_lines=3, placeholder="…")
 
 
 def draw_intervals(axes: Axes, rows: Sequence[tuple[str, Difference]], metric: str) -> None:

@@ -10,8 +10,8 @@ from collections import Counter
 
 import pytest
 
-from ciou_plugin.data.dataset import fingerprint, read_dataset
-from ciou_plugin.data.fingerprints import fingerprint_matches
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
 from ciou_plugin.errors import UserError
 from tests.data.samples import export, load, sample
 from tests.data.writers import write_voc, write_yolo

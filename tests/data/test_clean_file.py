@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ciou_plugin.data.dataset import read_dataset, write_clean
+from ciou_plugin.data.clean_file import write_clean
+from ciou_plugin.data.dataset import read_dataset
 from tests.data.samples import HEIGHT, WIDTH, export, paint, sample, with_polygons
 
 

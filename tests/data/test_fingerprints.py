@@ -1,6 +1,7 @@
 import shutil
 
-from ciou_plugin.data.dataset import fingerprint, read_dataset
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import Source
 from tests.data.samples import export, sample, save
 

@@ -4,7 +4,7 @@ import numpy as np
 from hotcoco import mask as rle
 from PIL import Image
 
-from ciou_plugin.data.dataset import fingerprint
+from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.shapes import generate
 from ciou_plugin.data.splits import read_splits

@@ -5,8 +5,9 @@ import json
 import numpy as np
 
 from ciou_plugin.data.records import Detections
-from ciou_plugin.evaluation.bootstrap import THRESHOLDS, Matches, class_scores, mean_of_classes, resample_counts
+from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resample_counts
 from ciou_plugin.evaluation.interval import difference, holm
+from ciou_plugin.evaluation.matches import THRESHOLDS, Matches
 from ciou_plugin.evaluation.results import collect, write_results
 
 IMAGES, OBJECTS, CLASSES = 60, 4, 2

@@ -15,8 +15,8 @@ from ciou_plugin.evaluation.bootstrap import (
     units,
 )
 from ciou_plugin.evaluation.interval import Difference, difference, holm
-from ciou_plugin.evaluation.matches import match, mistakes
-from ciou_plugin.evaluation.metrics import ALL, LARGE, MEDIUM, SMALL, evaluate
+from ciou_plugin.evaluation.matches import ALL, LARGE, MEDIUM, SMALL, match, mistakes
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import collect, read_results
 from tests.evaluation.simulated import noisy_detections, simulated_rows
 

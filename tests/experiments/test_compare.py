@@ -156,7 +156,7 @@ class OwnLoss(GIoULoss):
 
 @pytest.mark.slow
 @pytest.mark.host("mmdet")
-def test_a_seed_that_diverges_counts_against_its_row_and_mending_the_loss_trains_that_row_alone(ciou, shapes, tmp_path):
+def test_a_seed_that_diverges_counts_against_its_row_and_fixing_the_loss_trains_that_row_alone(ciou, shapes, tmp_path):
     (tmp_path / "own_loss.py").write_text(OWN_LOSS)
     (tmp_path / "own_scale.py").write_text("def scale(seed):\n    return float('nan') if seed == 1 else 1.0\n")
     imports = "custom_imports = dict(imports=['ciou_plugin.mmdet', 'own_loss'])"

@@ -10,7 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from ciou_plugin.data.dataset import FINGERPRINT_MARK, Dataset, read_dataset
+from ciou_plugin.data.dataset import Dataset, read_dataset
+from ciou_plugin.data.fingerprints import FINGERPRINT_MARK
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, Record, read_record

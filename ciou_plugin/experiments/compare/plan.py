@@ -93,7 +93,7 @@ def _title(loss: str) -> str:
 
 
 def _with_loss(job: Job, loss: str, weight: float | None = None) -> Job:
-    return replace(job, swap=replace(job.swap, loss=None if loss == ORIGINAL else loss, loss_weight=weight))
+    return job.swapped(loss=None if loss == ORIGINAL else loss, loss_weight=weight)
 
 
 def _of_losses(job: Job, design: Design) -> Plan:

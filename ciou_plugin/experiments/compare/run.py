@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from ciou_plugin.data.dataset import Dataset, fingerprint, read_dataset, with_groups
-from ciou_plugin.data.fingerprints import fingerprint_matches
+from ciou_plugin.data.dataset import Dataset, read_dataset, with_groups
+from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders, jobs, processes

@@ -21,20 +21,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ciou_plugin import progress
+from ciou_plugin.engine.devices import VISIBLE, visible_gpus
 from ciou_plugin.errors import Diverged, UserError
 
 if TYPE_CHECKING:
     from ciou_plugin.experiments.compare.plan import Design
     from ciou_plugin.experiments.compare.tasks import Task
     from ciou_plugin.experiments.compare.user_code import Sources
-
-
-def visible_gpus() -> list[str]:
-    import torch
-
-    count = torch.cuda.device_count()
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
 class _Prefixed(io.StringIO):
@@ -62,7 +55,7 @@ def _serve(parent: Connection, lifeline: Connection, gpu: str | None, root: Path
     multiprocessing.set_start_method(None, force=True)  # data loaders start as they would under `ciou train`
     os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))  # torch is not imported yet
     if gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        os.environ[VISIBLE] = gpu
     from ciou_plugin.experiments.compare.user_code import Sources
 
     sources = Sources()

@@ -62,7 +62,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "holm_comparisons": wording.corrected_for(findings),
         "seeds": findings.seeds,
         "images": len(findings.dataset.groups),
-        "groups": int(findings.dataset.groups.max()) + 1,
+        "groups": findings.dataset.group_count,
         "max_dets": findings.max_dets,
         "arms": [_arm(findings, arm) for arm in comparison.arms],
         "differences": differences,

@@ -101,7 +101,9 @@ def _iterations(arrival: Arrival | None, sign: str = "") -> list[str]:
 def convergence_tables(findings: Findings, iou_type: IouType) -> list[Table]:
     first, tables = findings.comparison.arms[0], []
     for share, (target, arrivals) in findings.arrivals(iou_type).items():
-        delays = {arm: delay(arrivals[first], each) for arm, each in arrivals.items() if arm != first in arrivals}
+        delays = {
+            arm: delay(arrivals[first], each) for arm, each in arrivals.items() if arm != first and first in arrivals
+        }
         rows = [[arm.model, *_iterations(each), *_iterations(delays.get(arm), "+")] for arm, each in arrivals.items()]
         title = (
             f"Iterations to {share:.0%} of {first.model}'s final {IOU_TYPES[iou_type].lower()} AP ({points(target)})"
@@ -120,7 +122,7 @@ def errors_table(findings: Findings, iou_type: IouType) -> Table:
     for arm in findings.comparison.arms:
         runs = [run.error_types for run in findings.finished(arm, iou_type) if run.error_types]
         rows.append([arm.name, *(_mean([run[name] for run in runs]) for name in ERROR_TYPES)])
-    note = "TIDE's error types: the AP50 that a row would gain if each were mended, as the mean of its finished runs."
+    note = "TIDE's error types: the AP50 that a row would gain if each were fixed, as the mean of its finished runs."
     if any(NOT_DEFINED in row[1:] for row in rows):
         note += " A row has none if it has no detections, or too many in each image to set against every object."
     return _figures(f"{IOU_TYPES[iou_type]} AP50 lost to each error", ["Model", *ERROR_TYPES.values()], rows, note)

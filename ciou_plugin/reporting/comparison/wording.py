@@ -92,7 +92,7 @@ def corrected_for(findings: Findings) -> int:
 
 def method(findings: Findings) -> str:
     """What the intervals cover, how the verdicts are corrected, and the cap."""
-    count, groups = len(findings.dataset.groups), int(findings.dataset.groups.max()) + 1
+    count, groups = len(findings.dataset.groups), findings.dataset.group_count
     images = f"{count:,} images" + (f", which are drawn by group and form {groups:,}" if groups < count else "")
     arms = findings.comparison.arms
     if findings.seeds == 1:

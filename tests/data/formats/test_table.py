@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ciou_plugin.data.dataset import fingerprint, read_dataset
+from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import Source
 from tests.data.samples import ground_truth, load, save
 from tests.data.writers import write_voc, write_yolo
