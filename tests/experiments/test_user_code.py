@@ -25,7 +25,8 @@ if __name__ == "__main__":
     print("trial")
 """,
     "lab/geometry.py": "def area(x):\n    return x * 11\ndef unused():\n    return 12\n",
-    "lab/transforms.py": "class Third:\n    size = 13\n@MODELS.register_module(force=True)\nclass Resize:\n    size = 14\n",
+    "lab/transforms.py": "class Third:\n    size = 13\n"
+    "@MODELS.register_module(force=True)\nclass Resize:\n    size = 14\n",
     "helpers.py": "import json\njson.patched = 15\ndef shift(x):\n    return x + 16\n",
     "late.py": "factor = 17\n",
 }
