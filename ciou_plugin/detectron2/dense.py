@@ -17,9 +17,8 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.loss import choose_loss
+from ciou_plugin.detectron2.loss import choose_loss, loss_settings, take_loss_settings
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
-from ciou_plugin.detectron2.settings import loss_settings, take_loss_settings
 from ciou_plugin.ops.loss_module import BoxLoss
 
 

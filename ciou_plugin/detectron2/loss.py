@@ -1,8 +1,10 @@
-"""Our losses, under the names that Detectron2's `box_reg_loss_type` takes."""
+"""Our losses, under the names that Detectron2's `box_reg_loss_type` takes, and their settings in its configs."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from detectron2.config import CfgNode
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.loss_module import BoxLoss
@@ -23,3 +25,12 @@ def choose_loss(name: str, host_losses: tuple[str, ...] = ("giou", "smooth_l1"),
     taken = KINDS.get(name, ())
     changed = {key: value for key, value in settings.items() if key in taken and value != SETTINGS[key]}
     return None if name in host_losses and not changed else BoxLoss(name, "sum", **changed)
+
+
+def loss_settings(cfg: CfgNode) -> dict[str, Any]:
+    return {name: cfg.MODEL.CIOU[name.upper()] for name in SETTINGS}
+
+
+def take_loss_settings(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove them from a constructor's keywords, which leaves those of the stock class."""
+    return {name: keywords.pop(name, default) for name, default in SETTINGS.items()}

@@ -13,9 +13,8 @@ from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers,
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.loss import choose_loss
+from ciou_plugin.detectron2.loss import choose_loss, loss_settings, take_loss_settings
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
-from ciou_plugin.detectron2.settings import loss_settings, take_loss_settings
 from ciou_plugin.errors import UserError
 
 

@@ -14,7 +14,6 @@ from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.engine import folders, jobs, outputs
-from ciou_plugin.engine.nms_choice import nms_pair
 from ciou_plugin.engine.test import exported_setting, open_exported
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import replacing
@@ -87,7 +86,7 @@ def detect(job: Job, checkpoint: str | Path, request: Request) -> Detected:
     in_pairs = request.results is None and job.swap.nms is None and jobs.describe(job).detector.final is not None
     job = _with_cap(jobs.down_to(job, request.score_threshold), request.max_dets)
     jobs.announce(job)
-    passes = dict(zip((STOCK, OURS), nms_pair(job), strict=True)) if in_pairs else {ALONE: job}
+    passes = dict(zip((STOCK, OURS), jobs.nms_pair(job), strict=True)) if in_pairs else {ALONE: job}
     detectors: dict[str, Predicting] = {
         name: jobs.load_detector(each, weights, None) if request.max_dets else _Uncapped(each, weights, request)
         for name, each in passes.items()

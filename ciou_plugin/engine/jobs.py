@@ -17,7 +17,7 @@ from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.hosts.discovery import open_host
 from ciou_plugin.hosts.keys import refuse_lost_options
 from ciou_plugin.hosts.protocol import Description, Detector, Job
-from ciou_plugin.hosts.swap import down_to_score
+from ciou_plugin.hosts.swap import down_to_score, paired
 from ciou_plugin.progress import note
 
 WORK_DIRS = Path("work_dirs")
@@ -90,6 +90,12 @@ def announce_cap(job: Job, val: Dataset) -> None:
 def down_to(job: Job, score: float | None) -> Job:
     """The job with a detector that returns scores as low as this one."""
     return replace(job, swap=down_to_score(describe(job).detector, job.swap, score))
+
+
+def nms_pair(job: Job) -> tuple[Job, Job]:
+    """The job with the stock NMS and with ours, under one threshold and cap. Ours keeps the config's settings."""
+    stock, ours = paired(describe(job).detector, job.swap)
+    return replace(job, swap=stock), replace(job, swap=ours)
 
 
 def find_checkpoint(job: Job, checkpoint: str | Path) -> Path:

@@ -21,7 +21,8 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.keys import as_text, lost_options
 from ciou_plugin.hosts.protocol import Description, Detector, Job, Training
 from ciou_plugin.hosts.schedule import refuse_conflicts, schedule_flags
-from ciou_plugin.mmdet.config.loading import config_path, custom_imports, load_config, settings
+from ciou_plugin.mmdet.config.loading import config_path, load_config, settings
+from ciou_plugin.mmdet.config.parts import custom_imports
 from ciou_plugin.mmdet.config.report import check, report
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import write_config

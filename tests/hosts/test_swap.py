@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from ciou_plugin.engine.adapt import write_config
-from ciou_plugin.engine.jobs import describe
-from ciou_plugin.engine.nms_choice import nms_pair
+from ciou_plugin.engine.jobs import describe, nms_pair
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.discovery import resolve

@@ -1,1 +1,1 @@
-"""Reading and rewriting Detectron2's two kinds of config, YAML and LazyConfig."""
+"""Reading and rewriting Detectron2's two formats of config, YAML and LazyConfig."""

@@ -1,4 +1,4 @@
-"""What the rest of the adapter needs from a config, whichever kind it is."""
+"""What the rest of the adapter needs from a config, in either format."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Role = Literal["rpn", "roi", "dense"]
 
 @dataclass(frozen=True)
 class Settings:
-    """The plain values that both kinds of config hold, under keys of their own."""
+    """The plain values that both formats of config hold, under keys of their own."""
 
     architecture: Any  # the model's class
     masks: bool
@@ -52,7 +52,7 @@ class Settings:
 
 
 class Keys(NamedTuple):
-    """Where a kind of config holds what --weights, --epochs and --batch-size set."""
+    """Where a format of config holds what --weights, --epochs and --batch-size set."""
 
     weights: str
     batch_size: str

@@ -207,7 +207,7 @@ class PythonConfig(Config):
                     yield Unread(f"{site.loss_key}.{name}", f"the loss {site.loss!r}", "remove it, or use `ciou adapt`")
 
     def _class_count_keys(self) -> list[str]:
-        """The keys that say how many kinds of object there are."""
+        """The keys that say how many classes of object there are."""
         return [
             f"{key}.num_classes"
             for key, node in _walk(self.cfg.model, "model")

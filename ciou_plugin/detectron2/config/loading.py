@@ -6,7 +6,7 @@ import difflib
 from dataclasses import replace
 from pathlib import Path
 
-import yaml  # type: ignore[import-untyped]
+import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from ciou_plugin.detectron2.config.base import Config
 from ciou_plugin.detectron2.config.lazy import PythonConfig

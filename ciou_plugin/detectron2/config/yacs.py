@@ -25,8 +25,8 @@ from ciou_plugin.detectron2 import dense, roi_heads
 from ciou_plugin.detectron2.config.base import Config, Keys, Role, Settings, Site, derives, find_ours
 from ciou_plugin.detectron2.config.migration import HEADING, migrate, nms_defaults
 from ciou_plugin.detectron2.config.paths import config_path
+from ciou_plugin.detectron2.loss import loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
-from ciou_plugin.detectron2.settings import loss_settings
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, DetectorSettings, Limit, Unread
 from ciou_plugin.hosts.keys import flatten

@@ -13,7 +13,6 @@ from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.data.records import Detections
 from ciou_plugin.engine import folders, jobs
 from ciou_plugin.engine.adapt import check_destination
-from ciou_plugin.engine.nms_choice import nms_pair
 from ciou_plugin.engine.scoring import detect_all, label_map
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.metrics import check_settings
@@ -40,7 +39,7 @@ def tune(
         check_destination(job, output)
     folders.refuse_if_used(work_dir)
     folders.check_writable(work_dir or jobs.WORK_DIRS)
-    nms_pair(job)  # refuses a detector with no NMS
+    jobs.nms_pair(job)  # refuses a detector with no NMS
     checkpoint = jobs.find_checkpoint(job, weights)
     dataset = jobs.load_val(job, spec)
     if (labelled := len(np.unique(dataset.groups[dataset.objects.image]))) < FEWEST_IMAGES:
@@ -64,14 +63,10 @@ def tune(
     folder = folders.fresh(work_dir, jobs.WORK_DIRS / f"tune_{name}")
     output = output or folder / f"{name}_tuned{host.suffixes(job.config)[0]}"
     tuning = Tuning(found, row, chosen, scores, mask_ap, output, folder / "tuning.png")
-    host.adapt(_swapped(job, nms=chosen), output, classes)
+    host.adapt(job.swapped(nms=chosen), output, classes)
     summary.plot(found, tuning.plot)
     write_stored(folder / "tuning.json", summary.as_json(tuning))
     return tuning
-
-
-def _swapped(job: Job, **changes: Any) -> Job:
-    return replace(job, swap=replace(job.swap, **changes))
 
 
 def _run_network(job: Job, checkpoint: Path, dataset: Dataset, metric: Metric) -> tuple[Job, Replay, tuple[str, ...]]:
@@ -80,9 +75,9 @@ def _run_network(job: Job, checkpoint: Path, dataset: Dataset, metric: Metric) -
     min_score = settings.min_score if metric == "ap" else None  # the other metrics choose a new one
     if min_score is not None and min_score < (settings.score_threshold or 0):
         note(f"The config's min_score lets our NMS return scores from {min_score:g}, so every NMS gets that threshold.")
-        job = _swapped(job, score_threshold=min_score)
+        job = job.swapped(score_threshold=min_score)
         settings = jobs.describe(job).detector
-    detector = jobs.load_detector(_swapped(job, nms="ours"), checkpoint, dataset.classes)
+    detector = jobs.load_detector(job.swapped(nms="ours"), checkpoint, dataset.classes)
     labels = label_map(detector, dataset)
     candidates = list(track(detector.candidates(dataset.images), len(dataset.images), "Running the network"))
     if not any(len(each.scores) for each in candidates):
@@ -107,7 +102,7 @@ def _in_config(setting: Any, replay: Replay, cut: float | None = None) -> NMSOpt
 
 def _real_results(job: Job, nms: Any, checkpoint: Path, replay: Replay) -> Results:
     """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
-    job, dataset = _swapped(job, nms=nms, score_threshold=replay.score_threshold), replay.dataset
+    job, dataset = job.swapped(nms=nms, score_threshold=replay.score_threshold), replay.dataset
     found: list[Detections] = detect_all(jobs.load_detector(job, checkpoint, dataset.classes), dataset)
     lowest = -np.inf if replay.min_score is None else np.float32(replay.min_score)
     return collect(dataset, [each.select(each.scores > lowest) for each in found])

@@ -129,13 +129,3 @@ def settings(cfg: Config) -> dict[str, Any]:
 
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
-
-def custom_imports(cfg: Config) -> list[str]:
-    imports = (cfg.get("custom_imports") or {}).get("imports") or []
-    return [imports] if isinstance(imports, str) else list(imports)
-
-
-def add_import(cfg: Config, module: str) -> None:
-    if module not in (imports := custom_imports(cfg)):
-        cfg.custom_imports = {**(cfg.get("custom_imports") or {}), "imports": [*imports, module]}

@@ -1,4 +1,4 @@
-"""Finding the heads in a config, and what they are, without building the model."""
+"""Finding the heads and the imports in a config, and what they are, without building the model."""
 
 from __future__ import annotations
 
@@ -141,3 +141,13 @@ def parts_of(cfg: Config) -> DetectorParts:
 
 def _stages(heads: list[Part]) -> list[Part]:
     return [stage for head in heads for stage in head.children("stages") or [head]]
+
+
+def custom_imports(cfg: Config) -> list[str]:
+    imports = (cfg.get("custom_imports") or {}).get("imports") or []
+    return [imports] if isinstance(imports, str) else list(imports)
+
+
+def add_import(cfg: Config, module: str) -> None:
+    if module not in (imports := custom_imports(cfg)):
+        cfg.custom_imports = {**(cfg.get("custom_imports") or {}), "imports": [*imports, module]}

@@ -13,8 +13,7 @@ from mmengine import Config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms, Swap, decide
-from ciou_plugin.mmdet.config.loading import add_import
-from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup, parts_of
+from ciou_plugin.mmdet.config.parts import DetectorParts, Part, add_import, lookup, parts_of
 from ciou_plugin.mmdet.config.report import WITHOUT_SEAM, needs_decoding, nms_holders, report, stock_nms
 from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head

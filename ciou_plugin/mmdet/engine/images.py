@@ -21,7 +21,7 @@ from torch import nn
 from ciou_plugin.data.pixels import plain_bytes
 from ciou_plugin.data.records import Image, Storage
 from ciou_plugin.errors import UserError
-from ciou_plugin.mmdet.config.parts import lookup
+from ciou_plugin.mmdet.config.parts import add_import, lookup
 from ciou_plugin.mmdet.engine.data import nested_dicts
 
 BACKEND = "ciou"
@@ -39,9 +39,7 @@ def set_images(cfg: Config, images: Sequence[Image]) -> None:
     """Make the config's pipelines read these images rightly. For ordinary JPEG and PNG files nothing changes."""
     bands = (cfg.model.get("backbone") or {}).get("in_channels", 3)
     if _adapt([cfg.get(key) for key in LOADERS], _examples(images), bands):
-        imports = dict(cfg.get("custom_imports") or {})
-        names = [names] if isinstance(names := imports.get("imports") or [], str) else names
-        cfg.custom_imports = imports | {"imports": list(dict.fromkeys([*names, __name__]))}
+        add_import(cfg, __name__)
 
 
 class Pipeline:

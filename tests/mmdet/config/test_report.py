@@ -9,7 +9,7 @@ from mmdet.models.losses import GIoULoss
 from mmdet.registry import MODELS
 
 from ciou_plugin.engine.adapt import write_config
-from ciou_plugin.engine.nms_choice import nms_pair
+from ciou_plugin.engine.jobs import nms_pair
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
