@@ -76,6 +76,7 @@ def test_check_tells_our_nms_from_the_plain_one(exported, small, trained):
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_check_does_not_pass_on_nothing(small, trained, command):
     options = "--cfg-options", *small.options(min_score=0.999)
     printed = command("export", f"{small.host}/small_ciou", trained.checkpoint, "-o", "a.onnx", "--json", *options)
@@ -180,6 +181,7 @@ def test_the_manuals_commands_go_from_yolo_labels_to_a_running_file(data, comman
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 @pytest.mark.host("mmdet")
 def test_exported_yolox_nano_keeps_its_ap(data, command):
     command("export", "yolox_nano_ciou", data / NANO, "-o", "model.onnx")

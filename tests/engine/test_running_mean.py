@@ -46,6 +46,7 @@ def test_running_mean_survives_a_resume_and_checkpoints_pass_between_losses(smal
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_two_processes_end_with_the_running_mean_that_the_checkpoint_holds(small, tmp_path):
     arguments = "train", "--work-dir", tmp_path, "--loss", "wiou", "--json", *small.arguments()
     first, second = under_slurm([sys.executable, "-c", SPY, *arguments])

@@ -155,6 +155,7 @@ class OwnLoss(GIoULoss):
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 @pytest.mark.host("mmdet")
 def test_a_seed_that_diverges_counts_against_its_row_and_fixing_the_loss_trains_that_row_alone(ciou, shapes, tmp_path):
     (tmp_path / "own_loss.py").write_text(OWN_LOSS)
@@ -183,6 +184,7 @@ def test_a_seed_that_diverges_counts_against_its_row_and_fixing_the_loss_trains_
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 @pytest.mark.host("mmdet")
 @pytest.mark.host("detectron2")
 def test_configs_of_both_hosts_are_rows_named_after_their_files(command, shapes, tmp_path):

@@ -121,6 +121,7 @@ def test_the_written_config_gives_the_predicted_ap(small, checkpoint, command, t
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_a_configs_soft_nms_is_the_stock_baseline(small, checkpoint, command, tmp_path):
     if small.host != "mmdet":
         pytest.skip("only MMDetection has Soft-NMS")

@@ -3,20 +3,20 @@
 import numpy as np
 import pytest
 
-from ciou_plugin.ops.options import RECIPE_NMS
+from ciou_plugin.ops.options import RECIPE_NMS, plain_nms
 from tools.benchmarks.boxes import DETECTORS
 
 
 @pytest.mark.host("mmdet")
 def test_default_beats_stock_and_soft_nms_on_each_detector(data):
     from ciou_plugin.evaluation.metrics import evaluate
-    from ciou_plugin.experiments.tune.search import SOFT, plain
+    from ciou_plugin.experiments.tune.search import SOFT
     from tools.nms_table import figures, replay_of
 
     gains = []
     for name, detector in DETECTORS.items():
         replay = replay_of(data, name)
-        results = [replay.results(each) for each in (RECIPE_NMS, plain(detector.iou_threshold), *SOFT)]
+        results = [replay.results(each) for each in (RECIPE_NMS, plain_nms(detector.iou_threshold), *SOFT)]
         assert all(each.scores.min() >= np.float32(detector.score_threshold) for each in results)
         ours, stock, *soft = (figures(evaluate(replay.dataset, each, "bbox")) for each in results)
         assert (ours > stock).all(), name

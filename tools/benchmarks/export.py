@@ -66,7 +66,7 @@ def cases(context: Context) -> Iterator[Case]:
     exported()
     scenes = [each[:3] for each in detector.candidates(list(map(read_image, files)))]
     nms = open_session(_nms_alone(tuple(map(torch.from_numpy, scenes[0]))), threads)
-    feeds, whole = [dict(zip(Found._fields, scene, strict=True)) for scene in scenes], "the whole exported model"
+    feeds, whole = [dict(zip(Found._fields, scene, strict=True)) for scene in scenes], "our whole exported model"
     name = f"ONNX Runtime: the recipes' NMS for an image of YOLOX-nano, from a score of {SCORE_THRESHOLD}"
     yield Case(name, lambda: [nms.run(None, feed) for feed in feeds], {whole: exported}, {whole: 20}, items=IMAGES)
 

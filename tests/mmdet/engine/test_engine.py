@@ -66,6 +66,7 @@ def test_yolox_nano_gains_ap_and_ar_on_real_coco_images(data, tmp_path, capfd):
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_yolox_nano_keeps_its_ap_through_an_epoch_on_real_coco_images(data, tmp_path):
     start = data / "yolox_nano" / "yolox_nano_coco.pth"
     outcome = train("yolox_nano_ciou", ("train_cfg.max_epochs=1", f"load_from={start}"), data / "coco", tmp_path)
