@@ -95,6 +95,7 @@ def load(job: Job, checkpoint: Path, classes: Sequence[str] | None) -> Detector:
     return predict.load(job, checkpoint, classes)
 
 
+@logging_to(None)
 def traceable(job: Job, detector: Any) -> nn.Module:
     from ciou_plugin.detectron2.engine import export
 

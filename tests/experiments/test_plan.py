@@ -61,7 +61,7 @@ def test_an_option_of_the_loss_is_honoured_where_it_can_be_or_else_refused():
     gate = "model.bbox_head.loss_bbox.aspect_gate"
     plan = make_plan([Job(resolve("mmdet/small_ciou"), (f"{gate}=0.3",))], Design())
     assert describe(plan.models[1].job).detector.losses[0].loss.settings == {"aspect_gate": 0.3}
-    assert plan.remarks == [f"--cfg-options {gate} applies only to CIoU."]
+    assert plan.remarks == [f"--cfg-options {gate} applies only to CIoU (aspect_gate=0.3)."]
     weighted = Job(resolve("mmdet/small_ciou"), ("model.bbox_head.loss_bbox.loss_weight=3",))
     with pytest.raises(UserError, match="would have no effect"):
         make_plan([weighted], Design(weights=(1.0,)))

@@ -88,8 +88,13 @@ def make_plan(jobs: Sequence[Job], design: Design) -> Plan:
     return plan
 
 
-def _title(loss: str) -> str:
-    return LOSSES[loss].title if loss in LOSSES else "Original loss" if loss == ORIGINAL else loss
+def _title(loss: str, job: Job) -> str:
+    """It names the settings that `job` keeps from the config, since they make it another loss than the usual one."""
+    if loss not in LOSSES:
+        return "Original loss" if loss == ORIGINAL else loss
+    usual, found = LOSSES[loss], [site.loss for site in describe(job).detector.losses if site.loss and not site.rpn]
+    kept = {key: value for each in found for key, value in each.settings.items() if usual.settings.get(key) != value}
+    return f"{usual.title} ({', '.join(f'{key}={value}' for key, value in kept.items())})" if kept else usual.title
 
 
 def _with_loss(job: Job, loss: str, weight: float | None = None) -> Job:
@@ -106,7 +111,8 @@ def _of_losses(job: Job, design: Design) -> Plan:
     models = []
     for loss, weight in rows:
         own = _with_loss(job, loss, weight)
-        title, name = (_title(loss), loss) if weight is None else (f"{_title(loss)} ×{weight:g}", f"{loss}-x{weight:g}")
+        title = _title(loss, own)
+        title, name = (title, loss) if weight is None else (f"{title} ×{weight:g}", f"{loss}-x{weight:g}")
         swaps = paired(detector, own.swap) if has_nms else [own.swap]
         models.append(Model(title, name, *(replace(job, swap=swap) for swap in swaps)))
 
@@ -130,7 +136,9 @@ def _of_configs(jobs: Sequence[Job], design: Design) -> Plan:
         raise UserError(f"{flag} has no effect with several configs, which are trained as they are: drop it.")
     names = _row_names([job.config for job in jobs])
     models = [Model(name, name, job) for name, job in zip(names, jobs, strict=True)]
-    models += [Model(f"{names[0]} with {_title(loss)}", loss, _with_loss(jobs[0], loss)) for loss in design.losses]
+    for loss in design.losses:
+        job = _with_loss(jobs[0], loss)
+        models.append(Model(f"{names[0]} with {_title(loss, job)}", loss, job))
     about = _described(models)
     detectors = {model.title: about[model.job].detector for model in models}
     remarks = []
