@@ -101,6 +101,7 @@ def test_a_finished_run_with_no_partner_is_left_out_and_named(compared, command,
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_changed_data_get_new_runs_and_the_old_ones_stay(small, compared, command, tmp_path):
     folder, data = shutil.copytree(compared.folder, tmp_path / "copy"), shutil.copytree(small.folder, tmp_path / "data")
     contents = json.loads((data / "train.json").read_text())
@@ -120,6 +121,7 @@ def test_runs_side_by_side_give_the_same_detections_as_one_after_another(small, 
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_a_killed_comparison_takes_its_workers_along_and_goes_on_later(small, ciou, tmp_path):
     arguments = ["compare", *small.arguments(**SHORT), "--seeds", 2, "--work-dir", tmp_path, "--jobs", 1]
     process = subprocess.Popen([sys.executable, "-m", "ciou_plugin", *map(str, arguments)], stderr=subprocess.PIPE)
@@ -200,6 +202,7 @@ def test_configs_of_both_hosts_are_rows_named_after_their_files(command, shapes,
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_a_detector_with_masks_is_compared_on_both(small, command, tmp_path):
     options = [option for option in small.options(**SHORT) if "score_thr" not in option.lower()]
     recipe = [f"{small.host}/small_mask_ciou", "--data", small.folder, "--cfg-options", *options]

@@ -32,6 +32,7 @@ def test_new_initial_weights_under_an_old_name_get_other_folders(small, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 def test_each_loss_meets_giou_at_its_own_weight_and_ciou_meets_the_original(small):
     plan = make_plan([small.job()], Design(also=("EIoU", "original"), weights=(5.0, 1.0)))
     titles = [model.title for model in plan.models for _ in model.jobs]

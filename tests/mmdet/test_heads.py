@@ -120,6 +120,7 @@ def test_masks_stay_with_their_boxes_through_decay_and_merging(name):
 
 
 @pytest.mark.slow
+@pytest.mark.guard
 @pytest.mark.parametrize(
     "name", [SSD, YOLO, YOLACT, "retinanet/retinanet_r50_fpn_1x_coco", "faster_rcnn/faster-rcnn_r50_fpn_1x_coco"]
 )
