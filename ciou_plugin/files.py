@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ciou_plugin.errors import UserError
 
 FORMAT = 1
@@ -54,6 +52,8 @@ def write_stored(path: Path, values: Mapping) -> None:
 @contextmanager
 def locked(path: Path, refusal: str, seconds: float = 0) -> Iterator[None]:
     """Hold the lock file `path`, waiting that long for it. The system releases it however the process ends."""
+    from filelock import FileLock, Timeout  # it imports asyncio, which commands that only read need not wait for
+
     try:
         lock = FileLock(path).acquire(timeout=seconds)
     except Timeout:
