@@ -69,9 +69,9 @@ class Plan:
     about: Mapping[Job, Description]
 
 
-def _described(models: Sequence[Model]) -> dict[Job, Description]:
+def _described(jobs: Sequence[Job]) -> dict[Job, Description]:
     """This refuses a loss that is unknown, or that the detector cannot take."""
-    return {job: describe(job) for model in models for job in model.jobs}
+    return {job: describe(job) for job in jobs}
 
 
 def make_plan(jobs: Sequence[Job], design: Design) -> Plan:
@@ -88,11 +88,11 @@ def make_plan(jobs: Sequence[Job], design: Design) -> Plan:
     return plan
 
 
-def _title(loss: str, job: Job) -> str:
-    """It names the settings that `job` keeps from the config, since they make it another loss than the usual one."""
+def _title(loss: str, about: Description) -> str:
+    """It names the settings that a row keeps from the config, since they make it another loss than the usual one."""
     if loss not in LOSSES:
         return "Original loss" if loss == ORIGINAL else loss
-    usual, found = LOSSES[loss], [site.loss for site in describe(job).detector.losses if site.loss and not site.rpn]
+    usual, found = LOSSES[loss], [site.loss for site in about.detector.losses if site.loss and not site.rpn]
     kept = {key: value for each in found for key, value in each.settings.items() if usual.settings.get(key) != value}
     return f"{usual.title} ({', '.join(f'{key}={value}' for key, value in kept.items())})" if kept else usual.title
 
@@ -108,13 +108,16 @@ def _of_losses(job: Job, design: Design) -> Plan:
     rows = [(loss, weight) for weight in weights for loss in losses] + [(ORIGINAL, None)] * (ORIGINAL in design.losses)
     detector = describe(job).detector
     has_nms = detector.final is not None
-    models = []
+    models: list[Model] = []
+    about: dict[Job, Description] = {}
     for loss, weight in rows:
         own = _with_loss(job, loss, weight)
-        title = _title(loss, own)
-        title, name = (title, loss) if weight is None else (f"{title} ×{weight:g}", f"{loss}-x{weight:g}")
         swaps = paired(detector, own.swap) if has_nms else [own.swap]
-        models.append(Model(title, name, *(replace(job, swap=swap) for swap in swaps)))
+        arms = [replace(job, swap=swap) for swap in swaps]
+        about |= _described(arms)
+        title = _title(loss, about[arms[0]])
+        title, name = (title, loss) if weight is None else (f"{title} ×{weight:g}", f"{loss}-x{weight:g}")
+        models.append(Model(title, name, *arms))
 
     arm = {row: at * (1 + has_nms) for at, row in enumerate(rows)}  # the arm with our NMS comes next
     contrasts = [
@@ -126,7 +129,7 @@ def _of_losses(job: Job, design: Design) -> Plan:
         contrasts += [Contrast("NMS", at, at + 1) for at in arm.values()]
         contrasts += [Contrast("Loss and NMS", arm[BASELINE_LOSS, w], arm[DEFAULT_LOSS, w] + 1) for w in weights]
     others = "CIoU" if len(losses) == 2 else f"{len(losses) - 1} losses"
-    return Plan(f"{others} against GIoU: {Path(job.config).stem}", models, contrasts, [], _described(models))
+    return Plan(f"{others} against GIoU: {Path(job.config).stem}", models, contrasts, [], about)
 
 
 def _of_configs(jobs: Sequence[Job], design: Design) -> Plan:
@@ -136,10 +139,9 @@ def _of_configs(jobs: Sequence[Job], design: Design) -> Plan:
         raise UserError(f"{flag} has no effect with several configs, which are trained as they are: drop it.")
     names = _row_names([job.config for job in jobs])
     models = [Model(name, name, job) for name, job in zip(names, jobs, strict=True)]
-    for loss in design.losses:
-        job = _with_loss(jobs[0], loss)
-        models.append(Model(f"{names[0]} with {_title(loss, job)}", loss, job))
-    about = _described(models)
+    also = [(loss, _with_loss(jobs[0], loss)) for loss in design.losses]
+    about = _described([*jobs, *(job for _, job in also)])
+    models += [Model(f"{names[0]} with {_title(loss, about[job])}", loss, job) for loss, job in also]
     detectors = {model.title: about[model.job].detector for model in models}
     remarks = []
     for words, values in (
