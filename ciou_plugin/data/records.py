@@ -52,9 +52,18 @@ class Detections(NamedTuple):
     boxes: np.ndarray  # N x 4: x1, y1, x2, y2
     scores: np.ndarray
     labels: np.ndarray  # positions in a list of class names
-    masks: list[dict[str, Any]] | None = None  # COCO run-length encodings
+    rles: list[dict[str, Any]] | None = None  # the masks as COCO's run-length encodings, which take little memory
+
+    @property
+    def masks(self) -> np.ndarray | None:
+        """N x H x W booleans, decoded at each use. None for a model that predicts no masks."""
+        from hotcoco.mask import decode
+
+        if self.rles is None:
+            return None
+        return np.stack([decode(each) for each in self.rles]).view(bool) if self.rles else np.zeros((0, 0, 0), bool)
 
     def select(self, wanted: np.ndarray) -> Detections:
         """The rows where `wanted` is true."""
-        masks = None if self.masks is None else list(compress(self.masks, wanted))
-        return Detections(self.boxes[wanted], self.scores[wanted], self.labels[wanted], masks)
+        rles = None if self.rles is None else list(compress(self.rles, wanted))
+        return Detections(self.boxes[wanted], self.scores[wanted], self.labels[wanted], rles)

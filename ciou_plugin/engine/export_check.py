@@ -87,10 +87,10 @@ def count_alike(right: Detections, found: Detections, tolerance: float = TOLERAN
         if not len(rows) or not errors.min() <= tolerance * (0.1 * sides.max() + 2.5):
             continue
         partner = rows[errors.argmin()]
-        if right.masks is None or sides.min() <= 0:  # a mask in an empty box has no meaning
+        if right.rles is None or sides.min() <= 0:  # a mask in an empty box has no meaning
             free[partner] = False
-        elif found.masks is not None:
-            free[partner] = not _same_mask(right.masks[row], found.masks[partner], tolerance)
+        elif found.rles is not None:
+            free[partner] = not _same_mask(right.rles[row], found.rles[partner], tolerance)
     return int((~free).sum())
 
 

@@ -50,7 +50,7 @@ def write_loose_results(detections: Mapping[Path, Detections], classes: Sequence
         for at, (label, box, score) in enumerate(
             zip(found.labels.tolist(), boxes.tolist(), found.scores.tolist(), strict=True)
         ):
-            mask = {} if found.masks is None else {"segmentation": found.masks[at]}
+            mask = {} if found.rles is None else {"segmentation": found.rles[at]}
             about = {"image_id": image_id, "file_name": str(file), "category_id": ids[label], "class": classes[label]}
             rows.append({**about, "bbox": box, "score": score, **mask})
     coco.write(path, rows)
@@ -63,7 +63,7 @@ def write_pickle(detections: Sequence[Detections], dataset: Dataset, path: Path)
     samples = []
     for image_id, image, found in zip(dataset.image_ids, dataset.images, detections, strict=True):
         instances = dict(zip(("bboxes", "scores", "labels"), map(torch.from_numpy, found[:3]), strict=True))
-        masks = {} if found.masks is None else {"masks": found.masks}
+        masks = {} if found.rles is None else {"masks": found.rles}
         about = {"img_id": image_id, "img_path": str(image.path), "ori_shape": (image.height, image.width)}
         samples.append({**about, "pred_instances": {**instances, **masks}})
     with replacing(path) as draft:

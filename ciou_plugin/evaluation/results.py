@@ -75,8 +75,8 @@ def collect(dataset: Dataset, detections: Sequence[Detections]) -> Results:
         raise Diverged("The model gave a NaN or infinite detection, so its training diverged: use other weights.")
     boxes[:, 2:] -= boxes[:, :2]
     masks = None
-    if any(found.masks is not None for found in detections):
-        masks = [mask_forms.as_text(mask) for found in detections for mask in found.masks or ()]
+    if any(found.rles is not None for found in detections):
+        masks = [mask_forms.as_text(mask) for found in detections for mask in found.rles or ()]
     return Results(image, labels, boxes, scores, masks, dataset.image_ids, dataset.category_ids)
 
 

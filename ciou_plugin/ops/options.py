@@ -158,7 +158,7 @@ def plain_nms(iou_threshold: float, min_score: float | None = None, max_num: int
     return NMSOptions(criterion="iou", iou_threshold=iou_threshold, min_score=min_score, max_num=max_num)
 
 
-RECIPE_NMS = NMSOptions(iou_threshold=0.6, criterion="iou", decay="excess", merge_threshold=0.6, merge_power=2.5)
+RECIPE_NMS = NMSOptions(iou_threshold=0.6, criterion="ciou", decay="excess", merge_threshold=0.6, merge_power=2.5)
 """What the recipes and `ciou adapt` use."""
 
 RECIPE_OPTIONS = MappingProxyType(RECIPE_NMS.changed())

@@ -65,7 +65,7 @@ def draw(
     def corners(box: np.ndarray) -> list[float]:
         return np.sort((box * scale).reshape(2, 2), axis=0).ravel().tolist()
 
-    for row, mask in enumerate(detections.masks or ()):
+    for row, mask in enumerate(detections.rles or ()):
         pixels = Pillow.fromarray(np.ascontiguousarray(rle.decode(mask)) * np.uint8(MASK_OPACITY))
         picture.paste(colours[row], mask=pixels.resize(picture.size, Pillow.Resampling.BILINEAR))
     for box in () if truth is None else truth:

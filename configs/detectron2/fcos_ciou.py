@@ -9,4 +9,4 @@ optimizer, lr_multiplier = _base.optimizer, _base.lr_multiplier
 
 model._target_ = CIoUFCOS
 model.box_reg_loss_type = "ciou"
-model.nms = L(ClusterNMS)(criterion="iou", decay="excess", merge_threshold=0.6, merge_power=2.5)
+model.nms = L(ClusterNMS)(criterion="ciou", decay="excess", merge_threshold=0.6, merge_power=2.5)

@@ -1,7 +1,7 @@
 # A small FCOS that trains from scratch on a CPU in about a minute, with the CIoU loss
 _base_ = "./_small.py"
 
-nms = dict(type="ClusterNMS", criterion="iou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5)
+nms = dict(type="ClusterNMS", criterion="ciou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5)
 model = dict(
     type="FCOS",
     data_preprocessor=_base_.preprocessor,

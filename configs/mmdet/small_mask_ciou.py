@@ -4,7 +4,7 @@ _base_ = ["mmdet::_base_/models/mask-rcnn_r50_fpn.py", "./_small.py"]
 strides = [4, 8, 16]
 extractor = dict(out_channels=24, featmap_strides=strides, finest_scale=32, roi_layer=dict(sampling_ratio=1))
 proposals = dict(nms_pre=400, max_per_img=200)
-nms = dict(type="ClusterNMS", criterion="iou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5)
+nms = dict(type="ClusterNMS", criterion="ciou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5)
 model = dict(
     data_preprocessor=_base_.preprocessor,
     backbone=_base_.backbone,

@@ -74,5 +74,5 @@ def assert_matches(host, whole, images):
         counts = count_alike(right, found, STRICT), len(right.scores), len(found.scores)
         assert len(set(counts)) == 1, counts
         np.testing.assert_allclose(found.scores, right.scores, rtol=2e-3)
-        assert (found.masks is None) == (right.masks is None)
+        assert (found.rles is None) == (right.rles is None)
     return contents

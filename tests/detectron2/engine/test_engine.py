@@ -106,7 +106,7 @@ def test_test_time_augmentation_changes_the_detections_and_is_refused_where_ther
     job, split, outcome = learned
     augmented = replace(job, options=(*job.options, "TEST.AUG.MIN_SIZES=(64,)"), tta=True)
     (found,) = host.load(augmented, outcome.checkpoint, None).predict(split.images[:1])
-    assert len(found.masks) == len(found.boxes) > 0
+    assert len(found.rles) == len(found.boxes) > 0
     assert not np.array_equal(found.boxes, outcome.detections[0].boxes)
     torch.save(models.model("retinanet").state_dict(), tmp_path / "weights.pth")
     with pytest.raises(UserError, match="only for R-CNNs"):

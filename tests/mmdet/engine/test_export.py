@@ -80,7 +80,7 @@ def test_image_with_no_proposals_has_no_detections(tmp_path):
     cfg = small("mask_rcnn", OURS)
     cfg.model.test_cfg.rpn.min_bbox_size = 1000
     exported = OnnxDetector(to_onnx(traceable(cfg, shrunken.build(cfg)), {"classes": CLASSES}))
-    assert [(found.boxes.shape, found.masks) for found in exported.predict(pictures(tmp_path)[:2])] == [
+    assert [(found.boxes.shape, found.rles) for found in exported.predict(pictures(tmp_path)[:2])] == [
         ((0, 4), [])
     ] * 2
 
