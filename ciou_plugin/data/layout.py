@@ -5,16 +5,16 @@ from __future__ import annotations
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from ciou_plugin.data.formats import coco, yolo
-from ciou_plugin.data.formats.folders import Splits, file_and_split
+from ciou_plugin.data.formats.folders import Splits, file_and_split, split_of
 from ciou_plugin.data.formats.table import FORMATS
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
 
-Split = Literal["train", "val"]
+Split = Literal["train", "val", "test"]
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,26 @@ class DataSpec:
     group_pattern: str | None = field(default=None, compare=False)
 
 
-def find_split(spec: DataSpec, split: Split) -> Source:
-    """The split's annotations. Unless a flag names the folder of images, the reader finds it."""
-
-    named, images = getattr(spec, f"{split}_annotations"), getattr(spec, f"{split}_images")
+def find_split(spec: DataSpec, split: str) -> Source:
+    """The annotations of "train", "val" or "test". The `val_` fields name whichever of the last two is scored."""
+    if split not in get_args(Split):
+        raise UserError(f"There is no split {split!r}: choose train, val or test.")
+    role = "train" if split == "train" else "val"
+    named, images = getattr(spec, f"{role}_annotations"), getattr(spec, f"{role}_images")
     if images is not None and not (images := _near(images, spec.folder)).is_dir():
-        raise UserError(f"There is no folder {images}: check the path after --{split}-images.")
+        raise UserError(f"There is no folder {images}: check the path after --{role}-images.")
     if named is not None:
         if not file_and_split(named := _near(named, spec.folder))[0].exists():
-            raise UserError(f"There is no file {named}: check the path after --{split}-annotations.")
+            raise UserError(f"There is no file {named}: check the path after --{role}-annotations.")
         return Source(_named(named, split), images, False, spec.group_pattern)
     if spec.folder is None:
-        raise UserError(f"No {split} split is named: pass --data DIR or --{split}-annotations FILE.")
+        raise UserError(f"No {split} split is named: pass --data DIR or --{role}-annotations FILE.")
     return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
 
 
-def find_ground_truth(path: Path) -> Source:
-    """A file as it is. Of a folder or a data.yaml, the validation split, or else the only one."""
-
-    return Source(_named(path, "val"))
+def find_ground_truth(path: Path, split: str = "val") -> Source:
+    """A file as it is. Of a folder or a data.yaml, that split, or else the only one."""
+    return Source(_named(path, split))
 
 
 def _near(path: Path, folder: Path | None) -> Path:
@@ -65,14 +66,18 @@ def every_file(splits: Splits) -> list[Path]:
     return [path for paths in splits.values() for path in paths]
 
 
-def _named(path: Path, split: Split) -> Path:
+def _named(path: Path, split: str) -> Path:
     if not holds_splits(path):
+        if split == "test" and split_of(path.parts[-2:]) != "test":
+            raise UserError(
+                f"{path} is one split, whose name is not test: leave out `split`, or name the whole folder."
+            )
         return path
     everything = every_file(annotation_files(path))
-    return everything[0] if len(everything) == 1 else _choose(path, split)
+    return everything[0] if len(everything) == 1 and split != "test" else _choose(path, split)
 
 
-def _choose(folder: Path, split: Split) -> Path:
+def _choose(folder: Path, split: str) -> Path:
     files = annotation_files(folder)
     choices = files.get(split, [])
     if not choices and split == "val" and "train" in files and len(files.get("test", [])) == 1:
@@ -80,12 +85,12 @@ def _choose(folder: Path, split: Split) -> Path:
         note(f"{folder} has no validation split, so {choices[0]} is scored.")
     if len(choices) == 1:
         return choices[0]
-    flag = f"--{split}-annotations"
+    flag = "--train-annotations" if split == "train" else "--val-annotations"
     everything = every_file(files)
     names = ", ".join(name_within(path, folder) for path in (choices or everything)[:6])
     if choices:
         raise UserError(f"{folder} has several {split} splits ({names}): choose one with {flag} FILE.")
-    if len(everything) == 1:
+    if len(everything) == 1 and split != "test":
         raise UserError(
             f"{folder} has only one split ({names}), and a model must not be scored on its training images: divide it "
             f"with `ciou data split {shlex.quote(str(folder))} -o NEW_DIR`, or name the {split} split with {flag} FILE."

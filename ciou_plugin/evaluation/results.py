@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -92,12 +93,17 @@ def write_results(results: Results, path: Path) -> None:
     coco.write(path, [row for row in rows if row["category_id"] is not None])
 
 
-def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None, ours: bool = False) -> Results:
-    """Read the detections for `dataset`. By default, masks are read if the data set's were.
+def read_results(
+    results: Path | list[dict[str, Any]], dataset: Dataset, *, masks: bool | None = None, ours: bool = False
+) -> Results:
+    """Read the detections for `dataset`, from a file or from a list of its records.
 
+    By default, masks are read if the data set's were.
     `ours` says that we wrote the file for this data set, so that there is no other convention to look for.
     """
-    records = coco.decode(path, list[ResultRecord], RESULTS)
+    path = Path("the results") if isinstance(results, list) else results
+    text = json.dumps(results, default=_plain_value) if isinstance(results, list) else None
+    records = coco.decode(path, list[ResultRecord], RESULTS, text)
     faults = Faults(path)
     placings = _placings(records, dataset, faults, ours)
     labels = _labels(records, dataset, faults)
@@ -128,6 +134,13 @@ def read_results(path: Path, dataset: Dataset, *, masks: bool | None = None, our
     kept_masks = None if encoded is None else list(compress(encoded, keep))
     ids = dataset.image_ids, dataset.category_ids
     return Results(image[keep], labels[keep], boxes[keep], scores[keep], kept_masks, *ids, sized_by_masks=no_boxes)
+
+
+def _plain_value(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays, the bytes of a run-length mask, and paths."""
+    if isinstance(value, bytes):
+        return value.decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _distinct(values: Sequence[Id]) -> tuple[list[Id], np.ndarray]:

@@ -78,3 +78,14 @@ def test_a_labelme_folder_is_named_in_one_line(command, tmp_path):
     for arguments in (["data", "check", tmp_path], ["eval", file, file]):
         said = command(*arguments, refused=True)
         assert "holds LabelMe annotations" in said and "\n" not in said
+
+
+def test_the_test_split_is_found_and_never_stands_for_another(tmp_path):
+    for split in ("train", "val"):
+        export(tmp_path, sample(), f"{split}.json", split)
+    with pytest.raises(UserError, match="no test split"):
+        find_split(DataSpec(tmp_path), "test")
+    with pytest.raises(UserError, match="leave out `split`"):
+        find_split(DataSpec(val_annotations=tmp_path / "val.json"), "test")
+    test = export(tmp_path, sample(), "test.json", "test")
+    assert find_split(DataSpec(tmp_path), "test") == find_split(DataSpec(val_annotations=tmp_path), "test") == test

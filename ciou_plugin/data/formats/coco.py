@@ -123,9 +123,9 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> tuple[AnnotationF
     return decode(source.annotations, AnnotationFile, ANNOTATIONS), source.images
 
 
-def decode(path: Path, shape: type[T], expected: str) -> T:
+def decode(path: Path, shape: type[T], expected: str, text: str | None = None) -> T:
     """The contents of a JSON file. `expected` says what it should hold, for the message where it does not."""
-    text = folders.read_text(path)
+    text = folders.read_text(path) if text is None else text
     try:
         return msgspec.json.decode(text, type=shape, strict=False)
     except msgspec.ValidationError as error:
