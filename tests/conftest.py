@@ -14,14 +14,32 @@ from ciou_plugin.data.shapes import generate
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-HOSTS = [name for name in ("mmdet", "detectron2") if importlib.util.find_spec(name)]
-collect_ignore = [name for name in ("mmdet", "detectron2") if name not in HOSTS]
+HOSTS = ("mmdet", "detectron2")
+collect_ignore = ABSENT_HOSTS = [name for name in HOSTS if not importlib.util.find_spec(name)]
+NO_DATA = "set CIOU_TEST_DATA to the folder of real test data"
+
+
+def pytest_itemcollected(item):
+    """Marks the tests in an adapter's folder, so that `-m host` selects every test that needs a host."""
+    for name in HOSTS:
+        if item.path.is_relative_to(Path(__file__).with_name(name)):
+            item.add_marker(pytest.mark.host(name))
 
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("host"):
-        if mark.args[0] not in HOSTS:
+        if mark.args[0] in ABSENT_HOSTS:
             pytest.skip(f"{mark.args[0]} is not installed in this environment")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Counts the tests that lacked the real data. .ci/run collects their names from all of its runs."""
+    skipped = [each.nodeid for each in terminalreporter.getreports("skipped") if NO_DATA in str(each.longrepr)]
+    if skipped:
+        terminalreporter.write_line(f"Tests skipped for lack of data: {len(skipped)}. To run them, {NO_DATA}.")
+    if listing := os.environ.get("CIOU_SKIPPED_LIST"):
+        with Path(listing).open("a", encoding="utf-8") as file:
+            file.writelines(f"{name}\n" for name in skipped)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,7 +54,7 @@ def own_cache(tmp_path_factory):
 def data():
     """The folder of real test data. Its sibling `cases` holds small faulty files."""
     if not os.environ.get("CIOU_TEST_DATA"):
-        pytest.skip("set CIOU_TEST_DATA to the folder of real test data")
+        pytest.skip(NO_DATA)
     return Path(os.environ["CIOU_TEST_DATA"]).resolve()
 
 
