@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ciou_plugin.ops.losses import *  # noqa: F403
     from ciou_plugin.ops.multiclass_nms import multiclass_cluster_nms as multiclass_cluster_nms
     from ciou_plugin.ops.nms import cluster_nms as cluster_nms
+    from ciou_plugin.ops.options import MERGE_ONLY_OPTIONS as MERGE_ONLY_OPTIONS
     from ciou_plugin.ops.options import RECIPE_OPTIONS as RECIPE_OPTIONS
     from ciou_plugin.ops.overlap import box_overlap as box_overlap
 
@@ -26,6 +27,7 @@ _MODULES = {
     "box_overlap": "overlap",
     "cluster_nms": "nms",
     "multiclass_cluster_nms": "multiclass_nms",
+    "MERGE_ONLY_OPTIONS": "options",
     "RECIPE_OPTIONS": "options",
 }
 if not TYPE_CHECKING:  # a type checker cannot read a computed list

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,14 +13,14 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops.nms import NMSResult, suppress
 from ciou_plugin.ops.options import NMSOptions
 
-SETTINGS = (*(field.name for field in fields(NMSOptions)), "class_agnostic")
+SETTINGS = tuple(NMSOptions().keywords())
 PLUMBING = ("type", "_scope_", "_delete_", "split_thr")  # keys of the config system and of mmcv that change no result
 
 
 class ClusterNMS:
-    """What `nms=dict(type="ClusterNMS", ...)` names. It takes the keywords of `cluster_nms`, and `class_agnostic`."""
+    """What `nms=dict(type="ClusterNMS", ...)` names. It takes the keywords of `cluster_nms`."""
 
-    def __init__(self, *positional: object, class_agnostic: bool | None = None, **settings: Any) -> None:
+    def __init__(self, *positional: object, **settings: Any) -> None:
         if positional:  # mmcv's own batched_nms calls its `type` with boxes and scores
             raise UserError(
                 "ClusterNMS was called by mmcv's own batched_nms, which drops labels and merged boxes: call "
@@ -31,11 +31,9 @@ class ClusterNMS:
                 f"ClusterNMS has no setting {unknown[0]!r}: choose from {', '.join(SETTINGS)}, and write "
                 "_delete_=True in the nms dict if the key comes from a base config."
             )
-        if class_agnostic not in (None, True, False):
-            raise UserError(f"class_agnostic is {class_agnostic!r}, but must be True or False.")
         if settings.get("max_num") == -1:  # mmcv's way to say that there is no limit
             settings["max_num"] = None
-        self.options, self.class_agnostic = NMSOptions(**settings), class_agnostic
+        self.options, self.class_agnostic = NMSOptions(**settings), settings.get("class_agnostic")
 
     def __call__(
         self,
@@ -46,9 +44,9 @@ class ClusterNMS:
         score_threshold: float | None = None,
     ) -> NMSResult:
         """As in mmcv, the config's `class_agnostic` comes before the caller's. `score_threshold` is the head's."""
-        if self.class_agnostic is not None:
-            class_agnostic = self.class_agnostic
-        return suppress(boxes, scores, None if class_agnostic else labels, self.options.for_detector(score_threshold))
+        as_called = class_agnostic and self.class_agnostic is None
+        options = replace(self.options, class_agnostic=True) if as_called else self.options
+        return suppress(boxes, scores, labels, options.for_detector(score_threshold))
 
 
 NAMES = ("ClusterNMS", "ciou_plugin.mmdet.ClusterNMS", "ciou_plugin.mmdet.nms.ClusterNMS", ClusterNMS)

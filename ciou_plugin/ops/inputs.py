@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,14 @@ def checked_settings(kind: str, **given: Any) -> Settings:
         return _remembered_settings(kind, **given)
     except TypeError:  # a list, say, which the cache cannot take and the check will name
         return check_settings(kind, **given)
+
+
+def as_tensor(value: Any) -> Any:
+    """A NumPy array of real numbers as a tensor, and anything else as it is."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        return value
+    dtype = np.int64 if value.dtype.kind == "u" else value.dtype.newbyteorder("=")  # torch lacks the others
+    return torch.from_numpy(np.array(value, dtype, order="C"))
 
 
 def check_tensor(name: str, value: Any, beside: Tensor | None = None) -> None:

@@ -4,68 +4,71 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.checks import check_choice, check_fraction
-from ciou_plugin.ops.inputs import check_tensor, working_dtype
+from ciou_plugin.ops.inputs import as_tensor, check_tensor, working_dtype
 from ciou_plugin.ops.nms import check_options, checks_only, is_recorded, suppress, takes_options
 
 
 class MulticlassResult(NamedTuple):
     """One image's detections, best first. `boxes` are x1, y1, x2, y2, and `keep` indexes the image's N rows."""
 
-    boxes: Tensor
-    scores: Tensor
-    labels: Tensor
-    keep: Tensor
+    boxes: Any
+    scores: Any
+    labels: Any
+    keep: Any
 
 
 @takes_options
 def multiclass_cluster_nms(
-    boxes: Tensor,
-    scores: Tensor,
+    boxes: Tensor | np.ndarray,
+    scores: Tensor | np.ndarray,
     *,
     score_threshold: float = 0.05,
     max_num: int | None = 100,
     box_format: str = "xyxy",
     multi_label: bool = True,
-    class_agnostic: bool = False,
     **options: Any,
 ) -> list[MulticlassResult]:
     """Threshold the class scores, run `cluster_nms` and cap the result, for each image of a batch.
 
     Args:
-        boxes: (B, N, 4).
+        boxes: (B, N, 4). With a NumPy array here, the results are arrays too.
         scores: (B, N, C) probabilities, with no column for the background.
         score_threshold: Only scores above this enter the NMS. Unless `min_score` is set, only they come out.
         max_num: The most detections for an image, or None for no limit.
         box_format: "xyxy" for corners, or "cxcywh" for centre and size.
         multi_label: Whether a box may stand for each class that passes the threshold, or only for its best one.
-        class_agnostic: Whether boxes of different classes act on each other.
         **options: Those of `cluster_nms`, with the same defaults.
+
+    Example:
+        >>> [found] = multiclass_cluster_nms(boxes[None], class_scores[None], **RECIPE_OPTIONS)
     """
     score_threshold = check_fraction("score_threshold", score_threshold)
     check_choice("box_format", box_format, ("xyxy", "cxcywh"))
     checked = check_options({**options, "max_num": max_num}).for_detector(score_threshold)
+    batch_boxes, batch_scores = as_tensor(boxes), as_tensor(scores)
     with checks_only():
-        _check_batch(boxes, scores)
-    boxes, scores = boxes.detach(), scores.detach()
+        _check_batch(batch_boxes, batch_scores)
 
     results = []
-    for image_boxes, image_scores in zip(boxes.unbind(), scores.unbind(), strict=True):
+    for image_boxes, image_scores in zip(batch_boxes.detach().unbind(), batch_scores.detach().unbind(), strict=True):
         rows, labels, passing = _above(image_scores, score_threshold, multi_label)
         candidates = image_boxes[rows]
         if box_format == "cxcywh":
-            centre, size = candidates.to(working_dtype(boxes, boxes)).split(2, 1)
+            centre, size = candidates.to(working_dtype(candidates, candidates)).split(2, 1)
             candidates = torch.cat([centre - 0.5 * size, centre + 0.5 * size], 1)
-        kept, final, keep = suppress(candidates, passing, None if class_agnostic else labels, checked)
+        kept, final, keep = suppress(candidates, passing, labels, checked)
         if not is_recorded() and any(best > 1.01 for best in final[:1].tolist()):
             raise UserError(
                 f"scores has values up to {final[0]:g}, but must be probabilities: apply the sigmoid first."
             )
-        results.append(MulticlassResult(kept, final, labels[keep], rows[keep]))
+        found = kept, final, labels[keep], rows[keep]
+        results.append(MulticlassResult(*(map(Tensor.numpy, found) if isinstance(boxes, np.ndarray) else found)))
     return results
 
 

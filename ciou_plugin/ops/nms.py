@@ -6,16 +6,18 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends.plain import nms as plain
-from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, working_dtype
+from ciou_plugin.ops.inputs import as_tensor, check_box_list, check_tensor, packed, working_dtype
 from ciou_plugin.ops.options import MAX_BOXES, NMSOptions
 
 _is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)  # from torch 2.7
@@ -23,11 +25,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class NMSResult(NamedTuple):
-    """Rows in order of falling final score. `keep` indexes the input."""
+    """Rows in order of falling final score. `keep` indexes the input. Tensors, or arrays if the boxes were one."""
 
-    boxes: Tensor
-    scores: Tensor
-    keep: Tensor
+    boxes: Any
+    scores: Any
+    keep: Any
 
 
 def takes_options(function: Function) -> Function:
@@ -41,9 +43,9 @@ def takes_options(function: Function) -> Function:
 
 @takes_options
 def cluster_nms(
-    boxes: Tensor,
-    scores: Tensor,
-    labels: Tensor | None = None,
+    boxes: Tensor | np.ndarray,
+    scores: Tensor | np.ndarray,
+    labels: Tensor | np.ndarray | None = None,
     **options: Any,
 ) -> NMSResult:
     """Greedy NMS within each label, which is the fixed point of Cluster-NMS, and its variants (arXiv 2005.03572).
@@ -52,7 +54,7 @@ def cluster_nms(
     out. The inputs are not changed, and the outputs carry no gradient.
 
     Args:
-        boxes: (N, 4), as x1, y1, x2, y2.
+        boxes: (N, 4), as x1, y1, x2, y2. With a NumPy array here, the results are arrays too.
         scores: (N,). Decay and merging refuse negative scores.
         labels: (N,) numbers of any size. Boxes act only on those of the same label. None is one label for all.
         iou_threshold: A box survives unless its X with an earlier survivor is above this.
@@ -69,11 +71,17 @@ def cluster_nms(
             (score · X)^merge_power.
         merge_power: See `merge_threshold`.
         max_num: The most boxes to return.
+        class_agnostic: Whether boxes of different labels act on each other.
+        class_min_scores: One more cut on the final score for each label 0, 1, 2, ... It comes before `max_num`.
 
     Returns:
         `boxes`, `scores` and `keep`, sorted by final score, with ties to the lower index.
+
+    Example:
+        >>> kept, new_scores, keep = cluster_nms(boxes, scores, labels, min_score=0.05, **RECIPE_OPTIONS)
     """
-    return suppress(boxes, scores, labels, check_options(options))
+    found = suppress(as_tensor(boxes), as_tensor(scores), as_tensor(labels), check_options(options))
+    return NMSResult(*map(Tensor.numpy, found)) if isinstance(boxes, np.ndarray) else found
 
 
 def check_options(options: dict[str, Any]) -> NMSOptions:
@@ -88,10 +96,14 @@ _remembered_options = lru_cache(typed=True)(NMSOptions)  # the check takes longe
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     """`cluster_nms` with options that are already checked."""
+    if backends.is_compiling() and not is_recorded():  # the output's size depends on the data, so the graph ends
+        return torch.compiler.disable(suppress)(boxes, scores, labels, options)
+    if options.class_min_scores:
+        return _cut_by_class(boxes, scores, labels, options)
+    if options.class_agnostic:
+        labels = None
     if is_recorded():
         return _in_graph(boxes, scores, labels, options)
-    if backends.is_compiling():  # the output's size depends on the data, so the graph ends here
-        return torch.compiler.disable(suppress)(boxes, scores, labels, options)
     if _is_ready(boxes, scores, labels):
         return _run(boxes, scores, labels, options)
     _check_inputs(boxes, scores, labels)
@@ -104,6 +116,23 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
         labels = packed(labels, torch.int64)
     boxes, scores, dtype = boxes.detach(), scores.detach(), working_dtype(boxes, scores)
     return _like_inputs(boxes, scores, _run(packed(boxes, dtype), packed(scores, dtype), labels, options), options)
+
+
+def _cut_by_class(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
+    """The NMS with no cap, then each class's cut, then the cap: once for all back ends, and in graphs."""
+    cuts = options.class_min_scores or ()
+    with checks_only():
+        _check_inputs(boxes, scores, labels)
+        limits = torch.tensor(cuts, dtype=working_dtype(scores, scores), device=scores.device)
+    if labels is None or not (is_recorded() or torch.isin(labels, torch.arange(len(cuts)).to(labels)).all()):
+        raise UserError(
+            f"class_min_scores has cuts for the labels 0 to {len(cuts) - 1}, but the boxes have others or "
+            "none: give one cut for each class."
+        )
+    found = suppress(boxes, scores, labels, replace(options, class_min_scores=None, max_num=None))
+    passes = found.scores > limits.gather(0, labels.long().gather(0, found.keep))
+    rows = passes.nonzero().view(-1)[: options.max_num]
+    return NMSResult(*(column.index_select(0, rows) for column in found))
 
 
 def _is_ready(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> bool:
@@ -149,7 +178,7 @@ def _in_graph(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMS
 
 @contextmanager
 def checks_only() -> Iterator[None]:
-    """Around checks of shapes, of which a tracer would warn that its graph does not repeat them."""
+    """Around checks of shapes and new constants, of which a tracer would warn that its graph does not repeat them."""
     if not torch.jit.is_tracing():
         yield
         return

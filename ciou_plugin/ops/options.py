@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import warnings
 from collections import namedtuple
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import Field, dataclass, field, fields, replace
 from functools import cached_property, lru_cache, partial
 from numbers import Integral
 from types import MappingProxyType
@@ -43,43 +43,56 @@ def _check_count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _number(default: float | None, check: Callable[[str, Any], Any], part_of: str = "", choice: str = "") -> Any:
-    """An option that has an effect only while the one that it is `part_of` is set, and set to `choice` if given."""
-    return field(default=default, metadata={"check": check, "part_of": part_of, "choice": choice})
+def _check_scores(name: str, value: Any) -> tuple[float, ...]:
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable) or not (scores := tuple(value)):
+        raise UserError(f"{name} is {value!r}, but must be a list with a score for each class, in label order.")
+    return tuple(_check_not_negative(f"{name}[{label}]", score) for label, score in enumerate(scores))
 
 
-def _choice(default: str | None, codes: Mapping[Any, int]) -> Any:
-    return field(default=default, metadata={"check": partial(check_choice, choices=codes), "codes": codes})
+def _check_flag(name: str, value: Any) -> bool:
+    if value not in (None, True, False):
+        raise UserError(f"{name} is {value!r}, but must be True or False.")
+    return bool(value)
+
+
+def _option(default: Any, check: Callable[[str, Any], Any], part_of: str = "", *choices: str) -> Any:
+    """It has an effect only while the option that it is `part_of` is set, to one of `choices` if there are any."""
+    return field(default=default, metadata={"check": check, "part_of": part_of, "choices": choices})
 
 
 @dataclass(frozen=True, kw_only=True)
 class NMSOptions:
     """The keywords of `cluster_nms`, checked. Numbers of any type are stored as Python's own."""
 
-    iou_threshold: float = _number(0.5, check_fraction)
-    criterion: str = _choice("ciou", CRITERIA)
-    beta: float = _number(1.0, check_positive)
-    decay: str | None = _choice(None, DECAYS)
-    sigma: float = _number(0.2, check_positive, part_of="decay")
-    decay_beta: float = _number(0.6, check_positive, part_of="decay", choice="distance")
-    decay_threshold: float = _number(0.35, _check_below_one, part_of="decay", choice="excess")
-    min_score: float | None = _number(None, _check_not_negative)
-    merge_threshold: float | None = _number(None, check_fraction)
-    merge_power: float = _number(1.0, check_positive, part_of="merge_threshold")
-    max_num: int | None = _number(None, _check_count)
+    iou_threshold: float = _option(0.5, check_fraction)
+    criterion: str = _option("ciou", partial(check_choice, choices=CRITERIA))
+    beta: float = _option(1.0, check_positive, "criterion", "diou", "ciou")
+    decay: str | None = _option(None, partial(check_choice, choices=DECAYS))
+    sigma: float = _option(0.2, check_positive, "decay")
+    decay_beta: float = _option(0.6, check_positive, "decay", "distance")
+    decay_threshold: float = _option(0.35, _check_below_one, "decay", "excess")
+    min_score: float | None = _option(None, _check_not_negative)
+    merge_threshold: float | None = _option(None, check_fraction)
+    merge_power: float = _option(1.0, check_positive, "merge_threshold")
+    max_num: int | None = _option(None, _check_count)
+    class_agnostic: bool = _option(False, _check_flag)
+    class_min_scores: tuple[float, ...] | None = _option(None, _check_scores)
 
     def __post_init__(self) -> None:
         given = [option for option in fields(NMSOptions) if getattr(self, option.name) is not option.default]
         for option in given:
-            checked = option.metadata["check"](option.name, getattr(self, option.name))
-            if "codes" not in option.metadata:
+            if (checked := option.metadata["check"](option.name, getattr(self, option.name))) is not None:
                 object.__setattr__(self, option.name, checked)
         for option in given:  # no error, so that the decay or the merge alone can be switched off
-            name, whole, choice = option.name, option.metadata.get("part_of"), option.metadata.get("choice")
-            unused = whole and (getattr(self, whole) != choice if choice else getattr(self, whole) is None)
-            if unused and getattr(self, name) != option.default:
-                needed = f"{whole}={choice!r}" if choice else whole
+            if (needed := self._lacking(option)) and getattr(self, name := option.name) != option.default:
                 warnings.warn(f"{name} has no effect without {needed}: set that, or drop {name}.", stacklevel=3)
+
+    def _lacking(self, option: Field[Any]) -> str:
+        """The setting that `option` needs in order to have an effect, or "" if it has one."""
+        whole, choices = option.metadata["part_of"], option.metadata["choices"]
+        if choices and getattr(self, whole) not in choices:
+            return f"{whole}={' or '.join(map(repr, choices))}"
+        return whole if whole and getattr(self, whole) is None else ""
 
     @property
     def weighs_scores(self) -> bool:
@@ -93,6 +106,14 @@ class NMSOptions:
         """The keywords that differ from the defaults."""
         return {name: value for name, value in self.keywords().items() if value != getattr(NMSOptions, name)}
 
+    def in_effect(self) -> dict[str, Any]:
+        """Every keyword that bears on the result, also at its default, so that no later default changes the rule."""
+        used = {option.name: getattr(self, option.name) for option in fields(NMSOptions) if not self._lacking(option)}
+        return {name: value for name, value in used.items() if value is not None and value is not False}
+
+    def without_cuts(self) -> NMSOptions:
+        return replace(self, min_score=None, class_min_scores=None)
+
     def without_decay(self) -> NMSOptions:
         return self._without("decay")
 
@@ -101,7 +122,7 @@ class NMSOptions:
 
     def _without(self, whole: str) -> NMSOptions:
         """With one option, and every option that is part of it, at its default."""
-        reset = [option.name for option in fields(NMSOptions) if whole in (option.name, option.metadata.get("part_of"))]
+        reset = [option.name for option in fields(NMSOptions) if whole in (option.name, option.metadata["part_of"])]
         return replace(self, **{name: getattr(NMSOptions, name) for name in reset})
 
     def for_detector(self, score_threshold: float | None, max_num: int | None = None) -> NMSOptions:
@@ -116,15 +137,14 @@ class NMSOptions:
     def rule(self) -> Any:
         """The options as a `Rule`, which is how the back ends read them."""
         numbers = self.keywords()
-        for option in fields(NMSOptions):
-            if "codes" in option.metadata:
-                numbers[option.name] = option.metadata["codes"][numbers[option.name]]
+        numbers["criterion"], numbers["decay"] = CRITERIA[self.criterion], DECAYS[self.decay]
         numbers["merge_threshold"] = NO_MERGE if self.merge_threshold is None else self.merge_threshold
         numbers["decay_threshold"] = self.decay_threshold if self.decay == "excess" else 0.0
         numbers["max_num"] = MAX_BOXES if self.max_num is None else min(self.max_num, MAX_BOXES)
-        lowered, other = self._floors() if self.min_score is None else (self.min_score, self.min_score)
+        floors = self._floors() if self.min_score is None else (self.min_score, self.min_score)
+        numbers["min_score"], numbers["min_undecayed_score"] = floors
         reach = min(self.iou_threshold, numbers["merge_threshold"], numbers["decay_threshold"] if self.decay else 1.0)
-        return Rule(**{**numbers, "min_score": lowered}, min_undecayed_score=other, reach=reach)
+        return Rule(*(numbers[name] for name in Rule._fields[:-1]), reach)
 
     def _floors(self) -> tuple[float, float]:
         """With no `min_score`: what a score must exceed if the decay has lowered it, and if it has not."""
@@ -146,7 +166,9 @@ def _for_detector(options: NMSOptions, score_threshold: float | None, max_num: i
     return _DetectorOptions(**{**options.keywords(), "max_num": min(caps, default=None)}, score_threshold=threshold)
 
 
-Rule = cast(Any, namedtuple)("Rule", [*(option.name for option in fields(NMSOptions)), "min_undecayed_score", "reach"])
+# The back ends never see the options about classes, which `suppress` applies around them.
+_FOR_BACKENDS = [option.name for option in fields(NMSOptions) if not option.name.startswith("class_")]
+Rule = cast(Any, namedtuple)("Rule", [*_FOR_BACKENDS, "min_undecayed_score", "reach"])
 """The options as plain numbers, which Numba and Triton can read by name. Choices are integers, and None is resolved.
 
 `min_undecayed_score` is the `min_score` of a box that nothing decayed. Up to an IoU of `reach`, a pair does not act.
@@ -158,8 +180,16 @@ def plain_nms(iou_threshold: float, min_score: float | None = None, max_num: int
     return NMSOptions(criterion="iou", iou_threshold=iou_threshold, min_score=min_score, max_num=max_num)
 
 
-RECIPE_NMS = NMSOptions(iou_threshold=0.6, criterion="ciou", decay="excess", merge_threshold=0.6, merge_power=2.5)
-"""What the recipes and `ciou adapt` use."""
+def merge_only(iou_threshold: float) -> NMSOptions:
+    """The options that return the boxes and scores of plain NMS at this threshold, with each box better placed."""
+    return replace(plain_nms(iou_threshold), merge_threshold=0.6, merge_power=2.5)
 
-RECIPE_OPTIONS = MappingProxyType(RECIPE_NMS.changed())
+
+RECIPE_NMS = replace(merge_only(0.6), criterion="ciou", decay="excess")
+"""The recipes' rule, which `ciou adapt` also writes."""
+
+RECIPE_OPTIONS = MappingProxyType({"criterion": RECIPE_NMS.criterion, **RECIPE_NMS.changed()})
 """The same as keywords: `cluster_nms(boxes, scores, labels, **RECIPE_OPTIONS)`."""
+
+MERGE_ONLY_OPTIONS = MappingProxyType(merge_only(NMSOptions.iou_threshold).changed())
+"""`merge_only` as keywords, beside your own threshold: `cluster_nms(..., iou_threshold=0.65, **MERGE_ONLY_OPTIONS)`."""

@@ -78,7 +78,7 @@ def test_exports_with_any_number_of_candidates():
     ("change", "message"),
     [
         ({"boxes": BOXES[0]}, r"boxes has shape \(90, 4\).*boxes\[None\]"),
-        ({"boxes": BOXES.numpy()}, "boxes is a ndarray"),
+        ({"boxes": BOXES.tolist()}, "boxes is a list"),
         ({"scores": SCORES.mT}, r"scores has shape \(3, 4, 90\), but must be \(3, 90, C\)"),
         ({"scores": SCORES[..., :0]}, r"scores has shape \(3, 90, 0\)"),
         ({"scores": SCORES.logit()}, "must be probabilities"),

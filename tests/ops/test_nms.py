@@ -1,6 +1,5 @@
 """The NMS on real and large inputs, beside other implementations, and what it refuses."""
 
-import dataclasses
 import inspect
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision import ops
 
-from ciou_plugin import cluster_nms
+from ciou_plugin import MERGE_ONLY_OPTIONS, RECIPE_OPTIONS, cluster_nms, multiclass_cluster_nms
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends.cpu import table
 from ciou_plugin.ops.backends.plain import nms as plain
@@ -24,7 +23,7 @@ from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuse
 from tools.benchmarks.boxes import crowd
 from tools.benchmarks.matrix_iteration import matrix_nms
 
-RECIPE = dataclasses.asdict(RECIPE_NMS)
+RECIPE = RECIPE_NMS.in_effect()
 PAPER = {"decay": "distance", "merge_threshold": 0.8}
 BOXES, SCORES, LABELS = crowd(40)
 TOO_MANY = {"boxes": BOXES[:1].expand(MAX_BOXES + 1, 4), "scores": SCORES[:1].expand(MAX_BOXES + 1), "labels": None}
@@ -210,6 +209,12 @@ def test_options_store_numpy_numbers_as_python_numbers():
         ({"min_score": -0.1}, "min_score is -0.1"),
         ({"max_num": -1}, "max_num is -1.*None for no limit"),
         ({"max_num": 10.5}, "max_num is 10.5"),
+        ({"class_agnostic": "yes"}, "class_agnostic is 'yes'"),
+        ({"class_min_scores": 0.5}, "class_min_scores is 0.5.*a score for each class"),
+        ({"class_min_scores": {"cat": 0.5}}, "in label order"),
+        ({"class_min_scores": [0.5, -1]}, r"class_min_scores\[1\] is -1"),
+        ({"class_min_scores": [0.5], "labels": torch.arange(40)}, "cuts for the labels 0 to 0"),
+        ({"class_min_scores": [0.5], "labels": None}, "one cut for each class"),
     ],
 )
 def test_bad_input_is_named(change, message):
@@ -222,6 +227,7 @@ def test_bad_input_is_named(change, message):
     [
         ({"sigma": 0.123}, "sigma has no effect without decay:"),
         ({"decay": "overlap", "decay_threshold": 0.123}, "decay_threshold has no effect without decay='excess'"),
+        ({"criterion": "iou", "beta": 1.23}, "beta has no effect without criterion='diou' or 'ciou'"),
         ({"merge_power": 1.23}, "merge_power has no effect without merge_threshold"),
     ],
 )
@@ -243,4 +249,44 @@ def test_detectors_threshold_is_no_keyword():
 def test_switching_the_decay_off_resets_its_options_only():
     options = NMSOptions(decay="distance", sigma=0.5, decay_beta=1, merge_threshold=0.7, beta=2)
     assert options.without_decay().changed() == {"beta": 2, "merge_threshold": 0.7}
-    assert RECIPE_NMS.without_merging().without_decay().changed() == {"iou_threshold": 0.6, "criterion": "iou"}
+    assert RECIPE_NMS.without_merging().without_decay().changed() == {"iou_threshold": 0.6}
+
+
+def test_options_in_effect_spell_out_defaults_and_leave_out_the_unused():
+    assert RECIPE_NMS.in_effect() == {**RECIPE_OPTIONS, "beta": 1.0, "sigma": 0.2, "decay_threshold": 0.35}
+    plain_rule = {"criterion": "iou", "iou_threshold": 0.5, "min_score": 0.0, "class_agnostic": True}
+    assert NMSOptions(**plain_rule).in_effect() == plain_rule
+
+
+@pytest.mark.parametrize("class_agnostic", [False, True])
+@pytest.mark.parametrize("rule", [{}, RECIPE_OPTIONS])
+def test_cuts_for_each_class_come_after_the_nms_and_before_the_cap(device, rule, class_agnostic):
+    boxes, scores, labels = (each.to(device) for each in crowd(120, labels=3))
+    cuts = [0.95, 0.1, 0.5]
+    whole = cluster_nms(boxes, scores, None if class_agnostic else labels, **rule)
+    passing = whole.scores > torch.tensor(cuts, device=device)[labels[whole.keep]]
+    cap = int(passing.sum()) - 1
+    assert not passing[:cap].all()
+    found = cluster_nms(
+        boxes, scores, labels, class_min_scores=cuts, max_num=cap, class_agnostic=class_agnostic, **rule
+    )
+    assert all(torch.equal(ours, right[passing][:cap]) for ours, right in zip(found, whole, strict=True))
+
+
+def test_merging_alone_returns_the_boxes_and_scores_of_plain_nms():
+    boxes, scores, labels = crowd(400, labels=3)
+    kept, final, keep = cluster_nms(boxes, scores, labels, iou_threshold=0.65, **MERGE_ONLY_OPTIONS)
+    assert torch.equal(keep, ops.batched_nms(boxes, scores, labels, 0.65)) and torch.equal(final, scores[keep])
+    assert not torch.equal(kept, boxes[keep])
+
+
+@pytest.mark.parametrize("dtype", ["float32", ">f8", "uint16"])
+def test_arrays_in_give_arrays_out(dtype):
+    boxes = BOXES.abs().numpy().astype(dtype)[::-1]
+    boxes.flags.writeable = False
+    found = cluster_nms(boxes, SCORES.numpy(), LABELS.numpy().astype(np.uint32), **RECIPE_OPTIONS)
+    right = cluster_nms(torch.tensor(boxes.tolist()), SCORES, LABELS, **RECIPE_OPTIONS)
+    [of_batch] = multiclass_cluster_nms(boxes[None], SCORES.numpy()[None, :, None])
+    assert all(isinstance(column, np.ndarray) for column in (*found, *of_batch)) and len(of_batch.keep)
+    for ours, expected in zip(found, right, strict=True):
+        assert_close(torch.from_numpy(ours), expected, 2e-5)

@@ -150,3 +150,10 @@ def test_examples_of_the_manual_run(tmp_path, monkeypatch):
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["found"].keep.tolist() == names["keep"].tolist() == [0, 2, 1]
     assert_same(in_onnxruntime("nms.onnx"), names["Detect"](), scenes())
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_cuts_for_each_class_hold_in_a_graph(runtime):
+    model = Model(NMSOptions(decay="excess", class_agnostic=True, class_min_scores=[0.9, 0.1, 0.5, 0, 0.3], max_num=9))
+    examples = [(boxes, scores, labels % 5) for boxes, scores, labels in scenes()]
+    assert_same(runtime(exported(model, examples[0])), model, examples)
