@@ -32,12 +32,12 @@ def pytest_runtest_setup(item):
             pytest.skip(f"{mark.args[0]} is not installed in this environment")
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
     """Counts the tests that lacked the real data. .ci/run collects their names from all of its runs."""
     skipped = [each.nodeid for each in terminalreporter.getreports("skipped") if NO_DATA in str(each.longrepr)]
     if skipped:
         terminalreporter.write_line(f"Tests skipped for lack of data: {len(skipped)}. To run them, {NO_DATA}.")
-    if listing := os.environ.get("CIOU_SKIPPED_LIST"):
+    if (listing := os.environ.get("CIOU_SKIPPED_LIST")) and not hasattr(config, "workerinput"):
         with Path(listing).open("a", encoding="utf-8") as file:
             file.writelines(f"{name}\n" for name in skipped)
 
