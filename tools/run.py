@@ -31,13 +31,13 @@ INSTALLER = ["py-rattler==0.30.0", "pyyaml==6.*"]
 # Each environment's CUDA builds, best first, and the compute capabilities that they are compiled for (86 is 8.6).
 # Code also runs on later GPUs of the same major version, so only the first of each is listed. The figures are
 # TORCH_CUDA_ARCH_LIST in conda-forge's recipes and, for core, torch.cuda.get_arch_list() of PyPI's wheel.
-TORCH_2_1 = {"12.0": (50, 60, 70, 80, 90), "11.8": (35, 50, 60, 70, 80)}
-TORCH_2_10 = {"12.9": (50, 60, 70, 80, 90, 100, 120)}  # Detectron2 has no build for CUDA 13
-CUDA_BUILDS: dict[str, dict[str, tuple[int, ...]]] = {
+TORCH_2_1 = {"12.0": [50, 60, 70, 80, 90], "11.8": [35, 50, 60, 70, 80]}
+TORCH_2_10 = {"12.9": [50, 60, 70, 80, 90, 100, 120]}  # Detectron2 has no build for CUDA 13
+CUDA_BUILDS = {
     "default": TORCH_2_1,
     "onedl": TORCH_2_10,
     "detectron2": TORCH_2_10,
-    "core": {"13.0": (75, 80, 90, 100, 120)},
+    "core": {"13.0": [75, 80, 90, 100, 120]},
     "lowest": TORCH_2_1,
 }
 HOSTS = {"default": "both hosts", "onedl": "MMDetection", "detectron2": "Detectron2", "core": "no host"}
