@@ -172,9 +172,7 @@ def test_compiled_model_may_end_in_the_nms():
 
 
 def test_function_and_options_have_the_same_keywords_and_defaults():
-    assert list(inspect.getfullargspec(cluster_nms).kwonlydefaults.items()) == list(
-        dataclasses.asdict(NMSOptions()).items()
-    )
+    assert list(inspect.getfullargspec(cluster_nms).kwonlydefaults.items()) == list(NMSOptions().keywords().items())
 
 
 def test_options_store_numpy_numbers_as_python_numbers():
