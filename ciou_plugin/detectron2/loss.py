@@ -8,27 +8,33 @@ from detectron2.config import CfgNode
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.loss_module import BoxLoss
-from ciou_plugin.ops.loss_table import KINDS, SETTINGS
+from ciou_plugin.ops.loss_table import KINDS, SETTINGS, parse_loss
+
+OLD_MOMENTUM = 0.01  # the default of release 0.2.0, which its dumps hold whatever their loss
 
 
 def choose_loss(name: str, host_losses: tuple[str, ...] = ("giou", "smooth_l1"), **settings: Any) -> BoxLoss | None:
     """Our loss of that kind, summed over pairs of boxes, or None for a loss that is left to Detectron2.
 
     All of a model's losses share the `settings`, so each takes only its kind's. A loss that Detectron2 has too is
-    ours once one of those differs from its default, as for GIoU with a `power`.
+    ours once one of those differs from its default, as for GIoU with a `power`. Settings in brackets after the name
+    are this loss's own.
     """
     if unknown := sorted(settings.keys() - SETTINGS.keys()):
         raise UserError(f"The box losses have no setting {unknown[0]!r}, only {', '.join(SETTINGS)}: remove it.")
-    known = list(dict.fromkeys([*KINDS, *host_losses]))
-    if name not in known:
-        raise UserError(f"The box loss type {name!r} is unknown: choose one of {', '.join(known)}.")
-    taken = KINDS.get(name, ())
+    loss = parse_loss(name)
+    taken = KINDS.get(loss.kind, ())
     changed = {key: value for key, value in settings.items() if key in taken and value != SETTINGS[key]}
-    return None if name in host_losses and not changed else BoxLoss(name, "sum", **changed)
+    return None if name in host_losses and not changed else BoxLoss(loss.kind, "sum", **{**changed, **loss.settings})
 
 
 def loss_settings(cfg: CfgNode) -> dict[str, Any]:
-    return {name: cfg.MODEL.CIOU[name.upper()] for name in SETTINGS}
+    model = cfg.MODEL
+    settings = {name: model.CIOU[name.upper()] for name in SETTINGS}
+    names = [part.BBOX_REG_LOSS_TYPE for part in (model.RPN, model.ROI_BOX_HEAD, model.RETINANET)]
+    if settings["momentum"] == OLD_MOMENTUM and ("wiou" not in names or settings["version"] == 1):
+        settings["momentum"] = SETTINGS["momentum"]
+    return settings
 
 
 def take_loss_settings(keywords: dict[str, Any]) -> dict[str, Any]:

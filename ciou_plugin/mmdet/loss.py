@@ -15,9 +15,9 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops.backends import is_compiling
 from ciou_plugin.ops.checks import check_choice
 from ciou_plugin.ops.loss_module import BoxLoss
-from ciou_plugin.ops.loss_table import SETTINGS
+from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.losses import evaluate
-from ciou_plugin.ops.overlap import box_overlap, similarity_settings
+from ciou_plugin.ops.overlap import all_pairs, box_overlap, similarity_settings
 
 AVG_FACTOR_EPS = torch.finfo(torch.float32).eps  # MMDetection adds this to every avg_factor
 TARGETS_TO_CHECK = 64  # an encoded delta looks like a box one time in four
@@ -25,15 +25,15 @@ LEAST_SHARE = 1e-6  # of their IoU, which boxes keep in an assigner whatever the
 ROUNDING = 1e-4  # decoding can leave an empty box inverted by this much
 
 
-def _given(owner: object, **settings: Any) -> dict[str, Any]:
+def _given(owner: object, kind: str, **settings: Any) -> dict[str, Any]:
     """The settings that are not None. Any other name has most likely been merged in from a base config."""
     for name in settings:
-        if name not in SETTINGS:
+        if kind in KINDS and name not in SETTINGS:
             raise UserError(
                 f"{type(owner).__name__} has no setting {name!r}: remove it, or write _delete_=True in its dict if "
                 "it comes from a base config."
             )
-    return {name: value for name, value in settings.items() if value is not None}
+    return {name: value for name, value in settings.items() if value is not None or name not in SETTINGS}
 
 
 def _is_at_hand(value: Tensor) -> bool:
@@ -46,7 +46,7 @@ class CompleteIoULoss(BoxLoss):
     """A box loss on decoded `x1, y1, x2, y2` boxes, for a head's `loss_bbox` or a DETR head's `loss_iou`.
 
     Args:
-        kind: Any kind of loss, such as "ciou", "giou", "eiou", "siou" or "wiou".
+        kind: Any kind of loss, such as "ciou", "giou", "eiou", "siou", "wiou" or a registered one.
         aspect_gate: For "ciou", the IoU from which the aspect term counts; 0.5 unless given.
         reduction: "mean", "sum" or "none".
         loss_weight: Multiplies the result.
@@ -61,7 +61,7 @@ class CompleteIoULoss(BoxLoss):
         loss_weight: float = 1.0,
         **settings: Any,
     ) -> None:
-        super().__init__(kind, reduction, **_given(self, aspect_gate=aspect_gate, **settings))
+        super().__init__(kind, reduction, **_given(self, kind, aspect_gate=aspect_gate, **settings))
         self.loss_weight = loss_weight
         self._unchecked = TARGETS_TO_CHECK  # not a buffer, which would enter checkpoints
 
@@ -115,7 +115,7 @@ class CompleteIoUCost(BaseMatchCost):
         self, kind: str = "ciou", aspect_gate: float | None = None, weight: float = 1.0, **settings: Any
     ) -> None:
         super().__init__(weight=weight)
-        self.kind, self.keywords = kind, _given(self, aspect_gate=aspect_gate, **settings)
+        self.kind, self.keywords = kind, _given(self, kind, aspect_gate=aspect_gate, **settings)
         similarity_settings(kind, self.keywords)
 
     def __call__(
@@ -139,7 +139,7 @@ class CompleteIoUOverlaps2D:
     """
 
     def __init__(self, kind: str = "ciou", **settings: Any) -> None:
-        self.kind, self.keywords = kind, _given(self, **settings)
+        self.kind, self.keywords = kind, _given(self, kind, **settings)
         similarity_settings(kind, self.keywords)
 
     def __call__(
@@ -162,11 +162,11 @@ class CompleteIoUOverlaps2D:
 
 
 def _similarity(first: Tensor, second: Tensor, is_aligned: bool, kind: str, keywords: dict[str, Any]) -> Tensor:
-    if not is_aligned and first.ndim == 2:
+    if is_aligned:
+        return 1 - evaluate(kind, similarity_settings(kind, keywords), first, second, None, "none")[0]
+    if first.ndim == 2:
         return box_overlap(first, second, kind, **keywords)
-    if not is_aligned:
-        first, second = torch.broadcast_tensors(first.unsqueeze(-2), second.unsqueeze(-3))
-    return 1 - evaluate(kind, similarity_settings(kind, keywords), first, second, None, "none")[0]
+    return all_pairs(first, second, kind, similarity_settings(kind, keywords))
 
 
 def _edges(boxes: Tensor | BaseBoxes) -> Tensor:

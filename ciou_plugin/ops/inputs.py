@@ -11,12 +11,16 @@ from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.backends import is_compiling
-from ciou_plugin.ops.loss_table import Settings, check_settings
+from ciou_plugin.ops.loss_table import KINDS, Settings, check_settings
+from ciou_plugin.ops.registry import bind
 
 _remembered_settings = lru_cache(typed=True)(check_settings)  # the check takes longer than a small loss's kernel
 
 
 def checked_settings(kind: str, **given: Any) -> Settings:
+    """For a registered loss, this is its function with the settings bound."""
+    if isinstance(kind, str) and kind not in KINDS:
+        return bind(kind, given)
     if is_compiling():
         return check_settings(kind, **given)
     try:

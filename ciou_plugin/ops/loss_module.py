@@ -13,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.checks import check_choice
-from ciou_plugin.ops.loss_table import RUNNING_MEAN, check_settings, has_running_mean, settings_of
+from ciou_plugin.ops.inputs import checked_settings
+from ciou_plugin.ops.loss_table import KINDS, RUNNING_MEAN, SETTINGS, has_running_mean, parse_loss
 from ciou_plugin.ops.losses import REDUCTIONS, evaluate
 
 # Processes pair their running means by the order in which they built them. Each always sends this many, so that they
@@ -26,16 +27,21 @@ _in_slot: weakref.WeakValueDictionary[int, BoxLoss] = weakref.WeakValueDictionar
 class BoxLoss(nn.Module):
     """The loss of any `kind`, with that kind's `settings`. It is called as `loss(pred, target, weight=None)`.
 
-    WIoU's version 3 keeps its running mean of S here. It starts at 1, and each call in training mode moves it by
-    `momentum` towards the mean S of that call's boxes. It is saved in checkpoints, and one without it loads too.
+    WIoU's version 3 keeps its running mean of S here. It starts at 1. Each backward pass moves it once, by
+    `momentum`, towards the mean S of all the boxes that the module has seen in training mode since the last.
+    It is saved in checkpoints, and one without it loads too.
     Under `torch.distributed`, the processes average it after each step of their optimizer.
     """
 
     def __init__(self, kind: str = "ciou", reduction: str = "none", **settings: Any) -> None:
         super().__init__()
         check_choice("reduction", reduction, REDUCTIONS)
-        self._settings = check_settings(kind, **settings)
-        self.kind, self.reduction, self.keywords = kind, reduction, settings_of(kind) | settings
+        named = parse_loss(kind)
+        kind, settings = named.kind, {**named.settings, **settings}
+        self._settings = checked_settings(kind, **settings)
+        self.kind, self.reduction = kind, reduction
+        self.keywords = {name: SETTINGS[name] for name in KINDS.get(kind, ())} | settings
+        self._seen: list[tuple[Any, Any]] = []  # each call's sum of S and number of boxes
         self._slot = None
         if has_running_mean(kind, self._settings):
             self.register_buffer(RUNNING_MEAN, torch.ones(()))
@@ -52,12 +58,22 @@ class BoxLoss(nn.Module):
         running = getattr(self, RUNNING_MEAN)
         mean = running.item() if running.is_cpu and backends.is_ordinary(running) else running.clone()
         value, sum_of_s, counted = evaluate(self.kind, self._settings, pred, target, weight, reduction, scale, mean)
-        if self.training:
-            step = self._settings.momentum * (sum_of_s - counted * mean) / (counted + (counted == 0))
-            running.fill_((mean + step).to(running.device) if isinstance(step, Tensor) else mean + step)
+        if self.training and value.requires_grad:
+            self._seen.append((sum_of_s, counted))
+            value.register_hook(self._move_mean)
             if not backends.is_compiling() and _in_slot.get(self._slot) is not self:
                 self._take_slot()  # of a model and its copies, the one that is being trained
         return value
+
+    def _move_mean(self, unused_gradient: Tensor) -> None:
+        """A head may call the loss once for each feature level. The first of their hooks moves the mean for all."""
+        if self._seen:
+            mean = getattr(self, RUNNING_MEAN)
+            sum_of_s, counted = (
+                torch.as_tensor(sum(each), device=mean.device) for each in zip(*self._seen, strict=True)
+            )
+            mean += self._settings.momentum * (sum_of_s - counted * mean) / counted.clamp(min=1)
+            self._seen.clear()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A process that was sent the model, and did not build it, must join the averaging from the first step."""

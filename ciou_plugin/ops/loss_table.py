@@ -5,6 +5,8 @@ A kind is a formula: a line of `KINDS` here, and two functions in geometry/losse
 
 from __future__ import annotations
 
+import ast
+import re
 from collections import namedtuple
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -36,7 +38,7 @@ _SETTINGS = {
     "aspect_gate": Setting(0.5, check_fraction),
     "power": Setting(1.0, _check_power),
     "version": Setting(3, _check_version),
-    "momentum": Setting(0.01, check_fraction),
+    "momentum": Setting(0.0001, check_fraction),  # with δ and α, as in the code of the WIoU paper
 }
 SETTINGS: dict[str, Any] = {name: setting.default for name, setting in _SETTINGS.items()}
 """Every keyword of any loss, with its default."""
@@ -55,7 +57,7 @@ KINDS = {
 
 @dataclass(frozen=True)
 class NamedLoss:
-    """A loss as `--loss` and `--also` name it."""
+    """A loss as users name it."""
 
     title: str
     kind: str
@@ -68,12 +70,33 @@ LOSSES = {
     "diou": NamedLoss("DIoU", "diou"),
     "ciou": NamedLoss("CIoU", "ciou"),
     "ciou-ungated": NamedLoss("Ungated CIoU", "ciou", {"aspect_gate": 0.0}),
-    "alpha-ciou": NamedLoss("α-CIoU", "ciou", {"power": 3.0}),
+    "alpha-ciou": NamedLoss("α-CIoU", "ciou", {"aspect_gate": 0.0, "power": 3.0}),
     "eiou": NamedLoss("EIoU", "eiou"),
     "siou": NamedLoss("SIoU", "siou"),
     "wiou-v1": NamedLoss("WIoU v1", "wiou", {"version": 1}),
     "wiou": NamedLoss("WIoU v3", "wiou"),
 }
+
+
+def parse_loss(text: str) -> NamedLoss:
+    """[FILE.py:]NAME[(setting=value, ...)]. A name that is not in the table becomes the kind, as it is."""
+    source, name, brackets = re.findall(r"(?s)(.*?\.py:|)([^(]*)(.*)", text.strip())[0]
+    try:
+        call: Any = ast.parse(f"loss{brackets or '()'}", mode="eval").body
+        settings = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+        if call.args or None in settings or not isinstance(call.func, ast.Name):
+            raise ValueError
+    except (SyntaxError, ValueError, AttributeError):
+        raise UserError(f"The loss {text!r} cannot be read: write it like 'ciou(aspect_gate=0)'.") from None
+    name = source + name.strip()
+    named = LOSSES.get(name.lower(), NamedLoss(name.rpartition(":")[2], name))
+    return NamedLoss(named.title, named.kind, {**named.settings, **settings})
+
+
+def in_brackets(name: str, settings: Mapping[str, Any]) -> str:
+    """What `parse_loss` reads."""
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in settings.items())})" if settings else name
+
 
 RUNNING_MEAN = "wiou_mean"
 """The last part of the key under which a checkpoint holds WIoU's running mean. No prediction depends on it."""
@@ -83,12 +106,6 @@ if TYPE_CHECKING:
     Settings = Any  # a type checker cannot read computed fields
 else:
     Settings = namedtuple("Settings", list(SETTINGS))
-
-
-def settings_of(kind: str) -> dict[str, Any]:
-    """The keywords that this kind takes, with their defaults."""
-    check_choice("kind", kind, KINDS)
-    return {name: SETTINGS[name] for name in KINDS[kind]}
 
 
 def check_settings(kind: str, **given: Any) -> Settings:
@@ -105,4 +122,4 @@ def check_settings(kind: str, **given: Any) -> Settings:
 
 def has_running_mean(kind: str, settings: Settings) -> bool:
     """Whether the loss weighs each box by its S over the running mean of S, as WIoU's version 3 does."""
-    return "version" in KINDS[kind] and settings.version == 3
+    return kind == "wiou" and settings.version == 3

@@ -14,6 +14,7 @@ from ciou_plugin.ops.backends.plain import loss as plain
 from ciou_plugin.ops.checks import check_choice, check_fraction
 from ciou_plugin.ops.inputs import check_tensor, checked_settings, packed, working_dtype
 from ciou_plugin.ops.loss_table import KINDS, Settings, has_running_mean
+from ciou_plugin.ops.registry import weighted_rows
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -114,7 +115,7 @@ def box_loss(
 ) -> Tensor:
     """The loss of any `kind`, with that kind's `settings`. The other arguments are those of `ciou_loss`."""
     checked, mean = checked_settings(kind, **settings), None
-    if "momentum" in settings:
+    if kind == "wiou" and "momentum" in settings:
         raise UserError("A function keeps no running mean: remove momentum, or use BoxLoss.")
     if has_running_mean(kind, checked):
         with torch.no_grad():
@@ -159,6 +160,10 @@ def evaluate(
     if weight is not None:
         weight = _row_weights(weight, pred, shape)
     scale = float(scale) / (max(pred.shape[0], 1) if reduction == "mean" else 1)
+
+    if kind not in KINDS:
+        rows = weighted_rows(settings, pred, target, weight) * scale
+        return rows.view(shape[:-1]) if reduction == "none" else rows.sum(), None, None
 
     arguments = target, weight, kind, settings, mean, scale, reduction != "none"
     training = torch.is_grad_enabled()

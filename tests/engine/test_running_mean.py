@@ -39,7 +39,7 @@ def test_running_mean_survives_a_resume_and_checkpoints_pass_between_losses(smal
 
     half = train("half", 2)
     resumed = train("resumed", 4, "--resume", half)
-    assert running_mean(half) < 0.999
+    assert running_mean(half) < 0.99999
     assert 1 - running_mean(resumed) == pytest.approx(2 * (1 - running_mean(half)), rel=0.25)
     assert "bbox" in test(resumed, "small_giou")
     assert "bbox" in test(trained.checkpoint, "small_ciou", "--cfg-options", WIOU[small.host])

@@ -99,7 +99,7 @@ def test_a_real_head_without_the_flag_is_caught(name):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (dict(kind="EIoU"), "kind is 'EIoU'"),
+        (dict(kind="xiou"), "No loss is called 'xiou'"),
         (dict(reduction="avg"), "reduction is 'avg'"),
         (dict(kind="diou", aspect_gate=0), "no setting 'aspect_gate'"),
         (dict(beta=1.0), "_delete_=True"),
@@ -137,7 +137,8 @@ def test_mmengine_saves_and_loads_the_running_mean_and_misses_it_in_no_stock_che
     from mmengine.runner import load_state_dict
 
     trained, resumed = (torch.nn.Sequential(CompleteIoULoss("wiou")) for _ in range(2))
-    trained[0](*pairs(9))
+    pred, target = pairs(9)
+    trained[0](pred.requires_grad_(), target).backward()
     load_state_dict(resumed, trained.state_dict(), strict=True)
     assert resumed[0].wiou_mean == trained[0].wiou_mean < 1
     load_state_dict(resumed, {}, strict=True)

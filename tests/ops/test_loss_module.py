@@ -15,6 +15,7 @@ from torch import distributed, nn
 from ciou_plugin.ops.loss_module import BoxLoss
 from ciou_plugin.ops.loss_table import LOSSES as TABLE
 from ciou_plugin.ops.losses import iou_loss, wiou_loss
+from tests.ops import reference
 from tests.ops.helpers import LOSSES, assert_close, python, value_and_gradient
 from tools.benchmarks.boxes import pairs
 
@@ -36,16 +37,33 @@ def test_running_mean_starts_at_one_and_follows_the_weighted_rows_in_training_on
         for ours, theirs in zip(value_and_gradient(loss, pred, target, weight), right, strict=True):
             assert_close(ours, theirs)
         mean += 0.2 * (iou_loss(pred, target)[weight > 0].mean().item() - mean)
-    loss.eval()(pred, target)
+    value_and_gradient(loss.eval(), pred, target)
     assert loss.wiou_mean.item() == pytest.approx(mean)
+
+
+def test_running_mean_moves_once_a_step_by_the_papers_momentum_however_many_levels_call_the_loss():
+    whole, by_level, pred = BoxLoss("wiou"), BoxLoss("wiou"), PRED.clone().requires_grad_()
+    levels = zip(pred.split([20, 7, 3]), TARGET.split([20, 7, 3]), strict=True)
+    rows = torch.cat([by_level(*level) for level in levels])
+    assert_close(rows, whole(PRED, TARGET))
+    rows.sum().backward()
+    moved = 0.0001 * (1 - iou_loss(PRED, TARGET).mean().item())
+    assert 1 - by_level.wiou_mean.item() == pytest.approx(moved, rel=0.01)
+
+
+def test_alpha_ciou_has_no_gate_as_in_its_authors_code():
+    pred, target = torch.tensor([[0.0, 0, 10, 40]]), torch.tensor([[0.0, 0, 40, 10]])
+    iou, _, D, V = reference.terms(pred[0].tolist(), target[0].tolist())
+    assert_close(BoxLoss("alpha-ciou")(pred, target), [1 - iou**3 + D**3 + (V * V / (1 - iou + V)) ** 3])
 
 
 def test_step_with_no_positive_or_an_overflow_leaves_the_running_mean_as_it_was(device):
     loss, pred, target = BoxLoss("wiou", "sum").to(device), PRED.to(device), TARGET.to(device)
-    loss(pred, target)
+    value_and_gradient(loss, pred, target)
     before = loss.wiou_mean.item()
-    assert loss(pred[:0], target[:0]) == loss(pred, target, torch.zeros(30, device=device)) == 0
-    assert loss(pred * math.inf, target).isnan()
+    assert value_and_gradient(loss, pred[:0], target[:0])[0] == 0
+    assert value_and_gradient(loss, pred, target, torch.zeros(30, device=device))[0] == 0
+    assert value_and_gradient(loss, pred * math.inf, target)[0].isnan()
     assert loss.wiou_mean.item() == before < 1
 
 
@@ -54,7 +72,7 @@ def test_running_mean_is_saved_and_weights_pass_between_models_with_and_without_
         return nn.ModuleDict({"layer": nn.Linear(1, 1), "loss": BoxLoss(kind)})
 
     trained, resumed = model("wiou"), model("wiou")
-    trained.loss(PRED, TARGET)
+    value_and_gradient(trained.loss, PRED, TARGET)
     saved, stock = trained.state_dict(), model("giou").state_dict()
     resumed.load_state_dict(saved)
     model("ciou").load_state_dict(saved)
@@ -69,7 +87,7 @@ def test_compiled_module_keeps_the_same_running_mean():
     eager, compiled = BoxLoss("wiou", "sum"), torch.compile(BoxLoss("wiou", "sum"), backend="aot_eager")
     for _ in range(2):
         assert_close(value_and_gradient(compiled, PRED, TARGET)[1], value_and_gradient(eager, PRED, TARGET)[1])
-    assert compiled.wiou_mean.item() == pytest.approx(eager.wiou_mean.item())
+    assert compiled.wiou_mean.item() == pytest.approx(eager.wiou_mean.item()) != 1
 
 
 def train_as(rank, store):
@@ -85,7 +103,7 @@ def train_as(rank, store):
     for step in range(3):
         rows = pairs(0 if rank == step == 1 else 30, seed=rank)
         for loss in losses[: 2 - rank]:
-            loss(*rows)
+            value_and_gradient(loss, *rows)
         optimizer.step()
         means.append([loss.wiou_mean.item() for loss in losses])
     assert averaged_copy[0].wiou_mean == 1

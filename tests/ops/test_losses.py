@@ -220,7 +220,7 @@ def test_bad_input_is_named(change, message):
 
 
 def test_box_overlap_names_bad_input():
-    with refuses("kind is 'CIoU'.*'ciou'"):
+    with refuses("No loss is called 'CIoU'.* ciou,"):
         box_overlap(PRED, TARGET, "CIoU")
     with refuses(r"boxes2 has shape \(4,\)"):
         box_overlap(PRED, TARGET[0])
