@@ -7,14 +7,17 @@ an interval over several seeds needs.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.evaluation.matches import AT_75, THRESHOLDS, Matches
+from ciou_plugin.evaluation.matches import THRESHOLDS, Matches
 from ciou_plugin.jit import cached_njit
 
 RESAMPLES = 500  # they estimate only a variance: this many leave an error of 3% in an interval's width
 RECALLS = np.linspace(0, 1, 101)
+AP_AT_EACH_IOU = tuple(f"AP{50 + 5 * at}" for at in range(THRESHOLDS))
 
 
 def resample_counts(images: int, resamples: int = RESAMPLES, seed: int = 0) -> np.ndarray:
@@ -69,19 +72,20 @@ def _class_curves(matches: Matches, label: int, counts: np.ndarray) -> tuple[np.
 
 @cached_njit
 def _score(matches: Matches, counts: np.ndarray) -> np.ndarray:
-    values = np.empty((3, len(counts), len(matches.objects)))
+    values = np.empty((THRESHOLDS + 1, len(counts), len(matches.objects)))
     for label in range(len(matches.objects)):
         for sample in range(len(counts)):
             precision, recall = _class_curves(matches, label, counts[sample])
-            values[0, sample, label] = precision.mean()
-            values[1, sample, label] = precision[AT_75].mean()
-            values[2, sample, label] = recall.mean()
+            values[:-1, sample, label] = precision.sum(axis=1) / len(RECALLS)
+            values[-1, sample, label] = recall.mean()
     return values
 
 
-def class_scores(matches: Matches, counts: np.ndarray) -> dict[str, np.ndarray]:
-    """AP, AP75 and the AR at the cap, such as AR100, each as resamples x classes. NaN where a class has no object."""
-    return dict(zip(("AP", "AP75", f"AR{matches.max_dets}"), _score(matches, counts), strict=True))
+def class_scores(matches: Matches, counts: np.ndarray, at_ious: Sequence[str] = ("AP75",)) -> dict[str, np.ndarray]:
+    """AP, those of `at_ious` and the AR at the cap, such as AR100, as resamples x classes. NaN with no object."""
+    values = _score(matches, counts)
+    by_iou = {name: values[AP_AT_EACH_IOU.index(name)] for name in at_ious}
+    return {"AP": values[:-1].mean(axis=0), **by_iou, f"AR{matches.max_dets}": values[-1]}
 
 
 def mean_of_classes(values: np.ndarray) -> np.ndarray:

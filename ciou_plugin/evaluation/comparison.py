@@ -86,10 +86,11 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     validation: Validation
     iou_types: tuple[IouType, ...]
     arms: tuple[Arm, ...]
-    contrasts: tuple[Contrast, ...]  # the first is the headline
+    contrasts: tuple[Contrast, ...]
     facts: dict[str, str]  # versions and whatever else fixes the results
     scoring: Scoring = Scoring()
     remarks: tuple[str, ...] = ()  # what a reader must know to weigh the verdicts
+    precision: float | None = None  # the half-width in AP, as a fraction, for which seeds were added
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:

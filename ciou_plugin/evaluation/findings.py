@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, precision_curves, resample_dataset, units
+from ciou_plugin.evaluation import bootstrap
+from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU, class_scores, mean_of_classes, units
 from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Scoring
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
 from ciou_plugin.evaluation.error_types import error_types
@@ -20,9 +21,9 @@ from ciou_plugin.evaluation.matches import ALL, Mistakes, detection_cap, match, 
 from ciou_plugin.evaluation.metrics import SIZES, Scores, evaluate
 from ciou_plugin.evaluation.results import Results, no_results, read_results
 from ciou_plugin.files import read_stored
-from ciou_plugin.progress import Bar
+from ciou_plugin.progress import track
 
-CORRECTED_TOPICS = ("Loss", "Results")  # in which several rows are set against a baseline
+ROW_TOPICS = ("Loss", "Results")  # in which rows are set against a baseline, with all else equal
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Scored:
     mistakes: Mistakes
     error_types: dict[str, float] | None
     detections: np.ndarray  # how many each image has
-    history: Curve | None
+    history: Curve  # the AP at each validation
+    steps: list[dict[str, float]]  # the training loss and the seconds of a step, up to each "iteration"
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,11 @@ class Findings:
 
     def over_seeds(self, arm: Arm, iou_type: IouType, metric: str) -> list[float]:
         """Empty where the metric is undefined. A run that diverged counts as 0."""
-        return [value for run in self.scored[arm][iou_type] if (value := run.scores.summary[metric]) is not None]
+        runs = self.scored[arm][iou_type]
+        values = [
+            run.scores.summary[metric] if metric in run.scores.summary else run.resampled[metric][0] for run in runs
+        ]
+        return [float(value) for value in values if value is not None]
 
     def finished(self, arm: Arm, iou_type: IouType) -> list[Scored]:
         return [each for run, each in zip(arm.runs, self.scored[arm][iou_type], strict=True) if not run.diverged]
@@ -85,7 +91,7 @@ class Findings:
         """For each share of the first row's final AP: that AP, and how soon each trained row reaches it."""
         finals = [run.scores.summary["AP"] or 0.0 for run in self.finished(self.comparison.arms[0], iou_type)]
         curves = {
-            arm: [run.history or {} for run in scored[iou_type]]
+            arm: [run.history for run in scored[iou_type]]
             for arm, scored in self.scored.items()
             if any(run.history for run in scored[iou_type])
         }
@@ -102,18 +108,11 @@ def results_of(run: Run, folder: Path, dataset: Dataset) -> Results:
     return no_results(dataset) if run.diverged else read_results(folder / run.results, dataset, ours=not run.foreign)
 
 
-def _history(run: Run, folder: Path, iou_type: IouType) -> Curve | None:
-    if run.diverged or not run.history:
-        return None
-    validations = read_stored(folder / run.history)["validations"]
-    return {entry["iteration"]: entry[iou_type]["AP"] or 0.0 for entry in validations if iou_type in entry}
-
-
 def _score(
-    dataset: Dataset, results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, history: Curve | None
+    dataset: Dataset, results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict
 ) -> Scored:
     matches, *of_sizes = match(dataset, results, iou_type, [ALL, *SIZES.values()], max_dets=how.max_dets)
-    by_class = class_scores(matches, counts)
+    by_class = class_scores(matches, counts, AP_AT_EACH_IOU)
     resampled = {metric: mean_of_classes(values) for metric, values in by_class.items()}
     independent = dict.fromkeys(by_class, units(dataset, matches))
     for size, of_size in zip(SIZES, of_sizes, strict=True):
@@ -125,32 +124,15 @@ def _score(
         class_ap=by_class["AP"],
         units=independent,
         class_units=[units(dataset, matches, label) for label in range(len(dataset.classes))],
-        curves=precision_curves(matches),
+        curves=bootstrap.precision_curves(matches),
         mistakes=mistakes(matches),
         error_types=error_types(dataset, results, iou_type, matches.max_dets),
         detections=np.bincount(results.image, minlength=len(dataset.image_ids)),
-        history=history,
+        history={
+            each["iteration"]: each[iou_type]["AP"] or 0.0 for each in log.get("validations", ()) if iou_type in each
+        },
+        steps=log.get("steps", []),
     )
-
-
-def _difference(baseline: np.ndarray, candidate: np.ndarray, images: int) -> Difference | None:
-    """Of two fractions, which cannot differ by more than 1."""
-    found = difference(baseline, candidate, images)
-    return found and replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))
-
-
-def _contrast(baseline: Sequence[Scored], candidate: Sequence[Scored], classes: Sequence[str]) -> Differences:
-    sides = (baseline, candidate)
-    metrics = {}
-    for metric, images in baseline[0].units.items():
-        before, after = (np.stack([run.resampled[metric] for run in side]) for side in sides)
-        metrics[metric] = _difference(before, after, images)
-    before, after = (np.stack([run.class_ap for run in side]) for side in sides)
-    by_class = {
-        name: _difference(before[..., label], after[..., label], baseline[0].class_units[label])
-        for label, name in enumerate(classes)
-    }
-    return Differences(metrics, by_class)
 
 
 def _lacks_images(own: np.ndarray, other: np.ndarray) -> bool:
@@ -184,10 +166,20 @@ def _differences(findings: Findings, contrast: Contrast, iou_type: IouType) -> D
     if contrast in findings.withheld:
         return Differences(dict.fromkeys(findings.scored[arms[0]][iou_type][0].units), dict.fromkeys(classes))
     # A model that diverged is so under either NMS, and says nothing of them.
-    before, after = (
+    sides = [
         findings.finished(arm, iou_type) if contrast.topic == "NMS" else findings.scored[arm][iou_type] for arm in arms
+    ]
+
+    def between(values: Callable[[Scored], np.ndarray], images: int) -> Difference | None:
+        before, after = (np.stack([values(run) for run in side]) for side in sides)
+        found = difference(before, after, images, sequential=findings.comparison.precision is not None)
+        return found and replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))  # as they are fractions
+
+    first = sides[0][0]
+    return Differences(
+        {name: between(lambda run: run.resampled[name], images) for name, images in first.units.items()},  # noqa: B023
+        {name: between(lambda run: run.class_ap[:, at], first.class_units[at]) for at, name in enumerate(classes)},  # noqa: B023
     )
-    return _contrast(before, after, classes)
 
 
 def _correct(family: Sequence[Differences]) -> None:
@@ -207,18 +199,17 @@ def _count_divergences(found: Differences, baseline: Arm, candidate: Arm) -> Non
                     table[name] = replace(each, verdict="no clear difference")
 
 
-def analyse(comparison: Comparison, folder: Path, dataset: Dataset) -> Findings:
-    counts, iou_types = resample_dataset(dataset), comparison.iou_types
-    findings = Findings(comparison, folder, dataset, {}, {}, {})
-    runs = [(arm, run) for arm in comparison.arms for run in arm.runs]
-    with Bar("Resampling the images") as bar:
-        for done, (arm, run) in enumerate(runs, start=1):
-            results = results_of(run, folder, dataset)
-            for iou_type in iou_types:
-                history = _history(run, folder, iou_type)
-                scored = _score(dataset, results, iou_type, counts, comparison.scoring, history)
-                findings.scored.setdefault(arm, {}).setdefault(iou_type, []).append(scored)
-            bar.update(done, len(runs))
+def analyse(comparison: Comparison, folder: Path, dataset: Dataset, earlier: Findings | None = None) -> Findings:
+    """`earlier` is the same comparison on its first seeds, whose runs are not scored again."""
+    counts, iou_types = bootstrap.resample_dataset(dataset), comparison.iou_types
+    kept = earlier.scored.values() if earlier else [{each: [] for each in iou_types} for _ in comparison.arms]
+    findings = Findings(comparison, folder, dataset, dict(zip(comparison.arms, kept, strict=True)), {}, {})
+    runs = [(arm, run) for arm in comparison.arms for run in arm.runs[earlier.seeds if earlier else 0 :]]
+    for arm, run in track(runs, len(runs), "Resampling the images"):
+        results = results_of(run, folder, dataset)
+        log = read_stored(folder / run.history) if run.history and not run.diverged else {}
+        for iou_type, scored in findings.scored[arm].items():
+            scored.append(_score(dataset, results, iou_type, counts, comparison.scoring, log))
 
     for contrast in comparison.contrasts:
         if reason := _why_withheld(findings, contrast):
@@ -226,7 +217,8 @@ def analyse(comparison: Comparison, folder: Path, dataset: Dataset) -> Findings:
         findings.differences[contrast] = {each: _differences(findings, contrast, each) for each in iou_types}
     for iou_type in iou_types:
         by_contrast = {contrast: found[iou_type] for contrast, found in findings.differences.items()}
-        _correct([found for contrast, found in by_contrast.items() if contrast.topic in CORRECTED_TOPICS])
+        for topics in (ROW_TOPICS, ["Loss and NMS"]):
+            _correct([found for contrast, found in by_contrast.items() if contrast.topic in topics])
         for contrast, found in by_contrast.items():
             _count_divergences(found, *findings.sides(contrast))
     return findings

@@ -97,9 +97,11 @@ def training(curves: Mapping[str, tuple[Sequence[int], np.ndarray]], metric: str
     """For each model, the iterations and the values as seeds x iterations. The band spans the seeds."""
     axes = new_axes()
     for index, (iterations, values) in enumerate(curves.values()):
-        colour, values = COLOURS[index % len(COLOURS)], 100 * values
+        colour = COLOURS[index % len(COLOURS)]
         dashes = "-" if index < len(COLOURS) else "--"
-        axes.plot(iterations, values.mean(axis=0), dashes, color=colour, marker="o", markersize=3)
+        axes.plot(
+            iterations, values.mean(axis=0), dashes, color=colour, marker="o", markersize=3 * (len(iterations) < 30)
+        )
         if len(curves) <= MOST_BANDS:
             axes.fill_between(iterations, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel="Iteration", ylabel=metric, xlim=(0, None))

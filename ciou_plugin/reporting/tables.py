@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ciou_plugin.evaluation.interval import Difference
@@ -11,7 +11,8 @@ from ciou_plugin.evaluation.interval import Difference
 STOCK, OURS = "stock NMS", "Cluster-NMS"
 NOT_DEFINED = "n/a"
 DIFFERENCE_COLUMNS = ("Difference", "95% interval", "Verdict")
-GREEK = ("alpha", "beta", "gamma", "delta", "lambda", "sigma")
+MARKS = {"better": "↑", "worse": "↓"}
+SYMBOLS = ("alpha", "beta", "gamma", "delta", "lambda", "sigma", "Delta", "uparrow", "downarrow")
 LATEX = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
@@ -26,7 +27,7 @@ LATEX = str.maketrans(
         "×": r"$\times$",
         "−": "$-$",
         "≤": r"$\leq$",
-        **{letter: f"$\\{name}$" for letter, name in zip("αβγδλσ", GREEK, strict=True)},
+        **{letter: f"$\\{name}$" for letter, name in zip("αβγδλσΔ↑↓", SYMBOLS, strict=True)},
     }
 )
 
@@ -38,7 +39,6 @@ class Table:
     rows: Sequence[Sequence[str]]
     align: str  # "l" or "r" for each column
     grouped: bool = False  # the first cell names a group of rows, and is empty in all but the group's first
-    bold: frozenset[tuple[int, int]] = frozenset()  # rows and columns
     note: str = ""
 
     def groups(self) -> list[tuple[str, list[Sequence[str]]]]:
@@ -84,22 +84,9 @@ def latex_text(text: str) -> str:
     return one_line(text).translate(LATEX)
 
 
-def _written_rows(table: Table, write: Callable[[str], str], bold: str) -> list[list[str]]:
-    """`bold` has a place for the mean, which is the first word of a cell."""
-
-    def cell(text: str, is_bold: bool) -> str:
-        mean, space, rest = text.partition(" ")
-        return bold.format(write(mean)) + write(space + rest) if is_bold else write(text)
-
-    return [
-        [cell(text, (row, column) in table.bold) for column, text in enumerate(cells)]
-        for row, cells in enumerate(table.rows)
-    ]
-
-
 def markdown(table: Table) -> str:
     rule = ["---:" if side == "r" else "---" for side in table.align]
-    rows = [list(map(markdown_text, table.header)), rule, *_written_rows(table, markdown_text, "**{}**")]
+    rows = [map(markdown_text, row) for row in (table.header, rule, *table.rows)]
     note = ["", markdown_text(table.note)] if table.note else []
     return "\n".join([f"## {markdown_text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows), *note])
 
@@ -111,14 +98,13 @@ def _latex_heading(text: str) -> str:
 
 
 def latex(table: Table) -> str:
-    cells = [list(map(_latex_heading, table.header)), *_written_rows(table, latex_text, r"\textbf{{{}}}")]
+    cells = [map(_latex_heading, table.header), *(map(latex_text, row) for row in table.rows)]
     header, *rows = (" & ".join(row) + r" \\" for row in cells)
-    note = table.note or "The best mean of each column is in bold." * bool(table.bold)
-    label = "-".join(re.findall(r"[a-z0-9]+", re.split(r"[,:(]", table.title.lower())[0]))
+    label = "-".join(re.findall(r"\w+", re.sub(r", mean ±.*|\(.*\)$", "", table.title).lower(), re.ASCII))
     opening = [
         r"\begin{table}[tbp]",
         r"\centering\small",
-        rf"\caption{{{latex_text(f'{table.title}. {note}'.strip())}}}",
+        rf"\caption{{{latex_text(f'{table.title}. {table.note}'.strip())}}}",
         rf"\label{{tab:{label}}}",
         r"\smallskip",
     ]

@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 from ciou_plugin.data.records import Detections
-from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resample_counts
-from ciou_plugin.evaluation.interval import difference, holm
+from ciou_plugin.evaluation.bootstrap import class_scores, resample_counts
+from ciou_plugin.evaluation.interval import difference, holm, next_seed_count, seeds_needed
 from ciou_plugin.evaluation.matches import THRESHOLDS, Matches
 from ciou_plugin.evaluation.results import collect, write_results
 
@@ -44,16 +44,22 @@ def _run(rng, quality):
     return Matches(starts, images[order], scores[order], hits[order], 0 * hits, objects, 0 * hits, hits > 0, 100)
 
 
-def simulated_rows(rng, seeds, between_seeds, between_images, planted, resamples=100):
+def simulated_rows(rng, seeds, between_seeds, between_images, planted, resamples=100, precision=None):
     """A baseline and methods that equal it but for `planted`, on new seeds and new images, and their differences.
 
-    Each method has its own good and bad images.
+    Each method has its own good and bad images. With a `precision`, seeds are added as `ciou compare` adds them.
     """
     counts = resample_counts(IMAGES, resamples, seed=rng.integers(2**31))
     ease = rng.normal(size=(IMAGES, 1)) * 0.5 + rng.normal(size=(IMAGES, OBJECTS)) * 0.5
-    rows = []
-    for shift in (0.0, *planted):
-        method = ease + shift + between_images * rng.normal(size=(IMAGES, 1))
-        runs = [method + between_seeds * rng.normal() + 0.3 * rng.normal(size=ease.shape) for _ in range(seeds)]
-        rows.append(np.stack([mean_of_classes(class_scores(_run(rng, run), counts)["AP"]) for run in runs]))
-    return holm([difference(rows[0], row, IMAGES) for row in rows[1:]])
+    methods, rows = {}, [[] for _ in range(1 + len(planted))]
+    while len(rows[0]) < seeds:
+        for at, (shift, row) in enumerate(zip((0.0, *planted), rows, strict=True)):
+            if not row:
+                methods[at] = ease + shift + between_images * rng.normal(size=(IMAGES, 1))
+            while len(row) < seeds:
+                run = methods[at] + between_seeds * rng.normal() + 0.3 * rng.normal(size=ease.shape)
+                row.append(class_scores(_run(rng, run), counts)["AP"].mean(axis=1))
+        found = [difference(np.stack(rows[0]), np.stack(row), IMAGES, bool(precision)) for row in rows[1:]]
+        if precision:
+            seeds = next_seed_count(seeds, seeds_needed(found, seeds, precision), 50)
+    return holm(found)

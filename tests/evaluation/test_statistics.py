@@ -14,7 +14,7 @@ from ciou_plugin.evaluation.bootstrap import (
     resample_dataset,
     units,
 )
-from ciou_plugin.evaluation.interval import Difference, difference, holm
+from ciou_plugin.evaluation.interval import Difference, difference, holm, next_seed_count, seeds_for, seeds_needed
 from ciou_plugin.evaluation.matches import ALL, LARGE, MEDIUM, SMALL, match, mistakes
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import collect, read_results
@@ -164,3 +164,46 @@ def test_false_differences_are_rare_among_six_equal_rows(seeds, noise):
     rate = np.mean([any(row.verdict != "no clear difference" for row in rows) for rows in tables])
     print(f"\nSix rows, {seeds} seeds, noise from {noise}: {rate:.1%} with a false difference")
     assert rate <= 0.06
+
+
+def normal_gaps(rng, seeds, of_seeds, of_images, resamples=400):
+    images = np.r_[0, rng.normal(0, of_images, resamples)]
+    return rng.normal(0, of_seeds, (seeds, 1)) + images
+
+
+def test_the_forecast_of_seeds_gives_the_width_and_the_images_set_a_limit():
+    gaps = normal_gaps(np.random.default_rng(0), 400, 0.01, 0.002)
+    early = difference(0 * gaps[:30], gaps[:30], images=100)
+    assert early.image_margin == pytest.approx(1.98 * 0.002, rel=0.1)
+    seeds = seeds_for(early, 0.0045, sequential=False)
+    assert difference(0 * gaps[:seeds], gaps[:seeds], images=100).margin == pytest.approx(0.0045, rel=0.1)
+    assert seeds_needed([early], 30, 0.01) == 30 < seeds_needed([early], 30, 0.001) < 400
+
+
+def false_rate_with_stopping(precision, allowing, trials):
+    """Seeds of deviation 1 are all the noise, which is the worst case for a rule that looks at their spread."""
+    rng, verdicts = np.random.default_rng(0), []
+    for _ in range(trials):
+        gaps, seeds, wanted = normal_gaps(rng, 50, 1, 0, resamples=2), 0, 3
+        while seeds < wanted:
+            seeds, found = wanted, difference(0 * gaps[:wanted], gaps[:wanted], 100, sequential=allowing)
+            wanted = next_seed_count(seeds, seeds_needed([found], seeds, precision), 50)
+        assert found.margin <= precision or seeds == 50
+        verdicts.append(found.verdict)
+    return 1 - verdicts.count("no clear difference") / trials
+
+
+def test_stopping_raises_the_rate_of_false_verdicts_only_if_it_is_not_allowed_for():
+    assert false_rate_with_stopping(0.6, True, 800) <= 0.06 < false_rate_with_stopping(0.6, False, 800)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("noise", "precision"), [("seeds", 0.05), ("both", 0.035), ("images", 0.02)])
+@pytest.mark.parametrize("rows", [2, 6])
+def test_false_differences_are_rare_when_seeds_are_added_for_a_precision(rows, noise, precision):
+    rng, trials = np.random.default_rng([rows, list(NOISES).index(noise)]), 1000 if rows == 2 else 500
+    tables = [simulated_rows(rng, 3, *NOISES[noise], [0] * (rows - 1), 50, precision) for _ in range(trials)]
+    rate = np.mean([any(row.verdict != "no clear difference" for row in table) for table in tables])
+    seeds = np.mean([len(table[0].per_seed) for table in tables])
+    print(f"\n{rows} rows, noise from {noise}, {seeds:.0f} seeds on average: {rate:.1%} with a false difference")
+    assert rate <= 0.065

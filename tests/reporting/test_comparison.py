@@ -131,7 +131,7 @@ def test_one_seed_says_what_its_interval_leaves_out_and_the_last_report_is_kept(
     assert (folder / "earlier/report/report.html").read_bytes() == (report / "report.html").read_bytes()
 
 
-def test_named_rows_are_corrected_for_their_number_and_the_best_is_bold(runs, command, tmp_path):
+def test_named_rows_are_corrected_for_their_number_and_only_clear_differences_are_marked(runs, command, tmp_path):
     rows = [f"Rough={runs}/rough0.json", f"α_1={runs}/fine0.json", f"Same={runs}/rough1.json", f"{runs}/rough2.json"]
     sides = [word for at, row in enumerate(rows) for word in ("--candidate" if at else "--baseline", row)]
     flags = ["--val-annotations", runs / "data/val.json", "--json", "--work-dir"]
@@ -144,10 +144,23 @@ def test_named_rows_are_corrected_for_their_number_and_the_best_is_bold(runs, co
 
     table = (tmp_path / "all/table.tex").read_text()
     assert r"AP & AP$_{\mathrm{50}}$ & AP$_{\mathrm{75}}$ & AP$_{\mathrm{S}}$" in table
-    assert rf"$\alpha$\_1 & \textbf{{{100 * found['arms'][1]['bbox']['AP']:.2f}}}" in table
-    assert r"Rough & \textbf" not in table.split("Mask")[0]
+    assert rf"$\alpha$\_1 & {100 * found['arms'][1]['bbox']['AP']:.2f}$\uparrow$ &" in table
+    assert "arrow" not in re.search("Same &.*", table)[0] and "textbf" not in table
+    assert "difference (p \\textless{} 0.05) from Rough" in table
+    for name in ("report.md", "report.html"):  # no row is the headline
+        text = (tmp_path / "all" / name).read_text().replace("\\", "")
+        for row in ("α_1", "Same", "Candidate"):
+            assert all(f"{words}{row} against Rough" in text for words in ("by size: ", "by class: "))
+            assert f"{row} against Rough: " in text
     labels = re.findall(r"\\label\{(.*)\}", (tmp_path / "all/report.tex").read_text())
     assert labels[0] == "tab:box-ap" and len(set(labels)) == len(labels)
+
+
+def test_ap_at_each_iou_falls_and_averages_to_the_ap(report):
+    rough = json.loads((report / "report.json").read_text())["arms"][0]["bbox"]
+    aps = [rough[f"AP{iou}"] for iou in range(50, 100, 5)]
+    assert aps == sorted(aps, reverse=True) and sum(aps) / 10 == pytest.approx(rough["AP"])
+    assert all("Box AP at each IoU" in (report / f"report.{kind}").read_text() for kind in ("md", "tex", "html"))
 
 
 def test_error_types_tell_loose_boxes_from_duplicates(report):

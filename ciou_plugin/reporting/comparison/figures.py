@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.bootstrap import RECALLS
 from ciou_plugin.evaluation.comparison import Contrast
-from ciou_plugin.evaluation.findings import Findings, results_of
+from ciou_plugin.evaluation.convergence import Curve
+from ciou_plugin.evaluation.findings import Findings, Scored, results_of
 from ciou_plugin.evaluation.matches import AT_50, AT_75
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.reporting import drawing, plots
@@ -20,7 +22,7 @@ from ciou_plugin.reporting.tables import OURS
 
 MOST_CLASSES = 20  # in a plot; the table has all
 MOST_WITH_BOTH_NMS = 3  # models in a plot of precision
-EXAMPLES_EACH_WAY = 3
+EXAMPLES_EACH_WAY = 3  # shared between the rows, but at least one for each
 PICTURE_SIDE = 640
 
 
@@ -29,26 +31,47 @@ class Shown(NamedTuple):
     address: str  # a data address, so that the page needs no other file
 
 
-def overview(findings: Findings, iou_type: IouType) -> list[Shown]:
-    found = [(c, findings.differences[c][iou_type].metrics["AP"]) for c in wording.leading(findings)]
-    rows = [(wording.question(findings, contrast), difference) for contrast, difference in found if difference]
-    rings = " Rings are single seeds." if findings.seeds > 1 else ""
-    metric = f"{wording.IOU_TYPES[iou_type].lower()} AP"
+def overview(named: dict[str, Findings]) -> list[Shown]:
+    found = [
+        (label, each.differences[contrast][iou_type].metrics["AP"])
+        for label, each, contrast, iou_type in summary.leading_differences(named)
+    ]
+    rows = [(label, difference) for label, difference in found if difference]
     return (
-        [Shown(f"Differences in {metric}, with 95% intervals.{rings}", plots.intervals(rows, metric))] if rows else []
+        [Shown("Differences in AP, with 95% intervals. Rings are single seeds.", plots.intervals(rows, "AP"))]
+        if rows
+        else []
     )
 
 
-def training(findings: Findings, iou_type: IouType) -> list[Shown]:
+def _over_time(
+    findings: Findings, iou_type: IouType, read: Callable[[Scored], Curve], name: str, when: str
+) -> list[Shown]:
     curves = {}
     for arm in findings.comparison.arms:
-        seeds = [run.history for run in findings.scored[arm][iou_type] if run.history]
+        seeds = list(filter(None, map(read, findings.scored[arm][iou_type])))
         if seeds and (iterations := sorted(set.intersection(*map(set, seeds)))):
             curves[arm.model] = iterations, np.array([[each[at] for at in iterations] for each in seeds], np.float64)
     spans = ", and the band spans them" if len(curves) <= plots.MOST_BANDS else ""
     band = f" The line is the mean of the seeds{spans}." if findings.seeds > 1 else ""
-    metric = f"{wording.IOU_TYPES[iou_type]} AP"
-    return [Shown(f"{metric} at each validation.{band}", plots.training(curves, metric))] if curves else []
+    return [Shown(f"{name} {when}.{band}", plots.training(curves, name))] if curves else []
+
+
+def training(findings: Findings, iou_type: IouType) -> list[Shown]:
+    """The AP, and after the last kind of AP the loss."""
+    name = f"{wording.IOU_TYPES[iou_type]} AP"
+    shown = _over_time(
+        findings, iou_type, lambda run: {at: 100 * ap for at, ap in run.history.items()}, name, "at each validation"
+    )
+    if iou_type == findings.comparison.iou_types[-1]:
+        shown += _over_time(
+            findings,
+            iou_type,
+            lambda run: {each["iteration"]: each["loss"] for each in run.steps},
+            "Training loss",
+            "of all terms",
+        )
+    return shown
 
 
 def precision_recall(findings: Findings, iou_type: IouType) -> list[Shown]:
@@ -110,14 +133,15 @@ def examples(findings: Findings, contrast: Contrast) -> list[Example]:
     """The images on which the first pair of finished runs differ most, as many in favour of either."""
     arms = findings.sides(contrast)
     pair = next((at for at in range(findings.seeds) if not any(arm.runs[at].diverged for arm in arms)), None)
-    if findings.comparison.validation.fingerprint is None or pair is None:
+    if pair is None:
         return []
     runs = [findings.scored[arm][findings.comparison.iou_types[0]][pair].mistakes for arm in arms]
     results = [results_of(arm.runs[pair], findings.folder, findings.dataset) for arm in arms]
     gain = (runs[0].per_image - runs[1].per_image).round(6)
     order = np.argsort(-gain, kind="stable")
-    chosen = [image for image in order[:EXAMPLES_EACH_WAY] if gain[image] > 0]
-    chosen += [image for image in order[::-1][:EXAMPLES_EACH_WAY] if gain[image] < 0]
+    count = max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)
+    chosen = [image for image in order[:count] if gain[image] > 0]
+    chosen += [image for image in order[::-1][:count] if gain[image] < 0]
 
     def key(image: int) -> dict[str, str]:
         drawn = [

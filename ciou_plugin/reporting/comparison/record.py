@@ -6,6 +6,7 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
+from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU
 from ciou_plugin.evaluation.comparison import Arm
 from ciou_plugin.evaluation.findings import Findings, Scored
 from ciou_plugin.reporting.comparison import wording
@@ -15,8 +16,8 @@ def _arm(findings: Findings, arm: Arm) -> dict[str, Any]:
     scored = findings.scored[arm]
     means: dict[str, Any] = {}
     for iou_type, runs in scored.items():
-        values = {metric: findings.over_seeds(arm, iou_type, metric) for metric in runs[0].scores.summary}
-        means[iou_type] = {metric: statistics.mean(each) if each else None for metric, each in values.items()}
+        values = {name: findings.over_seeds(arm, iou_type, name) for name in (*runs[0].scores.summary, *AP_AT_EACH_IOU)}
+        means[iou_type] = {name: statistics.mean(each) if each else None for name, each in values.items()}
     each_run = []
     for index, run in enumerate(arm.runs):
         own: dict[str, Scored] = {iou_type: runs[index] for iou_type, runs in scored.items()}
@@ -29,6 +30,7 @@ def _arm(findings: Findings, arm: Arm) -> dict[str, Any]:
                 "operating_point": {iou_type: asdict(each.scores.operating_point) for iou_type, each in own.items()},
                 "error_types": {iou_type: each.error_types for iou_type, each in own.items()},
                 "images_without_detections": next(iter(own.values())).scores.images_without_detections,
+                "steps": next(iter(own.values())).steps,
             }
         )
     return {"name": arm.name, "model": arm.model, "nms": arm.nms, **means, "diverged": arm.diverged, "runs": each_run}
@@ -61,6 +63,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "interval_covers": ["seeds", "images"] if findings.seeds > 1 else ["images"],
         "holm_comparisons": wording.corrected_for(findings),
         "seeds": findings.seeds,
+        "precision": comparison.precision,
         "images": len(findings.dataset.groups),
         "groups": findings.dataset.group_count,
         "max_dets": findings.max_dets,
@@ -69,3 +72,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "convergence": convergence,
         "facts": comparison.facts,
     }
+
+
+def overview(named: dict[str, Findings]) -> dict[str, Any]:
+    return {"format": 1, "comparisons": {name: as_json(findings) for name, findings in named.items()}}

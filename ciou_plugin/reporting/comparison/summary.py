@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ciou_plugin.data.records import IouType
+from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU
 from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.evaluation.convergence import Arrival, delay
 from ciou_plugin.evaluation.error_types import ERROR_TYPES
 from ciou_plugin.evaluation.findings import Findings
 from ciou_plugin.evaluation.interval import Difference
-from ciou_plugin.reporting.comparison.wording import IOU_TYPES, paired_by_seed, question
-from ciou_plugin.reporting.tables import DIFFERENCE_COLUMNS, NOT_DEFINED, Table, difference_cells, points
+from ciou_plugin.reporting.comparison.wording import IOU_TYPES, leading, paired_by_seed, question
+from ciou_plugin.reporting.tables import MARKS, NOT_DEFINED, Table, difference_cells, interval, points, signed
 
 SIZES = {"APs": "Small", "APm": "Medium", "APl": "Large"}
 PAPER_COLUMNS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+COLUMNS = ("Difference", "95% interval", "p", "Verdict")
 
 
 def _mean(values: Sequence[float | None], write: Callable[[float], str] = points) -> str:
@@ -23,37 +25,66 @@ def _mean(values: Sequence[float | None], write: Callable[[float], str] = points
     return write(statistics.mean(known)) if known else NOT_DEFINED
 
 
-def _mean_and_deviation(values: list[float]) -> str:
-    return _mean(values) + (f" ± {points(statistics.stdev(values))}" if len(values) > 1 else "")
+def _mean_and_deviation(values: list[float], mark: str = "") -> str:
+    return _mean(values) + mark + (f" ± {points(statistics.stdev(values))}" if len(values) > 1 else "")
 
 
 def _figures(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], note: str = "") -> Table:
     return Table(title, header, rows, "l" + "r" * (len(header) - 1), note=note)
 
 
-def scores_tables(findings: Findings, iou_type: IouType, columns: Sequence[str] = PAPER_COLUMNS) -> list[Table]:
-    """One for each NMS, with the best of each column in bold."""
+def scores_tables(
+    findings: Findings, iou_type: IouType, columns: Sequence[str] = PAPER_COLUMNS, measure: str = "AP"
+) -> list[Table]:
+    """One for each NMS. Each row is set against its baseline, where all the columns have verdicts."""
     spread = f", mean ± standard deviation of {findings.seeds} seeds" if findings.seeds > 1 else ""
-    measures = " and ".join(dict.fromkeys(column[:2] for column in columns))
-    tables = []
-    for nms in dict.fromkeys(arm.nms for arm in findings.comparison.arms):
-        arms = [arm for arm in findings.comparison.arms if arm.nms == nms]
-        values = [[findings.over_seeds(arm, iou_type, metric) for metric in columns] for arm in arms]
-        names = [arm.model + (f" ({arm.diverged} diverged)" if arm.diverged else "") for arm in arms]
-        rows = [[name, *map(_mean_and_deviation, row)] for name, row in zip(names, values, strict=True)]
-        bold = set()
-        for column, cells in enumerate(zip(*values, strict=True), start=1):
-            means = {row: round(statistics.mean(cell), 4) for row, cell in enumerate(cells) if cell}
-            bold |= {(row, column) for row, mean in means.items() if mean == max(means.values()) > 0}
-        title = f"{IOU_TYPES[iou_type]} {measures}" + (f" with {nms}" if nms else "")
-        align = "l" + "r" * len(columns)
-        tables.append(Table(title + spread, ["Model", *columns], rows, align, bold=frozenset(bold)))
+    arms, tables = findings.comparison.arms, []
+    judged = set(columns) <= findings.scored[arms[0]][iou_type][0].units.keys()
+    own = [each for each in findings.comparison.contrasts if each.topic != "Loss and NMS"]
+    contrasts = {arms[each.candidate]: each for each in reversed(own) if judged}
+    for nms in dict.fromkeys(arm.nms for arm in arms):
+        rows, baselines = [], []
+        for arm in (arm for arm in arms if arm.nms == nms):
+            found = findings.differences[contrasts[arm]][iou_type].metrics if arm in contrasts else {}
+            marks = {metric: MARKS.get(each.verdict, "") for metric, each in found.items() if each}
+            figures = [
+                _mean_and_deviation(findings.over_seeds(arm, iou_type, each), marks.get(each, "")) for each in columns
+            ]
+            if columns is PAPER_COLUMNS:
+                figures.append(f"{signed(ap.mean)} ({interval(ap)})" if (ap := found.get("AP")) else "")
+            rows.append([arm.model + (f" ({arm.diverged} diverged)" if arm.diverged else ""), *figures])
+            if found:
+                baseline = arms[contrasts[arm].baseline]
+                baselines.append(baseline.model if baseline.nms == nms else f"the same row with {baseline.nms}")
+        title = f"{IOU_TYPES[iou_type]} {measure}" + (f" with {nms}" if nms else "") + spread
+        header = ["Model", *columns, *["ΔAP (95% interval)"] * (columns is PAPER_COLUMNS)]
+        note = f"↑ and ↓ mark a clear difference (p < 0.05) from {' or '.join(dict.fromkeys(baselines))}."
+        tables.append(_figures(title, header, rows, note if baselines else ""))
     return tables
+
+
+def iou_tables(findings: Findings, iou_type: IouType) -> list[Table]:
+    return scores_tables(findings, iou_type, AP_AT_EACH_IOU, "AP at each IoU")
 
 
 def recall_tables(findings: Findings, iou_type: IouType) -> list[Table]:
     columns = dict.fromkeys(["AR1", "AR10", "AR100", f"AR{findings.max_dets}", "ARs", "ARm", "ARl"])
-    return scores_tables(findings, iou_type, list(columns))
+    return scores_tables(findings, iou_type, list(columns), "AR")
+
+
+def training_tables(findings: Findings) -> list[Table]:
+    """None for runs that kept no record of their steps."""
+    rows = []
+    for arm in findings.comparison.arms:
+        if runs := [run.steps for run in findings.finished(arm, findings.comparison.iou_types[0]) if run.steps]:
+            losses = [step["loss"] for steps in runs for step in steps[len(steps) * 9 // 10 :]]
+            seconds = statistics.median(step["seconds"] for steps in runs for step in steps)
+            rows.append([arm.model, _mean(losses, "{:.4f}".format), f"{1000 * seconds:,.1f}"])
+    note = (
+        "The loss is the sum of all terms, over the last tenth of training. Box losses have different scales, so a "
+        "lower one is no better. The time is the median, with data loading, beside whatever else was running."
+    )
+    return [_figures("Training", ["Model", "Final loss", "Step (ms)"], rows, note)] if rows else []
 
 
 def _cells(findings: Findings, contrast: Contrast, difference: Difference | None) -> list[str]:
@@ -64,15 +95,12 @@ def _cells(findings: Findings, contrast: Contrast, difference: Difference | None
     return [*figures, p, verdict]
 
 
-_COLUMNS = (*DIFFERENCE_COLUMNS[:-1], "p", DIFFERENCE_COLUMNS[-1])
-
-
 def differences_table(findings: Findings, iou_type: IouType, metric: str = "AP") -> Table:
     rows = [
         [question(findings, contrast), *_cells(findings, contrast, found[iou_type].metrics[metric])]
         for contrast, found in findings.differences.items()
     ]
-    return Table(f"{IOU_TYPES[iou_type]} differences in {metric}", ["Comparison", *_COLUMNS], rows, "lrrrl")
+    return Table(f"{IOU_TYPES[iou_type]} differences in {metric}", ["Comparison", *COLUMNS], rows, "lrrrl")
 
 
 def seeds_table(findings: Findings, iou_type: IouType) -> Table:
@@ -161,7 +189,7 @@ def breakdown_tables(findings: Findings, contrast: Contrast, iou_type: IouType) 
     return [
         Table(
             f"{IOU_TYPES[iou_type]} AP by {by}: {question(findings, contrast)}",
-            [by.capitalize(), *_COLUMNS],
+            [by.capitalize(), *COLUMNS],
             [[name, *_cells(findings, contrast, difference)] for name, difference in rows.items()],
             "lrrrl",
         )
@@ -173,10 +201,29 @@ def further_tables(findings: Findings, iou_type: IouType) -> list[Table]:
     """All but those of `scores_tables`, for the files beside the page."""
     return [
         *(differences_table(findings, iou_type, metric) for metric in findings.headline_metrics),
+        *iou_tables(findings, iou_type),
         *recall_tables(findings, iou_type),
         seeds_table(findings, iou_type),
         *convergence_tables(findings, iou_type),
         errors_table(findings, iou_type),
         operating_table(findings, iou_type),
-        *breakdown_tables(findings, findings.comparison.contrasts[0], iou_type),
+        *(table for contrast in leading(findings) for table in breakdown_tables(findings, contrast, iou_type)),
     ]
+
+
+def leading_differences(named: dict[str, Findings]) -> Iterator[tuple[str, Findings, Contrast, IouType]]:
+    """What the verdicts of several comparisons speak of, each with a label."""
+    for name, findings in named.items():
+        for contrast in leading(findings):
+            for iou_type in findings.comparison.iou_types:
+                label = f"{name}: " * bool(name) + question(findings, contrast) + ", masks" * (iou_type == "segm")
+                yield label, findings, contrast, iou_type
+
+
+def overview_table(named: dict[str, Findings]) -> Table:
+    rows = []
+    for label, findings, contrast, iou_type in leading_differences(named):
+        aps = [_mean(findings.over_seeds(arm, iou_type, "AP")) for arm in findings.sides(contrast)]
+        found = findings.differences[contrast][iou_type].metrics["AP"]
+        rows.append([label, str(findings.seeds), *aps, *_cells(findings, contrast, found)])
+    return Table("Differences in AP", ["Comparison", "Seeds", "Baseline", "AP", *COLUMNS], rows, "lrrrrrrl")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 
 from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation.comparison import Arm, Contrast
-from ciou_plugin.evaluation.findings import CORRECTED_TOPICS, Findings
-from ciou_plugin.reporting.tables import in_words, points, signed
+from ciou_plugin.evaluation.findings import ROW_TOPICS, Findings
+from ciou_plugin.evaluation.interval import Difference, seeds_for
+from ciou_plugin.reporting.tables import in_words, points
 
-MOST_SENTENCES = 3
+USUAL_PRECISION = 0.005  # papers claim gains of about half a point
+NARROW = 0.01  # an interval with this half-width rules out something worth saying
 IOU_TYPES: dict[IouType, str] = {"bbox": "Box", "segm": "Mask"}
 
 
@@ -24,43 +27,52 @@ def question(findings: Findings, contrast: Contrast) -> str:
     return f"{candidate.name} against {baseline.name}"
 
 
+def between_rows(findings: Findings) -> list[Contrast]:
+    return [contrast for contrast in findings.comparison.contrasts if contrast.topic in ROW_TOPICS]
+
+
 def leading(findings: Findings) -> list[Contrast]:
-    """The contrasts that the verdict speaks of: all but the NMS's effect on models other than the headline's."""
-    first = findings.comparison.contrasts[0]
-    return [c for c in findings.comparison.contrasts if c.topic != "NMS" or c.baseline == first.candidate]
+    """The contrasts that the verdicts speak of: each row's, our NMS on the baseline, and both if there is one row."""
+    rows = between_rows(findings)
+    others = [each for each in findings.comparison.contrasts if each not in rows and each.baseline == 0]
+    return rows + [each for each in others if each.topic == "NMS" or len(rows) == 1]
+
+
+def _ruled_out(found: Difference, metric: str) -> str:
+    gain, drop = (math.ceil(1000 * end) / 10 for end in (found.high, -found.low))
+    return f"Any gain in {metric} is below {gain}, and any drop below {drop}."
+
+
+def _width(found: Difference, precision: float | None) -> str:
+    """What sets the interval's width, and what would narrow it."""
+    goal = precision or USUAL_PRECISION
+    if found.seed_variance is None:
+        return "One seed cannot tell what sets the width."
+    cause, aim = "Images" if found.image_margin**2 > found.margin**2 / 2 else "Seeds", f"±{100 * goal:g}"
+    if found.margin <= goal:
+        return f"{cause} set the width, which is within {aim}."
+    if found.image_margin >= goal:
+        limit = points(found.image_margin)
+        return f"{cause} set the width, and these images can never give {aim}: they alone leave ±{limit}."
+    seeds = max(seeds_for(found, goal, precision is not None), len(found.per_seed) + 1)
+    return f"{cause} set the width: about {seeds:,} seeds would give {aim}."
 
 
 def _verdict(findings: Findings, contrast: Contrast) -> str:
-    parts = [
-        in_words(found.metrics["AP"], f"{IOU_TYPES[iou_type].lower()} AP")
-        for iou_type, found in findings.differences[contrast].items()
-    ]
-    answer = f"no verdict, as {reason}" if (reason := findings.withheld.get(contrast)) else "; ".join(parts)
-    return f"{question(findings, contrast)}: {answer}."
+    if reason := findings.withheld.get(contrast):
+        return f"{question(findings, contrast)}: no verdict, as {reason}."
+    aps = {f"{IOU_TYPES[key].lower()} AP": each.metrics["AP"] for key, each in findings.differences[contrast].items()}
+    sentences = [f"{question(findings, contrast)}: {'; '.join(map(in_words, aps.values(), aps))}."]
+    if contrast.topic in ROW_TOPICS and (known := {name: each for name, each in aps.items() if each}):
+        for name, each in known.items():
+            if findings.seeds > 1 and each.low < 0 < each.high and each.margin <= NARROW:
+                sentences.append(_ruled_out(each, name))
+        sentences.append(_width(max(known.values(), key=lambda each: each.margin), findings.comparison.precision))
+    return " ".join(sentences)
 
 
 def verdicts(findings: Findings) -> list[str]:
     return [_verdict(findings, contrast) for contrast in leading(findings)]
-
-
-def headlines(findings: Findings) -> list[str]:
-    """The verdicts for a reader who has the table too: many rows against one baseline share a sentence."""
-    first, contrasts = findings.comparison.contrasts[0], leading(findings)
-    rows = [
-        c for c in contrasts if (c.topic, c.baseline) == (first.topic, first.baseline) and c not in findings.withheld
-    ]
-    if len(rows) <= MOST_SENTENCES:
-        return verdicts(findings)
-    sentences = []
-    for iou_type in findings.comparison.iou_types:
-        names: dict[str, list[str]] = {}
-        for contrast in rows:
-            found, name = findings.differences[contrast][iou_type].metrics["AP"], findings.sides(contrast)[1].model
-            entry = f"{name} ({signed(found.mean)})" if found else name
-            names.setdefault(found.verdict if found else "too few images", []).append(entry)
-        parts = "; ".join(f"{verdict} for {', '.join(each)}" for verdict, each in sorted(names.items()))
-        sentences.append(f"{IOU_TYPES[iou_type]} AP against {findings.sides(first)[0].model}: {parts}.")
-    return [*sentences, *(_verdict(findings, contrast) for contrast in contrasts if contrast not in rows)]
 
 
 def _divergence(findings: Findings, arm: Arm) -> str:
@@ -87,7 +99,7 @@ def warnings(findings: Findings) -> list[str]:
 
 def corrected_for(findings: Findings) -> int:
     """How many comparisons share one chance of a false verdict."""
-    return sum(c.topic in CORRECTED_TOPICS and c not in findings.withheld for c in findings.comparison.contrasts)
+    return sum(contrast not in findings.withheld for contrast in between_rows(findings))
 
 
 def method(findings: Findings) -> str:
@@ -103,6 +115,8 @@ def method(findings: Findings) -> str:
     else:
         runs = "paired seeds" if paired_by_seed(findings) else "runs of each, paired in order,"
         text = f"The intervals cover the variation between {findings.seeds} {runs} and the choice of the {images}."
+    if findings.comparison.precision:
+        text += " Seeds were added until the intervals were narrow, and the intervals allow for that."
     if (family := corrected_for(findings)) > 1:
         text += (
             f" The verdicts and p-values of the {family} comparisons between rows are corrected for their number "
@@ -114,3 +128,6 @@ def method(findings: Findings) -> str:
 def paired_by_seed(findings: Findings) -> bool:
     seeds = {tuple(run.seed for run in arm.runs) for arm in findings.comparison.arms}
     return len(seeds) == 1 and None not in seeds.pop()
+
+
+headlines = verdicts
