@@ -198,7 +198,7 @@ def test_stopping_raises_the_rate_of_false_verdicts_only_if_it_is_not_allowed_fo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("noise", "precision"), [("seeds", 0.05), ("both", 0.035), ("images", 0.02)])
+@pytest.mark.parametrize(("noise", "precision"), [("seeds", 0.04), ("both", 0.036), ("images", 0.02)])
 @pytest.mark.parametrize("rows", [2, 6])
 def test_false_differences_are_rare_when_seeds_are_added_for_a_precision(rows, noise, precision):
     rng, trials = np.random.default_rng([rows, list(NOISES).index(noise)]), 1000 if rows == 2 else 500

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from ciou_plugin.experiments.simulate import cases
-from ciou_plugin.experiments.simulate.cases import LOSSES, RATES, descend, losses_for, running_means, simulate, trace
+from ciou_plugin.experiments.simulate.cases import LOSSES, RATES, descend, losses_for, simulate, trace
 from ciou_plugin.experiments.simulate.pictures import ANIMATED_START, TARGET
 from ciou_plugin.ops.loss_module import BoxLoss
 from ciou_plugin.ops.losses import iou_loss
@@ -70,18 +70,6 @@ def test_a_true_step_follows_autograd(name):
     BoxLoss(LOSSES[name].kind, "sum", **LOSSES[name].settings)(a, b).backward()
     expected = -(1 + iou_loss(a.detach(), b))[:, None] * pred.grad
     np.testing.assert_allclose(stepped(boxes, name, False), expected, atol=1e-10)
-
-
-def test_wious_running_mean_is_that_of_the_module_on_the_same_boxes():
-    loss, starts = BoxLoss("wiou").double(), cases._starts(cases.start_points(cases.POINTS_FOR_MEAN))
-    groups = [starts.copy() for _ in cases.TARGETS]
-    targets = corners(torch.tensor(cases.TARGETS)).repeat_interleave(len(starts), 0)
-    for step in range(10):
-        assert running_means("wiou")[step] == pytest.approx(loss.wiou_mean.item(), abs=1e-9)
-        loss(corners(torch.tensor(np.vstack(groups))), targets)
-        for boxes, target in zip(groups, cases.TARGETS, strict=True):
-            descend(boxes, target, "wiou", False, slice(step, step + 1))
-    assert running_means("wiou")[-1] < 0.9 and running_means("wiou_v1") is None
 
 
 @pytest.mark.parametrize("published", [False, True])

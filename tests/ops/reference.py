@@ -1,4 +1,4 @@
-"""The definitions in docs/api.md, as slow loops in float64. Shares no code with the package."""
+"""The definitions in docs/losses.md, as slow loops in float64. Shares no code with the package."""
 
 import math
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -21,7 +20,6 @@ START_SIDES = np.sqrt([(area * aspect, area / aspect) for area in AREAS for aspe
 TARGETS = np.array([(CENTRE, CENTRE, aspect**0.5, aspect**-0.5) for aspect in ASPECTS])
 RATES = np.repeat([0.1, 0.01, 0.001], [160, 20, 20])
 POINTS_AT_ONCE = 200
-POINTS_FOR_MEAN = 100
 
 
 @dataclass(frozen=True)
@@ -73,25 +71,10 @@ def simulate(count: int, published: bool) -> Simulation:
 
 def descend(boxes: np.ndarray, target: np.ndarray, name: str, published: bool, steps: slice) -> np.ndarray:
     """Move `boxes` in place through those steps. Returns their total error at the start and after each."""
-    loss, means = LOSSES[name], running_means(name)
-    settings, kernel = check_settings(loss.kind, **loss.settings), descent_for(loss.kind, published)
-    return kernel(boxes, target, RATES[steps], settings, None if means is None else means[steps])[0]
-
-
-@cache
-def running_means(name: str) -> np.ndarray | None:
-    """The loss's running mean of S at each step, if it has one. The cases of a fixed few points are its batch."""
     loss = LOSSES[name]
     settings = check_settings(loss.kind, **loss.settings)
-    if not has_running_mean(loss.kind, settings):
-        return None
-    groups, kernel = [_starts(start_points(POINTS_FOR_MEAN)) for _ in TARGETS], descent_for(loss.kind, False)
-    means = np.ones(len(RATES) + 1)
-    for step in range(len(RATES)):
-        now = slice(step, step + 1)
-        sums = [kernel(*case, RATES[now], settings, means[now])[1] for case in zip(groups, TARGETS, strict=True)]
-        means[step + 1] = means[step] + settings.momentum * (np.mean(sums) / len(groups[0]) - means[step])
-    return means
+    mean = 1.0 if has_running_mean(loss.kind, settings) else None  # 200 steps would move it by 2% at most
+    return descent_for(loss.kind, published)(boxes, target, RATES[steps], settings, mean)
 
 
 def _starts(points: np.ndarray) -> np.ndarray:

@@ -113,8 +113,8 @@ def _error(box: Box, goal: Box) -> Values:
     return abs(box[0] - goal[0]) + abs(box[1] - goal[1]) + abs(box[2] - goal[2]) + abs(box[3] - goal[3])
 
 
-def _descend(boxes: Any, target: Any, rates: Any, settings: Settings, means: Any) -> tuple[Any, Any]:
-    errors, sums_of_s, ones = np.zeros(len(rates) + 1), np.zeros(len(rates)), np.ones(WIDTH)
+def _descend(boxes: Any, target: Any, rates: Any, settings: Settings, mean: float | None) -> Any:
+    errors, ones = np.zeros(len(rates) + 1), np.ones(WIDTH)
     for row in range(0, len(boxes), WIDTH):
         box = load_boxes(boxes, 4 * row)
         real = load_column(ones, max(row + WIDTH - len(boxes), 0))[0] > 0.0  # false past the last row
@@ -126,21 +126,20 @@ def _descend(boxes: Any, target: Any, rates: Any, settings: Settings, means: Any
             a = _corners(box)
             iou, g = _iou(a, b), direction(a, b, penalty_grad, settings)
             size = rates[step] * (2.0 - iou)
-            if means is not None:
-                size = size * geometry.focus(iou, means[step])
-                sums_of_s[step] += total(where(real, 1.0 - iou, 0.0))
+            if mean is not None:
+                size = size * geometry.focus(iou, mean)
             box = box[0] + size * g[0], box[1] + size * g[1], box[2] + size * g[2], box[3] + size * g[3]
             errors[step + 1] += total(where(real, _error(box, goal), 0.0))
         store_rows(boxes, 4 * row, box)
-    return errors, sums_of_s
+    return errors
 
 
 @cache
 def descent_for(kind: str, published: bool) -> Any:
-    """The kernel `descend(boxes, target, rates, settings, means)`, which moves N x 4 float64 `boxes` in place.
+    """The kernel `descend(boxes, target, rates, settings, mean)`, which moves N x 4 float64 `boxes` in place.
 
-    They take one step for each rate. `means` is None, or WIoU's running mean at each step. It returns the boxes' total
-    L1 error at the start and after each step and, with `means`, their total S before each step.
+    They take one step for each rate. `mean` is None, or WIoU's running mean. It returns the boxes' total
+    L1 error at the start and after each step.
     """
     chosen = PUBLISHED[kind] if published else _true_direction
     return kernel(_descend, kind, published, direction=chosen, **formula(geometry, kind))
