@@ -32,7 +32,8 @@ INSTALLER = ["py-rattler==0.30.0", "pyyaml==6.*"]
 # Code also runs on later GPUs of the same major version, so only the first of each is listed. The figures are
 # TORCH_CUDA_ARCH_LIST in conda-forge's recipes and, for core, torch.cuda.get_arch_list() of PyPI's wheel.
 TORCH_2_1 = {"12.0": [50, 60, 70, 80, 90], "11.8": [35, 50, 60, 70, 80]}
-TORCH_2_10 = {"12.9": [50, 60, 70, 80, 90, 100, 120]}  # Detectron2 has no build for CUDA 13
+# Detectron2 has no build for CUDA 13. After 9.0, the driver compiles its few operators from their PTX.
+TORCH_2_10 = {"12.9": [50, 60, 70, 80, 90, 100, 120]}
 CUDA_BUILDS = {
     "default": TORCH_2_1,
     "onedl": TORCH_2_10,

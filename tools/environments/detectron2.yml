@@ -8,6 +8,7 @@ dependencies:
   - torchvision
   - detectron2=0.6
   - numba
+  - py-opencv  # for 16-bit colour images, and for Detectron2's rotations and drawing
   - scipy
   - onnx
   - onnxruntime * *cpu
