@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 from dataclasses import asdict, replace
 from enum import Enum
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from ciou_plugin.data.check import Survey
 
 COCO_ADDRESS = "http://images.cocodataset.org"
+SHOWN = 20  # of a list of files or folders
 
 app = Typer(help="Check, split and download data sets.", no_args_is_help=True)
 
@@ -62,12 +65,22 @@ def _print_counts(report: Survey) -> None:
         for each in report.splits
     ]
     output.print_table("Splits", ["Split", "File", "Images", "Empty", "Objects", "Crowds"], rows, text_columns=2)
+    for each in report.splits:
+        output.print_line(f"{each.split}: images in {_some(each.image_folders)}; labels in {_some(each.label_folders)}")
     names = dict.fromkeys(name for each in report.splits for name in each.classes)
     rows = [[name, *(f"{s.classes[name]:,}" if name in s.classes else "-" for s in report.splits)] for name in names]
     output.print_table("Objects by class", ["Class", *(each.split for each in report.splits)], rows)
 
 
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - SHOWN:,} more, which --json lists" * (len(names) > SHOWN)
+    return ", ".join(name or "." for name in names[:SHOWN]) + more or "no file"
+
+
 def _print_faults(report: Survey) -> None:
+    for folder, files in groupby(sorted(report.unread_labels, key=os.path.split), os.path.dirname):
+        names = _some([Path(file).name for file in files])
+        output.print_line(f"\nNote: These label files in {folder or '.'} are not used: {names}.")
     for sentence in report.unreadable:
         output.print_line(f"\nFault: {sentence}")
     for fault in sorted(report.faults, key=lambda fault: not fault.fatal):

@@ -1,4 +1,4 @@
-"""COCO's boxes, [x, y, width, height] in pixels, as annotation files and results files hold them."""
+"""The ways to write a box as four numbers. Ours is COCO's: [x, y, width, height] in pixels."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from itertools import chain
 
 import numpy as np
 
+from ciou_plugin.data.faults import Faults
+from ciou_plugin.errors import UserError
+
 MAX_COORDINATE = 1e9
 REMEDY = "write each box as four numbers, [x, y, width, height] in pixels"
-ENOUGH_TO_TELL, MOST_JUDGED = 10, 50_000
+# Under torchvision's names. With an "n" at its end, each stands for fractions of the image's size.
+BOX_FORMATS = {"xywh": "left, top, width and height", "xyxy": "two corners", "cxcywh": "a centre and a size"}
+FEWEST_OUTSIDE, MOST_JUDGED = 5, 50_000
 
 
 def box_array(boxes: Sequence[tuple[float, ...] | None]) -> np.ndarray:
@@ -20,38 +25,40 @@ def box_array(boxes: Sequence[tuple[float, ...] | None]) -> np.ndarray:
     return array
 
 
-def in_fractions(boxes: np.ndarray, sizes: np.ndarray) -> bool:
-    """Whether most boxes lie within two pixels of the origin, which leaves room for unclipped fractions."""
-    boxes = boxes[(sizes[:, 0] != 1) & (np.abs(boxes).sum(axis=1) > 0)]
-    tiny = boxes[(np.abs(boxes) <= 2).all(axis=1)]
-    return bool(len(tiny) > len(boxes) / 2 and (tiny % 1).any())
+def to_xywh(boxes: np.ndarray, box_format: str, sizes: np.ndarray) -> np.ndarray:
+    """`sizes` holds the width and height of each box's image, or 0 where they are unknown."""
+    if (form := box_format.removesuffix("n")) not in BOX_FORMATS:
+        raise UserError(f"There is no box format {box_format!r}: choose from {', '.join(BOX_FORMATS)}.")
+    if form != box_format and not sizes.all():
+        raise UserError(f"{box_format} is in fractions: give the annotations' images their width and height.")
+    if form != "xywh":
+        first, second = boxes[:, :2], boxes[:, 2:]
+        boxes = np.hstack([first, second - first] if form == "xyxy" else [first - second / 2, second])
+    return boxes if form == box_format else boxes * np.tile(sizes, 2)
 
 
-def other_convention(boxes: np.ndarray, sizes: np.ndarray) -> str | None:
-    """Annotations in another convention are valid one by one, and show only as a whole. `sizes` are their images'.
+def outside(boxes: np.ndarray, box_format: str, sizes: np.ndarray) -> int:
+    """How many boxes, read so, have a negative size or more than a quarter of a side beyond their image."""
+    corner, extent = np.hsplit(to_xywh(boxes, box_format, sizes), 2)
+    beyond = np.maximum(-corner, corner + extent - sizes) * (sizes > 0)
+    return int(((beyond > extent / 4) | (extent < 0)).any(axis=1).sum())
 
-    Each test allows for strays: one box, or a small share of them.
+
+def check_format(boxes: np.ndarray, usual: str, sizes: np.ndarray, faults: Faults, choose: str) -> None:
+    """Stop where a file states no format, and its boxes fit their images only in another than the usual one.
+
+    `choose` tells the user how to state it, and has a place for the formats' names.
     """
     step = len(boxes) // MOST_JUDGED + 1
     boxes, sizes = boxes[::step], sizes[::step]
-    if in_fractions(boxes, sizes):
-        return "the boxes are in fractions of their images"
-    rows = (sizes[:, 0] > 1) & (boxes[:, 2] > 0) & (boxes[:, 3] > 0)
-    first, second, sizes = boxes[rows, :2], boxes[rows, 2:], sizes[rows]
-    if len(sizes) < ENOUGH_TO_TELL:
-        return None
-
-    def count(condition: np.ndarray) -> int:
-        return int(condition.any(axis=1).sum())
-
-    no_corners = count((first > second) | (second > 1.1 * sizes))
-    if no_corners <= max(1, 0.05 * len(sizes)) and count(first + second > 1.1 * sizes) > 0.2 * len(sizes):
-        return "the boxes look like [x1, y1, x2, y2]"
-
-    # Objects at an image's edge give centres away: they stick out by just half their size.
-    overhanging = first + second > sizes + 2
-    margins = np.hstack([first - second / 2, sizes - first - second / 2])
-    on_edge = count(overhanging & (np.abs(margins[:, 2:]) <= 1))
-    if on_edge >= max(ENOUGH_TO_TELL, 0.05 * count(overhanging)) and count(margins < -2) <= on_edge / 5:
-        return "the boxes look like [centre x, centre y, width, height]"
-    return None
+    drawn = boxes[(sizes[:, 0] != 1) & boxes.any(axis=1)]
+    tiny = drawn[(np.abs(drawn) <= 2).all(axis=1)]  # which leaves room for unclipped fractions
+    if len(tiny) > len(drawn) / 2 and (tiny % 1).any():
+        faults.add("the boxes are in fractions of their images", choose.format("xywhn, xyxyn or cxcywhn"))
+        return
+    counts = {form: outside(boxes, form, sizes) for form in BOX_FORMATS}
+    rivals = [form for form, count in counts.items() if 10 * count <= counts[usual]]
+    if rivals and counts[usual] >= FEWEST_OUTSIDE:
+        meanings = " or ".join(BOX_FORMATS[form] for form in rivals)
+        remedy = choose.format(f"{' or '.join(rivals)}, or {usual} to keep them as they are")
+        faults.add(f"many boxes leave their images, but would fit them as {meanings}", remedy)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from ciou_plugin.data.dataset import Dataset, inspect
 from ciou_plugin.data.faults import Fault
+from ciou_plugin.data.formats import coco, folders, voc, yolo
 from ciou_plugin.data.layout import DataSpec, annotation_files, find_split
 from ciou_plugin.data.records import Source
 from ciou_plugin.data.splits import compare_splits
@@ -26,6 +29,8 @@ class Contents:
     objects: int
     crowds: int
     classes: dict[str, int]
+    image_folders: list[str]
+    label_folders: list[str]
 
 
 @dataclass
@@ -35,6 +40,7 @@ class Survey:
     unreadable: list[str] = field(default_factory=list)  # a sentence for each file that cannot be read at all
     advice: list[str] = field(default_factory=list)  # what training on this folder would ask for
     unused: list[str] = field(default_factory=list)  # what would stop a run in files that no run reads unasked
+    unread_labels: list[str] = field(default_factory=list)  # label files that belong to none of the splits
 
     @property
     def ok(self) -> bool:
@@ -60,6 +66,7 @@ def survey(spec: DataSpec) -> Survey:
         raise UserError("There is nothing to check: name a folder, or a file with --train-annotations.")
 
     read: dict[str, Dataset] = {}
+    used: list[str] = []
     taken = [source.annotations.resolve() for source in chosen.values()]
     for split in ("train", "val", "test", "all"):
         others = [path for path in files.get(split, ()) if path.resolve() not in taken]
@@ -71,6 +78,7 @@ def survey(spec: DataSpec) -> Survey:
                 (report.unused if unused else report.unreadable).append(str(error))
                 continue
             report.splits.append(_contents(split, read[split]))
+            used += read[split].label_files
             if unused:
                 report.unused += [str(fault) for fault in faults.found if fault.fatal]
             report.faults += [fault for fault in faults.found if not (unused and fault.fatal)]
@@ -79,6 +87,8 @@ def survey(spec: DataSpec) -> Survey:
         report.faults += compare_splits(
             read["train"], read["val"], strict=strict, group_pattern=spec.group_pattern
         ).found
+    if spec.folder is not None:
+        report.unread_labels = list(_unread(spec.folder if spec.folder.is_dir() else spec.folder.parent, used))
     return report
 
 
@@ -87,4 +97,14 @@ def _contents(split: str, dataset: Dataset) -> Contents:
     counts = np.bincount(objects.labels, minlength=len(dataset.classes)).tolist()
     classes = dict(zip(dataset.classes, counts, strict=True))
     empty = images - len(np.unique(objects.image))
-    return Contents(split, dataset.path, images, empty, len(objects), int(objects.crowd.sum()), classes)
+    places = (sorted(set(map(os.path.dirname, files))) for files in (dataset.files, dataset.label_files))
+    return Contents(split, dataset.path, images, empty, len(objects), int(objects.crowd.sum()), classes, *places)
+
+
+def _unread(folder: Path, used: Sequence[str]) -> Iterator[str]:
+    known = set(map(os.path.realpath, used))
+    contents = {".txt": yolo.CONTENTS, ".xml": voc.CONTENTS, ".json": coco.CONTENTS}
+    for name in folders.files_below(folder, tuple(contents)):
+        path = folder / name
+        if os.path.realpath(path) not in known and contents[path.suffix.lower()].search(folders.beginning(path)):
+            yield str(path)

@@ -43,6 +43,7 @@ class Dataset:
     groups: np.ndarray  # a number from 0 up for each image, shared by the frames of a video or the tiles of a slide
     facts: Sequence[Facts | None]  # of each image file that was checked
     federated: Federated | None = None  # in an LVIS file
+    label_files: Sequence[str] = ()  # all that were read
 
     @property
     def labelled(self) -> bool:
@@ -101,14 +102,12 @@ def inspect(
 ) -> tuple[Dataset, Faults]:
     """What is sound in a split, and the faults of the rest. `masks=None` only advises on masks."""
     faults, cache, file_format = Faults(source.annotations), ImageCache(digests), format_of(source.annotations)
-    file, folder = file_format.read(source, cache, faults)
+    file, folder, label_files = file_format.read(source, cache, faults)
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
     image = _follow(file.annotations, "image_id", images, faults)
     category = _follow(file.annotations, "category_id", categories, faults)
     if not images and unlabelled:
         faults.add("there are no images", "use a split that lists some")
-    if not file.annotations and not unlabelled and not faults.fatal:
-        faults.add("there are no annotations", file_format.IF_EMPTY)
 
     counts = np.bincount(category[category >= 0], minlength=len(categories))
     chosen = choose_classes(categories, counts, classes, faults)
@@ -120,7 +119,9 @@ def inspect(
     files, facts = names, cast(list[Facts | None], [None] * len(names))
     if check_images or file_format.NEEDS_IMAGES:
         files, facts = check_files(replace(source, images=folder), ids, names, sizes, cache, faults)
-    reader = ObjectReader(file.annotations, image, labels, sizes, faults)
+    if not file.annotations and not unlabelled and not faults.fatal:
+        faults.add("there are no annotations", file_format.IF_EMPTY)
+    reader = ObjectReader(file.annotations, image, labels, sizes, file.box_format, faults)
     objects = reader.read(bool(masks))
     if masks is None:
         reader.advise_on_masks()
@@ -141,6 +142,7 @@ def inspect(
         groups=videos,
         facts=facts,
         federated=read_federated(images, categories, chosen.ids),
+        label_files=label_files,
     )
     return with_groups(dataset, source.group_pattern), faults
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from ciou_plugin.data.formats import coco, yolo
-from ciou_plugin.data.formats.folders import Splits, file_and_split, split_of
+from ciou_plugin.data.formats.folders import Splits, file_and_split, label_folders, split_of
 from ciou_plugin.data.formats.table import FORMATS
+from ciou_plugin.data.formats.yolo_files import is_data_file
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
@@ -59,7 +60,7 @@ def _near(path: Path, folder: Path | None) -> Path:
 
 def holds_splits(path: Path) -> bool:
     """Whether it may hold several: a folder, or a data.yaml."""
-    return path.is_dir() or (path.is_file() and yolo.owns(path))
+    return path.is_dir() or (path.is_file() and is_data_file(path))
 
 
 def every_file(splits: Splits) -> list[Path]:
@@ -116,9 +117,11 @@ def annotation_files(folder: Path) -> Splits:
             break
     if not best:
         coco.refuse_labelme(folder)
+        if label_folders(folder, ".txt", yolo.CONTENTS):
+            raise UserError(f"{folder} holds YOLO labels, but {yolo.NO_NAMES}")
         raise UserError(
-            f"{folder} holds no annotations as COCO JSON, as YOLO labels with a data.yaml, or as Pascal VOC: export "
-            "the data set there in one of these, or name its files with --train-annotations and --val-annotations."
+            f"{folder} holds no COCO JSON, YOLO labels or Pascal VOC files, at most two folders down: export the data "
+            "set there in one of these formats, or name the folder that holds it."
         )
     if list(best) == ["all"] and folder.resolve().name.lower() in ("val", "valid", "validation"):
         return {"val": best["all"]}

@@ -13,7 +13,7 @@ import numpy as np
 from hotcoco import mask as rle
 
 from ciou_plugin.data import masks as mask_forms
-from ciou_plugin.data.boxes import REMEDY, box_array, other_convention
+from ciou_plugin.data.boxes import REMEDY, box_array, check_format, to_xywh
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats.coco import AnnotationRecord, Place
 
@@ -53,12 +53,16 @@ class ObjectReader:
         image: np.ndarray,
         labels: np.ndarray,
         sizes: np.ndarray,
+        box_format: str | None,
         faults: Faults,
     ) -> None:
         self.records, self.image, self.labels, self.faults = records, image, labels, faults
         self.keep = (image >= 0) & (labels >= 0)
         self.sizes = np.vstack([sizes, [0, 0]])[image]  # an unknown image, at -1, has an unknown size
-        self.boxes = box_array([record.bbox for record in records])
+        given = box_array([record.bbox for record in records])
+        if box_format is None:
+            check_format(given, "xywh", self.sizes, faults, 'give the file a "box_format" beside "images": {}')
+        self.boxes = to_xywh(given, box_format or "xywh", self.sizes)
         self.areas = np.array([record.area or 0.0 for record in records], np.float64)
         self.stated: np.ndarray | None = None
 
@@ -67,6 +71,7 @@ class ObjectReader:
         self._distrust_large_areas()
         self._fill_in_from_masks()
         self._check_boxes()
+        self._find_repeats()
         crowd = self._crowd_flags()
         masks = self._masks() if with_masks else None
         keep = self.keep
@@ -158,8 +163,6 @@ class ObjectReader:
 
     def _check_boxes(self) -> None:
         corner, extent = self.boxes[:, :2], self.boxes[:, 2:]
-        if convention := other_convention(self.boxes, self.sizes):
-            self.faults.add(convention, REMEDY)
         self._drop(np.isnan(corner[:, 0]), "bbox", "has the bbox {}", REMEDY)
         self._drop((extent < 0).any(axis=1), "bbox", "has the box {}, of negative size", REMEDY)
         self._drop((extent == 0).any(axis=1), "bbox", "has the empty box {}", "it is left out", fatal=False)
@@ -167,6 +170,22 @@ class ObjectReader:
         common = bool(outside.sum() > max(1, 0.05 * self.keep.sum()))  # then the cause is no slip of the mouse
         remedy = "correct the boxes, or the images' width and height" if common else "it is left out"
         self._drop(outside, "bbox", "has the box {}, wholly outside its image", remedy, fatal=common)
+
+    def _find_repeats(self) -> None:
+        """Ultralytics drops a repeated line. pycocotools counts a repeated annotation, so in COCO files we do too."""
+        rows = np.flatnonzero(self.keep)
+        sums = (self.image * 1e5 + self.boxes.sum(axis=1))[rows]  # only rows that share one can be alike
+        _, which, counts = np.unique(sums, return_inverse=True, return_counts=True)
+        first: dict[tuple, int] = {}
+        repeats = np.zeros(len(self.keep), bool)
+        for row in rows[counts[which] > 1].tolist():
+            key = self.image[row], self.labels[row], *self.boxes[row], bytes(self.records[row].segmentation)
+            repeats[row] = first.setdefault(key, row) != row
+        kept = self.keep.copy()
+        in_coco = repeats.any() and not isinstance(self.records[0].id, Place)
+        remedy = "both count, as in pycocotools, so remove one" if in_coco else "it is left out"
+        self._drop(repeats, "bbox", "repeats an object with the box {}", remedy, fatal=False)
+        self.keep = kept if in_coco else self.keep
 
     def _crowd_flags(self) -> np.ndarray:
         flags = np.array([FLAGS.get(record.iscrowd, -1) for record in self.records], np.int8)

@@ -69,6 +69,8 @@ def _as_coco(source: Source) -> dict[str, Any]:
     if (file_format := format_of(source.annotations)) is coco:
         return coco.decode(source.annotations, dict[str, Any], coco.ANNOTATIONS)
     file = file_format.read(source, ImageCache(), Faults(source.annotations))[0]
+    unique = {(each.image_id, each.category_id, each.bbox, bytes(each.segmentation)): each for each in file.annotations}
+    file.annotations = list(unique.values())
     for number, record in enumerate(file.annotations, 1):
         record.id, record.iscrowd = number, int(bool(record.iscrowd))
     return msgspec.json.decode(msgspec.json.encode(file))

@@ -1,13 +1,13 @@
-"""Fetching one file over HTTP. A broken transfer is picked up again, also by a later run."""
+"""Fetching one file over HTTP. A broken transfer is picked up again, also by a later run.
+
+pooch and torch.hub do not resume, and a resumed part must not be joined to another version of the file.
+"""
 
 from __future__ import annotations
 
-import glob
-import hashlib
+import shutil
 import time
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from urllib.parse import urlsplit
+from pathlib import Path
 
 import requests
 from filelock import FileLock
@@ -16,93 +16,59 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.progress import Bar
 
 SECONDS_TO_ANSWER = 30
-PAUSES = (0, 1, 3, 10)  # seconds before each further try, for as long as none brings a byte
+PAUSES = (0, 1, 3, 10)  # seconds before each further try, for as long as none gets further
 MB = 10**6
-AS_STORED = {"Accept-Encoding": "identity"}  # or lengths and ranges would count other bytes
+REMEDY = "check the address and the network, or download the file yourself and give its path"
 
 
-@dataclass(frozen=True)
-class Remote:
-    url: str
-    size: int  # 0 where the server does not say
-    version: str  # the server's ETag or date, or nothing
-    path: Path  # of what has been fetched, named after the version, so that parts of two versions are never joined
+def download_file(url: str, path: Path, remedy: str = REMEDY, room: float = 1) -> None:
+    """`path` appears once it is whole, and is left alone if it exists. Of several processes, one fetches it.
 
-    @property
-    def fetched(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
-
-
-def download_file(url: str, path: Path) -> None:
-    """`path` appears once it is whole, and is left alone if it exists. Of several processes, one fetches it."""
+    The disk must have `room` times the file's size free.
+    """
     if path.exists():
         return
-    remedy = "check the address and the network, or download the file yourself and give its path"
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")), requests.Session() as session:
-        if path.exists():
-            return
-        remote = ask(session, url, path.with_name(f".{path.name}.part"), remedy)
-        fetch(session, remote, f"run this again to resume it, {remedy}")
-        if remote.size and remote.fetched != remote.size:
-            remote.path.unlink()
-            raise UserError(f"{url} is longer than its server says: {remedy}.")
-        remote.path.replace(path)
-
-
-def ask(session: requests.Session, url: str, draft: Path, remedy: str) -> Remote:
-    """What the server has. Its parts are kept under a name that starts like `draft`."""
-    try:
-        answer = session.head(url, headers=AS_STORED, timeout=SECONDS_TO_ANSWER, allow_redirects=True)
-        if not answer.ok:  # a signed address answers nothing but GET
-            (answer := session.get(url, headers=AS_STORED, timeout=SECONDS_TO_ANSWER, stream=True)).close()
-        answer.raise_for_status()
-    except requests.RequestException as error:
-        raise UserError(f"{url} cannot be reached ({_cause(error)}): {remedy}.") from None
-    length, tag = answer.headers.get("Content-Length", ""), answer.headers.get("ETag", "")
-    version = tag if tag.startswith('"') else answer.headers.get("Last-Modified", "")  # If-Range takes no weak tag
-    path = draft.with_name(f"{draft.name}.{hashlib.sha256(f'{length} {version}'.encode()).hexdigest()[:16]}")
-    for outdated in set(draft.parent.glob(f"{glob.escape(draft.name)}.*")) - {path}:
-        outdated.unlink()
-    return Remote(url, int(length) if length.isdecimal() else 0, version, path)
-
-
-def _cause(error: requests.RequestException) -> str:
-    if isinstance(error, requests.HTTPError) and error.response is not None:
-        return f"the server answers {error.response.status_code} {error.response.reason}"
-    return "that is not a web address" if isinstance(error, ValueError) else "the connection failed"
-
-
-def fetch(session: requests.Session, remote: Remote, remedy: str) -> None:
-    """Returns with at least the stated size or, where none is stated, after one unbroken answer."""
-    remote.path.parent.mkdir(exist_ok=True)
-    pauses, furthest = iter(PAUSES), remote.fetched
-    with Bar(f"Downloading {PurePosixPath(urlsplit(remote.url).path).name}") as bar:
-        while not 0 < remote.size <= remote.fetched:
-            cause = "the server sent too little"
+    part, version, lock = (path.with_name(f".{path.name}.{ending}") for ending in ("part", "version", "lock"))
+    pauses, furthest = list(PAUSES), 0
+    with FileLock(lock), Bar(f"Downloading {path.name}") as bar:
+        while not path.exists():
             try:
-                _fetch_rest(session, remote, bar)
-                if not remote.size:
-                    return
+                _fetch_rest(url, part, version, room, bar)
+                part.replace(path)
+                version.unlink()
             except requests.RequestException as error:
-                cause = _cause(error)
-            if remote.fetched > furthest:
-                pauses, furthest = iter(PAUSES), remote.fetched
-            elif (pause := next(pauses, None)) is not None:
-                time.sleep(pause)
-            else:
-                raise UserError(f"The download of {remote.url} stopped ({cause}): {remedy}.")
+                if (fetched := part.stat().st_size if part.exists() else 0) > furthest:
+                    pauses, furthest = list(PAUSES), fetched
+                refused = error.response is not None and error.response.status_code < 500
+                if refused or not part.exists() or not pauses:
+                    cause = "no connection" if error.response is None else str(error).partition(" for url")[0]
+                    resume = "run this again to resume it, " * (part.exists() and not refused)
+                    raise UserError(f"{url} cannot be fetched ({cause}): {resume}{remedy}.") from None
+                time.sleep(pauses.pop(0))
 
 
-def _fetch_rest(session: requests.Session, remote: Remote, bar: Bar) -> None:
-    headers = dict(AS_STORED)
-    if remote.size and (start := remote.fetched):
-        headers |= {"Range": f"bytes={start}-"} | ({"If-Range": remote.version} if remote.version else {})
-    with session.get(remote.url, headers=headers, stream=True, timeout=SECONDS_TO_ANSWER) as answer:
+def _fetch_rest(url: str, part: Path, version: Path, room: float, bar: Bar) -> None:
+    """The file `version` holds the server's name for what `part` is a part of."""
+    headers = {"Accept-Encoding": "identity"}  # or lengths and ranges would count other bytes
+    start = max(part.stat().st_size - 1, 0) if part.exists() else 0  # servers refuse an empty range
+    if start and version.exists() and (known := version.read_text()):
+        headers |= {"Range": f"bytes={start}-", "If-Range": known}
+    with requests.get(url, headers=headers, stream=True, timeout=SECONDS_TO_ANSWER) as answer:
         answer.raise_for_status()
-        with remote.path.open("ab" if answer.status_code == requests.codes.partial_content else "wb") as file:
+        start *= answer.status_code == requests.codes.partial_content
+        size = start + int(answer.headers.get("Content-Length", 0))
+        if (needed := room * size - start) > (free := shutil.disk_usage(part.parent).free):
+            raise UserError(
+                f"{part.parent} has {free / 1e9:,.1f} GB free and {needed / 1e9:,.1f} GB are needed: make room."
+            )
+        with part.open("ab") as file:
+            file.truncate(start)
+            if not start:
+                tag = answer.headers.get("ETag", "")  # If-Range takes no weak tag
+                version.write_text(tag if tag.startswith('"') else answer.headers.get("Last-Modified", ""))
             for chunk in answer.iter_content(2**16):
                 file.write(chunk)
-                bar.update(file.tell() // MB, max(remote.size, file.tell()) // MB, "MB")
-                if 0 < remote.size < file.tell():  # which the caller refuses
-                    break
+                bar.update(file.tell() // MB, max(size, file.tell()) // MB, "MB")
+    if part.stat().st_size < size:
+        raise requests.ConnectionError

@@ -1,135 +1,122 @@
-"""Telling from the ground truth how another program's results were meant.
+"""Which images and classes another program's ids stand for.
 
-A sound detector may be as weak as it likes, so poor boxes are never held against a file. What counts is that the same
-numbers, read in another way, fit the objects far better, and better than chance.
+The ground truth's boxes never decide it. Where the ids can be read in two ways, the user is asked.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Sequence
+from os.path import commonprefix
 
 import numpy as np
 
+from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.evaluation.overlaps import LOWEST_IOU, Pairs, box_pairs, place_in_run
+from ciou_plugin.data.faults import Faults
+from ciou_plugin.data.formats.coco import Id, canonical, look_up
+from ciou_plugin.errors import UserError
 
-MOST_IMAGES, MOST_DETECTIONS = 300, 1000  # in the sample that is judged
-ENOUGH_TO_FIT = 20  # detections, for a reading that is estimated from them
-Convert = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # two pairs of numbers -> corner, extent
-FORMS: dict[str, Convert] = {
-    "[x, y, width, height]": lambda first, second: (first, second),
-    "[x1, y1, x2, y2]": lambda first, second: (first, second - first),
-    "[centre x, centre y, width, height]": lambda first, second: (first - second / 2, second),
-    "[y1, x1, y2, x2]": lambda first, second: (first[:, ::-1], (second - first)[:, ::-1]),
-    "[y, x, height, width]": lambda first, second: (first[:, ::-1], second[:, ::-1]),
-    "[x, y, width, height] with negative sizes": lambda first, second: (first + np.minimum(second, 0), np.abs(second)),
-}
-UNITS = {"": None, " in percent of their images": 100, " in thousandths of their images": 1000}
+LEFT_OUT = -2  # the label of a detection whose class is not scored. An unknown id is at -1
+COCO_IDS = [id_ for id_ in range(1, 91) if id_ not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
 
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """Detections as one might take them: `image` holds positions in the data set, and `boxes` is COCO's form."""
-
-    dataset: Dataset
-    image: np.ndarray
-    boxes: np.ndarray
-
-    @cached_property
-    def pairs(self) -> Pairs:
-        """With objects of any class."""
-        objects = self.dataset.objects
-        rows = np.flatnonzero(np.isin(objects.image, self.image) & ~objects.crowd)
-        pairs = box_pairs(self.image, self.boxes, objects.image[rows], objects.boxes[rows], objects.crowd[rows])
-        return pairs._replace(objects=rows[pairs.objects])
-
-    @cached_property
-    def fit(self) -> np.ndarray:
-        """For each detection, from 0 at an IoU of 0.5 or less with every object, to 1 where it equals one."""
-        pairs, fit = self.pairs, np.zeros(len(self.image))
-        np.maximum.at(fit, pairs.detections, (pairs.iou - LOWEST_IOU) / (1 - LOWEST_IOU))
-        return fit
-
-    def beats(self, other: Reading) -> bool:
-        """Whether this is beyond doubt the better reading of the same detections."""
-        if len(self.fit) < 2 or self.fit.sum() <= 1.5 * other.fit.sum():
-            return False
-        gains = self.fit - other.fit
-        if np.median(gains) >= 0.7:  # near-perfect boxes speak for themselves, however few
-            return True
-        if gains.sum() < 3 * np.linalg.norm(gains):
-            return False
-        images, position = np.unique(self.image, return_inverse=True)
-        if len(images) == 1:
-            return bool(self.fit.mean() >= 0.25)
-        on_other_images = Reading(self.dataset, np.roll(images, len(images) // 2)[position], self.boxes)
-        return bool(self.fit.mean() >= 0.5 or self.fit.sum() > 2 * on_other_images.fit.sum())
+def find_images(dataset: Dataset, ids: list[Id], files: list[str], chosen: str | None, faults: Faults) -> np.ndarray:
+    """Each detection's position among the images. `files` is empty unless every detection names its file."""
+    readings = {
+        "ids": look_up(ids, {id_: at for at, id_ in enumerate(dataset.image_ids)}),
+        "names": find_by_name(dataset, files or ids),
+    }
+    if files and (readings["names"] >= 0).all():
+        chosen = chosen or "names"
+    elif files:
+        readings["names"] = find_by_name(dataset, ids)
+    image = _choose(readings, chosen, "image_ids", "the annotations' ids or the names of their files", faults)
+    faults.add_each(
+        np.flatnonzero(image < 0),
+        lambda row: f"detection [{row}] has the image id {ids[row]!r}, which stands for no one image of {dataset.path}",
+        "score the results against the split that they were made on",
+    )
+    return image
 
 
-def surest(dataset: Dataset, image: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """The rows of the best detections in images spread over the file, as many in each as it has objects."""
-    present = np.flatnonzero(np.bincount(image))
-    rows = np.flatnonzero(np.isin(image, present[:: len(present) // MOST_IMAGES + 1]))
-    rows = rows[np.lexsort((-scores[rows], image[rows]))]
-    objects = np.bincount(dataset.objects.image, minlength=len(dataset.image_ids))
-    rows = rows[place_in_run(image[rows]) < np.maximum(objects[image[rows]], 1)]
-    return rows[np.argsort(-scores[rows], kind="stable")[:MOST_DETECTIONS]]
+def find_classes(dataset: Dataset, ids: list[Id], names: list[str], chosen: str | None, faults: Faults) -> np.ndarray:
+    """Each detection's label. `names` is empty unless every detection names its class."""
+    own = {id_: label for label, id_ in enumerate(dataset.category_ids) if id_ is not None}
+    by_id = look_up(ids, dict.fromkeys(dataset.other_categories, LEFT_OUT) | own)
+    # Roboflow and LabelMe list a category 0 that has no objects, and that no model has a label for.
+    unused_zero = 0 in dataset.other_categories or (0 in own and own[0] not in dataset.objects.labels)
+    order = [label for id_, label in own.items() if not (unused_zero and id_ == 0)]
+    numbers = {"from-0": range(len(order)), "from-1": range(1, len(order) + 1), "coco": COCO_IDS}
+    readings = {"ids": by_id}
+    doubts = {
+        "from-0": unused_zero and 0 in ids,
+        "coco": list(own) == list(range(1, 81)) and dataset.classes[::79] == ("person", "toothbrush"),
+    }
+    for way, each in numbers.items():
+        if way == chosen or (doubts.get(way) and not names):
+            readings[way] = look_up(ids, dict(zip(each, order, strict=False)))
+    if names:
+        distinct = list(dict.fromkeys(names))
+        found = zip(distinct, match_names(distinct, dataset.classes), strict=True)
+        by_name = look_up(names, {name: LEFT_OUT if at is None else at for name, at in found})
+        known = by_name >= 0
+        if known.any() or chosen == "names":
+            readings["names"] = by_name
+            chosen = chosen or ("names" if (by_name != by_id)[known].any() else None)
+    meanings = "the annotations' ids, or a model's labels from 0, COCO's 91 ids or what their class names say"
+    labels = _choose(readings, chosen, "category_ids", meanings, faults)
+    faults.add_each(
+        np.flatnonzero(labels == -1),
+        lambda row: f"detection [{row}] has the category id {ids[row]!r}, which {dataset.path} lacks",
+        f"if the ids count the classes {listed([dataset.classes[label] for label in order])}, set `category_ids` to "
+        'from-0, from-1 or coco, or else give each detection its "category_name"',
+    )
+    faults.add_each(
+        np.flatnonzero(labels == LEFT_OUT),
+        lambda row: f"detection [{row}] has the class {(names or ids)[row]!r}, which {dataset.path} does not score",
+        "it is left out",
+        fatal=False,
+    )
+    return labels
 
 
-def other_readings(given: Reading) -> Iterator[tuple[str, Reading]]:
-    """The same numbers in each other convention, with its name."""
-    sizes = np.tile(given.dataset.sizes[given.image], 2)
-    for unit, whole in UNITS.items():
-        if whole and np.mean(given.boxes.max(axis=1) > 1.1 * whole) > 0.1:
-            continue
-        for form, convert in FORMS.items():
-            boxes = np.hstack(convert(given.boxes[:, :2], given.boxes[:, 2:]))
-            if whole or not np.array_equal(boxes, given.boxes):
-                yield form + unit, Reading(given.dataset, given.image, boxes * sizes / whole if whole else boxes)
+def _choose(
+    readings: dict[str, np.ndarray], chosen: str | None, option: str, meanings: str, faults: Faults
+) -> np.ndarray:
+    """The reading that the user chose, or else the only one in which every id stands for something."""
+    if chosen is not None and chosen not in readings:
+        raise UserError(f"{faults.file} cannot be read with `{option}` set to {chosen!r}: see `ciou eval --help`.")
+    possible = [chosen] if chosen else [way for way, found in readings.items() if (found != -1).all()]
+    if not possible:
+        return min(readings.values(), key=lambda found: (found == -1).sum())
+    noun, found = option.replace("_", " "), readings[possible[0]]
+    if any((readings[way] != found).any() for way in possible):
+        faults.add(f"the {noun} may be {meanings}", f"set `{option}` to {' or '.join(possible)}")
+    elif (found != readings["ids"])[found >= 0].any():
+        faults.add(f"the {noun} are not the annotations'", f"they are read as {possible[0]!r}", fatal=False)
+    return found
 
 
-def _resized(given: Reading) -> Iterator[Reading]:
-    """Scaled back from one longer side, and from one width and height. Pairs of boxes in an image vote on those."""
-    objects = given.dataset.objects
-    rows = np.flatnonzero(np.isin(objects.image, given.image[:MOST_IMAGES]))
-    detection, other = np.nonzero(given.image[:MOST_IMAGES, None] == objects.image[rows])
-    found, truth = given.boxes[detection], objects.boxes[rows[other]]
-    sizes = np.maximum(given.dataset.sizes[given.image], 1)
-    with np.errstate(all="ignore"):
-        scales = np.log((found[:, :2] + found[:, 2:]) / (truth[:, :2] + truth[:, 2:]))
-        alike = (np.abs(np.log(found[:, 2:] / truth[:, 2:]) - scales) < 0.15).all(axis=1)
-    for sides in (sizes.max(axis=1, keepdims=True), sizes) if alike.any() else ():
-        votes = scales[alike] + np.log(sides[detection[alike]])
-        _, bins, counts = np.unique((votes / 0.05).round(), axis=0, return_inverse=True, return_counts=True)
-        factors = sides / np.exp(np.median(votes[bins.ravel() == counts.argmax()], axis=0))
-        if np.median(np.abs(np.log(factors)).max(axis=1)) > 0.1:
-            yield Reading(given.dataset, given.image, given.boxes * np.tile(factors, 2))
+def find_by_name(dataset: Dataset, names: Sequence[Id]) -> np.ndarray:
+    """The position of the image that each path, name or stem stands for, or -1 where it is none or several."""
+    paths = [_parts(file) for file in dataset.names]
+    table: dict[Id, list[int]] = defaultdict(list)
+    for position, (name, *_) in enumerate(paths):
+        for key in {name, canonical(name.rpartition(".")[0] or name)}:
+            table[key].append(position)
+
+    def find(name: Id) -> int:
+        file, *folders = _parts(name)
+        found = table.get(file) or table.get(canonical(file), [])
+        if len(found) > 1:  # namesakes in several folders
+            shared = [len(commonprefix([folders, paths[position][1:]])) for position in found]
+            found = [position for position, depth in zip(found, shared, strict=True) if depth == max(shared)]
+        return found[0] if len(found) == 1 else -1
+
+    return look_up(names, {name: find(name) for name in set(names)})
 
 
-def exchanged_classes(given: Reading, labels: np.ndarray) -> tuple[int, int] | None:
-    """A label and the class that it stands for, where two or more labels each stand clearly for another class.
-
-    A weak detector gives one label to many classes, or many labels to one. It does not exchange them.
-    """
-    said, true = labels[given.pairs.detections], given.dataset.objects.labels[given.pairs.objects]
-    meant = {}
-    for label in np.unique(said).tolist():
-        votes = np.bincount(true[said == label])
-        if votes.max() >= max(ENOUGH_TO_FIT / 2, 0.8 * votes.sum()):
-            meant[label] = int(votes.argmax())
-    moved = [(label, other) for label, other in meant.items() if label != other]
-    return moved[0] if len(moved) > 1 and len(set(meant.values())) == len(meant) else None
-
-
-def convention_that_fits(given: Reading, others: list[Reading]) -> str | None:
-    """The convention in which the boxes clearly were meant, on the images of `given` or on those of `others`."""
-    if not len(given.fit) or given.fit.mean() > 2 / 3:  # nothing can beat it
-        return None
-    better = [(name, each) for start in (given, *others) for name, each in other_readings(start) if each.beats(given)]
-    if better:
-        return max(better, key=lambda pair: pair[1].fit.sum())[0]
-    if len(given.fit) >= ENOUGH_TO_FIT and any(each.beats(given) for each in _resized(given)):
-        return "those of resized images, such as the network's input"
-    return None
+def _parts(name: object) -> list[str]:
+    """The file's name, then its folders from the innermost."""
+    return str(name).replace("\\", "/").split("/")[::-1]

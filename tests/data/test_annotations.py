@@ -114,7 +114,7 @@ def test_a_fault_names_the_file_and_the_record(tmp_path, section, change, messag
     ("convert", "message"),
     [
         (lambda x, y, w, h: [x / WIDTH, y / HEIGHT, w / WIDTH, h / HEIGHT], "in fractions of their images"),
-        (lambda x, y, w, h: [x, y, x + w, y + h], r"look like \[x1, y1, x2, y2\]"),
+        (lambda x, y, w, h: [x, y, x + w, y + h], "as two corners"),
     ],
 )
 def test_boxes_in_another_convention_are_refused(tmp_path, convert, message):
@@ -126,6 +126,15 @@ def test_boxes_in_another_convention_are_refused(tmp_path, convert, message):
     found = save(tmp_path / "found.json", [record | {"score": 1} for record in contents["annotations"]])
     with pytest.raises(UserError, match=f"found.json.*{message}"):
         read_results(found, read(tmp_path, sample("abcde")))
+    stated = contents | {"box_format": "xyxy" if "corners" in message else "xywhn"}
+    assert read(tmp_path, stated).objects.boxes == pytest.approx(read(tmp_path, sample("abcde")).objects.boxes)
+
+
+def test_a_repeated_annotation_counts_as_in_pycocotools_with_a_line(tmp_path, capsys):
+    contents = sample()
+    contents["annotations"].append(contents["annotations"][1] | {"id": 9})
+    assert len(read(tmp_path, contents).objects) == 5
+    assert "annotation 9 (annotations[4]) repeats an object" in capsys.readouterr().err
 
 
 def test_many_crowds_are_pointed_out(tmp_path, capsys):

@@ -36,9 +36,6 @@ def large(seed):
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.answer() if self.server.heads else self.send_error(403)
-
     def do_GET(self):
         body, server = self.answer(), self.server
         if self.path == VAL:
@@ -69,10 +66,10 @@ class Handler(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     """`cuts` holds, for each request for the validation images, after how many bytes the line breaks."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(transfer, "PAUSES", (0,))
+    monkeypatch.setattr(transfer, "PAUSES", (0, 0))
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.url, server.cuts, server.ranges, server.resumes = f"http://127.0.0.1:{server.server_port}", [], [], True
-    server.heads = server.lengths = True
+    server.lengths = True
     labels = {f"annotations/instances_{split}2017.json": json.dumps(sample(["a.jpg"])) for split in ("train", "val")}
     server.files = {"/annotations/annotations_trainval2017.zip": zipped(labels)}
     for name in ("train2017", "val2017"):
@@ -102,18 +99,18 @@ def test_a_broken_line_is_picked_up_again(server, tmp_path, resumes):
     server.files[VAL], server.cuts, server.resumes = zipped(large(0)), [2**17, 2**17], resumes
     download(tmp_path, ["val"], server.url)
     assert (tmp_path / "val2017/large.jpg").read_bytes() == large(0)["val2017/large.jpg"]
-    assert server.ranges == [None, f"bytes={2**17}-", f"bytes={2**18 if resumes else 2**17}-"]
+    assert server.ranges == [None, f"bytes={2**17 - 1}-", f"bytes={2**18 - 2 if resumes else 2**17 - 1}-"]
 
 
 @pytest.mark.parametrize("seed", [0, 1], ids=["same file", "changed file"])
 def test_a_later_run_resumes_unless_the_file_has_changed(server, tmp_path, seed):
-    server.files[VAL], server.cuts = zipped(large(0)), [2**17, 0, 0]
+    server.files[VAL], server.cuts = zipped(large(0)), [2**17, 1, 1]
     with pytest.raises(UserError, match="run this again to resume"):
         download(tmp_path, ["val"], server.url)
     assert not (tmp_path / "val2017").exists()
     server.files[VAL] = zipped(large(seed))
     download(tmp_path, ["val"], server.url)
-    assert server.ranges[-1] == (None if seed else f"bytes={2**17}-")
+    assert server.ranges[-1] == f"bytes={2**17 - 3}-"  # each try asks for the last byte again
     assert (tmp_path / "val2017/large.jpg").read_bytes() == large(seed)["val2017/large.jpg"]
 
 
@@ -122,7 +119,6 @@ def test_a_later_run_resumes_unless_the_file_has_changed(server, tmp_path, seed)
     [
         (zipped({"val2017/a.jpg": "good", "val2017/b.jpg": "whole"}).replace(b"whole", b"wh0le"), "Bad CRC-32"),
         (b"<html>Sign in to this network</html>", "not a zip file"),
-        (zipped({"val2017/a.jpg": "", "val2017/../../stray.jpg": ""}), "outside the folder"),
         (zipped({"other/a.jpg": ""}), "holds no val2017"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -132,16 +128,22 @@ def test_an_unsound_archive_leaves_nothing_behind(server, tmp_path, archive, mes
     with pytest.raises(UserError, match=message):
         download(tmp_path / "coco", ["val"], server.url)
     left = {path.name for path in tmp_path.rglob("*") if path.is_file()}
-    assert left <= {"train2017.jpg", "val2017.jpg", "instances_val2017.json", ".download.lock"}
+    assert {name for name in left if ".lock" not in name} == {"train2017.jpg", "val2017.jpg", "instances_val2017.json"}
 
 
-def test_too_little_disk_is_noticed_before_any_download(server, tmp_path, monkeypatch):
+def test_an_archive_writes_nothing_outside_its_folder(server, tmp_path):
+    server.files[VAL] = zipped({"val2017/a.jpg": "", "val2017/../../../../stray.jpg": ""})
+    download(tmp_path / "coco", ["val"], server.url)
+    assert list(tmp_path.rglob("stray.jpg")) == [tmp_path / "coco/val2017/stray.jpg"]
+
+
+def test_too_little_disk_is_noticed_before_the_download(server, tmp_path, monkeypatch):
     server.files[VAL] = zipped(large(0))
     usage = shutil.disk_usage(tmp_path)._replace(free=900_000)  # enough for the archive, but not beside its contents
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     with pytest.raises(UserError, match="GB are needed"):
         download(tmp_path, ["val"], server.url)
-    assert not (tmp_path / "annotations").exists()
+    assert not list(tmp_path.rglob("*.part"))
 
 
 def test_files_that_are_there_stay_as_they_are(server, tmp_path):
@@ -154,25 +156,25 @@ def test_files_that_are_there_stay_as_they_are(server, tmp_path):
 
 
 def test_a_wrong_mirror_and_a_second_download_get_a_sentence(server, tmp_path):
-    with pytest.raises(UserError, match="answers 404"):
+    with pytest.raises(UserError, match="404"):
         download(tmp_path, ["val"], f"{server.url}/elsewhere")
     with FileLock(tmp_path / ".download.lock"), pytest.raises(UserError, match="Another download"):
         download(tmp_path, ["val"], server.url)
 
 
-@pytest.mark.parametrize(("heads", "lengths"), [(True, True), (False, True), (True, False)])
-def test_one_file_is_fetched_once_however_many_ask(server, tmp_path, heads, lengths):
-    server.heads, server.lengths, path = heads, lengths, tmp_path / "new/file[1].pth"
+@pytest.mark.parametrize("lengths", [True, False])
+def test_one_file_is_fetched_once_however_many_ask(server, tmp_path, lengths):
+    server.lengths, path = lengths, tmp_path / "new/file[1].pth"
     with ThreadPoolExecutor() as pool:
         list(pool.map(transfer.download_file, [server.url + VAL] * 3, [path] * 3))
-    assert (path.read_bytes(), len(server.ranges)) == (server.files[VAL], 1 if heads else 2)
+    assert (path.read_bytes(), len(server.ranges)) == (server.files[VAL], 1)
 
 
 def test_one_file_appears_only_when_it_is_whole(server, tmp_path):
-    server.files[VAL], server.cuts, path = zipped(large(0)), [2**17, 0, 0], tmp_path / "file.pth"
+    server.files[VAL], server.cuts, path = zipped(large(0)), [2**17, 1, 1], tmp_path / "file.pth"
     for address, message in ((VAL, "run this again to resume"), ("/nothing", "404.*download the file yourself")):
         with pytest.raises(UserError, match=message):
             transfer.download_file(server.url + address, path)
     assert not path.exists()
     transfer.download_file(server.url + VAL, path)
-    assert (path.read_bytes(), server.ranges[-1]) == (server.files[VAL], f"bytes={2**17}-")
+    assert (path.read_bytes(), server.ranges[-1]) == (server.files[VAL], f"bytes={2**17 - 3}-")

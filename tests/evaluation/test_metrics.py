@@ -98,7 +98,7 @@ def test_saved_results_keep_the_users_own_ids(tmp_path, ids):
     ("change", "message"),
     [
         ({"image_id": 9}, r"detection \[1\] has the image id 9"),
-        ({"category_id": 0}, r"detection \[1\] has the category id 0.*not the model's labels"),
+        ({"category_id": 0}, r"detection \[1\] has the category id 0.*`category_ids`"),
         ({"bbox": [1, 2, 3]}, r"detection \[1\] has the bbox \[1.0, 2.0, 3.0\]"),
         ({"bbox": None}, r"detection \[1\] has no bbox"),
         ({"score": "nan"}, r"detection \[1\] has the score nan"),

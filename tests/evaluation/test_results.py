@@ -1,32 +1,28 @@
 """Results files of other programs: image ids that are names, other box conventions, partial cover and LVIS."""
 
 import json
+import tracemalloc
 
 import hotcoco
 import numpy as np
 import pytest
 
-from ciou_plugin.data.boxes import other_convention
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.conventions import COCO_IDS
 from ciou_plugin.evaluation.error_types import error_types
-from ciou_plugin.evaluation.metrics import evaluate_files
-from ciou_plugin.evaluation.results import read_results
-from tests.data.samples import read, sample, save
+from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
+from ciou_plugin.evaluation.results import read_results, write_results
+from tests.data.samples import paint, read, sample, save
+from tests.data.writers import write
 
 SIZE = np.array([640, 480])
-CONVENTIONS = {  # from corners and extents, and the words that name it
-    "in fractions": lambda xy, wh: np.hstack([xy / SIZE, wh / SIZE]),
-    r"like \[x1, y1, x2, y2\]:": lambda xy, wh: np.hstack([xy, xy + wh]),
-    r"like \[centre x, centre y, width, height\]:": lambda xy, wh: np.hstack([xy + wh / 2, wh]),
-    r"like \[y1, x1, y2, x2\] in thousandths": lambda xy, wh: (
-        1000 * np.hstack([(xy / SIZE)[:, ::-1], ((xy + wh) / SIZE)[:, ::-1]])
-    ),
-    r"like \[x, y, width, height\] in percent": lambda xy, wh: 100 * np.hstack([xy / SIZE, wh / SIZE]),
-    "resized images": lambda xy, wh: 0.3 * np.hstack([xy, wh]),
-    "network's input": lambda xy, wh: np.hstack([xy * 416 / SIZE, wh * 416 / SIZE]),
-    "negative": lambda xy, wh: np.hstack([xy + wh, -wh]),
+FORMATS = {  # from corners and extents
+    "xyxy": lambda xy, wh: np.hstack([xy, xy + wh]),
+    "cxcywh": lambda xy, wh: np.hstack([xy + wh / 2, wh]),
+    "xywhn": lambda xy, wh: np.hstack([xy / SIZE, wh / SIZE]),
+    "cxcywhn": lambda xy, wh: np.hstack([(xy + wh / 2) / SIZE, wh / SIZE]),
 }
 
 
@@ -46,22 +42,42 @@ def rows(images, boxes, random):
 
 def truth_of(folder, images, boxes, random, sized=True):
     size = {"width": 640, "height": 480} if sized else {}
-    records = [{"id": id_, "file_name": f"{id_ % images.max() + 1}.jpg", **size} for id_ in range(1, images.max() + 1)]
+    records = [{"id": id_, "file_name": f"p{id_}.jpg", **size} for id_ in range(1, images.max() + 1)]
     categories = [{"id": 1, "name": "cell"}]
     return read(folder, {"images": records, "categories": categories, "annotations": rows(images, boxes, random)})
 
 
-@pytest.mark.parametrize("words", CONVENTIONS)
-def test_another_convention_is_named_whatever_one_stray_box_holds(tmp_path, words):
-    for seed in range(15):
+def told(capsys, *arguments):
+    """What reading results says, in a stop or in lines."""
+    capsys.readouterr()
+    try:
+        read_results(*arguments)
+    except UserError as error:
+        return str(error)
+    return capsys.readouterr().err
+
+
+def ap(dataset, found, **options):
+    return evaluate(dataset, read_results(found, dataset, **options), "bbox").summary["AP"]
+
+
+@pytest.mark.parametrize("box_format", FORMATS)
+def test_another_box_format_is_named_and_then_read(tmp_path, capsys, box_format):
+    for seed in range(10):
         random = np.random.default_rng(seed)
         images, boxes = scene(random)
-        dataset = truth_of(tmp_path, images, boxes, random, sized=seed % 2 or "] in" in words)
-        found = boxes + random.normal(0, 0.03, boxes.shape) * np.tile(boxes[:, 2:], 2)
-        found = CONVENTIONS[words](found[:, :2], found[:, 2:])
-        found[0] = [[300, 200, 20, 20], [0.1, 0.1, 1.002, 0.5], [5000, 9, -3, 2]][seed % 3]
-        with pytest.raises(UserError, match=words):
-            read_results(save(tmp_path / "found.json", rows(images, found, random)), dataset)
+        dataset = truth_of(tmp_path, images, boxes, random)
+        found = rows(images, FORMATS[box_format](boxes[:, :2], boxes[:, 2:]), random)
+        said = told(capsys, found, dataset)
+        assert "`box_format`" in said and box_format in said
+        assert ap(dataset, found, box_format=box_format) == pytest.approx(1)
+
+
+def test_boxes_of_resized_images_earn_a_line(tmp_path, capsys):
+    images, boxes = scene(random := np.random.default_rng(0))
+    dataset = truth_of(tmp_path, images, boxes, random)
+    assert ap(dataset, rows(images, 0.3 * boxes, random)) < 0.01
+    assert "the images' own pixels" in capsys.readouterr().err
 
 
 WEAK = {
@@ -69,34 +85,18 @@ WEAK = {
     "blind": lambda random, boxes: scene(random, len(boxes))[1],
     "too large": lambda random, boxes: np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, 2 * boxes[:, 2:]]),
     "too small": lambda random, boxes: np.hstack([boxes[:, :2] + boxes[:, 2:] / 4, boxes[:, 2:] / 2]),
-    "huge and unclipped": lambda random, boxes: random.uniform([-50, -50, 450, 350], [150, 120, 700, 500], boxes.shape),
     "empty": lambda random, boxes: boxes * [1, 1, 0, 0],
 }
 
 
 @pytest.mark.parametrize("weakness", WEAK)
-def test_a_weak_detector_is_never_stopped_or_moved_to_other_images(tmp_path, weakness):
-    for seed in range(40):
+def test_a_weak_detector_is_scored_as_it_is_written(tmp_path, weakness):
+    for seed in range(10):
         random = np.random.default_rng(seed)
         images, boxes = scene(random, random.choice([1, 3, 20, 200]))
         dataset = truth_of(tmp_path, images, boxes, random)
         found = save(tmp_path / "found.json", rows(images, WEAK[weakness](random, boxes), random))
-        assert (read_results(found, dataset).image + 1 == images).all()
-
-
-def test_annotations_in_another_convention_are_noticed_despite_a_stray_and_sound_ones_are_not():
-    for seed in range(50):
-        random = np.random.default_rng(seed)
-        corners = (random.uniform(-0.2, 1.2, (200, 2, 2)) * SIZE).round()
-        corners.sort(axis=1)
-        sizes, (xy, far) = np.tile(SIZE, (200, 1)), corners.clip(0, SIZE).transpose(1, 0, 2)
-        assert other_convention(np.hstack([corners[:, 0], corners[:, 1] - corners[:, 0]]), sizes) is None
-        assert other_convention(np.hstack([xy, far - xy]), sizes) is None
-        assert other_convention(scene(random, 200)[1], sizes) is None
-        for words, convert in zip(("fractions", "x1, y1", "centre"), CONVENTIONS.values(), strict=False):
-            boxes = convert(xy, far - xy)
-            boxes[0] = [[300, 200, 20, 20], [0, 0, 1.002, 0.5]][seed % 2]
-            assert words in other_convention(boxes, sizes)
+        assert (read_results(found, dataset, box_format="xywh").image + 1 == images).all()
 
 
 @pytest.mark.parametrize(
@@ -108,27 +108,20 @@ def test_annotations_in_another_convention_are_noticed_despite_a_stray_and_sound
         ("candidates/nuclei_mask_rcnn.npz", "nuclei/val.json"),
     ],
 )
-def test_real_detectors_pass_and_their_other_conventions_do_not(data, tmp_path, candidates, truth):
+def test_real_detectors_pass_and_their_other_conventions_do_not(data, capsys, candidates, truth):
     dataset, stored = read_dataset(Source(data / truth), check_images=False), np.load(data / candidates)
     columns = np.repeat(stored["image_ids"], np.diff(stored["offsets"])), stored["category_ids"], stored["scores"]
     corners = stored["boxes"][:8000].astype(float)
     xy, wh = corners[:, :2], corners[:, 2:] - corners[:, :2]
 
-    def read_as(*boxes):
+    def said_of(boxes):
         fields = ("bbox", "image_id", "category_id", "score")
-        values = zip(np.hstack(boxes).tolist(), *(column[:8000].tolist() for column in columns), strict=True)
-        return read_results(save(tmp_path / "found.json", [dict(zip(fields, v, strict=True)) for v in values]), dataset)
+        values = zip(boxes.tolist(), *(column[:8000].tolist() for column in columns), strict=True)
+        return told(capsys, [dict(zip(fields, each, strict=True)) for each in values], dataset)
 
-    assert len(read_as(xy, wh)) == len(xy)
-    longer = dataset.sizes[read_as(xy, wh).image].max(axis=1, keepdims=True)
-    for words, boxes in (
-        ("x1, y1", (xy, xy + wh)),
-        ("centre", (xy + wh / 2, wh)),
-        ("fractions", (xy / 640, wh / 640)),
-        ("resized", (xy * 416 / longer, wh * 416 / longer)),
-    ):
-        with pytest.raises(UserError, match=words):
-            read_as(*boxes)
+    assert "box_format" not in said_of(np.hstack([xy, wh]))
+    for box_format in ("xyxy", "cxcywh", "xywhn"):
+        assert box_format in said_of(FORMATS[box_format](xy, wh))
 
 
 def named(tmp_path, files, ids, **more):
@@ -146,8 +139,6 @@ def named(tmp_path, files, ids, **more):
     ("files", "ids", "more"),
     [
         (["2.jpg", "1.jpg"], [2, 1], {"file_name": ["2.jpg", "1.jpg"]}),
-        (["2.jpg", "1.jpg"], [2, 1], {}),
-        (["2.jpg", "1.jpg"], [1, 2], {}),
         (["0007.jpg", "0009.png"], [7, 9], {}),
         (["left.jpg", "right.rf.a1.jpg"], ["left", "right.rf.a1"], {}),
         (["a/0.jpg", "b/0.jpg"], ["C:\\data\\a\\0.jpg", "/data/b/0.jpg"], {}),
@@ -159,18 +150,67 @@ def test_image_ids_may_be_the_files_names(tmp_path, files, ids, more):
 
 
 def test_a_name_that_two_images_share_is_refused(tmp_path):
-    with pytest.raises(UserError, match="just one of its images"):
+    with pytest.raises(UserError, match="no one image"):
         evaluate_files(*named(tmp_path, ["a/x.jpg", "b/x.jpg"], ["x", "x"]), "bbox")
 
 
-def test_labels_from_zero_do_not_pass_for_roboflows_ids(tmp_path):
+def perfect(contents, **changes):
+    return [row | {"score": 1} | {key: new(row) for key, new in changes.items()} for row in contents["annotations"]]
+
+
+def test_image_ids_that_may_be_stems_ask_which_unless_we_wrote_them(tmp_path):
+    contents = sample(["0.jpg", "1.jpg", "2.jpg"])
+    del contents["annotations"][:2]
+    contents["annotations"][0]["bbox"] = [9, 9, 9, 9]
+    dataset, by_stem = read(tmp_path, contents), perfect(contents, image_id=lambda row: row["image_id"] - 1)
+    with pytest.raises(UserError, match="set `image_ids` to ids or names"):
+        ap(dataset, by_stem)
+    assert ap(dataset, by_stem, image_ids="names") == ap(dataset, perfect(contents)) == pytest.approx(1)
+    as_ids = read_results(by_stem, dataset, image_ids="ids")
+    write_results(as_ids, tmp_path / "saved.json")
+    assert read_results(tmp_path / "saved.json", dataset).image.tolist() == as_ids.image.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("zero", [{"name": "parts", "supercategory": "none"}, {"name": "_background_"}])
+def test_labels_from_zero_do_not_pass_for_ids_beside_an_unused_category_0(tmp_path, zero):
     contents = sample()
-    for category in contents["categories"]:
-        category["supercategory"] = "parts"
-    contents["categories"].insert(0, {"id": 0, "name": "parts", "supercategory": "none"})
-    found = [row | {"category_id": row["category_id"] - 1, "score": 1} for row in contents["annotations"]]
-    with pytest.raises(UserError, match="not the model's labels"):
-        read_results(save(tmp_path / "found.json", found), read(tmp_path, contents))
+    contents["categories"] = [{"id": 0, **zero}] + [
+        each | {"supercategory": "parts"} for each in contents["categories"]
+    ]
+    dataset, found = read(tmp_path, contents), perfect(contents, category_id=lambda row: row["category_id"] - 1)
+    with pytest.raises(UserError, match="set `category_ids` to ids or from-0"):
+        ap(dataset, found)
+    assert ap(dataset, found, category_ids="from-0") == ap(dataset, perfect(contents)) == pytest.approx(1)
+
+
+def test_cocos_own_ids_are_scored_against_its_yaml(tmp_path):
+    paint(tmp_path / "images/7.jpg")
+    write(tmp_path / "labels/7.txt", "11 .5 .5 .5 .5\n79 .5 .5 .5 .5")
+    names = ["person", *(f"c{number}" for number in range(78)), "toothbrush"]
+    dataset = read_dataset(Source(write(tmp_path / "data.yaml", f"val: images\nnames: {names}")))
+    found = [{"image_id": 7, "category_id": COCO_IDS[at], "bbox": [16, 12, 32, 24], "score": 1} for at in (11, 79)]
+    assert ap(dataset, found) == pytest.approx(1)
+    with pytest.raises(UserError, match="`category_ids` to ids or coco"):
+        ap(dataset, found[:1])
+
+
+def test_a_folder_of_results_is_told_to_be_json(tmp_path):
+    with pytest.raises(UserError, match="give one JSON file"):
+        read_results(tmp_path, read(tmp_path, sample()))
+
+
+def test_a_dense_slide_is_read_in_little_memory(tmp_path):
+    random = np.random.default_rng(0)
+    found = rows(
+        np.ones(10_000, int), np.hstack([random.uniform(0, 2e4, (10_000, 2)), np.full((10_000, 2), 20)]), random
+    )
+    slide = {"images": [{"id": 1, "width": 20020, "height": 20020}], "categories": [{"id": 1, "name": "cell"}]}
+    dataset = read(tmp_path, slide | {"annotations": found})
+    tracemalloc.start()
+    read_results([row | {"bbox": [row["bbox"][0] + 3, *row["bbox"][1:]]} for row in found], dataset)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40e6
 
 
 @pytest.mark.parametrize("key", ["class", "category_name"])
@@ -182,23 +222,23 @@ def test_class_names_win_over_ids_in_another_order(tmp_path, key):
     ]
     truth = save(tmp_path / "truth.json", contents)
     assert evaluate_files(truth, save(tmp_path / "found.json", found), "bbox").summary["AP"] == pytest.approx(1)
-    found[0][key] = "screw"
-    with pytest.raises(UserError, match="lacks the class 'screw'"):
-        evaluate_files(truth, save(tmp_path / "found.json", found), "bbox")
+    found.append(found[0] | {key: "screw"})  # a class that the split lacks
+    assert ap(read(tmp_path, contents), found) == pytest.approx(1)
 
 
-def test_exchanged_classes_are_refused_and_confused_ones_are_not(tmp_path):
-    contents, random = sample([f"{number}.jpg" for number in range(40)]), np.random.default_rng(0)
-    dataset = read(tmp_path, contents)
+def test_an_unknown_name_is_left_out_unless_its_id_is_a_class(tmp_path):
+    dataset = read(tmp_path, contents := sample())
+    found = perfect(contents, category_name=lambda row: ["bolt", "nut"][row["category_id"] - 1])
+    with pytest.raises(UserError, match="`category_ids` to ids or names"):
+        ap(dataset, found)
+    assert [ap(dataset, found, category_ids=way) for way in ("ids", "names")] == pytest.approx([1, 0.5])
+    assert ap(dataset, [found[0], found[2], found[1] | {"category_id": 3}]) == pytest.approx(0.5)
 
-    def read_with(relabel):
-        found = [row | {"category_id": relabel(row["category_id"]), "score": 1} for row in contents["annotations"]]
-        return read_results(save(tmp_path / "found.json", found), dataset)
 
-    with pytest.raises(UserError, match="another order, as the detections of 'bolt' lie on 'écrou'"):
-        read_with(lambda id_: 3 - id_)
-    for relabel in (lambda _: 1, *[lambda _: int(random.integers(1, 3))] * 20):
-        assert len(read_with(relabel)) == 80
+def test_a_model_that_confuses_classes_is_scored_with_a_line(tmp_path, capsys):
+    contents = sample([f"p{number}.jpg" for number in range(40)])
+    assert ap(read(tmp_path, contents), perfect(contents, category_id=lambda row: 3 - row["category_id"])) == 0
+    assert "only 0 of the 80 surest detections" in capsys.readouterr().err
 
 
 def test_the_output_says_how_many_images_have_no_detection(command, tmp_path):

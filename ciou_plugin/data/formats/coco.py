@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -25,9 +25,9 @@ Id = int | float | str
 ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories")'
 NEEDS_IMAGES = False
 IF_EMPTY = "use a split that has labelled objects"
-NEVER = re.compile(r"image_info_|notes\.json$")  # COCO's unlabelled splits, and Label Studio's notes on YOLO labels
 OTHER_TASKS = re.compile(r"captions_|person_keypoints_|panoptic_|stuff_")
-OUTPUTS = re.compile(r"results|predictions|metrics")  # what detectors write, unless the contents say otherwise
+CONTENTS = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"categories"\s*:\s*\[.{60000}', re.S)
+USUAL_NAME = re.compile(r"(instances_)?(train|val|valid|validation|test)\d*|_annotations\.coco")
 MAX_CLASSES = 20_000  # LVIS has 1,203
 MAX_IMAGE_SIDE = 65_535  # so that a mask's pixels can be counted in 32 bits
 
@@ -72,10 +72,15 @@ class AnnotationFile(msgspec.Struct):
     images: list[ImageRecord]
     annotations: list[AnnotationRecord] = []  # test-dev's file has none
     categories: list[CategoryRecord] = []
+    box_format: str | None = None  # our own addition, and one of `boxes.BOX_FORMATS`
 
 
-def owns(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and not path.is_dir()
+class Labels(NamedTuple):
+    """What a format's reader gives."""
+
+    contents: AnnotationFile
+    images: Path | None  # their folder, where that is known
+    files: list[str]  # the label files that were read
 
 
 def find_splits(folder: Path) -> folders.Splits:
@@ -93,14 +98,11 @@ def find_splits(folder: Path) -> folders.Splits:
 
 
 def _may_be_annotations(path: Path) -> bool:
-    name = path.name.lower()
-    if NEVER.match(name) or _is_labelme(path):
+    """By its contents. A file with one of the usual names counts even if it is broken, so that its fault is told."""
+    name = path.stem.lower()
+    if name.startswith("image_info_") or (OTHER_TASKS.match(name) and re.search(r"(train|val)201[47]", name)):
         return False
-    if OTHER_TASKS.match(name) and re.search(r"(train|val)201[47]", name):
-        return False
-    return not OUTPUTS.search(name) or bool(
-        re.search(r'"(images|annotations|categories)"\s*:\s*\[', folders.beginning(path))
-    )
+    return bool(CONTENTS.search(folders.beginning(path)) or USUAL_NAME.fullmatch(name))
 
 
 def _is_labelme(path: Path) -> bool:
@@ -118,9 +120,9 @@ def refuse_labelme(place: Path) -> None:
         )
 
 
-def read(source: Source, cache: ImageCache, faults: Faults) -> tuple[AnnotationFile, Path | None]:
+def read(source: Source, cache: ImageCache, faults: Faults) -> Labels:
     refuse_labelme(source.annotations)
-    return decode(source.annotations, AnnotationFile, ANNOTATIONS), source.images
+    return Labels(decode(source.annotations, AnnotationFile, ANNOTATIONS), source.images, [str(source.annotations)])
 
 
 def decode(path: Path, shape: type[T], expected: str, text: str | None = None) -> T:

@@ -7,6 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from ciou_plugin.errors import UserError
@@ -90,6 +91,21 @@ def files_below(folder: Path | str, suffixes: tuple[str, ...]) -> Iterator[str]:
         yield from walk("", frozenset())
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read ({error.strerror}): check the path.") from None
+
+
+def label_folders(folder: Path, suffix: str, contents: re.Pattern[str]) -> Splits:
+    """For each split, the one folder that holds all of its label files, or else each of their folders."""
+    places: Splits = {}
+    for depth in range(MAX_DEPTH):
+        for place in files_at(folder, depth - 1, "*") if depth else [folder]:
+            names = os.listdir(place) if place.is_dir() and os.access(place, os.R_OK) else ()  # noqa: PTH208
+            files = (place / name for name in names if name.lower().endswith(suffix))
+            if any(contents.search(beginning(file, 2**10)) for file in islice(files, 100)):
+                places.setdefault(split_of(place.relative_to(folder).parts) or "all", []).append(place)
+    for split, each in places.items():
+        common = Path(os.path.commonpath(each))
+        places[split] = [common] if (split_of(common.relative_to(folder).parts) or "all") == split else each
+    return places
 
 
 def without_suffix(name: str) -> str:

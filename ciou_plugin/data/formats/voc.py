@@ -6,8 +6,8 @@ A split's annotations are a folder of those files, or a list of their names such
 from __future__ import annotations
 
 import math
-import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, fromstring
@@ -19,18 +19,21 @@ from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco, folders
 from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, Splits, files_at, files_below, split_of, without_suffix
 from ciou_plugin.data.records import Source
-from ciou_plugin.errors import UserError
 
 NEEDS_IMAGES = False
 IF_EMPTY = "use a split whose XML files hold objects"
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 CHALLENGE = re.compile(r"VOC20\d\d")  # as in "The VOC2007 Database"
-XML_FOLDERS = ("Annotations", "annotations")
+CONTENTS = re.compile(r"<annotation[\s>]")
+DECLARED = re.compile(rb"""<\?xml[^>]*encoding=["']([\w.-]+)""")
+IMAGE_FOLDER = re.compile(r"([a-z]+[_ -])?((jpe?g|png)?images?|imgs?|data)([_ -][a-z]+)?", re.I)
 NAME_FILES = ("labels.txt", "classes.txt")
 
 
 def owns(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() == ".txt"
+    if path.suffix.lower() == ".txt" and not path.is_dir():
+        return path.name not in NAME_FILES and _xml_folder(path.absolute().parent) is not None
+    return path.is_dir() and any(files_below(path, (".xml",)))
 
 
 def find_splits(folder: Path) -> Splits:
@@ -41,7 +44,7 @@ def find_splits(folder: Path) -> Splits:
                 found.setdefault(split, []).append(path)
         if found:
             return found
-    return _xml_folders(folder)
+    return folders.label_folders(folder, ".xml", CONTENTS)
 
 
 def _lists(folder: Path) -> dict[str, Path]:
@@ -54,60 +57,46 @@ def _lists(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _xml_folders(folder: Path) -> Splits:
-    """For each split, the one folder that holds all of its XML files."""
-    places: dict[str, list[Path]] = {}
-    for depth in range(folders.MAX_DEPTH):
-        firsts = {path.parent: path for path in files_at(folder, depth, "*.[xX][mM][lL]")}
-        for place, path in firsts.items():
-            if re.search(r"<annotation[\s>]", folders.beginning(path, 2**10)):
-                places.setdefault(split_of(place.relative_to(folder).parts) or "all", []).append(place)
-    found: Splits = {}
-    for split, each in places.items():
-        common = Path(os.path.commonpath(each))
-        found[split] = [common] if (split_of(common.relative_to(folder).parts) or "all") == split else each
-    return found
-
-
 def _xml_folder(lists: Path) -> Path | None:
-    near = (base / name for base in (lists, *lists.parents[:2]) for name in XML_FOLDERS)
-    return next(filter(Path.is_dir, near), None)
+    near = (
+        base / name for base in (lists, *lists.parents[:2]) for name in ("Annotations", "annotations", "ANNOTATIONS")
+    )
+    return next((place for place in near if place.is_dir() and (lists.name == "Main" or owns(place))), None)
 
 
-def read(source: Source, cache: ImageCache, faults: Faults) -> tuple[coco.AnnotationFile, Path | None]:
+def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
     """Category ids count from 1, in the order of labels.txt or classes.txt, or else of the alphabet."""
     place, files = _xml_files(source.annotations, faults)
-    folder, pictures = _pictures(source, place, files)
-    images, labels, annotations = [], [], []
+    stated, sizes, labels, annotations = {}, [], [], []
     broken: list[str] = []
-    for (stem, path), id_ in zip(files.items(), folders.ids_from_names([f"{stem}.xml" for stem in files]), strict=True):
+    image_ids = folders.ids_from_names([f"{stem}.xml" for stem in files])
+    for (stem, path), id_ in zip(files.items(), image_ids, strict=True):
         root = _parse(path, broken) if path else Element("annotation")
-        stated = _text(root, "filename")  # often out of date, so it counts only where no image is named like the file
-        name = pictures.get(stem) or pictures.get(stated, stated) or f"{stem}.jpg"
-        images.append(coco.ImageRecord(id_, name, None, *_size(root)))
+        stated[stem] = _file_name(root)
+        sizes.append(_size(root))
         for label, record in _objects(root, id_, path, broken):
             labels.append(label)
             annotations.append(record)
     faults.add_each(broken, str, "correct the file, or export it again")
-    if folder == place == source.annotations.absolute():  # LabelImg writes no file for an image that was skipped
-        spare = sorted(set(pictures.values()) - {image.file_name for image in images})
-        faults.add_each(spare, lambda name: f"{name!r} has no XML file", "it is left out", fatal=False)
 
+    folder, pictures = _pictures(source, place, stated)
+    names = _match_pictures(stated, pictures, place, faults)
+    if source.annotations.is_dir():  # LabelImg writes no file for an image that was skipped
+        spare = {name for each in pictures.values() for name in each} - set(names)
+        faults.add_each(sorted(spare), lambda name: f"{name!r} has no XML file", "it is left out", fatal=False)
+    images = [coco.ImageRecord(id_, name, None, *size) for id_, name, size in zip(image_ids, names, sizes, strict=True)]
     ids = {name: id_ for id_, name in enumerate(_classes(place, set(labels)), 1)}
     for record, label in zip(annotations, labels, strict=True):
         record.category_id = ids[label]
     categories = [coco.CategoryRecord(id_, name) for name, id_ in ids.items()]
-    return coco.AnnotationFile(images, annotations, categories), folder
+    contents = coco.AnnotationFile(images, annotations, categories, "xywh")
+    return coco.Labels(contents, folder, list(filter(None, files.values())))
 
 
 def _xml_files(annotations: Path, faults: Faults) -> tuple[Path, dict[str, str | None]]:
     """Their folder, and the split's files by their stems. A test split may list names that have none."""
     place = annotations.absolute() if annotations.is_dir() else _xml_folder(annotations.absolute().parent)
-    if place is None:
-        raise UserError(
-            f"{annotations} is taken for a Pascal VOC list, but no Annotations folder is near it: "
-            "name a COCO file, a YOLO data.yaml, or a folder of XML files."
-        )
+    assert place is not None
     files: dict[str, str | None] = {without_suffix(name): f"{place}/{name}" for name in files_below(place, (".xml",))}
     if not annotations.is_dir():
         stems = (_stem(line, files) for line in folders.read_lines(annotations))
@@ -126,29 +115,70 @@ def _stem(line: str, stems: Collection[str]) -> str:
     return next((each for each in spellings if each in stems), name)
 
 
-def _pictures(source: Source, place: Path, stems: Collection[str]) -> tuple[Path, dict[str, str]]:
-    """The folder of the images, and the names of its files by their stems."""
-    names = ("JPEGImages", "Images", *folders.IMAGE_FOLDERS)
-    near = [place, *(place.parent.parent / name / place.name for name in names)]
-    near += [*(base / name for base in (place, place.parent) for name in names), place.parent]
-    first = None
+def _file_name(root: Element) -> str:
+    return re.split(r"[\\/]", _text(root, "filename"))[-1]
+
+
+def _pictures(source: Source, place: Path, stated: dict[str, str]) -> tuple[Path, dict[str, list[str]]]:
+    """Of the folders near, the one with most of the images, and its files by their names and by their stems."""
+    above = [
+        each
+        for base in (place.parent, place.parent.parent)
+        for each in files_at(base, 0, "*")
+        if IMAGE_FOLDER.fullmatch(each.name)
+    ]
+    above.sort(key=lambda each: each.name.lower() not in ("jpegimages", "images"))
+    near = [place, *(each if each.parent == place.parent else each / place.name for each in above), place.parent]
+    wanted = set(stated.values()) - {""}, {stem.rpartition("/")[2] for stem in stated}  # the first counts most
+    split, most, best = split_of(place.parts[-1:]), [0, 0], (source.images or place, dict[str, list[str]]())
     for folder in [source.images] if source.images else filter(Path.is_dir, near):
-        if pictures := {without_suffix(name): name for name in files_below(folder, IMAGE_SUFFIXES)}:
-            if not pictures.keys().isdisjoint(stems):
-                return folder, pictures
-            first = first or (folder, pictures)
-    return first or (source.images or place, {})
+        if most == list(map(len, wanted)) or (any(most) and folder == place.parent):
+            break
+        pictures = defaultdict(list)
+        for path in files_below(folder, IMAGE_SUFFIXES):
+            *inner, name = path.split("/")
+            if source.images or not split or split_of([folder.name, *inner]) in (None, split):
+                pictures[name].append(path)
+                pictures[without_suffix(name)].append(path)
+        if (count := [len(each & pictures.keys()) for each in wanted]) > most:
+            most, best = count, (folder, pictures)
+    return best
+
+
+def _match_pictures(stated: dict[str, str], pictures: dict[str, list[str]], place: Path, faults: Faults) -> list[str]:
+    """For each XML file, the image that its <filename> names, or else the one that is named like the file."""
+    claims, names, doubts, stale = Counter(stated.values()), [], [], []
+    twins = any(len(each) > 1 for each in pictures.values())  # as where masks lie beside the photos
+    for stem, name in stated.items():
+        inner, _, base = stem.rpartition("/")
+        named = pictures.get(name, [])
+        own = [] if twins and without_suffix(name) == base else pictures.get(base, [])
+        if named and own and named[0] not in own:  # in a copy of another XML file, <filename> is out of date
+            original = place / f"{without_suffix(named[0])}.xml"
+            copied = claims[name] > 1 or (original.is_file() and _file_name(_parse(str(original), [])) == name)
+            named = [] if copied else named + own
+        found = named or own
+        if len(found) > 1 and len({each.rpartition("/")[2] for each in found}) == 1:  # namesakes in several folders
+            found = [each for each in found if each.rpartition("/")[0] == inner] or found
+        if len(found) > 1:
+            doubts.append(f"{stem}.xml may be about {found[0]!r} or {found[1]!r}")
+        elif found and name and not named:
+            stale.append(f"{stem}.xml names {name!r}, but {found[0]!r} is named like it")
+        names.append(found[0] if found else name or f"{stem}.jpg")
+    faults.add_each(doubts, str, "give the XML file and its <filename> the name of the right one, and of it alone")
+    faults.add_each(stale, str, "the latter is read", fatal=False)
+    return names
 
 
 def _parse(path: str, broken: list[str]) -> Element:
     data = folders.read_bytes(path)
     try:
-        root = fromstring(data)
+        root = fromstring(data.decode(found[1].decode()) if (found := DECLARED.match(data)) else data)
         if root.tag == "annotation":
             return root
         broken.append(f"{path} holds <{root.tag}> in place of <annotation>")
-    except (ParseError, ValueError, LookupError) as error:  # the last two for an encoding that it lacks
-        broken.append(f"{path} is not valid XML ({error})")
+    except (ParseError, ValueError, LookupError) as error:  # the last two for its encoding
+        broken.append(f"{path} is not valid XML ({error}), in UTF-8 or the encoding that it declares")
     return Element("annotation")
 
 
@@ -167,8 +197,10 @@ def _size(root: Element) -> tuple[float, float]:
 def _objects(
     root: Element, image_id: coco.Id, path: str | None, broken: list[str]
 ) -> Iterator[tuple[str, coco.AnnotationRecord]]:
-    """The challenge's own files count pixels from 1, with both ends inside the box. Annotation tools count from 0."""
-    shift = 1 if CHALLENGE.search(_text(root.find("source"), "database")) else 0
+    """Annotation tools count pixels from 0. Roboflow counts from 1, as does the challenge, which includes both ends."""
+    database = _text(root.find("source"), "database")
+    growth = 1 if CHALLENGE.search(database) else 0
+    shift = 1 if growth or "roboflow" in database.lower() else 0
     for number, element in enumerate(root.findall("object"), 1):
         place, box = coco.Place(f"object {number} of {path}"), element.find("bndbox")
         corners = [] if box is None else [box.findtext(corner, "") for corner in CORNERS]
@@ -181,7 +213,7 @@ def _objects(
         elif not (name := _text(element, "name")):
             broken.append(f"{place} has no <name>")
         else:
-            bbox = left - shift, top - shift, right - left + shift, bottom - top + shift
+            bbox = left - shift, top - shift, right - left + growth, bottom - top + growth
             record = coco.AnnotationRecord(image_id, 0, place, bbox)
             record.iscrowd = _text(element, "difficult").lower() in ("1", "1.0", "true")
             if (attributes := element.find("attributes")) is not None:  # CVAT's

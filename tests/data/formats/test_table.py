@@ -10,7 +10,7 @@ from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import Source
 from tests.data.samples import ground_truth, load, save
-from tests.data.writers import write_voc, write_yolo
+from tests.data.writers import write, write_voc, write_yolo
 
 every_format = pytest.mark.parametrize("write", [write_yolo, write_voc])
 
@@ -68,3 +68,34 @@ def test_a_folder_with_one_split_is_split(command, coco, tmp_path, write, layout
 def test_a_folder_in_two_formats_is_read_as_coco_unless_the_yaml_is_named(coco):
     yaml = write_yolo(coco, coco)
     assert [load(place)[1].path.name for place in (coco, yaml)] == ["val.json", "data.yaml"]
+
+
+@every_format
+def test_a_repeated_object_is_dropped_with_a_line(coco, same_as_coco, tmp_path, capsys, write):
+    shutil.copytree(coco, doubled := tmp_path / "doubled")
+    contents = json.loads((coco / "val.json").read_text())
+    save(doubled / "val.json", contents | {"annotations": contents["annotations"] * 2})
+    assert same_as_coco(load(write(doubled, tmp_path / "other")))
+    assert "repeats an object" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["converter_settings.json", "train_config.json", "val_results.json"])
+def test_a_stray_json_file_hides_no_labels(command, coco, tmp_path, name):
+    write_yolo(coco, tmp_path / "set", images="obj", labels="obj")
+    save(tmp_path / "set" / name, {"images": "obj", "categories": ["bolt"]})
+    (split,) = json.loads(command("data", "check", tmp_path / "set", "--json"))["splits"]
+    assert (split["images"], split["objects"]) == (5, 10)
+
+
+def test_check_says_what_it_read_and_names_the_labels_that_it_did_not_use(command, coco, tmp_path):
+    folder = write_yolo(coco, tmp_path / "set").parent
+    spare = [
+        write(folder / "labels/old/x.txt", "0 .5 .5 .1 .1"),
+        write(folder / "voc/x.xml", "<annotation></annotation>"),
+    ]
+    write(folder / "README.txt", "2024 was the year")
+    report = json.loads(command("data", "check", folder, "--json"))
+    assert report["unread_labels"] == list(map(str, spare))
+    text = command("data", "check", folder)
+    assert f"val: images in {folder}/images/val; labels in {folder}/labels/val" in text
+    assert f"in {folder}/labels/old are not used: x.txt" in text

@@ -18,6 +18,10 @@ BOX = "<bndbox><xmin>5</xmin><ymin>5</ymin><xmax>24</xmax><ymax>14.0</ymax></bnd
         ("", {"images": "{split}", "annotations": "{split}"}),
         ("", {"images": "{split}/images", "annotations": "{split}/xml"}),
         ("", {"images": "images/{split}", "annotations": "annotations/{split}"}),
+        ("", {"images": "{split}_images", "annotations": "{split}_annotations"}),
+        ("", {"images": "{split}/IMAGES", "annotations": "{split}/ANNOTATIONS"}),
+        ("", {"images": "{split}/images/bolt", "annotations": "{split}/annotations"}),
+        ("", {"images": "{split}/photos", "annotations": "{split}/xml"}),
     ],
 )
 def test_each_layout_gives_the_same_data(coco, same_as_coco, tmp_path, capsys, inside, layout):
@@ -53,8 +57,11 @@ def one_image(folder, objects, head="", picture="a.jpg"):
     return read_dataset(Source(folder))
 
 
-@pytest.mark.parametrize(("database", "box"), [("Unknown", [5, 5, 19, 9]), ("The VOC2007 Database", [4, 4, 20, 10])])
-def test_only_the_challenges_own_files_count_from_1(tmp_path, database, box):
+@pytest.mark.parametrize(
+    ("database", "box"),
+    [("Unknown", [5, 5, 19, 9]), ("The VOC2007 Database", [4, 4, 20, 10]), ("roboflow.com", [4, 4, 19, 9])],
+)
+def test_only_the_challenge_and_roboflow_count_from_1(tmp_path, database, box):
     dataset = one_image(tmp_path, [f"<name>bolt</name>{BOX}"], f"<source><database>{database}</database></source>")
     assert dataset.objects.boxes.tolist() == [box]
 
@@ -76,7 +83,10 @@ def test_a_rotated_box_from_cvat_is_enclosed(tmp_path):
     assert one_image(tmp_path, [f"<name>a</name>{BOX}{rotation}"]).objects.boxes.tolist() == [[10, 0, 9, 19]]
 
 
-@pytest.mark.parametrize(("stated", "picture"), [("old.jpg", "a.PNG"), ("b.jpg", "b.jpg"), ("b", "b.jpg")])
+@pytest.mark.parametrize(
+    ("stated", "picture"),
+    [("gone.jpg", "a.PNG"), ("a.jpg", "a.png"), ("C:\\set\\b.jpg", "b.jpg"), ("b.jpg", "b.jpg"), ("b", "b.jpg")],
+)
 def test_the_image_is_named_like_the_file_or_else_as_the_file_says(tmp_path, stated, picture):
     paint(tmp_path / "old.jpg")
     head = f"<filename>{stated}</filename><size><width>0</width><height/></size>"
@@ -106,3 +116,47 @@ def test_a_file_of_class_names_gives_the_order(tmp_path):
 def test_a_faulty_file_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         one_image(tmp_path, [text])
+
+
+def xml(path, stated):
+    return write(path, f"<annotation><filename>{stated}</filename><object><name>a</name>{BOX}</object></annotation>")
+
+
+@pytest.mark.parametrize("photos", ["xml", "JPEGImages"])
+def test_a_mask_is_never_taken_for_its_photo(tmp_path, photos):
+    for stem in "ab":
+        xml(tmp_path / f"xml/{stem}.xml", f"{stem}.jpg")
+        paint(tmp_path / f"xml/{stem}.png")
+        paint(tmp_path / photos / f"{stem}.jpg")
+    assert read_dataset(Source(tmp_path / "xml")).files == [f"{tmp_path}/{photos}/{stem}.jpg" for stem in "ab"]
+    (tmp_path / photos / "b.jpg").unlink()
+    with pytest.raises(UserError, match=r"'b.jpg'\) is not in"):
+        read_dataset(Source(tmp_path / "xml"))
+
+
+@pytest.mark.parametrize(("stated", "other"), [("", "a.png"), ("b.jpg", "b.jpg")])
+def test_a_picture_that_is_in_doubt_stops(tmp_path, stated, other):
+    xml(tmp_path / "a.xml", stated)
+    for name in ("a.jpg", other):
+        paint(tmp_path / name)
+    with pytest.raises(UserError, match=r"a.xml may be about .*<filename>"):
+        read_dataset(Source(tmp_path))
+
+
+def test_a_copied_file_is_about_its_own_picture_with_a_line(tmp_path, capsys):
+    for stem in ("a", "a_flipped"):
+        xml(tmp_path / f"{stem}.xml", "a.jpg")
+        paint(tmp_path / f"{stem}.jpg")
+    assert read_dataset(Source(tmp_path)).names == ["a.jpg", "a_flipped.jpg"]
+    assert "a_flipped.xml names 'a.jpg'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["GB2312", "utf8", "UTF-16"])
+def test_a_file_is_read_in_the_encoding_that_it_declares(tmp_path, encoding):
+    paint(tmp_path / "a.jpg")
+    text = f"<annotation><object><name>螺栓</name>{BOX}</object></annotation>"
+    (tmp_path / "a.xml").write_text(f"<?xml version='1.0' encoding='{encoding}'?>{text}", encoding)
+    assert read_dataset(Source(tmp_path)).classes == ("螺栓",)
+    (tmp_path / "a.xml").write_text(text, "GB2312")
+    with pytest.raises(UserError, match="the encoding that it declares"):
+        read_dataset(Source(tmp_path))

@@ -2,11 +2,13 @@ import shutil
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from tests.data.samples import HEIGHT, WIDTH, ground_truth, load, paint
@@ -61,6 +63,10 @@ def test_a_split_may_be_a_text_file_of_paths(coco, same_as_coco, tmp_path, prefi
     ("layout", "files"),
     [
         ({}, ["classes.txt"]),
+        ({}, ["classes.txt", "obj.names"]),
+        ({}, ["labels/train/classes.txt"]),
+        (ROBOFLOW, ["train/labels/classes.txt"]),
+        ({"images": "{split}", "labels": "{split}"}, ["train/classes.txt"]),
         ({}, ["labels/train/classes.txt", "labels/val/classes.txt"]),
         ({"images": "obj_{split}_data", "labels": "obj_{split}_data"}, ["obj.names"]),
         ({"images": "{split}", "labels": "{split}"}, ["train/_darknet.labels", "val/_darknet.labels"]),
@@ -131,7 +137,7 @@ def test_keypoints_are_not_taken_for_a_polygon(tmp_path):
     "line",
     [
         "0 32 24 8 8",
-        "0 .5 .5 .2 .2 .9",
+        "0 .1 .1 .5 .1 .3 .5 .9",
         "bolt .5 .5 .2 .2",
         "0 0,5 0,5 0,2 0,2",
         "0",
@@ -163,15 +169,114 @@ def test_a_faulty_yaml_is_named(tmp_path, settings, message):
 SPANS = st.tuples(st.integers(0, 95), st.integers(5, 100)).map(lambda a: (a[0] / 100, min(sum(a), 100) / 100))
 
 
-@given(st.lists(st.tuples(SPANS, SPANS), min_size=10, max_size=20))
+@given(st.lists(st.tuples(SPANS, SPANS), min_size=10, max_size=20, unique=True))
 def test_boxes_within_their_image_are_never_taken_for_another_convention(tmp_path_factory, boxes):
     lines = (f"0 {(x1 + x2) / 2} {(y1 + y2) / 2} {x2 - x1} {y2 - y1}\n" for (x1, x2), (y1, y2) in boxes)
     assert len(one_image(tmp_path_factory.mktemp("boxes"), "".join(lines)).objects) == len(boxes)
 
 
-@pytest.mark.parametrize("convention", ["x1 y1 x2 y2", "left top width height"])
-def test_boxes_in_another_convention_are_refused(data, tmp_path, convention):
-    boxes = load(data / "bccd")[1].objects.boxes / (640, 480, 640, 480)
-    boxes[:, 2:] += boxes[:, :2] * (convention == "x1 y1 x2 y2")
-    with pytest.raises(UserError, match=f"the lines look like `class {convention}`"):
-        one_image(tmp_path, "".join(f"0 {a} {b} {c} {d}\n" for a, b, c, d in boxes))
+@pytest.mark.parametrize("box_format", ["xyxy", "xywh"])
+def test_boxes_that_fit_only_in_another_format_ask_for_it(tmp_path, box_format):
+    corners = np.random.default_rng(0).uniform(-0.1, 1, (100, 2))
+    boxes = np.hstack([corners, corners + 0.11]).clip(0, 1)
+    expected = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
+    lines = "".join(f"0 {a} {b} {c} {d}\n" for a, b, c, d in (boxes if box_format == "xyxy" else expected))
+    with pytest.raises(UserError, match=f"`box_format:` of {box_format}"):
+        one_image(tmp_path, lines)
+    dataset = one_image(tmp_path, lines, f"{NAMES}box_format: {box_format}\n")
+    np.testing.assert_allclose(dataset.objects.boxes, expected * (WIDTH, HEIGHT, WIDTH, HEIGHT), atol=0.01)
+
+
+def test_large_objects_that_overhang_are_read(tmp_path):
+    random, corners = np.random.default_rng(0), np.array([[-0.42, -0.33], [0.42, -0.33], [0.42, 0.33], [-0.42, 0.33]])
+    turns = [[[np.cos(t), np.sin(t)], [-np.sin(t), np.cos(t)]] for t in random.uniform(-0.35, 0.35, 40)]
+    oriented = (corners @ turns + random.uniform(0.45, 0.55, (40, 1, 2))).reshape(40, 8)
+    for rows in (oriented, random.uniform([0.45, 0.45, 0.9, 0.9], [0.55, 0.55, 1.05, 1.05], (40, 4))):
+        assert len(one_image(tmp_path, "".join(f"0 {' '.join(map(str, row))}\n" for row in rows)).objects) == 40
+
+
+def test_small_oriented_boxes_are_polygons_unasked(tmp_path):
+    assert one_image(tmp_path, "0 .5 .25 .75 .5 .5 .75 .25 .5").objects.boxes.tolist() == [[16, 12, 32, 24]]
+
+
+@pytest.mark.parametrize("extra", ["0.87", "0.87 3", ".45 .45 2 .55 .55 2", ".45 .45 1"])
+def test_values_that_can_be_no_polygon_are_left_out_with_a_line(tmp_path, capsys, extra):
+    assert one_image(tmp_path, f"0 .5 .5 .25 .25 {extra}").objects.boxes.tolist() == [[24, 18, 16, 12]]
+    assert "more than a box's four values" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("extra", ["0.87 1", ".45 .45 .55 .55"])
+def test_a_line_that_may_be_a_box_or_a_polygon_asks_which(tmp_path, extra):
+    line = f"0 .5 .5 .25 .25 {extra}"
+    for stated, advice in (("", "`task: segment`.*`task: detect`"), ("kpt_shape: [2, 3]\n", "correct `kpt_shape:`")):
+        with pytest.raises(UserError, match=advice):
+            one_image(tmp_path, line, NAMES + stated)
+    assert one_image(tmp_path, line, NAMES + "task: detect").objects.boxes.tolist() == [[24, 18, 16, 12]]
+    assert one_image(tmp_path, line, NAMES + "task: segment").objects.boxes[0, :2].tolist() == [16, 12]
+
+
+def test_a_missing_folder_is_not_replaced_by_a_local_one(coco, tmp_path):
+    yaml = write_yolo(coco, tmp_path / "set")
+    for entry in ("../holdout/images/val", "/mnt/gone/images/val"):
+        write(yaml, f"train: images/train\nval: {entry}\n{NAMES}")
+        with pytest.raises(UserError, match=f"{entry}`, which is not there"):
+            load(yaml)
+    write_yolo(coco, tmp_path / "holdout")
+    write(yaml, f"train: images/train\nval: {tmp_path}/holdout/images/val\n{NAMES}")
+    assert load(yaml)[1].images[0].path.parent == tmp_path / "holdout/images/val"
+
+
+def test_a_copy_never_reads_the_originals_labels(coco, same_as_coco, tmp_path):
+    write(write_yolo(coco, tmp_path / "v1"), f"path: {tmp_path}/v1\ntrain: images/train\nval: images/val\n{NAMES}")
+    shutil.copytree(tmp_path / "v1", tmp_path / "v2")
+    assert same_as_coco(load(tmp_path / "v1"))
+    with pytest.raises(UserError, match=r"leads to .*v1/images/train, but .*v2/images/train lies beside it"):
+        load(tmp_path / "v2")
+
+
+def test_a_moved_path_may_end_in_a_subfolder(coco, same_as_coco, tmp_path):
+    write_yolo(coco, tmp_path / "project/data", **ROBOFLOW).unlink()
+    write(tmp_path / "project/data.yaml", f"path: /content/project/data\ntrain: train/images\nval: val/images\n{NAMES}")
+    assert same_as_coco(load(tmp_path / "project"))
+
+
+def test_darknets_lists_are_the_splits(coco, same_as_coco, tmp_path):
+    write_yolo(coco, folder := tmp_path / "data", images="obj", labels="obj").unlink()
+    train, val = (
+        write(folder / f"{split}.txt", "".join(f"data/obj/{name}\n" for name in dataset.names))
+        for split, dataset in zip(("train", "test"), load(coco), strict=True)
+    )
+    write(folder / "obj.names", "bolt\nécrou\n")
+    assert same_as_coco(load(folder))
+    text = "classes= 2\ntrain = data/train.txt \nvalid=data/test.txt\r\nnames = data/obj.names\neval = coco\n"
+    for file in (write(folder / "obj.data", text), write(tmp_path / "cfg/bolts.data", text), folder):
+        assert same_as_coco(load(file))
+    assert find_split(DataSpec(folder), "val").annotations == folder / "obj.data"
+    assert same_as_coco(load(None, train_annotations=train, val_annotations=val))
+
+
+def test_each_split_may_have_a_yaml_of_its_own(coco, same_as_coco, tmp_path):
+    write_yolo(coco, tmp_path / "set", **ROBOFLOW).unlink()
+    for split, key in (("train", "Train"), ("val", "Validation")):
+        write(tmp_path / "set" / split / "data.yaml", f"{key}: images\npath: .\n{NAMES}")
+    assert same_as_coco(load(tmp_path / "set"))
+    assert same_as_coco(load(tmp_path / "set", val_annotations=tmp_path / "set/val"))
+
+
+def test_an_empty_folder_is_no_split(command, coco, tmp_path):
+    write_yolo(coco, tmp_path / "set")
+    for file in (tmp_path / "set").glob("*/val/*"):
+        file.unlink()
+    assert "ciou data split" in command("data", "check", tmp_path / "set")
+    command("data", "split", tmp_path / "set", "-o", tmp_path / "new")
+
+
+def test_missing_names_or_images_are_called_so(command, coco, tmp_path):
+    write_yolo(coco, folder := tmp_path / "set").unlink()
+    assert "class names" in command("data", "check", folder, refused=True)
+    write(folder / "classes.txt", "\nbolt\nécrou\n")
+    assert "classes.txt is blank" in command("data", "check", folder, refused=True)
+    write(folder / "classes.txt", "bolt\nécrou\n")
+    shutil.rmtree(folder / "images")
+    with pytest.raises(UserError, match="leads to no image"):
+        load(folder)

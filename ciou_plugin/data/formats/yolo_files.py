@@ -1,0 +1,135 @@
+"""The files that describe a YOLO data set: a data.yaml, Darknet's obj.data, or a file of class names."""
+
+# ruff: noqa: PTH100, PTH110
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ciou_plugin.data.formats import coco, folders
+from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, files_at, split_of
+from ciou_plugin.errors import UserError
+
+NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")  # LabelImg's and Label Studio's, CVAT's, and Roboflow's
+IMAGE_LIST = re.compile(rf"\s*.*({'|'.join(IMAGE_SUFFIXES)})\s*$", re.I | re.M)
+
+
+class DataFile(NamedTuple):
+    """What is stated about a data set."""
+
+    names: dict[int, str]
+    entries: dict[str, list[str]]  # each split's folders and lists of images. Without any, folders' names tell
+    root: str = ""  # where the entries start
+    keypoints: int = 0  # how many numbers follow the box in a pose data set
+    roboflow: bool = False
+    task: str | None = None
+    box_format: str | None = None
+
+
+def is_data_file(path: Path) -> bool:
+    file = folders.file_and_split(path)[0]
+    return file.suffix.lower() in (".yaml", ".yml", ".data", ".names") or file.name in NAME_FILES
+
+
+def read_data_file(file: Path) -> DataFile:
+    """Darknet's own key for a second list, `valid`, and Ultralytics' `val` come before other words for a split."""
+    if file.suffix.lower() in (".yaml", ".yml"):
+        stated = _read_yaml(file)
+    elif file.suffix == ".data":
+        stated = _darknet_keys(file) | {"path": ".."}
+        if not (place := locate(stated.get("names", "obj.names"), file, DataFile({}, {}, ".."))):
+            raise UserError(f"{file} leads to no file of class names: correct its line `names =`.")
+        stated["names"] = _read_names(place)
+    else:
+        lists = [path for path in files_at(file.parent, 0, "*.txt") if path.stem.lower() in folders.SPLIT_WORDS]
+        stated = {path.stem.lower(): path.name for path in lists if IMAGE_LIST.match(folders.beginning(path))}
+        if len(stated) < 2:
+            return DataFile(dict(enumerate(_read_names(file))), {})
+        stated["names"] = _read_names(file)
+    entries: dict[str, Any] = {}
+    for key, split in folders.SPLIT_WORDS.items():
+        if key in stated and key != "eval":  # which is Darknet's choice of a metric
+            entries.setdefault(split, [stated[key]] if isinstance(stated[key], str) else stated[key])
+    try:
+        count = msgspec.convert(stated.get("nc"), int | None, strict=False)
+        names = stated.get("names") or [f"class_{index}" for index in range(min(count or 0, coco.MAX_CLASSES + 1))]
+        data = DataFile(
+            msgspec.convert(dict(enumerate(names)) if isinstance(names, list) else names, dict[int, str], strict=False),
+            msgspec.convert(dict(sorted(entries.items(), key=lambda pair: pair[0] == "test")), dict[str, list[str]]),
+            msgspec.convert(stated.get("path", ""), str),
+            math.prod(msgspec.convert(stated.get("kpt_shape", [0]), list[int], strict=False)),
+            "roboflow" in stated,
+            *msgspec.convert([stated.get("task"), stated.get("box_format")], list[str | None]),
+        )
+    except msgspec.ValidationError:
+        data = DataFile({}, {})
+    if not data.names or not data.entries:
+        raise UserError(f"{file} is no YOLO data file: give it `train:` and `val:` paths, and a list of `names:`.")
+    if count not in (None, len(data.names)):
+        raise UserError(f"{file} has `nc: {count}` but {len(data.names)} names: correct one of them.")
+    return data
+
+
+def _read_names(file: Path) -> list[str]:
+    names = [line.strip() for line in folders.read_text(file).rstrip().splitlines()]
+    if "" in names:
+        line = names.index("") + 1
+        raise UserError(f"Line {line} of {file} is blank: remove it, or write the name of class {line - 1} there.")
+    return names
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    """The keys that have a value. Every value is text, so that a class may be named "no" or "010"."""
+    import yaml  # type: ignore[import-untyped]
+
+    try:
+        stated = yaml.load(folders.read_text(file), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{file} is not valid YAML ({' '.join(str(error).split())[:200]}): correct it.") from None
+    pairs = stated.items() if isinstance(stated, dict) else ()
+    return {key.lower(): value for key, value in pairs if value not in ("", "null", "~", [])}
+
+
+def locate(entry: str, file: Path, data: DataFile) -> Path | None:
+    """Where a path in `file` leads.
+
+    Data are often moved away from the paths that they were saved with. So the leading folders that the path shares
+    with the training and validation splits' may stand for the file's own folder, and so may Roboflow's `../`.
+    """
+
+    def parts_of(path: str) -> tuple[str, ...]:
+        return Path(data.root.replace("\\", "/"), path.replace("\\", "/")).parts
+
+    here, parts = Path(os.path.abspath(file.parent)), parts_of(entry)
+    others = [parts_of(each) for split in ("train", "val") for each in data.entries.get(split, ())]
+    shared = max(len(os.path.commonprefix([parts, *others])), parts.count(".."))
+    split = split_of(entry.replace("\\", "/").split("/")[-3:])
+    tails = [parts[start:] for start in range(1, min(shared + 1, len(parts)))]
+    moved = [here.joinpath(*tail) for tail in tails if not split or split_of(tail) == split]
+    bases = [here, here.parent, here / "datasets", Path.cwd()] if data.root not in ("", ".", "..") else [here]
+    stated, near = (
+        next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
+        for paths in ([base.joinpath(*parts) for base in bases], moved)
+    )
+    if stated and near and here not in stated.parents and not stated.samefile(near) and not data.roboflow:
+        raise UserError(
+            f"{file} leads to {stated}, but {near} lies beside it, as in a copy of the data: "
+            "write its paths from its own folder to read the copy, or move it away from there to read the other."
+        )
+    return (near or stated) if data.roboflow else (stated or near)
+
+
+def _darknet_keys(file: Path) -> dict[str, Any]:
+    return dict(re.findall(r"^\s*(\w+)[ \t]*=[ \t]*(.*\S)", folders.beginning(file), re.M))
+
+
+def has_its_lists(file: Path) -> bool:
+    """Darknet comes with .data files for other data sets, and lists are often made only on the training machine."""
+    stated, data = _darknet_keys(file), DataFile({}, {}, "..")
+    return "names" in stated and any(locate(stated[key], file, data) for key in stated if key in folders.SPLIT_WORDS)
