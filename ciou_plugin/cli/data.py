@@ -66,7 +66,10 @@ def _print_counts(report: Survey) -> None:
     ]
     output.print_table("Splits", ["Split", "File", "Images", "Empty", "Objects", "Crowds"], rows, text_columns=2)
     for each in report.splits:
-        output.print_line(f"{each.split}: images in {_some(each.image_folders)}; labels in {_some(each.label_folders)}")
+        values = "; pixel values from {:g} to {:g}".format(*each.pixel_range) if each.pixel_range else ""
+        output.print_line(
+            f"{each.split}: images in {_some(each.image_folders)}; labels in {_some(each.label_folders)}{values}"
+        )
     names = dict.fromkeys(name for each in report.splits for name in each.classes)
     rows = [[name, *(f"{s.classes[name]:,}" if name in s.classes else "-" for s in report.splits)] for name in names]
     output.print_table("Objects by class", ["Class", *(each.split for each in report.splits)], rows)

@@ -18,10 +18,10 @@ from typing import Any
 
 import msgspec
 
-from ciou_plugin.data.records import Storage
+from ciou_plugin.data.records import PixelRange, Storage
 from ciou_plugin.progress import Bar
 
-FOLDER = "images-1"  # raise the number with any change to Facts, or to what `measure` finds
+FOLDER = "images-2"  # raise the number with any change to Facts, or to what `measure` finds
 TICK_NS = 10_000_000  # two changes to a file within this time may get the same time stamp
 IMAGES_A_STEP = 16  # of the progress bar, which takes longer to move than a known image to check
 UNUSED_SECONDS = 90 * 24 * 3600
@@ -36,6 +36,7 @@ class Facts(msgspec.Struct, array_like=True, frozen=True, gc=False):
     width: int  # after the EXIF rotation
     height: int
     storage: Storage
+    extremes: PixelRange | None
     digest: bytes | None  # SHA-256 of the file, where that has been asked for
 
 

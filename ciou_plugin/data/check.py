@@ -13,7 +13,7 @@ from ciou_plugin.data.dataset import Dataset, inspect
 from ciou_plugin.data.faults import Fault
 from ciou_plugin.data.formats import coco, folders, voc, yolo
 from ciou_plugin.data.layout import DataSpec, annotation_files, find_split
-from ciou_plugin.data.records import Source
+from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.data.splits import compare_splits
 from ciou_plugin.errors import UserError
 
@@ -31,6 +31,7 @@ class Contents:
     classes: dict[str, int]
     image_folders: list[str]
     label_folders: list[str]
+    pixel_range: PixelRange | None  # of its images of over 8 bits
 
 
 @dataclass
@@ -97,8 +98,21 @@ def _contents(split: str, dataset: Dataset) -> Contents:
     counts = np.bincount(objects.labels, minlength=len(dataset.classes)).tolist()
     classes = dict(zip(dataset.classes, counts, strict=True))
     empty = images - len(np.unique(objects.image))
-    places = (sorted(set(map(os.path.dirname, files))) for files in (dataset.files, dataset.label_files))
-    return Contents(split, dataset.path, images, empty, len(objects), int(objects.crowd.sum()), classes, *places)
+    image_folders, label_folders = (
+        sorted(set(map(os.path.dirname, files))) for files in (dataset.files, dataset.label_files)
+    )
+    return Contents(
+        split,
+        dataset.path,
+        images,
+        empty,
+        len(objects),
+        int(objects.crowd.sum()),
+        classes,
+        image_folders,
+        label_folders,
+        dataset.pixel_range,
+    )
 
 
 def _unread(folder: Path, used: Sequence[str]) -> Iterator[str]:

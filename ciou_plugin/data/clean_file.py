@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,16 @@ import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.formats import coco
+from ciou_plugin.data.pixels import plain_bytes
+from ciou_plugin.files import replacing
+from ciou_plugin.progress import track
 
 
-def write_clean(dataset: Dataset, path: Path) -> None:
+def write_clean(dataset: Dataset, path: Path, copies: Path | None = None) -> None:
     """Write a file in which both hosts' stock loaders see exactly the objects of `dataset`.
 
     Image paths are absolute. Images, annotations and categories are numbered from 1, in the data set's order.
+    Image files that a loader might misread are converted once, into the folder `copies` if there is one.
     """
     objects = dataset.objects
     boxes = objects.boxes.copy()
@@ -30,9 +35,18 @@ def write_clean(dataset: Dataset, path: Path) -> None:
     ]
     for annotation, mask in zip(annotations, objects.masks or (), strict=False):
         annotation["segmentation"] = mask
+    files = [image.path for image in dataset.images]
+    rows = [row for row, image in enumerate(dataset.images) if copies and not image.storage.plain]
+    for row, digest in track(zip(rows, dataset.digests(rows), strict=True), len(rows), "Converting images"):
+        assert copies is not None
+        key = hashlib.sha256(digest + str(dataset.pixel_range).encode()).hexdigest()[:16]
+        original, files[row] = files[row], copies.absolute() / f"{files[row].stem[:100]}.{key}.png"
+        if not files[row].exists():
+            with replacing(files[row]) as draft:
+                draft.write_bytes(plain_bytes(original, dataset.pixel_range, compression=1))
     images = [
-        {"id": number, "file_name": str(image.path), "width": image.width, "height": image.height}
-        for number, image in enumerate(dataset.images, 1)
+        {"id": number, "file_name": str(file), "width": width, "height": height}
+        for number, (file, (width, height)) in enumerate(zip(files, dataset.sizes.tolist(), strict=True), 1)
     ]
     categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, 1)]
     coco.write(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories})

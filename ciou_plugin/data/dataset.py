@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ciou_plugin.data.cache import Facts, ImageCache
 from ciou_plugin.data.categories import choose_classes, match_names, plain
+from ciou_plugin.data.depth import find_range
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco
 from ciou_plugin.data.formats.coco import Id
@@ -21,7 +22,7 @@ from ciou_plugin.data.groups import group_keys, number_groups
 from ciou_plugin.data.images import check_files
 from ciou_plugin.data.lvis import Federated, read_federated
 from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
-from ciou_plugin.data.records import Image, Source, Storage
+from ciou_plugin.data.records import Image, PixelRange, Source
 from ciou_plugin.errors import UserError
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
@@ -44,6 +45,8 @@ class Dataset:
     facts: Sequence[Facts | None]  # of each image file that was checked
     federated: Federated | None = None  # in an LVIS file
     label_files: Sequence[str] = ()  # all that were read
+    given_range: PixelRange | None = None  # by the user
+    training_range: PixelRange | None = None  # in a validation split, that of the training split
 
     @property
     def labelled(self) -> bool:
@@ -54,10 +57,18 @@ class Dataset:
         return int(self.groups.max()) + 1
 
     @cached_property
+    def pixel_range(self) -> PixelRange | None:
+        """None where no image has over 8 bits."""
+        return self.given_range or self.training_range or find_range(each.extremes for each in self.facts if each)
+
+    @cached_property
     def images(self) -> Sequence[Image]:
-        storages = [facts.storage if facts else Storage() for facts in self.facts]
-        columns = zip(self.files, self.sizes.tolist(), storages, strict=True)
-        return [Image(Path(file), width, height, storage) for file, (width, height), storage in columns]
+        return [
+            Image(Path(file), *size, facts.storage, facts.extremes, self.pixel_range)
+            if facts
+            else Image(Path(file), *size)
+            for file, size, facts in zip(self.files, self.sizes.tolist(), self.facts, strict=True)
+        ]
 
     def digests(self, rows: Sequence[int]) -> list[bytes]:
         """Of those image files' bytes. Only files that were not digested as they were checked are read for it."""
@@ -70,23 +81,9 @@ class Dataset:
         return [known[row] for row in rows]
 
 
-def read_dataset(
-    source: Source,
-    *,
-    classes: Sequence[str] | None = None,
-    masks: bool = False,
-    check_images: bool = True,
-    unlabelled: bool = False,
-    digests: bool = False,
-) -> Dataset:
-    """Read one split, or raise UserError at its first fault.
-
-    `classes` fixes the label order, matched by name. `unlabelled` also accepts a split with no annotations.
-    Ask for `digests` where `fingerprint` will follow, so that one reading of each image serves both.
-    """
-    dataset, faults = inspect(
-        source, classes=classes, masks=masks, check_images=check_images, unlabelled=unlabelled, digests=digests
-    )
+def read_dataset(source: Source, **options: Any) -> Dataset:
+    """Read one split with the options of `inspect`, or raise UserError at its first fault."""
+    dataset, faults = inspect(source, **options)
     faults.report()
     return dataset
 
@@ -100,7 +97,11 @@ def inspect(
     unlabelled: bool = False,
     digests: bool = False,
 ) -> tuple[Dataset, Faults]:
-    """What is sound in a split, and the faults of the rest. `masks=None` only advises on masks."""
+    """What is sound in a split, and the faults of the rest.
+
+    `classes` fixes the label order, matched by name. `masks=None` only advises on masks. `unlabelled` also accepts a
+    split with no annotations. With `digests`, one reading of each image also serves a later `fingerprint`.
+    """
     faults, cache, file_format = Faults(source.annotations), ImageCache(digests), format_of(source.annotations)
     file, folder, label_files = file_format.read(source, cache, faults)
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)

@@ -19,6 +19,8 @@ def fingerprint(dataset: Dataset) -> str:
     """A digest of the ids, the labels and the images' contents. Moving or copying the data set leaves it alone."""
     digest = _digest_labels(dataset)
     digest.update(b"".join(dataset.digests(range(len(dataset.files)))))
+    if dataset.given_range:
+        digest.update(str(dataset.given_range).encode())
     return FINGERPRINT_MARK + digest.hexdigest()
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ciou_plugin.data.cache import Facts, ImageCache
+from ciou_plugin.data.depth import find_range
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.file_names import find_files
 from ciou_plugin.data.formats.coco import Id
@@ -84,6 +85,12 @@ def read_image(path: Path) -> Image:
     try:
         with warnings.catch_warnings(), pixels.naming(path), path.open("rb") as file:
             warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
-            return Image(path.resolve(), *pixels.measure(file))
+            return with_one_range([Image(path.resolve(), *pixels.measure(file))])[0]
     except OSError as error:
         raise UserError(f"{path} cannot be read as an image ({error.strerror}): name an image file.") from None
+
+
+def with_one_range(images: Sequence[Image]) -> list[Image]:
+    """The same images, of which the deep ones are then read alike."""
+    pixel_range = find_range(image.extremes for image in images)
+    return [image._replace(pixel_range=pixel_range) for image in images]

@@ -11,7 +11,7 @@ from ciou_plugin.data.formats import coco, yolo
 from ciou_plugin.data.formats.folders import Splits, file_and_split, label_folders, split_of
 from ciou_plugin.data.formats.table import FORMATS
 from ciou_plugin.data.formats.yolo_files import is_data_file
-from ciou_plugin.data.records import Source
+from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
 
@@ -29,6 +29,7 @@ class DataSpec:
     val_images: Path | None = None
     # A regular expression for the part of a file name that a group of images shares. It names no data.
     group_pattern: str | None = field(default=None, compare=False)
+    pixel_range: PixelRange | None = field(default=None, compare=False)  # of deep images, for training
 
 
 def find_split(spec: DataSpec, split: str) -> Source:

@@ -16,8 +16,8 @@ import numpy as np
 import PIL.Image
 from PIL import TiffImagePlugin as tiff
 
-from ciou_plugin.data.depth import to_8_bits
-from ciou_plugin.data.records import Storage
+from ciou_plugin.data.depth import extremes, find_range, to_8_bits
+from ciou_plugin.data.records import PixelRange, Storage
 from ciou_plugin.errors import UserError
 
 ORIENTATION, GDAL_NODATA = 0x0112, 42113
@@ -38,40 +38,41 @@ class ImageError(Exception):
         self.cause, self.remedy = cause, remedy
 
 
-def read_pixels(path: Path | str) -> np.ndarray:
-    """The picture as a detector sees it: upright, uint8, height x width x 3, RGB."""
+def read_pixels(path: Path | str, pixel_range: PixelRange | None = None) -> np.ndarray:
+    """The picture as a detector sees it: upright, uint8, height x width x 3, RGB.
+
+    In a file of over 8 bits, the ends of `pixel_range` become black and white. By default it is found from this file.
+
+    >>> pixels = read_pixels("frame.tif", detector.pixel_range)
+    """
     with naming(path), _decoding():
-        return np.array(_decode(Path(path).read_bytes())[0])
+        return np.array(_decode(Path(path).read_bytes(), pixel_range)[0])
 
 
-def plain_bytes(path: Path | str) -> bytes:
-    """The contents of an image file from which either host's own loader gets the pixels of `read_pixels`."""
-    with naming(path), _decoding():
-        data = Path(path).read_bytes()
-        with suppress(PIL.UnidentifiedImageError):
-            if _storage(PIL.Image.open(io.BytesIO(data)), data).plain:
-                return data
-        converted = io.BytesIO()
-        _decode(data)[0].save(converted, "PPM")
-        return converted.getvalue()
+def plain_bytes(path: Path | str, pixel_range: PixelRange | None = None, compression: int = 0) -> bytes:
+    """The contents of a PNG file from which any loader gets the pixels of `read_pixels`."""
+    converted = io.BytesIO()
+    PIL.Image.fromarray(read_pixels(path, pixel_range)).save(converted, "PNG", compress_level=compression)
+    return converted.getvalue()
 
 
-def measure(file: BinaryIO) -> tuple[int, int, Storage]:
-    """The width and height of what `read_pixels` gives, and how it is stored. Raises ImageError where it would fail.
+def measure(file: BinaryIO) -> tuple[int, int, Storage, PixelRange | None]:
+    """The width and height of what `read_pixels` gives, how it is stored, and a deep image's extremes.
 
-    A JPEG or PNG is only checked to be whole: decoding every image would take minutes on COCO.
+    Raises ImageError where reading would fail. An 8-bit JPEG or PNG is only checked to be whole: decoding every image
+    would take minutes on COCO.
     """
     with _decoding():
         with suppress(PIL.UnidentifiedImageError):
             picture = PIL.Image.open(file)
             storage = _storage(picture, _contents(file) if picture.format == "PNG" else b"")
-            if not _is_misread(picture):
+            if storage.bits <= 8:
                 if not _is_whole(picture, file):
                     picture.crop((0, 0, 1, 1)).convert("RGB")  # decodes all of it
                 width, height = picture.size[:: -1 if storage.orientation > 4 and storage.format != "TIFF" else 1]
-                return width, height, storage
-        upright, storage = _decode(_contents(file))
-        return *upright.size, storage
+                return width, height, storage, None
+        upright, storage, ends = _decode(_contents(file), None)
+        return *upright.size, storage, ends
 
 
 @contextmanager
@@ -116,14 +117,6 @@ def _is_whole(picture: Any, file: BinaryIO) -> bool:
     return picture.format == "PNG"
 
 
-def _is_misread(picture: Any) -> bool:
-    """Whether this is one of the TIFF files for which Pillow gives wrong values."""
-    if picture.format != "TIFF" or _tiff_storage(tags := picture.tag_v2).bits <= 8:
-        return False
-    swapped = tags.prefix == b"MM" and picture.mode in ("I", "F") and tags.get(tiff.COMPRESSION, 1) != 1
-    return swapped or (len(picture.getbands()) > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2)
-
-
 def _storage(picture: Any, data: bytes) -> Storage:
     """Call it before the pixels are loaded. `data` holds the file's bytes, which only a PNG needs."""
     format_, bands = "JPEG" if picture.format == "MPO" else picture.format, len(picture.getbands())
@@ -140,7 +133,14 @@ def _storage(picture: Any, data: bytes) -> Storage:
             exif.load(picture.info["exif"])
             orientation = stated if (stated := exif.get(ORIENTATION)) in TURNS else 1
         pillows = picture.getexif().get(ORIENTATION) or 1  # Pillow, and so Detectron2, would follow XMP too
-    plain = format_ in ("JPEG", "PNG") and not deep and picture.mode != "CMYK" and pillows == orientation
+    common = format_ in ("JPEG", "PNG") or (format_ in ("BMP", "WEBP") and picture.mode in ("RGB", "L"))
+    plain = (
+        common
+        and not (format_ == "WEBP" and picture.is_animated)
+        and not deep
+        and picture.mode != "CMYK"
+        and pillows == orientation
+    )
     if plain and orientation > 1:  # OpenCV, and so MMDetection, looks at a JPEG's first APP1 segment only
         plain = format_ == "JPEG" and next(body for name, body in picture.applist if name == "APP1").startswith(b"Exif")
     return Storage(format_, 16 if deep else 8, bands, int(orientation), plain)
@@ -171,10 +171,10 @@ def _has_full_second_page(picture: Any) -> bool:
     return same
 
 
-def _decode(data: bytes) -> tuple[PIL.Image.Image, Storage]:
+def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Image, Storage, PixelRange | None]:
     """Pillow is given bytes: from a path it scrambles an uncompressed TIFF that has an orientation."""
     values: np.ndarray | None = None
-    tags = _tiff_tags(data)
+    tags, ends = _tiff_tags(data), None
     try:
         picture: Any = PIL.Image.open(io.BytesIO(data))
     except PIL.UnidentifiedImageError:
@@ -185,14 +185,17 @@ def _decode(data: bytes) -> tuple[PIL.Image.Image, Storage]:
         storage = _storage(picture, data)
         if storage.bits > 8:
             values = _deep_values(picture, data, tags)
+    if values is not None and storage.bits > 8:
+        ends = extremes(values, _no_data(tags))
+        values = to_8_bits(values, pixel_range or find_range([ends]) or (0, 1), _no_data(tags))
     if values is not None:
-        picture = PIL.Image.fromarray(to_8_bits(values, _no_data(tags)))
+        picture = PIL.Image.fromarray(values)
     if "transparency" in picture.info:  # alpha is dropped, as in both hosts, and Pillow would warn of that
         del picture.info["transparency"]
     picture = picture.convert("RGB")
     if storage.format != "TIFF" and storage.orientation > 1:  # both libraries turn a TIFF as they load it
         picture = picture.transpose(TURNS[storage.orientation])
-    return picture, storage
+    return picture, storage, ends
 
 
 def _tiff_tags(data: bytes) -> PIL.Image.Exif:
@@ -212,7 +215,8 @@ def _no_data(tags: PIL.Image.Exif) -> float:
 
 def _deep_values(picture: Any, data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
     """Height x width, or height x width x 3, at the file's own depth."""
-    if _is_misread(picture):
+    swapped = data.startswith(b"MM") and picture.mode in ("I", "F") and tags.get(tiff.COMPRESSION, 1) != 1
+    if swapped or (len(picture.getbands()) > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2):  # Pillow misreads these
         return _decode_with_opencv(data, tags)
     if len(picture.getbands()) == 1:
         values = np.asarray(picture)

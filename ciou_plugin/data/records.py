@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 IouType = Literal["bbox", "segm"]
+PixelRange = tuple[float, float]  # the values that become black and white, in an image of over 8 bits
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Image(NamedTuple):
     width: int
     height: int
     storage: Storage = Storage()
+    extremes: PixelRange | None = None  # its own least and greatest value, if it has over 8 bits
+    pixel_range: PixelRange | None = None  # that of its data set
 
 
 class Detections(NamedTuple):

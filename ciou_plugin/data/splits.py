@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from ciou_plugin.data.dataset import Dataset, read_dataset, with_classes
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.groups import group_keys, number_groups
 from ciou_plugin.data.objects import Objects
-from ciou_plugin.data.records import Source
+from ciou_plugin.data.records import PixelRange, Source
+from ciou_plugin.errors import UserError
 
 
 def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern: str | None = None) -> Faults:
@@ -60,17 +62,25 @@ def _twins(train: Dataset, val: Dataset) -> dict[int, str]:
 
 
 def read_splits(
-    train: Source | Sequence[Source], val: Source, *, classes: Sequence[str] | None = None, masks: bool = False
+    train: Source | Sequence[Source],
+    val: Source,
+    *,
+    classes: Sequence[str] | None = None,
+    masks: bool = False,
+    pixel_range: PixelRange | None = None,
 ) -> tuple[Dataset, Dataset]:
     """The two splits with the same classes in the same order, whatever ids each file gives them.
 
-    Several training sources become one data set.
+    Several training sources become one data set. Its range of pixel values serves both splits.
     """
     sources = [train] if isinstance(train, Source) else train
     training = _join([read_dataset(source, classes=classes, masks=masks, digests=True) for source in sources])
     validation = read_dataset(val, classes=classes, masks=masks, digests=True)
     compare_splits(training, validation, strict=val.guessed, group_pattern=val.group_pattern).report()
-    return training, with_classes(validation, training.classes)
+    if pixel_range and not training.pixel_range and not validation.pixel_range:
+        raise UserError("`pixel_range` has no effect, as no image has over 8 bits: drop it.")
+    training = replace(training, given_range=pixel_range)
+    return training, replace(with_classes(validation, training.classes), training_range=training.pixel_range)
 
 
 def _join(parts: Sequence[Dataset]) -> Dataset:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.images import read_image
-from ciou_plugin.data.pixels import plain_bytes, read_pixels
+from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from tests.data import pictures
@@ -93,7 +93,6 @@ def test_exif_counts_also_after_another_segment(tmp_path, reader):
 def test_an_ordinary_file_reaches_the_hosts_untouched(tmp_path, name, orientation):
     Image.fromarray(COLOUR).save(tmp_path / name, exif=exif_of(orientation))
     assert read_image(tmp_path / name).storage.plain
-    assert plain_bytes(tmp_path / name) == (tmp_path / name).read_bytes()
 
 
 @pytest.mark.parametrize("order", "<>")
