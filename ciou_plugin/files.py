@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,20 @@ from typing import Any
 from ciou_plugin.errors import UserError
 
 FORMAT = 1
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Call this before any long work, with each file or folder that it will write. They need not exist yet."""
+    for path in filter(None, paths):
+        nearest = next(each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each))
+        folder = nearest.parent if nearest == path.absolute() and nearest.is_file() else nearest
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise UserError(
+                f"{path} cannot be written ({folder}: {error.strerror}): name another place for it, "
+                "or run this from a folder that you can write to."
+            ) from None
 
 
 @contextmanager

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import os
+import re
 import stat
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -18,6 +22,8 @@ T = TypeVar("T")
 
 SECONDS_BETWEEN_LOG_LINES = 15
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+flags: dict[str, str] = {}  # while a command runs: the flag for each keyword of the Python API
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 class _Output(io.FileIO):
@@ -51,9 +57,27 @@ def outlive_readers() -> None:
             setattr(sys, name, io.TextIOWrapper(file, stream and stream.encoding, "backslashreplace", None, True))
 
 
+def reworded(text: str) -> str:
+    """Messages name keywords in backticks, such as `work_dir`. Under the command line, those become its flags."""
+    return re.sub(r"`(\w+)`", lambda match: flags.get(match[1], match[0]), text)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """In this thread, notes go to the logger "ciou_plugin" as information, and no progress is shown."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def note(text: str) -> None:
     """Tell the user something. Of several processes, only the first speaks."""
-    console.print(text, soft_wrap=True)
+    if _is_quiet.get():
+        logging.getLogger("ciou_plugin").info(text)
+    else:
+        console.print(reworded(text), soft_wrap=True)
 
 
 class Bar:
@@ -69,18 +93,17 @@ class Bar:
             TextColumn("{task.fields[detail]}", markup=False),
             console=console,
             transient=True,
-            disable=not console.is_terminal,
+            disable=not console.is_terminal or _is_quiet.get(),
             redirect_stdout=False,
         )
         self._task = self._bar.add_task(title, total=None, detail="")
 
     def __enter__(self) -> Bar:
-        if console.is_terminal:
-            self._bar.start()
+        self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if console.is_terminal:
+        if not self._bar.disable:
             self._bar.stop()
 
     def update(self, done: int, total: int, detail: str = "") -> None:

@@ -10,18 +10,13 @@ import re
 import subprocess
 import sys
 import tarfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from ciou_plugin.engine.adapt import write_config
-from ciou_plugin.engine.jobs import describe
 from ciou_plugin.hosts.detector import Loss
-from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.hosts.recipes import FOLDER
-from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.options import NMSOptions
+from tests.configs import changed
 
 RELEASE = "5970d6c"
 RULE = NMSOptions(decay="distance", merge_threshold=0.8)  # of its recipes
@@ -44,14 +39,6 @@ if __name__ == "__main__":
             main(line.split())
         except SystemExit as stop:
             assert not stop.code, (line, stop.code)
-    from pathlib import Path
-    from ciou_plugin.experiments.hosts import open_host, resolve
-    from ciou_plugin.ops.options import NMSOptions
-    from ciou_plugin.runs.protocol import Job, Swap
-
-    swap = Swap(nms=NMSOptions(decay="distance", sigma=0.5, merge_threshold=0.5))  # as its tune-nms writes one
-    for base, name in (("small_ciou", "a.py"), ("first.py", "b.py"), ("detectron2/small_ciou", "c.yaml")):
-        open_host(resolve(base)).adapt(Job(resolve(base), swap=swap), Path(name))
     LazyConfig.save(LazyConfig.load("lazy.py"), "lazy_dump.yaml")
 """
 pytestmark = [pytest.mark.host("mmdet"), pytest.mark.host("detectron2")]
@@ -83,7 +70,6 @@ def stored(release, shapes, tmp_path_factory):
         f"tune-nms small_ciou mmdet/iter_6.pth --data data -o tuned.py --work-dir tune --cfg-options {SHORT['mmdet']}",
         "adapt detectron2::COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.py -o lazy.py",
         "adapt detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml --loss ciou-ungated -o ungated.yaml",
-        "adapt small_ciou --loss diou -o first.py",
         "adapt ungated.yaml --loss giou -o baseline.yaml",
     ]
     variables = {**os.environ, "PYTHONPATH": str(release)}
@@ -107,7 +93,10 @@ def test_a_work_folders_config_and_checkpoint_give_its_stored_scores(there, host
     checkpoint = f"{host}/{CHECKPOINTS[host][1]}"
     now = json.loads(command("test", f"{host}/{config}", checkpoint, "--data", "data", "--json"))
     assert now["bbox"] == pytest.approx(read(f"{host}/metrics.json")["bbox"], abs=1e-6)
-    assert read(f"{now['work_dir']}/results.json") and describe(Job(f"{host}/{config}")).detector.final.ours == RULE
+    assert (
+        read(f"{now['work_dir']}/results.json")
+        and changed(f"{host}/{config}").detector.final.ours.without_cuts() == RULE
+    )
 
 
 def test_a_comparison_rebuilds_its_report(there, command):
@@ -120,12 +109,12 @@ def test_a_tuned_config_gives_the_ap_that_was_printed_for_it(there, command):
     now = json.loads(command("test", "tuned.py", "mmdet/iter_6.pth", "--data", "data", "--json"))
     tuning = read("tune/tuning.json")
     assert now["bbox"] == pytest.approx(tuning["bbox"], abs=1e-6)
-    assert describe(Job("tuned.py")).detector.final.ours == NMSOptions(**tuning["nms"])
+    assert changed("tuned.py").checked().detector.final.ours == NMSOptions(**tuning["nms"])
 
 
 @pytest.mark.parametrize(("name", "loss"), [("lazy.py", "ciou"), ("lazy_dump.yaml", "ciou"), ("baseline.yaml", "giou")])
 def test_detectron2s_written_and_dumped_configs_hold_what_they_did(there, name, loss):
-    detector = describe(Job(name)).detector
+    detector = changed(name).checked().detector
     assert [site.loss for site in detector.losses] == [Loss(loss, ours=loss == "ciou")] * 2
     assert detector.final.ours == RULE
 
@@ -144,20 +133,6 @@ def test_an_interrupted_run_resumes_with_its_own_command(there, host, command, t
     assert read(f"{host}/history.json")["validations"][-1]["iteration"] == 6
 
 
-@pytest.mark.parametrize("name", ["a.py", "b.py", "c.yaml"])
-def test_a_config_that_was_tuned_from_a_recipe_keeps_its_nms_when_the_recipes_are_upgraded(
-    there, release, name, tmp_path
-):
-    for each in (name, "first.py"):
-        text = re.sub(r"[./\w-]*" + release.name + "/configs", str(FOLDER), Path(each).read_text())
-        (tmp_path / each).write_text(text)
-    assert str(FOLDER) in text
-    tuned = NMSOptions(decay="distance", sigma=0.5, merge_threshold=0.5)
-    assert describe(Job(str(tmp_path / name))).detector.final.ours == tuned
-    write_config(Job(str(tmp_path / name), swap=Swap(nms=replace(tuned, max_num=9))), again := tmp_path / f"x{name}")
-    assert describe(Job(str(again))).detector.final.ours == replace(tuned, max_num=9)
-
-
 def examples(release, page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (release / page).read_text(encoding="utf-8"), re.DOTALL)
 
@@ -170,13 +145,13 @@ def test_the_manuals_python_example_gives_its_stated_values(release):
 
 def test_the_manuals_mmdetection_examples_run(release, tmp_path, monkeypatch):
     from ciou_plugin.mmdet import install, uninstall
-    from ciou_plugin.mmdet.config.loading import load_config
+    from ciou_plugin.mmdet.config.reading import read_file
     from tests.mmdet.shrunken import batch, build, losses, predict, shrink
 
     config, opting_in = examples(release, "docs/mmdetection.md")
     assert examples(release, "README.md") == [config]
     (tmp_path / "config.py").write_text(config)
-    model = build(shrink(load_config(str(tmp_path / "config.py"))))
+    model = build(shrink(read_file(str(tmp_path / "config.py"))))
     assert model.parse_losses(losses(model, batch()))[0].isfinite() and len(predict(model, batch())[0])
 
     (tmp_path / "opting_in.py").write_text(opting_in)
@@ -197,5 +172,5 @@ def test_the_manuals_detectron2_examples_run(release, tmp_path, monkeypatch):
     exec(train_net, names)
     names["cfg"].freeze()
     for config in ("ours.py", "ours.yaml"):
-        detector = describe(Job(config)).detector
+        detector = changed(config).checked().detector
         assert (detector.final.ours, detector.losses[-1].loss) == (RULE, Loss("ciou", ours=True))

@@ -14,12 +14,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ciou_plugin import load_config
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.mmdet.config.loading import ZOO, load_config, one_line, settings
-from ciou_plugin.mmdet.config.swap import apply_swap
-from ciou_plugin.mmdet.host import adapt
+from ciou_plugin.mmdet.config.reading import ZOO, one_line, settings
 from ciou_plugin.progress import track
 
 SWAP = Swap(adapt=True)
@@ -44,17 +42,20 @@ def counts(stock: dict[str, Any]) -> bool:
 
 def examine(path: Path, output: Path) -> Outcome:
     try:
-        cfg = load_config(str(path))
+        config = load_config(path)
     except UserError as error:
         return Outcome(NOT_LOADED, detail=str(error))
-    stock = settings(cfg)
+    stock = settings(config.cfg)
     try:
-        lines = adapt(Job(str(path), swap=SWAP), output)
+        adapted = config.adapted()
+        adapted.save(output, force=True)
     except UserError as error:
         return Outcome("refused", counts(stock), str(error))
-    written = settings(load_config(str(output)))
-    apply_swap(cfg, SWAP)
-    if written != settings(cfg):
+    read_back, lines = load_config(output), adapted.changes
+    written = settings(read_back.cfg)  # which also spells out defaults of our loss and NMS
+    if not all(written.get(key) == value for key, value in settings(adapted.cfg).items()) or (
+        read_back.detector != adapted.detector
+    ):
         return Outcome("FAULT", counts(stock), "the written config differs from the one adapted in memory")
     types = [value for key, value in written.items() if key.startswith("model.") and key.endswith(".type")]
     took = ("CompleteIoULoss" in types, "ClusterNMS" in types)

@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
+from ciou_plugin import progress
 from ciou_plugin.cli import compare, configs, data, demo, detect, evaluate, export, simulate, test, train, tune
 from ciou_plugin.cli.failures import explain
-from ciou_plugin.progress import outlive_readers
 
 app = typer.Typer(
     help="Complete-IoU loss and NMS for MMDetection and Detectron2: train, test, compare and tune.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
@@ -49,12 +49,27 @@ def _as_typer_reads_them(arguments: Sequence[str]) -> list[str]:
     return result
 
 
+def _flags(command: Any, arguments: Sequence[str]) -> dict[str, str]:
+    """The flag for each keyword of the Python API. Those of the command that runs come before the others'."""
+    named = getattr(command, "commands", {})
+    inner = [_flags(named[name], arguments) for name in sorted(named, key=lambda name: name in arguments[:2])]
+    own = {
+        each.name: max(each.opts[:2], key=lambda flag: flag[:2] == "--")
+        for each in command.params
+        if each.opts[0][0] == "-"
+    }
+    return {name: flag for flags in (*inner, own) for name, flag in flags.items()}
+
+
 def run(arguments: Sequence[str]) -> None:
-    outlive_readers()
+    command = typer.main.get_command(app)
+    progress.flags.update(_flags(command, arguments))
     try:
-        app(_as_typer_reads_them(arguments), prog_name="ciou", obj=list(arguments))
+        command(_as_typer_reads_them(arguments), prog_name="ciou")
     except Exception as error:
         sentence = explain(error)
         if sentence is None or os.environ.get("CIOU_TRACEBACK"):
             raise
-        sys.exit(f"Error: {sentence}")
+        sys.exit(f"Error: {progress.reworded(sentence)}")
+    finally:
+        progress.flags.clear()

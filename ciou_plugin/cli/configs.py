@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from ciou_plugin.cli import options, output
+import ciou_plugin as ciou
+from ciou_plugin.cli import options, printing
 
 
 def adapt(
     config: options.Config,
-    destination: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The config to write.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The config to write.")],
     loss: options.LossOption = None,
     loss_weight: options.LossWeight = None,
     nms_only: options.NmsOnly = False,
@@ -28,17 +28,14 @@ def adapt(
     as_json: options.Json = False,
 ) -> None:
     """Write a short config that puts our loss and NMS into a stock one."""
-    from ciou_plugin.engine.adapt import write_config
-    from ciou_plugin.ops.options import RECIPE_NMS
-
-    swap = options.make_swap(loss, loss_weight, nms_only, adapt=True)
-    job = options.make_job(config, cfg_options, replace(swap, nms=RECIPE_NMS) if reset_nms else swap)
-    with output.working():
-        changes = write_config(job, destination, force)
+    with printing.working():
+        adapted = ciou.load_config(config, cfg_options).adapted(loss, loss_weight, nms_only, reset_nms)
+        adapted.save(output, force)
+    changes = adapted.changes or ["Nothing to change: the config already has what was asked for."]
     if as_json:
-        output.print_json({"config": str(destination), "changes": changes})
+        printing.print_json({"config": str(output), "changes": changes})
     else:
-        output.print_line("\n".join([*changes, f"Wrote {destination}"]))
+        printing.print_line("\n".join([*changes, f"Wrote {output}"]))
 
 
 def recipes(as_json: options.Json = False) -> None:
@@ -47,7 +44,9 @@ def recipes(as_json: options.Json = False) -> None:
 
     rows = [{"name": recipe.name, "summary": recipe.summary, "path": str(recipe.path)} for recipe in shipped()]
     if as_json:
-        output.print_json({"recipes": rows})
+        printing.print_json({"recipes": rows})
     else:
         title = "Recipes (without its host, a name means MMDetection's if that is installed and has one)"
-        output.print_table(title, ["Name", "Detector"], [[row["name"], row["summary"]] for row in rows], text_columns=2)
+        printing.print_table(
+            title, ["Name", "Detector"], [[row["name"], row["summary"]] for row in rows], text_columns=2
+        )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from ciou_plugin.cli import options, output
+from ciou_plugin.cli import options, printing
 
 if TYPE_CHECKING:
     from ciou_plugin.data.check import Survey
@@ -44,12 +44,13 @@ def check(
 ) -> None:
     """List a data set's faults and class counts. Ends with status 1 if a fault would stop a run."""
     from ciou_plugin.data.check import survey
+    from ciou_plugin.data.layout import DataSpec
 
-    spec = options.data_spec(folder, train_annotations, train_images, val_annotations, val_images)
-    with output.working():
+    spec = DataSpec(folder, train_annotations, train_images, val_annotations, val_images)
+    with printing.working():
         report = survey(replace(spec, group_pattern=group_by))
     if as_json:
-        output.print_json({"ok": report.ok, **json.loads(json.dumps(asdict(report), default=str))})
+        printing.print_json({"ok": report.ok, **json.loads(json.dumps(asdict(report), default=str))})
     else:
         _print_counts(report)
         _print_faults(report)
@@ -64,15 +65,15 @@ def _print_counts(report: Survey) -> None:
         [each.split, str(each.file), *(f"{n:,}" for n in (each.images, each.empty_images, each.objects, each.crowds))]
         for each in report.splits
     ]
-    output.print_table("Splits", ["Split", "File", "Images", "Empty", "Objects", "Crowds"], rows, text_columns=2)
+    printing.print_table("Splits", ["Split", "File", "Images", "Empty", "Objects", "Crowds"], rows, text_columns=2)
     for each in report.splits:
         values = "; pixel values from {:g} to {:g}".format(*each.pixel_range) if each.pixel_range else ""
-        output.print_line(
+        printing.print_line(
             f"{each.split}: images in {_some(each.image_folders)}; labels in {_some(each.label_folders)}{values}"
         )
     names = dict.fromkeys(name for each in report.splits for name in each.classes)
     rows = [[name, *(f"{s.classes[name]:,}" if name in s.classes else "-" for s in report.splits)] for name in names]
-    output.print_table("Objects by class", ["Class", *(each.split for each in report.splits)], rows)
+    printing.print_table("Objects by class", ["Class", *(each.split for each in report.splits)], rows)
 
 
 def _some(names: list[str]) -> str:
@@ -83,18 +84,18 @@ def _some(names: list[str]) -> str:
 def _print_faults(report: Survey) -> None:
     for folder, files in groupby(sorted(report.unread_labels, key=os.path.split), os.path.dirname):
         names = _some([Path(file).name for file in files])
-        output.print_line(f"\nNote: These label files in {folder or '.'} are not used: {names}.")
+        printing.print_line(f"\nNote: These label files in {folder or '.'} are not used: {names}.")
     for sentence in report.unreadable:
-        output.print_line(f"\nFault: {sentence}")
+        printing.print_line(f"\nFault: {sentence}")
     for fault in sorted(report.faults, key=lambda fault: not fault.fatal):
-        output.print_line(f"\n{'Fault' if fault.fatal else 'Note'}: {fault}")
+        printing.print_line(f"\n{'Fault' if fault.fatal else 'Note'}: {fault}")
         for example in fault.examples[1:]:
-            output.print_line(f"  {example}")
+            printing.print_line(f"  {example}")
     for sentence in report.unused:
-        output.print_line(f"\nNote: {sentence} A run reads this file only if you name it.")
+        printing.print_line(f"\nNote: {sentence} A run reads this file only if you name it.")
     for sentence in report.advice[-1:]:
-        output.print_line(f"\nNote: {sentence}")
-    output.print_line("\nNo fault in these files stops a run." if report.ok else "\nFix these faults before a run.")
+        printing.print_line(f"\nNote: {sentence}")
+    printing.print_line("\nNo fault in these files stops a run." if report.ok else "\nFix these faults before a run.")
 
 
 @app.command()
@@ -111,13 +112,13 @@ def split(
     """Divide an export with one split into a training split and a validation split."""
     from ciou_plugin.data.splitting import split_dataset
 
-    with output.working():
+    with printing.working():
         sizes = split_dataset(
             export, folder, images=images, val_fraction=val_fraction, seed=seed, group_pattern=group_by
         )
     for path, count in sizes.items():
-        output.print_line(f"{path}: {count:,} images")
-    output.print_line(f"Use it with --data {shlex.quote(str(folder))}. The images stay where they are.")
+        printing.print_line(f"{path}: {count:,} images")
+    printing.print_line(f"Use it with --data {shlex.quote(str(folder))}. The images stay where they are.")
 
 
 @app.command()
@@ -129,6 +130,6 @@ def download(
     """Get COCO 2017. Run it again to resume a broken download."""
     from ciou_plugin.data.download import download as fetch
 
-    with output.working():
+    with printing.working():
         fetch(folder, ["val", "train"] if part is Part.all else [part.value], mirror)
-    output.print_line(f"COCO 2017 is in {folder}. Use it with --data {shlex.quote(str(folder))}.")
+    printing.print_line(f"COCO 2017 is in {folder}. Use it with --data {shlex.quote(str(folder))}.")

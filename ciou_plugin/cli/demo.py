@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ciou_plugin.cli import options, output
+from ciou_plugin.cli import options, printing
 from ciou_plugin.cli.compare import print_findings
 
 
@@ -16,7 +16,7 @@ def demo(
         Path | None,
         Option(metavar="DIR", help="Where to save. Finished runs there are reused.", show_default="work_dirs/demo"),
     ] = None,
-    seeds: options.Seeds = 3,
+    seeds: options.Seeds = None,
     jobs: options.Jobs = None,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -24,6 +24,6 @@ def demo(
     """Train a small detector with GIoU and with CIoU on generated shapes, and compare losses and NMS."""
     from ciou_plugin.experiments import demo
 
-    with output.working():
-        findings = demo.demo(work_dir, seeds, jobs)
+    with printing.working():
+        findings = demo.demo(work_dir, seeds, jobs, device)
     print_findings(findings, as_json)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from ciou_plugin.cli import options, output
+from ciou_plugin.cli import options, printing
 from ciou_plugin.errors import UserError
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 
 def detect(
-    context: Context,
     config: options.Model,
     inputs: Annotated[
         list[str],
@@ -51,19 +50,17 @@ def detect(
 ) -> None:
     """Save what a model finds in images, or draw it with the stock NMS beside ours."""
     from ciou_plugin.engine import detect
+    from ciou_plugin.engine.detector import is_exported
 
-    exported = options.is_exported(context, config)
+    exported = is_exported(config)
     request = detect.Request(
         [Path(name) for name in inputs[0 if exported else 1 :]], out, pictures, score_thr, captions, max_dets
     )
     if not request.paths:
         raise UserError(f"No image follows the checkpoint {inputs[0]}: give CONFIG CHECKPOINT IMAGE...")
-    with output.working():
-        if exported:
-            detected = detect.detect_exported(Path(config), request)
-        else:
-            job = options.make_job(config, cfg_options, options.nms_swap(adapt, stock_nms))
-            detected = detect.detect(job, inputs[0], request)
+    with printing.working():
+        loading = {"cfg_options": cfg_options, "adapt": adapt, "stock_nms": stock_nms, "device": device}
+        detected = detect.detect(config, request, checkpoint=None if exported else inputs[0], **loading)
     (_print_json if as_json else _print_text)(detected, request)
 
 
@@ -82,7 +79,7 @@ def _print_json(detected: Detected, request: Request) -> None:
         | {keys[name]: _listed(found, detected.classes) for name, found in passes.items()}
         for image, picture, passes in detected.images
     ]
-    output.print_json({"images": images, **({"results": str(request.results)} if request.results else {})})
+    printing.print_json({"images": images, **({"results": str(request.results)} if request.results else {})})
 
 
 def _print_text(detected: Detected, request: Request) -> None:
@@ -90,8 +87,8 @@ def _print_text(detected: Detected, request: Request) -> None:
     if request.results is None:
         rows = [[str(each.picture), *map(str, row)] for each, row in zip(detected.images, counts, strict=True)]
         header = ["Picture", *detected.images[0].detections]
-        output.print_table(f"Detections with a score from {request.shown_from:g}", header, rows)
+        printing.print_table(f"Detections with a score from {request.shown_from:g}", header, rows)
         return
-    output.print_line(f"{sum(map(sum, counts)):,} detections in {len(counts):,} images: {request.results}")
+    printing.print_line(f"{sum(map(sum, counts)):,} detections in {len(counts):,} images: {request.results}")
     if request.pictures is not None:
-        output.print_line(f"Pictures, with a score from {request.shown_from:g}: {request.pictures}")
+        printing.print_line(f"Pictures, with a score from {request.shown_from:g}: {request.pictures}")

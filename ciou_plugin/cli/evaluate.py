@@ -6,9 +6,10 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from ciou_plugin.cli import options, output
+import ciou_plugin as ciou
+from ciou_plugin.cli import options, printing
 
 
 class IouTypeName(str, Enum):
@@ -17,19 +18,19 @@ class IouTypeName(str, Enum):
 
 
 def evaluate(
-    ground_truth: Annotated[
+    context: Context,
+    data: Annotated[
         Path,
         Argument(metavar="GROUND_TRUTH", help="A COCO annotation file, a data.yaml, or a COCO, YOLO or VOC folder."),
     ],
-    results: Annotated[Path, Argument(metavar="RESULTS", help="Detections, as a COCO results file.")],
+    model: Annotated[Path, Argument(metavar="RESULTS", help="Detections, as a COCO results file.")],
     iou_type: Annotated[IouTypeName, Option("--iou-type", help="Score boxes or masks.")] = IouTypeName.bbox,
+    split: options.Split = "val",
     max_dets: options.MaxDets = None,
     score_thr: options.ScoreThreshold = None,
     as_json: options.Json = False,
 ) -> None:
     """AP, AR and the operating point of a results file. It needs no host and no images."""
-    from ciou_plugin.evaluation.metrics import evaluate_files
-
-    with output.working():
-        scores = evaluate_files(ground_truth, results, iou_type.value, max_dets=max_dets, score_threshold=score_thr)
-    output.print_scores({iou_type.value: scores}, as_json)
+    with printing.working():
+        metrics = ciou.evaluate(**options.keywords(context) | {"iou_type": iou_type.value})
+    printing.print_metrics(metrics, as_json)

@@ -5,15 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from ciou_plugin.cli import options, output
+import ciou_plugin as ciou
+from ciou_plugin.cli import options, printing
 
 
 def export(
-    config: options.Config,
+    context: Context,
+    detector: options.Config,
     checkpoint: options.Checkpoint,
-    path: Annotated[Path, Option("-o", "--output", metavar="MODEL.onnx", help="The file to write.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="MODEL.onnx", help="The file to write.")],
     images: Annotated[
         list[Path] | None,
         Argument(metavar="[IMAGE]...", help="Images or folders, on three of which the file is checked."),
@@ -28,29 +30,25 @@ def export(
     stock_nms: options.StockNms = False,
 ) -> None:
     """Write a checkpoint as one ONNX file, with its resizing and its NMS, and check it against the host."""
-    from ciou_plugin.engine import export
-    from ciou_plugin.engine.devices import use_device
+    from ciou_plugin.engine.export import summary
 
-    use_device("cpu")  # a GPU rounds more coarsely than the check allows
-    with output.working():
-        job = options.make_job(config, cfg_options, options.nms_swap(adapt, stock_nms))
-        spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
-        done = export.export(job, checkpoint, path, spec, images or (), force)
-    about = export.summary(done.settings)
+    with printing.working():
+        done = ciou.export(**options.keywords(context))
+    about, path = summary(done.settings), done.path
     if as_json:
         checks = [check._asdict() for check in done.checks]
-        output.print_json(
+        printing.print_json(
             {"model": str(path), "outputs": done.outputs, "classes": done.classes, **about, "checks": checks}
         )
         return
     nms = ", ".join(f"{name}={value}" for name, value in about["nms"].items()) or "its defaults"
     is_ours = done.settings.final is not None and done.settings.final.ours
     cap = "no cap" if about["max_detections"] is None else f"at most {about['max_detections']} detections"
-    output.print_line(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB): {', '.join(done.outputs)}.")
-    output.print_line(f"NMS: {'Cluster-NMS' if is_ours else 'plain'} ({nms}).")
-    output.print_line(f"Classes: {len(done.classes)}. Score threshold: {about['score_threshold']}, and {cap}.")
+    printing.print_line(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB): {', '.join(done.outputs)}.")
+    printing.print_line(f"NMS: {'Cluster-NMS' if is_ours else 'plain'} ({nms}).")
+    printing.print_line(f"Classes: {len(done.classes)}. Score threshold: {about['score_threshold']}, and {cap}.")
     for check in done.checks:
-        output.print_line(
+        printing.print_line(
             f"Checked at the threshold {check.score_threshold}: {check.alike} of {check.boxes} detections in "
             f"{check.images} images are the host's."
         )

@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from ciou_plugin.errors import UserError
 from ciou_plugin.ops.loss_table import LOSSES
-
-if TYPE_CHECKING:
-    from ciou_plugin.data.layout import DataSpec
-    from ciou_plugin.hosts.protocol import Job
-    from ciou_plugin.hosts.swap import Swap
 
 Config = Annotated[
     str, Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
@@ -51,7 +44,7 @@ ScoreThreshold = Annotated[
         "--score-thr", metavar="SCORE", help="The score of the operating point.", show_default="that of the best F1"
     ),
 ]
-Seeds = Annotated[int, Option("--seeds", help="How many paired seeds.")]
+Seeds = Annotated[int | None, Option("--seeds", help="How many paired seeds.", show_default="3")]
 Jobs = Annotated[
     int | None, Option("--jobs", "-j", min=1, help="Runs at a time.", show_default="one for each GPU, or core")
 ]
@@ -122,15 +115,6 @@ class Launcher(str, enum.Enum):
     mpi = "mpi"
 
 
-def _use_device(device: str | None) -> str | None:
-    """As the option is parsed, which is before any host looks for a GPU."""
-    if device is not None:
-        from ciou_plugin.engine.devices import use_device
-
-        use_device(device)
-    return device
-
-
 _DEVICES = "Devices"
 Device = Annotated[
     str | None,
@@ -139,7 +123,6 @@ Device = Annotated[
         metavar="cpu|cuda|cuda:N",
         help="Where to run.",
         show_default="a GPU, if there is one",
-        callback=_use_device,
         rich_help_panel=_DEVICES,
     ),
 ]
@@ -171,6 +154,9 @@ ValAnnotations = Annotated[
 ValImages = Annotated[
     Path | None, Option("--val-images", metavar="DIR", help="The folder of its images.", rich_help_panel=_DATA)
 ]
+Split = Annotated[
+    str | None, Option("--split", metavar="val|test|train", help="The split to score.", rich_help_panel=_DATA)
+]
 GroupBy = Annotated[
     str | None,
     Option(
@@ -181,67 +167,6 @@ GroupBy = Annotated[
 ]
 
 
-def data_spec(
-    data: Path | None,
-    train_annotations: Path | None = None,
-    train_images: Path | None = None,
-    val_annotations: Path | None = None,
-    val_images: Path | None = None,
-) -> DataSpec:
-    from ciou_plugin.data.layout import DataSpec
-
-    return DataSpec(data, train_annotations, train_images, val_annotations, val_images)
-
-
-def make_swap(loss: str | None, loss_weight: float | None, nms_only: bool, adapt: bool = False) -> Swap:
-    from ciou_plugin.hosts.swap import Swap
-
-    if nms_only and (loss is not None or loss_weight is not None):
-        raise UserError("--nms-only leaves the loss alone: drop it, or drop --loss and --loss-weight.")
-    return Swap(nms="ours") if nms_only else Swap(loss, loss_weight, adapt=adapt)
-
-
-def nms_swap(ours: bool, stock: bool) -> Swap:
-    from ciou_plugin.hosts.swap import Swap
-
-    if ours and stock:
-        raise UserError("--adapt asks for our NMS and --stock-nms for the host's: drop one.")
-    return Swap(nms="ours" if ours else "stock" if stock else None)
-
-
-def is_exported(context: Context, model: str) -> bool:
-    """Whether CONFIG is an ONNX file. The arguments that only a config can follow are then refused."""
-    if not model.lower().endswith(".onnx"):
-        return False
-    for_configs = {"checkpoint", "cfg_options", "adapt", "stock_nms", "tta", "launcher"}
-    given = {name for name in for_configs if context.params.get(name)}
-    given |= {name for name, usual in (("gpus", 1), ("device", "cpu")) if context.params.get(name) not in (None, usual)}
-    for parameter in context.command.params:
-        if parameter.name in given:
-            name = "CHECKPOINT" if parameter.name == "checkpoint" else parameter.opts[0]
-            raise UserError(f"{name} has no effect on {model}, which runs as it was exported, on the CPU: drop it.")
-    return True
-
-
-def make_job(
-    config: str,
-    cfg_options: Sequence[str] | None,
-    swap: Swap | None = None,
-    tta: bool = False,
-    *,
-    max_dets: int | None = None,
-    weights: str | None = None,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-) -> Job:
-    from ciou_plugin.engine.weights import find_weights
-    from ciou_plugin.hosts.discovery import resolve
-    from ciou_plugin.hosts.protocol import Job
-    from ciou_plugin.hosts.swap import Swap
-
-    for option in cfg_options or ():
-        if "=" not in option:
-            raise UserError(f"--cfg-options got '{option}': write each setting as KEY=VALUE.")
-    config = resolve(config)
-    start = None if weights is None else find_weights(config, weights).absolute()
-    return Job(config, tuple(cfg_options or ()), swap or Swap(), tta, max_dets, start, epochs, batch_size)
+def keywords(context: Context, *others: str) -> dict[str, Any]:
+    """A command's parameters, but for the `others`, as keywords of the function that it calls."""
+    return {name: value for name, value in context.params.items() if name not in ("as_json", "local_rank", *others)}

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ciou_plugin.cli import options, output
+from ciou_plugin.cli import options, printing
 from ciou_plugin.progress import note
 
 SHOWN_STEPS = (20, 40, 80, 160, 200)
@@ -34,15 +34,15 @@ def simulate(
     from ciou_plugin.experiments.simulate.cases import LOSSES
     from ciou_plugin.experiments.simulate.run import run
 
-    with output.working():
+    with printing.working():
         summary = run(points, gradients is Gradients.published, work_dir)
     if as_json:
-        output.print_json(summary)
+        printing.print_json(summary)
         return
     rows = [
         [LOSSES[name].title, *(f"{curve[step]:.4f}" for step in SHOWN_STEPS), f"{summary['total_error'][name]:,.0f}"]
         for name, curve in summary["mean_error"].items()
     ]
     header = ["Loss", *(f"Step {step}" for step in SHOWN_STEPS), "Final total"]
-    output.print_table(f"Mean error in {summary['cases']:,} cases, with {gradients.value} gradients", header, rows)
-    output.print_line(f"\nThe pictures and simulation.json are in {summary['work_dir']}")
+    printing.print_table(f"Mean error in {summary['cases']:,} cases, with {gradients.value} gradients", header, rows)
+    printing.print_line(f"\nThe pictures and simulation.json are in {summary['work_dir']}")

@@ -7,9 +7,8 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from ciou_plugin.cli import options, output
-from ciou_plugin.cli.test import print_outcome
-from ciou_plugin.errors import UserError
+import ciou_plugin as ciou
+from ciou_plugin.cli import options, printing
 
 
 def train(
@@ -55,29 +54,6 @@ def train(
     local_rank: options.LocalRank = 0,
 ) -> None:
     """Train or fine-tune a detector, then report its AP and AR."""
-    from ciou_plugin.engine import processes
-    from ciou_plugin.engine.train import run_training
-    from ciou_plugin.hosts.discovery import host_name
-
-    settings = [*(cfg_options or ()), *(["auto_scale_lr.enable=True"] if auto_scale_lr else [])]
-    swap = options.make_swap(loss, loss_weight, nms_only, adapt)
-    job = options.make_job(
-        config, settings, swap, max_dets=max_dets, weights=weights, epochs=epochs, batch_size=batch_size
-    )
-    if auto_scale_lr and host_name(job.config) != "mmdet":
-        raise UserError("--auto-scale-lr is MMDetection's: drop it, as --batch-size scales Detectron2's learning rate.")
-    spec = options.data_spec(data, train_annotations, train_images, val_annotations, val_images)
-    processes.start(gpus, launcher and launcher.value, device, context.obj)
-    with output.working():
-        outcome = run_training(
-            job,
-            spec,
-            work_dir,
-            seed=seed,
-            resume=resume_from or resume,
-            amp=amp,
-            save_best=save_best,
-            tensorboard=tensorboard,
-        )
-    if outcome is not None:
-        print_outcome(outcome, as_json)
+    with printing.working():
+        run = ciou.train(**options.keywords(context, "resume_from") | {"resume": resume_from or resume})
+    printing.print_metrics(run.metrics, as_json)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
-from ciou_plugin.cli import options, output
+import ciou_plugin as ciou
+from ciou_plugin.cli import options, printing
 
 
 class Metric(str, Enum):
@@ -19,9 +19,10 @@ class Metric(str, Enum):
 
 
 def tune_nms(
-    config: options.Config,
+    context: Context,
+    detector: options.Config,
     checkpoint: options.Checkpoint,
-    tuned_config: Annotated[
+    output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="FILE", help="The config to write.", show_default="in the work folder"),
     ] = None,
@@ -32,6 +33,7 @@ def tune_nms(
     cfg_options: options.CfgOptions = None,
     as_json: options.Json = False,
     data: options.Data = None,
+    split: options.Split = "val",
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
     max_dets: options.MaxDets = None,
@@ -39,16 +41,14 @@ def tune_nms(
     device: options.Device = None,
 ) -> None:
     """Find the NMS settings that serve you best, from one pass of the network, and write them as a config."""
-    from ciou_plugin.experiments.tune import run, summary
+    from ciou_plugin.experiments.tune import summary
 
-    job = options.make_job(config, cfg_options, max_dets=max_dets)
-    spec = options.data_spec(data, val_annotations=val_annotations, val_images=val_images)
-    with output.working():
-        tuning = run.tune(job, checkpoint, replace(spec, group_pattern=group_by), work_dir, tuned_config, metric.value)
+    with printing.working():
+        tuning = ciou.tune_nms(**options.keywords(context) | {"metric": metric.value})
     if as_json:
-        output.print_json(summary.as_json(tuning))
+        printing.print_json(summary.as_json(tuning))
         return
-    output.print_report_table(summary.scores_table(tuning.found))
-    output.print_line(f"\n{summary.settings_in_words(tuning.found)}")
-    output.print_report_table(summary.gains_table(tuning.found))
-    output.print_line(f"\n{summary.verdict(tuning)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")
+    printing.print_report_table(summary.scores_table(tuning.found))
+    printing.print_line(f"\n{summary.settings_in_words(tuning.found)}")
+    printing.print_report_table(summary.gains_table(tuning.found))
+    printing.print_line(f"\n{summary.verdict(tuning)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.records import Detections, Image
-from ciou_plugin.engine import folders, jobs, outputs
-from ciou_plugin.engine.test import exported_setting, open_exported
+from ciou_plugin.engine import folders, outputs
+from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.errors import UserError
-from ciou_plugin.files import replacing
-from ciou_plugin.hosts.protocol import Detector, Job
+from ciou_plugin.files import check_writable, replacing
+from ciou_plugin.hosts.predictor import Predictor
 from ciou_plugin.ops.checks import check_fraction
 from ciou_plugin.progress import note, track
 from ciou_plugin.reporting.tables import OURS, STOCK
@@ -78,36 +78,37 @@ def image_files(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def detect(job: Job, checkpoint: str | Path, request: Request) -> Detected:
-    """A results file takes one pass, with the job's own NMS. Pictures alone take one with each NMS."""
-    folder = _check(request, job.config)
-    weights = jobs.find_checkpoint(job, checkpoint)
-    files, images = _read(request.paths)
-    in_pairs = request.results is None and job.swap.nms is None and jobs.describe(job).detector.final is not None
-    job = _with_cap(jobs.down_to(job, request.score_threshold), request.max_dets)
-    jobs.announce(job)
-    passes = dict(zip((STOCK, OURS), jobs.nms_pair(job), strict=True)) if in_pairs else {ALONE: job}
-    detectors: dict[str, Predicting] = {
-        name: jobs.load_detector(each, weights, None) if request.max_dets else _Uncapped(each, weights, request)
-        for name, each in passes.items()
-    }
-    return _run(detectors, files, images, request, folder)
-
-
-def detect_exported(model: Path, request: Request) -> Detected:
+def detect(model: Any, request: Request, **loading: Any) -> Detected:
+    """A results file takes one pass, with the model's own NMS. Pictures alone take one with each NMS."""
     folder = _check(request, model)
-    detector, cap = open_exported(model, request.score_threshold), exported_setting(model, "max_detections")
-    advice = f"{model} returns at most {cap} detections: export it again with a higher cap"
+    detector = as_detector(model, **loading).down_to(request.score_threshold)
+    files, images = _read(request.paths)
+    detector.announce()
+    if (config := detector.config) is None:
+        return _detect_exported(detector, files, images, request, folder)
+    config, passes = config.swapped(max_dets=request.max_dets), {}
+    passes[ALONE] = detector.with_config(config)
+    if request.results is None and config.detector.final and not (loading.get("adapt") or loading.get("stock_nms")):
+        passes = {
+            name: replace(detector, config=each) for name, each in zip((STOCK, OURS), config.nms_pair(), strict=True)
+        }
+    predictors: dict[str, Predicting] = {
+        name: each.predictor if request.max_dets else _Uncapped(each, request) for name, each in passes.items()
+    }
+    return _run(predictors, files, images, request, folder)
+
+
+def _detect_exported(
+    detector: Detector, files: Sequence[Path], images: Sequence[Image], request: Request, folder: Path
+) -> Detected:
+    cap = detector.predictor.metadata.get("max_detections")
+    advice = f"{detector.checkpoint} returns at most {cap} detections: export it again with a higher cap"
     if cap and cap < (request.max_dets or 0):
-        raise UserError(f"--max-dets is {request.max_dets}, but {advice}.")
-    detected = _run({ALONE: detector}, *_read(request.paths), request, folder)
+        raise UserError(f"`max_dets` is {request.max_dets}, but {advice}.")
+    detected = _run({ALONE: detector.predictor}, files, images, request, folder)
     if full := [each.image for each in detected.images if _is_cut(each.detections[ALONE], cap, request.confident_from)]:
         note(f"Objects are likely missing in {len(full)} of the images, such as {full[0]}, since {advice}.")
     return detected
-
-
-def _with_cap(job: Job, cap: int | None) -> Job:
-    return job.swapped(max_detections=cap) if cap else job
 
 
 def _is_cut(found: Detections, cap: float | None, score: float) -> bool:
@@ -118,37 +119,34 @@ def _is_cut(found: Detections, cap: float | None, score: float) -> bool:
 class _Uncapped:
     """A detector that looks again, under a higher cap, at an image whose confident detections fill the config's."""
 
-    def __init__(self, job: Job, weights: Path, request: Request) -> None:
-        self._job, self._weights, self._score = job, weights, request.confident_from
-        self._usual, self._cap = jobs.load_detector(job, weights, None), jobs.describe(job).detector.cap
-        self.classes = self._usual.classes
+    def __init__(self, detector: Detector, request: Request) -> None:
+        assert detector.config is not None
+        self._detector, self._config, self._score = detector, detector.config, request.confident_from
+        self._usual, self._cap, self.classes = detector.predictor, detector.config.detector.cap, detector.classes
 
     @cached_property
-    def _roomy(self) -> Detector:
+    def _roomy(self) -> Predictor:
         cap = HIGHER_CAP * (self._cap or 0)
-        note(f"Some images fill the cap of {self._cap} detections, so they get one of {cap}: --max-dets sets another.")
-        job = _with_cap(self._job, cap)
-        for line in jobs.describe(job).changes:
-            note(line)
-        return jobs.load_detector(job, self._weights, None)
+        note(f"Some images fill the cap of {self._cap} detections, so they get one of {cap}: `max_dets` sets another.")
+        return self._detector.with_config(self._config.swapped(max_dets=cap)).predictor
 
     def predict(self, images: Sequence[Image]) -> Iterator[Detections]:
         for image, found in zip(images, self._usual.predict(images), strict=True):
             yield from self._roomy.predict([image]) if _is_cut(found, self._cap, self._score) else [found]
 
 
-Predicting = Detector | _Uncapped
+Predicting = Predictor | _Uncapped
 
 
 def _check(request: Request, model: str | Path) -> Path:
     """Returns the default folder for pictures."""
-    check_fraction("--score-thr", request.shown_from)
+    check_fraction("`score_thr`", request.shown_from)
     if request.results is not None and request.results.suffix != ".json":
-        raise UserError(f"--out is {request.results}: end it with .json, as it gets COCO results.")
+        raise UserError(f"`out` is {request.results}: end it with .json, as it gets COCO results.")
     outputs.check_destinations(request.results, None)
-    default = jobs.WORK_DIRS / f"detect_{Path(model).stem}"
+    default = folders.WORK_DIRS / f"detect_{Path(model).stem}"
     folders.refuse_if_used(request.pictures)
-    folders.check_writable((request.pictures or default) if request.draws else None)
+    check_writable((request.pictures or default) if request.draws else None)
     return default
 
 

@@ -1,4 +1,4 @@
-"""Choosing the device for --device, and naming the one that a run is on."""
+"""Choosing the device of a run, and naming it."""
 
 from __future__ import annotations
 
@@ -11,35 +11,34 @@ from ciou_plugin.hosts import distributed
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def use_device(device: str) -> None:
-    """Both hosts take the first GPU that they see, so the others are hidden. Call this before torch is imported."""
-    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device)):
-        raise UserError(f"--device is {device!r}: give cpu, cuda, or one GPU such as cuda:1.")
-    if device == "cpu":
-        os.environ[VISIBLE] = ""
-        return
-    if match[1] is not None:
-        index, named = int(match[1]), os.environ.get(VISIBLE)
-        os.environ[VISIBLE] = str(index) if named is None else "".join(named.split(",")[index : index + 1])
-    if reason := why_no_gpu():
-        raise UserError(f"--device is {device}, but {reason}: choose another device, or drop the flag.")
+def check_device(device: object) -> str | None:
+    """A `torch.device` serves too. None leaves the choice to the config, which takes a GPU if there is one."""
+    if device is None:
+        return None
+    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", str(device))):
+        raise UserError(f"`device` is {device!r}: give cpu, cuda, or one GPU such as cuda:1.")
+    if match[0] != "cpu" and (reason := why_no_gpu(int(match[1] or 0) + 1)):
+        raise UserError(f"`device` is {device}, but {reason}: choose another, or leave it out.")
+    return match[0]
 
 
-def visible_gpus() -> list[str]:
+def visible_gpus(device: str | None = None) -> list[str]:
+    """Those that this device stands for, as a new process's CUDA_VISIBLE_DEVICES would name them."""
     import torch
 
-    count = torch.cuda.device_count()
-    named = os.environ.get(VISIBLE)
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+    count, named = 0 if device == "cpu" else torch.cuda.device_count(), os.environ.get(VISIBLE)
+    gpus = named.split(",")[:count] if named else [str(index) for index in range(count)]
+    return [gpus[int(device[5:])]] if device and ":" in device else gpus
 
 
-def why_no_gpu() -> str:
-    """Empty where there is one."""
+def why_no_gpu(wanted: int = 1) -> str:
+    """Empty where there are that many."""
     import torch
 
-    if torch.cuda.is_available():
-        return ""
-    return "torch sees no GPU" if torch.backends.cuda.is_built() else f"torch {torch.__version__} is built without CUDA"
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA"
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return "" if count >= wanted else f"torch sees only {count} GPUs" if count else "torch sees no GPU"
 
 
 def device_in_words(device: str) -> str:
@@ -50,5 +49,4 @@ def device_in_words(device: str) -> str:
         return f"{device} ({torch.cuda.get_device_name(device)}){processes}"
     if device != "cpu":
         return device + processes
-    reason = "" if os.environ.get(VISIBLE) == "" else why_no_gpu()
-    return f"the CPU{processes}" + (f", as {reason}" if reason else "")
+    return f"the CPU{processes}" + (f", as {reason}" if (reason := why_no_gpu()) else "")

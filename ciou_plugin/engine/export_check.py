@@ -15,7 +15,7 @@ from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.data.shapes import generate
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Detector
+from ciou_plugin.hosts.predictor import Predictor
 from ciou_plugin.progress import track
 
 WHOLE_IMAGES = 3
@@ -56,7 +56,7 @@ def _with_grain(path: Path) -> Image:
     return read_image(path)
 
 
-def compare(host: Detector, exported: Detector, images: Sequence[Image], threshold: float | None) -> Agreement:
+def compare(host: Predictor, exported: Predictor, images: Sequence[Image], threshold: float | None) -> Agreement:
     """Raises UserError where the two disagree."""
     boxes = alike = 0
     results = zip(images, host.predict(images), exported.predict(images), strict=True)

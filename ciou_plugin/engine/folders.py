@@ -3,41 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.files import locked
+from ciou_plugin.files import check_writable, locked
 
+WORK_DIRS = Path("work_dirs")
 MARK = ".comparison"
 
 
-def check_writable(*paths: Path | None) -> None:
-    """Call this before any long work, with each file or folder that it will write. They need not exist yet."""
-    for path in filter(None, paths):
-        nearest = next(each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each))
-        folder = nearest.parent if nearest == path.absolute() and nearest.is_file() else nearest
-        try:
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise UserError(
-                f"{path} cannot be written ({folder}: {error.strerror}): name another place for it, such as with "
-                "--work-dir, or run this from a folder that you can write to."
-            ) from None
-
-
-def check_folder(folder: Path) -> None:
-    if folder.is_file():
-        raise UserError(f"{folder} is a file: name a folder with --work-dir.")
+def check_folder(folder: Path | None) -> None:
+    if folder and folder.is_file():
+        raise UserError(f"{folder} is a file: name a folder with `work_dir`.")
     check_writable(folder)
 
 
 def refuse_if_used(folder: Path | None) -> None:
     if folder is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already holds other files: name a new or empty folder with --work-dir.")
+        raise UserError(f"{folder} already holds other files: name a new or empty folder with `work_dir`.")
 
 
 def fresh(named: Path | None, default: Path) -> Path:
@@ -56,7 +41,7 @@ def claiming(folder: Path) -> Iterator[None]:
     if not mark.exists():
         fresh(folder, folder)
         mark.touch()
-    with locked(folder / ".lock", f"Another command is at work in {folder}: wait for it, or name another --work-dir."):
+    with locked(folder / ".lock", f"Another command is at work in {folder}: wait for it, or name another `work_dir`."):
         yield
 
 

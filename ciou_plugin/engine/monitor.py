@@ -16,7 +16,7 @@ from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.evaluation.results import collect
 from ciou_plugin.files import read_stored, write_stored
 from ciou_plugin.hosts import distributed
-from ciou_plugin.hosts.protocol import Detector
+from ciou_plugin.hosts.predictor import Predictor
 from ciou_plugin.progress import Bar, note
 
 LASTING = 20  # iterations in a row with no finite loss, after which it is no passing overflow of mixed precision
@@ -52,8 +52,8 @@ class TrainingMonitor:
         self._bar.update(iteration, total, f"loss {losses.get('loss', sum(losses.values())):.3f}")
         return not broken
 
-    def validate(self, iteration: int, detector: Detector, final: bool = False) -> Mapping[IouType, Scores]:
-        detections = detect_all(detector, self._val)
+    def validate(self, iteration: int, predictor: Predictor, final: bool = False) -> Mapping[IouType, Scores]:
+        detections = detect_all(predictor, self._val)
         self.final_detections = detections if final else None
         scores = score(self._val, collect(self._val, detections), self._iou_types, self._max_dets)
         metrics: dict[str, Any] = {iou_type: each.summary for iou_type, each in scores.items()}
@@ -66,6 +66,9 @@ class TrainingMonitor:
         note(f"Iteration {iteration}: {', '.join(shown)}")
         return scores
 
+    def check(self, predictor: Predictor) -> None:
+        predictor.checked_input(self._val.images[(self._val.sizes.min(1) / self._val.sizes.max(1)).argmin()])
+
     def is_best(self, iteration: int) -> bool:
         return max(read_history(self._work_dir), key=lambda entry: entry["bbox"]["AP"] or 0)["iteration"] == iteration
 
@@ -75,7 +78,7 @@ class TrainingMonitor:
 
 
 def _likely_cause(updates: int, mixed_precision: bool) -> str:
-    overflow = "mixed precision may overflow for good, so try without --amp; or " if mixed_precision else ""
+    overflow = "mixed precision may overflow for good, so try without `amp`; or " if mixed_precision else ""
     if updates == 0:
         return (
             f"{overflow}no weight has been updated yet, so check the initial weights, the loss weights and the images"

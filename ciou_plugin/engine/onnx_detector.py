@@ -1,12 +1,10 @@
-"""An exported file as the protocol's `Detector`. It needs ONNX Runtime, and neither torch nor a host."""
+"""An exported file as a `Predictor`. It needs ONNX Runtime, and neither torch nor a host."""
 
 from __future__ import annotations
 
 import importlib
 import json
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,9 @@ from hotcoco import mask as rle
 
 from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.pixels import read_pixels
-from ciou_plugin.data.records import Detections, Image, IouType
+from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.hosts.predictor import Pixels, Predictor
 
 INPUT, OUTPUTS = "image", ("boxes", "scores", "labels", "masks")
 FORMAT_KEY, FORMAT = "ciou_format", "1"
@@ -48,7 +46,7 @@ def open_session(model: Path | bytes, threads: int | None = None) -> Any:
     )
 
 
-class OnnxDetector:
+class OnnxPredictor(Predictor):
     def __init__(self, model: Path | bytes) -> None:
         """`model` is a file that `ciou export` wrote, or its contents."""
         self._name = "The exported model" if isinstance(model, bytes) else str(model)
@@ -64,29 +62,23 @@ class OnnxDetector:
             )
         if about[FORMAT_KEY] != FORMAT:
             raise UserError(f"{self._name} was written by a newer ciou-plugin: upgrade this one.")
-        self.classes: tuple[str, ...] = tuple(json.loads(about["classes"]))
+        self.metadata = {key: json.loads(about[key]) for key in ("score_threshold", "max_detections") if key in about}
+        self.classes = tuple(json.loads(about["classes"]))
         self._outputs = [name for name in OUTPUTS if name in {each.name for each in self._session.get_outputs()}]
-        self.iou_types: tuple[IouType, ...] = ("bbox", "segm") if "masks" in self._outputs else ("bbox",)
+        self.iou_types = ("bbox", "segm") if "masks" in self._outputs else ("bbox",)
 
-    def predict(self, images: Sequence[Image]) -> Iterator[Detections]:
-        """A thread decodes the next image meanwhile."""
-        with ThreadPoolExecutor(1) as pool:
-            pending = [pool.submit(read_pixels, image.path) for image in images[:1]]
-            for index, image in enumerate(images, start=1):
-                pending += [pool.submit(read_pixels, following.path) for following in images[index : index + 1]]
-                yield self._detect(image, pending.pop(0).result())
+    def prepare(self, image: Pixels) -> np.ndarray:
+        return read_pixels(image.path) if isinstance(image, Image) else image
 
-    def _detect(self, image: Image, pixels: np.ndarray) -> Detections:
+    def run(self, batch: list[np.ndarray]) -> list[Detections]:
+        (pixels,) = batch
         try:
             boxes, scores, labels, *masks = self._session.run(self._outputs, {INPUT: pixels})
         except Exception as error:  # ONNX Runtime's errors have no other common base
             cause = " ".join(str(error).split())[:300]
             raise UserError(
-                f"{self._name} fails on an image of {image.width} x {image.height} ({cause}): if its network takes "
-                "only some sizes, export it with a test pipeline that resizes and pads to one of those."
+                f"{self._name} fails on an image of {pixels.shape[1]} x {pixels.shape[0]} ({cause}): if its network "
+                "takes only some sizes, export it with a test pipeline that resizes and pads to one of those."
             ) from error
         codes = [as_text(rle.encode(np.asfortranarray(each.view(np.uint8)))) for each in masks[0]] if masks else None
-        return Detections(boxes, scores, labels, codes)
-
-    def candidates(self, images: Sequence[Image]) -> Iterator[Candidates]:
-        raise UserError(f"{self._name} has its NMS built in: tune the config and the checkpoint, and export again.")
+        return [Detections(boxes, scores, labels, codes)]

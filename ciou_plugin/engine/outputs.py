@@ -11,9 +11,8 @@ from typing import Any
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.formats import coco
 from ciou_plugin.data.records import Detections
-from ciou_plugin.engine.folders import check_writable
 from ciou_plugin.errors import UserError
-from ciou_plugin.files import replacing
+from ciou_plugin.files import check_writable, replacing
 from ciou_plugin.progress import track
 
 SHOWN_FROM_SCORE = 0.3
@@ -23,11 +22,11 @@ COCO_IDS = tuple(id_ for id_ in range(1, 91) if id_ not in (12, 26, 29, 30, 45, 
 def check_destinations(predictions: Path | None, pictures: Path | None) -> None:
     """Call this before the test, so that a refusal costs nothing."""
     if predictions is not None and predictions.suffix not in (".json", ".pkl", ".pickle"):
-        raise UserError(f"--out is {predictions}: end it with .json for COCO results, or .pkl for MMDetection's tools.")
+        raise UserError(f"`out` is {predictions}: end it with .json for COCO results, or .pkl for MMDetection's tools.")
     if predictions is not None and predictions.exists():
-        raise UserError(f"{predictions} exists: give --out another name, or remove that file.")
+        raise UserError(f"{predictions} exists: give `out` another name, or remove that file.")
     if pictures is not None and pictures.exists() and (not pictures.is_dir() or any(pictures.iterdir())):
-        raise UserError(f"{pictures} is not empty: give --show-dir a new folder.")
+        raise UserError(f"{pictures} is not empty: give `show_dir` a new folder.")
     if predictions is not None and predictions.suffix != ".json" and not find_spec("torch"):
         raise UserError(f"{predictions} would hold tensors, and torch is not installed: end its name with .json.")
     check_writable(predictions, pictures)

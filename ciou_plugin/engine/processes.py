@@ -1,18 +1,22 @@
-"""Several processes in one run: starting them, joining them under torchrun, Slurm or MPI, and passing values round."""
+"""Several processes in one run: starting them, or joining them under torchrun, Slurm or MPI."""
 
 from __future__ import annotations
 
 import os
+import socket
 import subprocess
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import as_completed
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import TypeVar
 
-from ciou_plugin.engine.devices import why_no_gpu
+from ciou_plugin.engine.devices import check_device, why_no_gpu
+from ciou_plugin.engine.workers import result_of, start_worker
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.distributed import TIMEOUT, object_group, rank
+from ciou_plugin.hosts import distributed
 from ciou_plugin.progress import console
+
+T = TypeVar("T")
 
 # Where each launcher puts RANK, WORLD_SIZE and LOCAL_RANK. Slurm's step variables exist only under srun, so the
 # script of a batch job with many tasks counts as one process.
@@ -23,31 +27,39 @@ LAUNCHERS = {
 }
 
 
-def start(gpus: int, expected: str | None, device: str | None, arguments: Sequence[str]) -> None:
-    """Where more processes are asked for than a launcher has started, become that many runs of `ciou ARGUMENTS`."""
-    found, together = find_launcher(), launched_count()
+def in_each(work: Callable[[], T], gpus: int = 1, expected: str | None = None, device: str | None = None) -> T:
+    """Run `work` in each process of the run: this one, those of its launcher, or else `gpus` new ones."""
+    found, together, device = find_launcher(), launched_count(), check_device(device)
     if expected not in (None, found or "none"):
         started = f"by {found}" if found else "alone"
-        raise UserError(f"--launcher is {expected}, but this process was started {started}: drop the flag.")
+        raise UserError(f"`launcher` is {expected}, but this process was started {started}: drop it.")
     if gpus > 1 and together not in (1, gpus):
-        raise UserError(f"--gpus is {gpus}, but {found} has already started {together} processes: drop --gpus.")
-    if gpus > 1 and device != "cpu" and (reason := why_no_gpu()):
-        raise UserError(
-            f"--gpus {gpus} needs GPUs, and {reason}: drop it, or add --device cpu for {gpus} CPU processes."
-        )
-    if gpus > 1 and together == 1:
-        _launch(gpus, arguments)
+        raise UserError(f"`gpus` is {gpus}, but {found} has already started {together} processes: drop `gpus`.")
+    if max(gpus, together) > 1 and device not in (None, "cpu", "cuda"):
+        raise UserError(f"Each process takes a GPU of its own, so `device` cannot be {device}: drop it.")
+    if gpus <= together:
+        with _joined(device):
+            return work()
+    if device != "cpu" and (reason := why_no_gpu(gpus)):
+        raise UserError(f"`gpus` is {gpus}, and {reason}: ask for fewer, or set `device` to cpu for CPU processes.")
+    return _launch(lambda: in_each(work, device=device), gpus)
 
 
-def _launch(processes: int, arguments: Sequence[str]) -> NoReturn:
-    """Become torchrun, which runs `ciou ARGUMENTS` once for each local GPU, or that many times on the CPU."""
-    import torch
-
-    if 0 < torch.cuda.device_count() < processes:
-        raise UserError(f"--gpus {processes} is more than the {torch.cuda.device_count()} visible: ask for fewer.")
-    torchrun = ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"]
-    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]  # port 0: any free one
-    os.execv(sys.executable, [sys.executable, *torchrun, *local, "-m", "ciou_plugin", *arguments])
+def _launch(work: Callable[[], T], count: int) -> T:
+    """As torchrun would on one machine. The first failure ends all."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
+    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
+    workers = [start_worker(RANK=str(rank), LOCAL_RANK=str(rank), **shared) for rank in range(count)]
+    try:
+        futures = [worker.submit(work) for worker in workers]
+        for future in as_completed(futures):
+            result_of(future, "lower `batch_size`")
+        return futures[0].result()
+    finally:
+        for worker in workers:
+            worker.shutdown(kill_workers=True)
 
 
 def find_launcher() -> str | None:
@@ -60,11 +72,16 @@ def launched_count() -> int:
     return int(os.environ[LAUNCHERS[launcher][1]]) if launcher else 1
 
 
+def is_first() -> bool:
+    """Of the processes that a launcher started, the first alone reports."""
+    return launched_count() == 1 or int(os.environ[LAUNCHERS[find_launcher() or ""][0]]) == 0
+
+
 @contextmanager
-def joined() -> Iterator[None]:
+def _joined(device: str | None) -> Iterator[None]:
     """Join the other processes, if a launcher started several. Both hosts then use this process group."""
     launcher = find_launcher()
-    if launcher is None or launched_count() == 1:
+    if launcher is None or launched_count() == 1 or distributed.count() > 1:
         yield
         return
     for ours, theirs in zip(LAUNCHERS["pytorch"], LAUNCHERS[launcher], strict=True):
@@ -75,17 +92,13 @@ def joined() -> Iterator[None]:
         raise UserError("The processes do not know where to meet: set MASTER_ADDR and MASTER_PORT for all of them.")
     import torch
 
-    if torch.cuda.is_available():  # a scheduler may show each process only its own GPU
+    if on_gpus := device != "cpu" and torch.cuda.is_available():  # a scheduler may show each process only its own GPU
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=TIMEOUT)
-    object_group()
-    console.quiet = rank() != 0
-    yield
-    # Nobody leaves while another still needs the group. `object_group` stays alive: freeing a gloo group right after
-    # use can deadlock, as it waits for a thread that waits for the GIL.
-    torch.distributed.barrier(object_group())
-    torch.distributed.destroy_process_group()
+    torch.distributed.init_process_group("nccl" if on_gpus else "gloo", timeout=distributed.TIMEOUT)
+    console.quiet = not is_first()
+    yield  # the group then stays: freeing one of gloo can deadlock, as it waits for a thread that needs the GIL
+    distributed.gather(None)  # nobody leaves while another still needs the group
 
 
 def _meet_on_first_slurm_node() -> None:

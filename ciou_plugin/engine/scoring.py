@@ -3,33 +3,99 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
+from ciou_plugin.engine.outputs import category_ids
+from ciou_plugin.engine.workdir import METRICS, RESULTS
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.metrics import Scores, evaluate
-from ciou_plugin.evaluation.results import Results
+from ciou_plugin.evaluation.matches import detection_cap
+from ciou_plugin.evaluation.metrics import Scores, evaluate, scores_as_json
+from ciou_plugin.evaluation.results import Results, collect, write_results
+from ciou_plugin.files import write_stored
 from ciou_plugin.hosts import distributed
-from ciou_plugin.hosts.protocol import Detector
+from ciou_plugin.hosts.predictor import Predictor
 from ciou_plugin.progress import note, track
 
+if TYPE_CHECKING:
+    from ciou_plugin.engine.detector import Detector
 
-def label_map(detector: Detector, dataset: Dataset) -> np.ndarray:
-    """For each of the detector's labels, the data set's label of that name, or -1 where it has no such class."""
-    positions = match_names(dataset.classes, detector.classes)
-    labels = np.full(len(detector.classes), -1)
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """A checkpoint with its scores, as `train` returns it."""
+
+    checkpoint: Path
+    dataset: Dataset
+    detections: Sequence[Detections]  # for each of its images
+    results: Results
+    scores: dict[IouType, Scores]  # empty for a split with no labels
+    work_dir: Path | None = None
+    best: Run | None = None  # where training has kept its best checkpoint beside the last
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """What `evaluate` returns."""
+        about: dict[str, Any] = {"checkpoint": str(self.checkpoint)}
+        about |= {"work_dir": str(self.work_dir)} if self.work_dir else {}
+        if self.scores:
+            return scores_as_json(self.scores) | about | ({"best": self.best.metrics} if self.best else {})
+        about |= {"scored": False, "images": len(self.detections), "detections": len(self.results)}
+        return about | ({"results": str(self.work_dir / RESULTS)} if self.work_dir else {})
+
+    def saved(self, folder: Path) -> Run:
+        def write() -> None:
+            write_results(self.results, folder / RESULTS)
+            paths = {"checkpoint": self.checkpoint, "annotations": self.dataset.path}
+            if self.scores:
+                write_stored(folder / METRICS, self.metrics | {key: str(path.resolve()) for key, path in paths.items()})
+
+        distributed.on_first(write)
+        return replace(self, work_dir=folder)
+
+
+def score_detector(
+    detector: Detector,
+    val: Dataset,
+    max_dets: int | None = None,
+    score_thr: float | None = None,
+    detections: Sequence[Detections] | None = None,
+) -> Run:
+    """Give `detections` where the detector has already made them."""
+    detector, config = detector.for_data(val.classes, max_dets or detection_cap(val)), detector.config
+    if not val.classes:
+        ids = category_ids(detector.classes)
+        note(
+            f"{val.path} lists no categories, so the model's classes get the ids from {ids[0]} to {ids[-1]}, in order."
+        )
+        val = replace(val, classes=detector.classes, category_ids=ids)
+    if score_thr is None and config:
+        score_thr = config.detector.operating_threshold
+    detections = detections or detect_all(detector.predictor, val)
+    results, iou_types = collect(val, detections), (config.summary if config else detector.predictor).iou_types
+    scores = score(val, results, iou_types, max_dets, score_thr) if val.labelled else {}
+    return Run(detector.checkpoint, val, detections, results, scores)
+
+
+def label_map(classes: Sequence[str], dataset: Dataset) -> np.ndarray:
+    """For each of a model's classes, the data set's label of that name, or -1 where it has no such class."""
+    positions = match_names(dataset.classes, classes)
+    labels = np.full(len(classes), -1)
     for label, position in enumerate(positions):
         if position is not None:
             labels[position] = label
-    left_out = [name for name, label in zip(detector.classes, labels, strict=True) if label < 0]
+    left_out = [name for name, label in zip(classes, labels, strict=True) if label < 0]
     # With no objects to go by, a class that is spelt otherwise shows as one too many on each side.
     needed = np.unique(dataset.objects.labels) if dataset.labelled or not left_out else range(len(positions))
     if unknown := [dataset.classes[label] for label in needed if positions[label] is None]:
         raise UserError(
-            f"The checkpoint was trained on other classes ({listed(left_out or detector.classes)}) than {dataset.path} "
+            f"The checkpoint was trained on other classes ({listed(left_out or classes)}) than {dataset.path} "
             f"has ({listed(unknown)}): spell the same class alike in both, or train on these classes first."
         )
     if left_out:
@@ -37,17 +103,17 @@ def label_map(detector: Detector, dataset: Dataset) -> np.ndarray:
     return labels
 
 
-def _relabel(found: Detections, labels: np.ndarray) -> Detections:
+def relabel(found: Detections, labels: np.ndarray) -> Detections:
     labels = labels[found.labels]
     return found._replace(labels=labels).select(labels >= 0)
 
 
-def detect_all(detector: Detector, dataset: Dataset) -> list[Detections]:
+def detect_all(predictor: Predictor, dataset: Dataset) -> list[Detections]:
     """Detections for each image, with the data set's labels. Processes share the images, and none is seen twice."""
-    labels, count = label_map(detector, dataset), distributed.count()
+    labels, count = label_map(predictor.classes, dataset), distributed.count()
     mine = dataset.images[distributed.rank() :: count]
     shares = distributed.gather(
-        [_relabel(found, labels) for found in track(detector.predict(mine), len(mine), "Testing")]
+        [relabel(found, labels) for found in track(predictor.predict(mine), len(mine), "Testing")]
     )
     return [shares[index % count][index // count] for index in range(len(dataset.images))]
 

@@ -1,4 +1,4 @@
-"""Training one job, the same way for either host."""
+"""Training, the same way for either host."""
 
 from __future__ import annotations
 
@@ -12,66 +12,134 @@ from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.clean_file import write_clean
 from ciou_plugin.data.dataset import Dataset, with_classes
 from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
-from ciou_plugin.data.layout import DataSpec
-from ciou_plugin.engine import jobs, processes, workdir
-from ciou_plugin.engine.folders import check_folder, create_new
+from ciou_plugin.engine import processes, workdir
+from ciou_plugin.engine.data import as_path, data_spec, load_splits
+from ciou_plugin.engine.detector import Detector, announce
+from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new
 from ciou_plugin.engine.monitor import TrainingMonitor, read_history
-from ciou_plugin.engine.test import Outcome, save, score_checkpoint, score_detections
+from ciou_plugin.engine.scoring import Run, score_detector
+from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import Diverged, UserError
+from ciou_plugin.evaluation.matches import detection_cap
+from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.hosts import checkpoints, distributed
-from ciou_plugin.hosts.discovery import open_host
-from ciou_plugin.hosts.protocol import Job, Training
+from ciou_plugin.hosts.config import Config, Options, PathLike
+from ciou_plugin.hosts.discovery import load_config, without_host_warnings
+from ciou_plugin.hosts.protocol import Training
 from ciou_plugin.progress import Bar, note
 
 CLEARLY_BETTER = 0.01  # in AP
 
 
-def run_training(job: Job, spec: DataSpec, work_dir: Path | None, **settings: Any) -> Outcome | None:
-    """Read the data, and `train_job` with these settings. Of several processes, only the first returns the outcome."""
-    if settings.get("tensorboard") and not find_spec("tensorboard"):
-        raise UserError("--tensorboard needs TensorBoard, which is not installed: run `pip install tensorboard`.")
-    with processes.joined():
-        check_folder(work_dir or jobs.describe(job).work_dir or jobs.default_folder(job))
-        jobs.announce(job)
-        splits = distributed.first_then_others(lambda: jobs.load_splits(job, spec))
-        jobs.announce_cap(job, splits[1])
-        outcome = train_job(job, splits, work_dir, **settings)
-        return outcome if distributed.rank() == 0 else None
+def train(
+    config: Config | PathLike,
+    data: PathLike | None = None,
+    *,
+    weights: PathLike | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    work_dir: PathLike | None = None,
+    resume: bool | PathLike = False,
+    seed: int | None = None,
+    amp: bool = False,
+    save_best: bool = False,
+    tensorboard: bool = False,
+    max_dets: int | None = None,
+    auto_scale_lr: bool = False,
+    cfg_options: Options | None = None,
+    adapt: bool = False,
+    loss: str | None = None,
+    loss_weight: float | None = None,
+    nms_only: bool = False,
+    device: str | None = None,
+    gpus: int = 1,
+    launcher: str | None = None,
+    **data_files: PathLike | None,
+) -> Run:
+    """Train or fine-tune a detector, and score it. Returns its `checkpoint`, `metrics` and `work_dir`.
+
+    Args:
+        config: A config, or anything that `load_config` takes.
+        data: A COCO, YOLO or Pascal VOC folder, or a data.yaml. By default the config's own data.
+        weights: The checkpoint to start from: a file, a web address, or "zoo".
+        epochs, batch_size: Rescale the schedule and the learning rate. The batch is that of all GPUs together.
+        work_dir: Where to save. By default a new folder in work_dirs.
+        resume: True goes on from the folder's last whole checkpoint, and a path from that checkpoint.
+        seed: Fixes the initial weights, the data order and the augmentation. By default the config's, or 0.
+        amp, save_best, tensorboard: Mixed precision; also keep the checkpoint of the best box AP; log for TensorBoard.
+        auto_scale_lr: Scale MMDetection's learning rate to the total batch size.
+        adapt, loss, loss_weight, nms_only: Change the config first, as its `adapted` and `with_loss` do.
+        data_files: `train_annotations`, `train_images`, `val_annotations` and `val_images`.
+        cfg_options, device, max_dets, gpus, launcher: As in `load` and `evaluate`.
+
+    >>> run = train("yolox_nano_ciou", "my_data", weights="coco.pth", epochs=4)
+    """
+    check_settings(max_dets, None)
+    spec, folder = data_spec(data, None, **data_files), as_path(work_dir)
+    if tensorboard and not find_spec("tensorboard"):
+        raise UserError("`tensorboard` needs TensorBoard, which is not installed: run `pip install tensorboard`.")
+
+    def work() -> Run:
+        own = load_config(config, cfg_options)
+        if auto_scale_lr and own.host != "mmdet":
+            raise UserError("`auto_scale_lr` is MMDetection's: drop it, as `batch_size` scales Detectron2's rate.")
+        own = own.with_options({"auto_scale_lr.enable": True} if auto_scale_lr else {})
+        own = own.adapted(loss, loss_weight, nms_only) if adapt or nms_only else own.with_loss(loss, loss_weight)
+        own = fine_tuned(own, weights, epochs, batch_size)
+        check_folder(folder or own.summary.work_dir or WORK_DIRS / own.path.stem)
+        announce(own, device or own.summary.device)
+        if weights and not isinstance(resume, bool):
+            note(f"The run goes on from {resume}, so `weights` is not loaded.")
+        splits = distributed.first_then_others(lambda: load_splits(own, spec))
+        keeping = {"save_best": save_best, "tensorboard": tensorboard}
+        return train_on(
+            own, splits, folder, seed=seed, resume=resume, amp=amp, max_dets=max_dets, device=device, **keeping
+        )
+
+    return processes.in_each(work, gpus, launcher, device)
 
 
-def train_job(
-    job: Job,
+def fine_tuned(config: Config, weights: PathLike | None, epochs: int | None, batch_size: int | None) -> Config:
+    return config.fine_tuned(find_weights(config, weights).absolute() if weights else None, epochs, batch_size)
+
+
+def train_on(
+    config: Config,
     splits: tuple[Dataset, Dataset],
     work_dir: Path | None,
     *,
     seed: int | None = None,
-    resume: bool | Path = False,
+    resume: bool | PathLike = False,
     amp: bool = False,
+    max_dets: int | None = None,
+    device: str | None = None,
     save_best: bool = False,
     tensorboard: bool = False,
-) -> Outcome:
-    """Train, then score the final checkpoint. `resume` continues the folder's own run, or starts from a checkpoint."""
-    host, about, (train_set, val_set) = open_host(job.config), jobs.describe(job), splits
-    job = jobs.with_cap(job, val_set)
-    seed = seed if seed is not None else about.seed or 0
-    start = jobs.find_checkpoint(job, resume) if isinstance(resume, Path) else None
-    if start and job.weights:
-        note(f"The run goes on from {start}, so --weights is not loaded.")
+) -> Run:
+    """Train on data that have been read, and then score the final checkpoint."""
+    import torch
+
+    own, (train_set, val_set) = config.summary, splits
+    seed, device = seed if seed is not None else own.seed or 0, str(device or own.device)
+    start = None if isinstance(resume, bool) else find_weights(config, resume)
+    detector = Detector(config, Path(), device).for_data(val_set.classes, max_dets or detection_cap(val_set))
     with ExitStack() as held:
 
         def prepare() -> tuple[Path, tuple[str, ...]]:
-            resumed_order = start and _resumed_order(job, start, train_set.classes)
+            resumed_order = start and _resumed_order(config, start, train_set.classes)
             data = " ".join(map(fingerprint, splits))
-            record = workdir.Record(about.text, data, seed, amp, distributed.count(), about.versions)
-            run = workdir.Run(record, host.training_lines, lambda old: old == data or fingerprint_matches(old, *splits))
-            folder = work_dir or about.work_dir or _choose_folder(job, run, resume is True)
+            record = workdir.RunRecord(config.text, data, seed, amp, distributed.count(), own.versions)
+            run = workdir.Claim(
+                record, config.training_lines, lambda old: old == data or fingerprint_matches(old, *splits)
+            )
+            folder = work_dir or own.work_dir or _choose_folder(config, run, resume is True)
             own_checkpoint = start is not None and start.resolve().parent == folder.resolve()
             held.enter_context(workdir.claim(folder, run, resume is True or own_checkpoint))
             _set_start(folder, start, bool(resume))
             if resume and (last := checkpoints.find_last(folder)):
-                order = resumed_order or _resumed_order(job, last, train_set.classes)
+                order = resumed_order or _resumed_order(config, last, train_set.classes)
             else:
-                order = _initial_order(job, train_set.classes)
+                order = _initial_order(config, train_set.classes)
             for name, split in (("train", train_set), ("val", val_set)):
                 write_clean(with_classes(split, order), folder / "clean_data" / f"{name}.json")
             return folder, order
@@ -80,8 +148,9 @@ def train_job(
         note(
             f"Training on {len(train_set.images)} images of {len(train_set.classes)} classes, seed {seed}, in {folder}"
         )
-        with Bar("Training") as bar:
-            monitor = TrainingMonitor(folder, val_set, about.iou_types, bar, job.max_dets)
+        on_gpu = torch.cuda.device(device if device.startswith("cuda:") else -1)  # a negative one changes nothing
+        with Bar("Training") as bar, on_gpu, without_host_warnings():
+            monitor = TrainingMonitor(folder, val_set, own.iou_types, bar, max_dets)
             clean = folder.resolve() / "clean_data"
             training = Training(
                 work_dir=clean.parent,
@@ -89,6 +158,7 @@ def train_job(
                 val=clean / "val.json",
                 classes=classes,
                 seed=seed,
+                device=device,
                 monitor=monitor,
                 resume=bool(resume),
                 amp=amp,
@@ -98,41 +168,39 @@ def train_job(
                 images=[*train_set.images, *val_set.images],
             )
             try:
-                checkpoint = distributed.gather(host.train(job, training))[0]  # the first process has now written it
+                checkpoint = distributed.gather((detector.config or config).train(training))[0]  # once it is written
             except Diverged as error:
                 best = checkpoints.find_best(folder)
                 raise Diverged(f"{error} The best checkpoint until then is {best}." if best else str(error)) from None
         if monitor.skipped:
             note(f"Mixed precision overflowed in {monitor.skipped} of the iterations, whose updates were skipped.")
-        if monitor.final_detections is None:
-            outcome = score_checkpoint(job, checkpoint, val_set, None)  # from its file, as a later test will
-        else:
-            outcome = score_detections(job, checkpoint, monitor.final_detections, val_set)
-        return save(replace(outcome, best=_best(job, folder, outcome, val_set, monitor)), val_set, folder)
+        detector = replace(detector, checkpoint=checkpoint)
+        last = score_detector(detector, val_set, max_dets, detections=monitor.final_detections)
+        return replace(last, best=_best(detector, folder, last, monitor, max_dets)).saved(folder)
 
 
-def _initial_order(job: Job, classes: tuple[str, ...]) -> tuple[str, ...]:
+def _initial_order(config: Config, classes: tuple[str, ...]) -> tuple[str, ...]:
     """The model's labels follow its initial weights, whose class layers would otherwise start out scrambled."""
-    about = jobs.describe(job)
-    files = [each for each in about.initial_weights if isinstance(each, Path) and each.is_file()]
-    stored = next(filter(None, map(open_host(job.config).checkpoint_classes, files)), about.classes)
-    order = checkpoints.in_order_of(stored or (), classes) if about.initial_weights else classes
+    own = config.summary
+    files = [each for each in own.initial_weights if isinstance(each, Path) and each.is_file()]
+    stored = next(filter(None, map(config.checkpoint_classes, files)), own.classes)
+    order = checkpoints.in_order_of(stored or (), classes) if own.initial_weights else classes
     if order != classes:
         note(f"The model's labels keep the order that its initial weights have: {listed(order)}.")
     return order
 
 
-def _resumed_order(job: Job, checkpoint: Path, classes: tuple[str, ...]) -> tuple[str, ...]:
-    stored = open_host(job.config).checkpoint_classes(checkpoint) or classes
+def _resumed_order(config: Config, checkpoint: Path, classes: tuple[str, ...]) -> tuple[str, ...]:
+    stored = config.checkpoint_classes(checkpoint) or classes
     if len(stored) != len(classes) or None in match_names(stored, classes):
         raise UserError(
             f"{checkpoint} is from a run on other classes ({listed(stored)}) than these ({listed(classes)}): "
-            "start a new run from it with --weights, in place of --resume."
+            "start a new run from it with `weights`, in place of `resume`."
         )
     return checkpoints.in_order_of(stored, classes)
 
 
-def _best(job: Job, folder: Path, last: Outcome, val: Dataset, monitor: TrainingMonitor) -> Outcome | None:
+def _best(detector: Detector, folder: Path, last: Run, monitor: TrainingMonitor, max_dets: int | None) -> Run | None:
     """It takes a pass of its own, unless it is a copy of the last checkpoint."""
     best, history = distributed.on_first(lambda: (checkpoints.find_best(folder), read_history(folder)))
     if best is None:
@@ -141,14 +209,14 @@ def _best(job: Job, folder: Path, last: Outcome, val: Dataset, monitor: Training
     by_box_ap = best.stem == checkpoints.BEST and history and monitor.is_best(history[-1]["iteration"])
     if best.name.endswith(f"_{last.checkpoint.name}") or by_box_ap:
         return replace(last, checkpoint=best)
-    return score_checkpoint(job, best, val, None)
+    return score_detector(replace(detector, checkpoint=best), last.dataset, max_dets)
 
 
-def _mention_better_validation(history: list[dict[str, Any]], last: Outcome) -> None:
+def _mention_better_validation(history: list[dict[str, Any]], last: Run) -> None:
     earlier = {entry["iteration"]: entry["bbox"]["AP"] or 0 for entry in history[:-1]}
     if earlier and max(earlier.values()) > (last.scores["bbox"].summary["AP"] or 0) + CLEARLY_BETTER:
         best = max(earlier, key=earlier.__getitem__)
-        note(f"Box AP was higher at iteration {best} ({100 * earlier[best]:.1f}): --save-best keeps such a checkpoint.")
+        note(f"Box AP was higher at iteration {best} ({100 * earlier[best]:.1f}): `save_best` keeps such a checkpoint.")
 
 
 def _all_polygons(dataset: Dataset) -> bool:
@@ -157,18 +225,18 @@ def _all_polygons(dataset: Dataset) -> bool:
     return all(crowd or memoryview(mask)[:1] == b"[" for mask, crowd in pairs)
 
 
-def _choose_folder(job: Job, run: workdir.Run, resume: bool) -> Path:
-    base = jobs.default_folder(job)
+def _choose_folder(config: Config, run: workdir.Claim, resume: bool) -> Path:
+    base = WORK_DIRS / config.path.stem
     return workdir.find_resumable(base, run) if resume else create_new(base)
 
 
 def _set_start(folder: Path, start: Path | None, resume: bool) -> None:
     last = checkpoints.find_last(folder)
     if start is not None and last is not None and not start.samefile(last):
-        raise UserError(f"Going on from {start} would write over later checkpoints in {folder}: add a new --work-dir.")
+        raise UserError(f"Going on from {start} would write over later checkpoints in {folder}: add a new `work_dir`.")
     if start is not None:
         checkpoints.mark_last(folder, start)
     if last is not None and not last.is_file():
-        raise UserError(f"{last} is gone: name another with --resume CHECKPOINT, and add a new --work-dir.")
+        raise UserError(f"{last} is gone: name another in `resume`, and add a new `work_dir`.")
     if resume:
         note(f"Resuming from {start or last}" if start or last else f"{folder} has no checkpoint yet: starting afresh.")

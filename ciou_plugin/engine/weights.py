@@ -8,13 +8,13 @@ from urllib.parse import urlsplit
 
 from ciou_plugin.data.cache import cache_folder
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.discovery import open_host
+from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.progress import note
 
 ZOO = "zoo"
 
 
-def find_weights(config: str, name: str | Path) -> Path:
+def find_weights(config: Config, name: PathLike) -> Path:
     """A download is kept in the user's cache, and is made only once."""
     if name == ZOO and not Path(ZOO).is_file():
         name = _in_zoo(config)
@@ -27,12 +27,12 @@ def find_weights(config: str, name: str | Path) -> Path:
     return path
 
 
-def _in_zoo(config: str) -> str:
-    if url := open_host(config).zoo_weights(config):
-        note(f"The model zoo's weights for {Path(config).name} are {url}")
+def _in_zoo(config: Config) -> str:
+    if url := config.zoo_weights():
+        note(f"The model zoo's weights for {config.path.name} are {url}")
         return url
     raise UserError(
-        f"The model zoo lists no weights for {Path(config).name}, or for the stock config that it builds on: "
+        f"The model zoo lists no weights for {config.path.name}, or for the stock config that it builds on: "
         "give a checkpoint's path or address in place of zoo."
     )
 

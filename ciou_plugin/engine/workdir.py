@@ -20,7 +20,7 @@ RECORD, HISTORY, METRICS, RESULTS = "run.json", "history.json", "metrics.json", 
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     """What a training run was started with. It is stored as run.json."""
 
     config: str
@@ -32,14 +32,14 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Run:
+class Claim:
     """A run that is about to start, or to go on in a folder whose record must then agree with it."""
 
-    record: Record
+    record: RunRecord
     training_lines: Callable[[str], set[str]]  # those of a config's text that bear on training
     has_data: Callable[[str], bool]  # by a stored fingerprint, which may be an earlier release's
 
-    def difference(self, stored: Record) -> str:
+    def difference(self, stored: RunRecord) -> str:
         """In words, and empty if there is none."""
         theirs, ours = self.training_lines(stored.config), self.training_lines(self.record.config)
         if theirs != ours:
@@ -51,8 +51,8 @@ class Run:
         return "other labels or images"
 
 
-def read_record(folder: Path) -> Record | None:
-    return Record(**read_stored(folder / RECORD)) if (folder / RECORD).exists() else None
+def read_record(folder: Path) -> RunRecord | None:
+    return RunRecord(**read_stored(folder / RECORD)) if (folder / RECORD).exists() else None
 
 
 def holds_results(folder: Path) -> bool:
@@ -63,7 +63,7 @@ def in_use(folder: Path) -> bool:
     return holds_results(folder) or (folder / RECORD).exists()
 
 
-def find_resumable(base: Path, run: Run) -> Path:
+def find_resumable(base: Path, run: Claim) -> Path:
     """The newest of BASE, BASE_2, ... that this run was started in.
 
     Or else the first that holds no mere test's results, which `claim` then judges.
@@ -80,10 +80,10 @@ def find_resumable(base: Path, run: Run) -> Path:
 
 
 @contextmanager
-def claim(folder: Path, run: Run, resume: bool) -> Iterator[None]:
+def claim(folder: Path, run: Claim, resume: bool) -> Iterator[None]:
     """Hold `folder` for this run."""
     folder.mkdir(parents=True, exist_ok=True)
-    busy = f"Another run is training in {folder}: wait for it, or choose another --work-dir."
+    busy = f"Another run is training in {folder}: wait for it, or choose another `work_dir`."
     with locked(folder / ".lock", busy, LOCK_SECONDS):
         stored = read_record(folder)
         if holds_results(folder):
@@ -94,17 +94,17 @@ def claim(folder: Path, run: Run, resume: bool) -> Iterator[None]:
         yield
 
 
-def _check_resumable(folder: Path, stored: Record | None, run: Run, resume: bool) -> None:
+def _check_resumable(folder: Path, stored: RunRecord | None, run: Claim, resume: bool) -> None:
     if not resume:
         raise UserError(
-            f"{folder} holds another run's results: choose another --work-dir, "
-            "or add --resume, with no checkpoint after it, to go on."
+            f"{folder} holds another run's results: choose another `work_dir`, "
+            "or add `resume`, with no checkpoint, to go on."
         )
     if stored is None or (difference := run.difference(stored)):
         started = "by another program" if stored is None else f"with {difference}"
         raise UserError(
-            f"The run in {folder} was started {started}: repeat its command with --resume, "
-            "or go on from one of its checkpoints with --resume CHECKPOINT and a new --work-dir."
+            f"The run in {folder} was started {started}: repeat it with `resume`, "
+            "or go on from one of its checkpoints by naming it in `resume`, with a new `work_dir`."
         )
     if stored.config != run.record.config:
         note("The run was started with other test settings or defaults, so it is scored with the present ones.")

@@ -5,13 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from ciou_plugin.data import shapes
-from ciou_plugin.data.layout import DataSpec
-from ciou_plugin.engine import folders, jobs
+from ciou_plugin.engine import folders
 from ciou_plugin.evaluation.findings import Findings
-from ciou_plugin.experiments.compare.plan import Design
-from ciou_plugin.experiments.compare.run import train_and_compare
-from ciou_plugin.hosts.discovery import host_name, open_host, resolve
-from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.experiments.compare.run import compare
+from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.progress import note
 
 RECIPE = "small_ciou"
@@ -29,14 +26,14 @@ OPTIONS = {
 }
 
 
-def demo(work_dir: Path | None, seeds: int, at_once: int | None) -> Findings:
-    config, design = resolve(RECIPE), Design(seeds=seeds)
-    open_host(config)  # before any file is written, in case no host is installed
-    folder = work_dir or jobs.WORK_DIRS / "demo"
+def demo(work_dir: Path | None, seeds: int | None, jobs: int | None, device: str | None) -> Findings:
+    config, folder = load_config(RECIPE), work_dir or folders.WORK_DIRS / "demo"
     folders.check_folder(folder)
     data = folder / "shapes"
     with folders.claiming(folder):
         if not (data / "val.json").exists():  # it is written last
             note(f"Generating images of crowded shapes in {data}")
             shapes.generate(data, size=SIDE)
-    return train_and_compare([Job(config, OPTIONS[host_name(config)])], DataSpec(data), design, folder, at_once)
+    return compare(
+        config, data, seeds=seeds, jobs=jobs, device=device, cfg_options=OPTIONS[config.host], work_dir=folder
+    )

@@ -27,8 +27,8 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LossSite:
-    """One box loss of the model. Keys are those that --cfg-options takes."""
+class HeadLoss:
+    """One box loss of the model. Keys are those that options name."""
 
     key: str
     loss: Loss | None  # None where the head has a loss that no config names
@@ -39,7 +39,7 @@ class LossSite:
 
 
 @dataclass(frozen=True)
-class NmsSite:
+class HeadNms:
     """One NMS that the model really runs on its detections."""
 
     key: str
@@ -73,8 +73,8 @@ class Unread(NamedTuple):
 
 @dataclass(frozen=True)
 class DetectorSettings:
-    losses: tuple[LossSite, ...] = ()
-    nms: tuple[NmsSite, ...] = ()  # the final NMS first, then that of test-time augmentation
+    losses: tuple[HeadLoss, ...] = ()
+    nms: tuple[HeadNms, ...] = ()  # the final NMS first, then that of test-time augmentation
     no_loss: str = ""  # why it takes no other loss, worded to follow "as"
     no_nms: str = ""
     score_threshold: float | None = None  # that a box needs to enter the final NMS
@@ -84,14 +84,14 @@ class DetectorSettings:
     unread: tuple[Unread, ...] = ()
 
     @property
-    def final(self) -> NmsSite | None:
+    def final(self) -> HeadNms | None:
         return self.nms[0] if self.nms else None
 
     @property
     def cap(self) -> int | None:
         """The most detections for one image."""
         caps = [limit.value for limit in self.limits if limit.key == self.cap_key]
-        caps += [site.max_num for site in self.nms[:1] if site.max_num is not None]
+        caps += [head.max_num for head in self.nms[:1] if head.max_num is not None]
         return min(caps, default=None)
 
     @property
@@ -106,7 +106,7 @@ class DetectorSettings:
 
     @property
     def has_ours(self) -> bool:
-        return any(site.ours for site in self.nms) or any(site.loss and site.loss.ours for site in self.losses)
+        return any(head.ours for head in self.nms) or any(head.loss and head.loss.ours for head in self.losses)
 
     def refuse_unread(self) -> None:
         for key, reader, fix in self.unread:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,22 +15,12 @@ TIMEOUT = timedelta(hours=6)  # the first process may check or score a large dat
 
 
 def rank() -> int:
-    return int(os.environ["RANK"]) if count() > 1 else 0
+    return sys.modules["torch.distributed"].get_rank() if count() > 1 else 0
 
 
 def count() -> int:
     distributed = sys.modules.get("torch.distributed")
     return distributed.get_world_size() if distributed and distributed.is_initialized() else 1
-
-
-@functools.cache
-def object_group() -> Any:
-    """Beside NCCL there is no gloo group: gloo cannot join machines whose host names resolve to loopback."""
-    import torch
-
-    if torch.distributed.get_backend() != "gloo":
-        return None
-    return torch.distributed.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def gather(value: T) -> list[T]:
@@ -42,7 +30,7 @@ def gather(value: T) -> list[T]:
     import torch
 
     values: list[Any] = [None] * count()
-    torch.distributed.all_gather_object(values, value, group=object_group())
+    torch.distributed.all_gather_object(values, value)
     return values
 
 

@@ -1,11 +1,9 @@
-"""A config's settings under the dotted keys that --cfg-options takes, for either host."""
+"""A config's settings under the dotted keys that options name, for either host."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-from ciou_plugin.errors import UserError
 
 
 def flatten(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -32,11 +30,3 @@ def lost_options(keys: Iterable[str], before: Mapping[str, Any], after: Mapping[
     """Those of the options' `keys` that a swap has set again, as it comes after them and writes a whole loss or NMS."""
     replaced = [name for name, value in before.items() if name not in after or after[name] != value]
     return [key for key in keys if any(f"{name}.".startswith(f"{key}.") for name in replaced)]
-
-
-def refuse_lost_options(keys: Iterable[str]) -> None:
-    for key in keys:
-        raise UserError(
-            f"--cfg-options {key} would have no effect, as the change of loss or NMS replaces it: "
-            "drop it, or choose a loss and NMS that keep that setting, such as ciou-ungated for an aspect gate of 0."
-        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,7 @@ from ciou_plugin.errors import UserError
 HOSTS = ("mmdet", "detectron2")
 _PACKAGE = Path(__file__).resolve().parent.parent
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or checkout
-
-FORMAT_1_NMS = {"decay": "distance", "merge_threshold": 0.8}  # what configs written by 0.1.0 took from a recipe
+PREFIX = "ciou::"  # before a recipe's name, where a config of Detectron2 builds on it
 
 
 class Recipe(NamedTuple):
@@ -33,15 +33,27 @@ def shipped() -> list[Recipe]:
     return [Recipe(host, path) for host in HOSTS for path in sorted((FOLDER / host).glob("[!_.]*.*"))]
 
 
-def named(name: str) -> list[Recipe]:
-    """The recipes called HOST/NAME, or those of either host called NAME."""
+def installed(host: str) -> bool:
+    spec = importlib.util.find_spec(host)
+    return spec is not None and spec.origin is not None  # a mere folder of that name has no origin
+
+
+def name_of(path: Path) -> str | None:
+    return next((recipe.name for recipe in shipped() if recipe.path == path.resolve()), None)
+
+
+def recipe(name: str) -> str:
+    """The path of the recipe HOST/NAME. A NAME that both hosts have is MMDetection's, if that is installed.
+
+    A config of MMDetection builds on a recipe with `_base_ = __import__("ciou_plugin").recipe("small_ciou")`.
+    """
     spellings = [
         (recipe, spelling)
         for recipe in shipped()
         for spelling in (recipe.name, recipe.path.stem, recipe.path.name, f"{recipe.host}/{recipe.path.name}")
     ]
     if found := [recipe for recipe, spelling in spellings if spelling == name]:
-        return found
+        return str(min(found, key=lambda recipe: not installed(recipe.host)).path)
     close = difflib.get_close_matches(Path(name).stem, [recipe.path.stem for recipe in shipped()], n=1, cutoff=0.7)
     fix = f"did you mean {close[0]}?" if close else "check the path, or see `ciou recipes`."
     raise UserError(f"The config {name} is neither a file nor a shipped recipe: {fix}")

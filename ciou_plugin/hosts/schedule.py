@@ -1,4 +1,4 @@
-"""What --epochs and --batch-size do to a schedule, for either host."""
+"""What `epochs` and `batch_size` do to a schedule, for either host."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job
 
 SAFE_WARM_UP = 500  # iterations, as in MMDetection's schedules
 LONGEST_WARM_UP = 1 / 5  # of the run
@@ -57,7 +56,7 @@ class Rescaling:
         )
 
     def __str__(self) -> str:
-        return f"--epochs {self.epochs} makes {self.new:,} iterations, {self.epoch:,} in each pass over the images."
+        return f"`epochs` {self.epochs} makes {self.new:,} iterations, {self.epoch:,} in each pass over the images."
 
 
 def new_rate(rate: float, optimizer: str, batch: int, usual: Sequence[int]) -> tuple[float, str]:
@@ -67,38 +66,18 @@ def new_rate(rate: float, optimizer: str, batch: int, usual: Sequence[int]) -> t
     """
     reference = min(max(batch, min(usual)), max(usual))
     if reference == batch:
-        reason = f"--batch-size {batch} keeps the config's learning rate of {rate:g}."
-        hint = f" It was published for a batch of {max(usual)}: --auto-scale-lr lowers it in proportion."
+        reason = f"`batch_size` {batch} keeps the config's learning rate of {rate:g}."
+        hint = f" It was published for a batch of {max(usual)}: `auto_scale_lr` lowers it in proportion."
         return rate, reason + hint * (batch < max(usual))
     adaptive = "adam" in optimizer.lower()
     scaled = rate * (math.sqrt(batch / reference) if adaptive else batch / reference)
     rule = f"{'the square root of ' * adaptive}{batch}/{reference}"
-    return scaled, f"--batch-size {batch} takes the learning rate from {rate:g} to {scaled:.3g}, by {rule}."
-
-
-def is_given(key: str, job: Job) -> bool:
-    """Whether --cfg-options names this setting, or a section with it. What the user has typed is not rescaled."""
-    return any(f"{key}.".startswith(f"{option}.") for option in job.option_keys)
-
-
-def refuse_conflicts(job: Job, *, weights: Sequence[str], epochs: Sequence[str], batch_size: Sequence[str]) -> None:
-    """Each keyword lists the host's keys for what that flag sets."""
-    flags = {"--weights": (job.weights, weights), "--epochs": (job.epochs, epochs)}
-    for flag, (value, keys) in (flags | {"--batch-size": (job.batch_size, batch_size)}).items():
-        for key in keys if value is not None else ():
-            if key in job.option_keys:
-                raise UserError(f"{flag} and --cfg-options {key} set the same thing: drop one.")
-
-
-def schedule_flags(job: Job) -> dict[str, int]:
-    """They enter the config only once the data are known, so a description lists them as they are."""
-    flags = {"--epochs": job.epochs, "--batch-size": job.batch_size}
-    return {flag: value for flag, value in flags.items() if value is not None}
+    return scaled, f"`batch_size` {batch} takes the learning rate from {rate:g} to {scaled:.3g}, by {rule}."
 
 
 def check_shared(batch: int, processes: int) -> None:
     if batch % processes:
         raise UserError(
             f"A batch of {batch} images cannot be shared by {processes} processes: "
-            "set --batch-size to a multiple of their number."
+            "set `batch_size` to a multiple of their number."
         )

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.detector import DetectorSettings, Loss, LossSite, NmsSite
+from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Loss
 from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 
@@ -23,12 +23,12 @@ class Swap:
     loss_weight: float | None = None  # None keeps an IoU loss's weight, and takes a published one in place of L1's
     nms: NMSOptions | Literal["ours", "stock"] | None = None  # "ours" keeps the config's settings of it, if it has any
     score_threshold: float | None = None
-    max_detections: int | None = None  # raises the detector's limits, where they would not let this many through
+    max_dets: int | None = None  # raises the detector's limits, where they would not let this many through
     adapt: bool = False  # also put in our loss and NMS where no field names them, as `ciou adapt` does
 
     def __post_init__(self) -> None:
         if self.loss_weight is not None and not 0 < self.loss_weight < math.inf:
-            raise UserError(f"--loss-weight is {self.loss_weight}: give a number above 0.")
+            raise UserError(f"`loss_weight` is {self.loss_weight}: give a number above 0.")
 
 
 class LossChange(NamedTuple):
@@ -72,8 +72,8 @@ def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) 
 
     if obstacles.get("loss") == "":
         _decide_losses(detector, swap, changes)
-    if swap.max_detections is not None:
-        _raise_limits(detector, swap.max_detections, fixed, changes)
+    if swap.max_dets is not None:
+        _raise_limits(detector, swap.max_dets, fixed, changes)
     if swap.score_threshold not in (None, detector.score_threshold) and detector.score_threshold_key:
         changes.values[detector.score_threshold_key] = swap.score_threshold or 0.0
     if swap.nms == "stock":
@@ -86,39 +86,51 @@ def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) 
     return changes
 
 
-def paired(detector: DetectorSettings, swap: Swap) -> tuple[Swap, Swap]:
-    """`swap` with the host's NMS and with ours, under one score threshold and one cap."""
-    final = detector.final
-    if final is None:
+def named_nms(detector: DetectorSettings, rule: str | None, options: Mapping[str, Any]) -> Any:
+    """What `Swap.nms` is for a named rule, or else for the config's own, with these keywords of `cluster_nms`."""
+    rules: dict[str | None, Any] = {None: "ours", "stock": "stock", "recipe": RECIPE_NMS}
+    if rule not in rules:
+        raise UserError(f"No NMS rule is called {rule!r}: choose from {', '.join(filter(None, rules))}.")
+    if not options:
+        return rules[rule]
+    if rule == "stock":
+        raise UserError(f"The stock NMS takes no {next(iter(options))}: set its keys with `with_options`.")
+    start = rules[rule] if rule else (detector.final and detector.final.ours) or RECIPE_NMS
+    if unknown := options.keys() - start.keywords().keys():
+        raise UserError(f"Our NMS has no option {min(unknown)!r}: choose from {', '.join(start.keywords())}.")
+    return replace(start, **options)
+
+
+def paired(detector: DetectorSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of a swap to the host's NMS and of one to ours, under one score threshold and one cap."""
+    if detector.final is None:
         raise UserError(f"There is no NMS to compare, as {detector.no_nms}: choose a detector that ends in one.")
-    if final.ours and detector.min_score is not None:  # only ours has that cut, so it becomes the threshold of both
-        swap = replace(swap, score_threshold=detector.min_score)
-        return replace(swap, nms="stock"), replace(swap, nms=replace(final.ours, min_score=None))
-    swap = replace(swap, score_threshold=detector.min_score or detector.score_threshold)
-    return replace(swap, nms="stock"), replace(swap, nms=None if final.ours else "ours")
+    # Only one of the two has a cut on the final score, so that becomes the threshold of both.
+    shared = {"score_threshold": detector.score_threshold if detector.min_score is None else detector.min_score}
+    ours = detector.final.ours.without_cuts() if detector.final.ours else "ours"
+    return {**shared, "nms": "stock"}, {**shared, "nms": ours}
 
 
-def down_to_score(detector: DetectorSettings, swap: Swap, score: float | None) -> Swap:
-    """`swap`, with the score threshold and our NMS's `min_score` lowered where they would cut above `score`."""
-    if score is None:
-        return swap
-    if score < (detector.score_threshold or 0):
-        swap = replace(swap, score_threshold=score)
-    if detector.final and detector.final.ours and score < (detector.min_score or 0):
-        swap = replace(swap, nms=replace(detector.final.ours, min_score=score))
-    return swap
+def down_to_score(detector: DetectorSettings, score: float | None) -> dict[str, Any]:
+    """The fields of a swap that lowers the score threshold and our NMS's `min_score` where they lie above `score`."""
+    fields: dict[str, Any] = {}
+    if score is not None and score < (detector.score_threshold or 0):
+        fields["score_threshold"] = score
+    if score is not None and detector.final and detector.final.ours and score < (detector.min_score or 0):
+        fields["nms"] = replace(detector.final.ours, min_score=score)
+    return fields
 
 
 def _completed(detector: DetectorSettings, swap: Swap) -> Swap:
     """Adapting fills in what is not named, unless the config is adapted already and the user names one change."""
     if not swap.adapt or (detector.has_ours and (swap.loss or swap.loss_weight or swap.nms)):
         return swap
-    has_our_loss = any(site.loss and site.loss.ours and not site.rpn for site in detector.losses)
+    has_our_loss = any(head.loss and head.loss.ours and not head.rpn for head in detector.losses)
     return replace(swap, loss=swap.loss or (None if has_our_loss else DEFAULT_LOSS), nms=swap.nms or "ours")
 
 
 def _no_weight(detector: DetectorSettings, swap: Swap) -> str:
-    unnamed = [site.key for site in detector.losses if site.loss is None and not site.rpn]
+    unnamed = [head.key for head in detector.losses if head.loss is None and not head.rpn]
     return f"it has no {unnamed[0]} to weigh" if unnamed and swap.loss is None else ""
 
 
@@ -130,63 +142,63 @@ def _named(name: str) -> Loss:
     return Loss(LOSSES[name].kind, True, LOSSES[name].settings)
 
 
-def _loss_for(site: LossSite, name: str) -> Loss:
+def _loss_for(head: HeadLoss, name: str) -> Loss:
     """A loss of the same kind keeps settings of the user's own, such as another aspect gate."""
-    wanted, present = _named(name), site.loss
+    wanted, present = _named(name), head.loss
     if present is None or (present.name, present.ours) != (wanted.name, wanted.ours) or present in map(_named, LOSSES):
         return wanted
     return replace(wanted, settings={**present.settings, **wanted.settings})
 
 
 def _decide_losses(detector: DetectorSettings, swap: Swap, changes: Changes) -> None:
-    by_key = {site.key: site for site in detector.losses}
-    last = [site for site in detector.losses if not site.rpn][-1]
-    for site in detector.losses:
-        if site.rpn and (swap.loss is None or site.published or site.loss != last.loss):
+    by_key = {head.key: head for head in detector.losses}
+    last = [head for head in detector.losses if not head.rpn][-1]
+    for head in detector.losses:
+        if head.rpn and (swap.loss is None or head.published or head.loss != last.loss):
             changes.remark("The RPN keeps its own loss and NMS.")
             continue  # it follows the head only where the config gives both one IoU loss
-        loss, weight = None if swap.loss is None else _loss_for(site, swap.loss), site.weight
-        if swap.loss_weight is not None and not site.rpn:
-            first = by_key[site.scaled_with or site.key]
-            keeps_ratio = first.weight and not (loss and site.published)
-            weight = swap.loss_weight * (site.weight / first.weight if keeps_ratio else 1)
-        elif site.published:
-            weight = site.published.value
-            changes.remark(f"The weight {weight:g} follows {site.published.source}: the old loss had another scale.")
-        if loss == site.loss and not site.published:
+        loss, weight = None if swap.loss is None else _loss_for(head, swap.loss), head.weight
+        if swap.loss_weight is not None and not head.rpn:
+            first = by_key[head.scaled_with or head.key]
+            keeps_ratio = first.weight and not (loss and head.published)
+            weight = swap.loss_weight * (head.weight / first.weight if keeps_ratio else 1)
+        elif head.published:
+            weight = head.published.value
+            changes.remark(f"The weight {weight:g} follows {head.published.source}: the old loss had another scale.")
+        if loss == head.loss and not head.published:
             loss = None
-        if loss or weight != site.weight:
-            changes.losses[site.key] = LossChange(loss, float(weight))
+        if loss or weight != head.weight:
+            changes.losses[head.key] = LossChange(loss, float(weight))
 
 
 def _decide_our_nms(detector: DetectorSettings, options: NMSOptions, changes: Changes) -> None:
-    for site in detector.nms:
-        own = options if options.max_num is not None else replace(options, max_num=site.max_num)
-        if site.ours is None and own.min_score is None:
-            own = replace(own, min_score=site.min_score)
-        if own.merge_threshold is not None and site.no_merge:
+    for head in detector.nms:
+        own = options if options.max_num is not None else replace(options, max_num=head.max_num)
+        if head.ours is None and own.min_score is None:
+            own = replace(own, min_score=head.min_score)
+        if own.merge_threshold is not None and head.no_merge:
             own = own.without_merging()
-            changes.remark(f"No merging in {site.key}: {site.no_merge}.")
-        if own.decay is not None and site.no_decay:
-            own = _without_decay(own, site)
-            changes.remark(f"No score decay in {site.key}: {site.no_decay}.")
-        if own != site.ours:
-            changes.nms[site.key] = own
+            changes.remark(f"No merging in {head.key}: {head.no_merge}.")
+        if own.decay is not None and head.no_decay:
+            own = _without_decay(own, head)
+            changes.remark(f"No score decay in {head.key}: {head.no_decay}.")
+        if own != head.ours:
+            changes.nms[head.key] = own
 
 
-def _without_decay(options: NMSOptions, site: NmsSite) -> NMSOptions:
+def _without_decay(options: NMSOptions, head: HeadNms) -> NMSOptions:
     """Under a decay, `iou_threshold` does not say what is dropped, so the host's own threshold takes its place."""
-    return replace(options.without_decay(), iou_threshold=site.stock_threshold or NMSOptions().iou_threshold)
+    return replace(options.without_decay(), iou_threshold=head.stock_threshold or NMSOptions().iou_threshold)
 
 
 def _decide_stock_nms(detector: DetectorSettings, swap: Swap, changes: Changes) -> None:
-    for site in detector.nms:
-        max_num, min_score = site.max_num, swap.score_threshold if site.stock == "soft_nms" else None
-        if site is detector.final and site.ours and max_num is not None and detector.cap_key:
+    for head in detector.nms:
+        max_num, min_score = head.max_num, swap.score_threshold if head.stock == "soft_nms" else None
+        if head is detector.final and head.ours and max_num is not None and detector.cap_key:
             cap = changes.values.get(detector.cap_key, detector.cap)
             changes.values[detector.cap_key], max_num = min(max_num, cap or max_num), None
-        if site.ours or min_score is not None:
-            changes.nms[site.key] = StockNms(max_num, min_score)
+        if head.ours or min_score is not None:
+            changes.nms[head.key] = StockNms(max_num, min_score)
 
 
 def _raise_limits(detector: DetectorSettings, count: int, fixed: Collection[str], changes: Changes) -> None:

@@ -10,6 +10,7 @@ as it is built.
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -24,13 +25,12 @@ from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet import deploy
-from ciou_plugin.mmdet.candidates import watcher
 from ciou_plugin.mmdet.config.report import check, names_ours
 from ciou_plugin.mmdet.nms import from_config, is_ours
 
 WriteBack = Literal["nothing", "boxes", "boxes and scores"]
 
-SITES: dict[str, WriteBack] = {
+CALLERS: dict[str, WriteBack] = {
     # These index their own tensors with `keep`, so what the NMS changed has to be written into those tensors.
     "mmdet.models.dense_heads.base_dense_head": "boxes",
     "mmdet.models.dense_heads.rpn_head": "boxes",
@@ -49,7 +49,7 @@ SITES: dict[str, WriteBack] = {
 # These join detections that have passed a threshold which they do not know. Their lowest score stands in for it.
 SECOND_PASSES = ("mmdet.models.test_time_augs.det_tta", "mmdet.utils.large_image")
 # Of toolboxes that build on MMDetection, for when they are in use.
-TOOLBOX_SITES: dict[str, WriteBack] = {"mmyolo.models.dense_heads.rtmdet_ins_head": "boxes"}
+TOOLBOX_CALLERS: dict[str, WriteBack] = {"mmyolo.models.dense_heads.rtmdet_ins_head": "boxes"}
 
 LEFT_ALONE = {
     "mmdet.models.detectors.ddq_detr": "selects queries, in training too",
@@ -58,23 +58,43 @@ LEFT_ALONE = {
 }
 
 
+class _Watcher(threading.local):
+    report: Callable[..., None] | None = None  # while set, the dispatchers pass it the arguments of batched_nms
+
+
+watcher = _Watcher()
+
+
 @dataclass
 class Dispatcher:
-    """Stands in for one module's `batched_nms`, with the same parameter names."""
+    """Stands in for one module's `batched_nms`, with the same parameters. `score_thr` is the caller's threshold."""
 
     stock: Callable[..., tuple[Tensor, Tensor]]
     write_back: WriteBack
     module: str
 
     def __call__(
-        self, boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: dict[str, Any] | None, class_agnostic: bool = False
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        idxs: Tensor,
+        nms_cfg: dict[str, Any] | None,
+        class_agnostic: bool = False,
+        score_thr: float | None = None,
     ) -> tuple[Tensor, Tensor]:
         if watcher.report is not None:
             watcher.report(boxes, scores, idxs, nms_cfg, class_agnostic)
         if nms_cfg is None or not is_ours(nms_cfg):
             return self.stock(boxes, scores, idxs, nms_cfg, class_agnostic)
         nms = from_config(nms_cfg)
-        kept, final, keep = nms(boxes, scores, idxs, class_agnostic, self._score_threshold(nms_cfg, scores))
+        if score_thr is None:
+            score_thr = self._score_threshold(nms_cfg, scores)
+        if score_thr is None and nms.options.decay and nms.options.min_score is None and self.module not in CALLERS:
+            raise UserError(
+                f"A decay needs the score threshold that {self.module} applies, and finds none there: "
+                "pass score_thr= to batched_nms, or set min_score in the NMS."
+            )
+        kept, final, keep = nms(boxes, scores, idxs, class_agnostic, score_thr)
         if self.write_back != "nothing" and nms.options.merge_threshold is not None:
             boxes.index_copy_(0, keep, kept)
         if self.write_back == "boxes and scores":
@@ -109,8 +129,8 @@ def _build_checked(cfg: Any, *arguments: Any, **keywords: Any) -> Any:
     if isinstance(cfg, Mapping) and "backbone" in cfg and names_ours(cfg):
         scope = DefaultScope.get_current_instance()
         check(Config({"model": cfg, "default_scope": scope and scope.scope_name}))
-        for name in TOOLBOX_SITES.keys() & sys.modules.keys():
-            install(name, TOOLBOX_SITES[name])
+        for name in TOOLBOX_CALLERS.keys() & sys.modules.keys():
+            install(name, TOOLBOX_CALLERS[name])
         return deploy.connect(_build(cfg, *arguments, **keywords))
     return _build(cfg, *arguments, **keywords)
 
@@ -120,9 +140,9 @@ def install(module: str | None = None, write_back: WriteBack = "nothing") -> Non
 
     `write_back` names what that module reads from its own inputs at `keep`, instead of from the returned rows.
     """
-    if write_back not in SITES.values():
+    if write_back not in CALLERS.values():
         raise UserError(f"write_back is {write_back!r}: choose 'nothing', 'boxes' or 'boxes and scores'.")
-    for name, written in (SITES if module is None else {module: write_back}).items():
+    for name, written in (CALLERS if module is None else {module: write_back}).items():
         namespace = vars(import_module(name))
         if "batched_nms" not in namespace:
             raise UserError(f"{name} does not import batched_nms: name the module that calls it.")

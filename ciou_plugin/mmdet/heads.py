@@ -1,4 +1,4 @@
-"""The three heads of the CIoU papers that have no seam: SSD and YOLOv3 for the loss, and YOLACT for the NMS.
+"""The three heads of the CIoU papers that a config cannot change: SSD and YOLOv3 take no loss, and YOLACT no NMS.
 
 They add no parameters, so the stock heads' checkpoints load unchanged.
 """

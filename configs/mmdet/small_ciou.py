@@ -35,6 +35,7 @@ model = dict(
         nms_pre=1000,
         score_thr=0.05,
         nms=nms,
+        stock_nms=dict(type="nms", iou_threshold=0.6),
         max_per_img=100,
     ),
 )

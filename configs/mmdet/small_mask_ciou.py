@@ -24,7 +24,7 @@ model = dict(
     train_cfg=dict(rpn_proposal=proposals, rcnn=dict(sampler=dict(num=96, pos_fraction=0.33))),
     test_cfg=dict(
         rpn=proposals,
-        rcnn=dict(nms=dict(nms, _delete_=True)),
+        rcnn=dict(nms=dict(nms, _delete_=True), stock_nms=_base_.model.test_cfg.rcnn.nms),
     ),
 )
 

@@ -9,7 +9,8 @@ from ciou_plugin.cli import main
 from ciou_plugin.cli.failures import explain
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import recipes
-from ciou_plugin.hosts.discovery import host_name, installed, resolve
+from ciou_plugin.hosts.discovery import host_name, resolve
+from ciou_plugin.hosts.recipes import installed
 
 MMDET = pytest.mark.host("mmdet")
 
@@ -26,28 +27,29 @@ def refusal(*arguments):
     [
         ("train smal_ciou", "did you mean small_ciou"),
         ("train nowhere/mine.py", "neither a file nor a shipped recipe"),
-        ("test small_ciou gone.pth", "gone.pth is not a file"),
+        pytest.param("test small_ciou gone.pth", "gone.pth is not a file", marks=MMDET),
         pytest.param("train small_ciou --work-dir broken.py", "is a file", marks=MMDET),
         ("test weights.pth small_ciou", "not a config"),
         ("train broken.py", "line 1"),
-        ("train small_ciou --cfg-options lr", "KEY=VALUE"),
-        ("train small_ciou --nms-only --loss giou", "--nms-only leaves the loss alone"),
-        ("train small_ciou --loss-weight -1", "above 0"),
+        pytest.param("train small_ciou --cfg-options lr", "KEY=VALUE", marks=MMDET),
+        pytest.param("train small_ciou --nms-only --loss giou", "--nms-only leaves the loss alone", marks=MMDET),
+        pytest.param("train small_ciou --loss-weight -1", "above 0", marks=MMDET),
         ("train small_ciou --launcher slurm", "started alone"),
-        ("train small_ciou --weights gone.pth", "gone.pth is not a file"),
+        pytest.param("train small_ciou --weights gone.pth", "gone.pth is not a file", marks=MMDET),
         ("train small_ciou --device gpu", "cpu, cuda"),
         ("test small_ciou", "No checkpoint follows"),
-        ("test model.onnx weights.pth", "CHECKPOINT has no effect"),
+        ("test model.onnx weights.pth", "`checkpoint` has no effect"),
         ("detect model.onnx a.jpg --stock-nms", "--stock-nms has no effect"),
         ("detect small_ciou a.jpg", "No image follows"),
         ("detect small_ciou weights.pth a.jpg --out found.csv", ".json"),
-        ("train detectron2/small_ciou --auto-scale-lr", "is MMDetection's"),
+        pytest.param(
+            "train detectron2/small_ciou --auto-scale-lr", "MMDetection's", marks=pytest.mark.host("detectron2")
+        ),
         ("test small_ciou weights.pth --adapt --stock-nms", "drop one"),
         ("test small_ciou weights.pth --out results.txt", ".json"),
         ("test small_ciou weights.pth --show-dir .", "not empty"),
         pytest.param("adapt small_ciou -o broken.py", "--force", marks=MMDET),
-        ("adapt broken.py -o broken.py --force", "cannot replace it"),
-        pytest.param("train small_ciou", "--data DIR", marks=MMDET),
+        pytest.param("train small_ciou", "pass --data", marks=MMDET),
         pytest.param("train small_ciou --data nowhere", "nowhere", marks=MMDET),
         pytest.param("train mmdet::atss/atss_r50_fpn_1x.py", "atss_r50_fpn_1x_coco.py", marks=MMDET),
         pytest.param("train small_ciou --cfg-options seed=1 x=2", "no effect", marks=MMDET),

@@ -4,10 +4,9 @@ import torch
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints
 from detectron2.utils.events import EventStorage
 
-from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.engine.predict import build_model
-from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
+from tests.configs import changed
 
 YAML = (
     "MODEL.WEIGHTS=",
@@ -66,15 +65,15 @@ STOCK = {
 NOTHING = Swap()
 
 
-def job(name, swap=NOTHING, *options):
-    config, shrinking = STOCK[name]
-    return Job(f"detectron2::{config}", shrinking + options, swap)
+def config(name, swap=NOTHING, *options):
+    source, shrinking = STOCK[name]
+    return changed(f"detectron2::{source}", shrinking + options, swap)
 
 
 def model(name, swap=NOTHING, *options):
     """One seed for all. FCOS's boxes start empty, so they get a size."""
     torch.manual_seed(0)
-    built = build_model(open_config(job(name, swap, *options)), 3)
+    built = build_model(config(name, swap, *options).copy(), "abc", "cpu")
     if name == "fcos":
         torch.nn.init.constant_(built.head.bbox_pred.bias, 6.0)
     return built

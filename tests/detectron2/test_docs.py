@@ -9,11 +9,10 @@ from detectron2.config import LazyConfig, instantiate
 from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import DefaultPredictor, DefaultTrainer
 
-from ciou_plugin.detectron2 import CIoUOutputLayers, host
-from ciou_plugin.detectron2.config.loading import open_config
-from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.detectron2 import CIoUOutputLayers
 from ciou_plugin.hosts.recipes import FOLDER
 from ciou_plugin.ops.options import RECIPE_NMS
+from tests.configs import changed
 from tests.detectron2 import models
 
 PAGE = (Path(__file__).parents[2] / "docs" / "detectron2.md").read_text(encoding="utf-8")
@@ -30,7 +29,7 @@ def run_train_net_lines(config):
 def test_the_lines_for_train_net_train_and_predict_with_detectron2s_own_classes(scenes, tmp_path):
     (tmp_path / "ours.yaml").write_text(YAML)
     cfg = run_train_net_lines(tmp_path / "ours.yaml")
-    for key, value in open_config(models.job("faster_rcnn")).edits.items():
+    for key, value in models.config("faster_rcnn").edits.items():
         cfg.merge_from_list([key, value])
     register_coco_instances("manual", {}, str(scenes / "train.json"), str(scenes / "images"))
     cfg.merge_from_list(["DATASETS.TRAIN", ["manual"], "DATASETS.TEST", [], "MODEL.ROI_HEADS.NUM_CLASSES", 3])
@@ -54,11 +53,11 @@ def test_the_lines_for_train_net_train_and_predict_with_detectron2s_own_classes(
 @pytest.mark.parametrize("recipe", sorted((FOLDER / "detectron2").glob("*.yaml")), ids=lambda path: path.stem)
 def test_those_lines_load_every_recipe_from_any_folder(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_train_net_lines(recipe) == open_config(Job(str(recipe))).cfg
+    assert run_train_net_lines(recipe) == changed(str(recipe)).cfg
 
 
 def test_the_lazy_config_loads_with_detectron2s_own_loader_and_with_ours(tmp_path):
     (tmp_path / "ours.py").write_text(LAZY_CONFIG)
     layers = instantiate(LazyConfig.load(str(tmp_path / "ours.py")).model.roi_heads.box_predictor)
     assert type(layers) is CIoUOutputLayers and layers.box_loss is not None and layers.nms.options == RECIPE_NMS
-    assert host.describe(Job(str(tmp_path / "ours.py"))).iou_types == ("bbox", "segm")
+    assert changed(str(tmp_path / "ours.py")).summary.iou_types == ("bbox", "segm")

@@ -3,13 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from ciou_plugin.data.layout import DataSpec
+from ciou_plugin import evaluate, load_config, train
 from ciou_plugin.data.shapes import generate
-from ciou_plugin.engine import jobs
-from ciou_plugin.engine.test import score_checkpoint
-from ciou_plugin.engine.train import train_job
-from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.protocol import Job
 
 SETTINGS = {
     "mmdet": {
@@ -47,19 +42,16 @@ class Small:
     def arguments(self, **changes):
         return [f"{self.host}/small_ciou", "--data", self.folder, "--cfg-options", *self.options(**changes)]
 
-    def job(self, epochs=None, **changes):
-        options = self.options(**changes)
-        return Job(resolve(f"{self.host}/small_ciou"), options[bool(epochs) :], epochs=epochs)
+    def config(self, epochs=None, **changes):
+        options = self.options(**changes)[bool(epochs) :]
+        return load_config(f"{self.host}/small_ciou", options).fine_tuned(None, epochs, None)
 
     def train(self, work_dir, seed=0, resume=False, amp=False, save_best=False, **changes):
-        job = self.job(**changes)
-        splits = jobs.load_splits(job, DataSpec(self.folder))
-        return train_job(job, splits, work_dir, seed=seed, resume=resume, amp=amp, save_best=save_best)
+        keywords = {"work_dir": work_dir, "seed": seed, "resume": resume, "amp": amp, "save_best": save_best}
+        return train(self.config(**changes), self.folder, **keywords)
 
     def test(self, checkpoint, folder=None, work_dir=None):
-        return score_checkpoint(
-            self.job(), checkpoint, jobs.load_val(self.job(), DataSpec(folder or self.folder)), work_dir
-        )
+        return evaluate(self.config(), folder or self.folder, checkpoint=checkpoint, work_dir=work_dir)
 
 
 @pytest.fixture(scope="session")

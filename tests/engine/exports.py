@@ -11,7 +11,7 @@ import torch
 from ciou_plugin.data.images import read_image
 from ciou_plugin.engine.export_check import count_alike
 from ciou_plugin.engine.export_graph import to_onnx
-from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.engine.onnx_detector import OnnxPredictor
 
 CLASSES = ("a", "b", "c")
 GREY = 110
@@ -66,7 +66,7 @@ def assert_matches(host, whole, images):
     onnx = pytest.importorskip("onnx")
     contents = to_onnx(whole, {"classes": CLASSES})
     onnx.checker.check_model(contents)
-    exported = OnnxDetector(contents)
+    exported = OnnxPredictor(contents)
     pairs = list(zip(host.predict(images), exported.predict(images), strict=True))
     assert [len(found.scores) for found in pairs[0]] == [0, 0]
     assert sum(len(right.scores) >= 8 for right, _ in pairs) >= 2, [len(right.scores) for right, _ in pairs]

@@ -14,13 +14,10 @@ import pytest
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.shapes import generate
-from ciou_plugin.engine import export, jobs
+from ciou_plugin.engine import export
 from ciou_plugin.engine.export_check import compare
-from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.engine.onnx_detector import OnnxPredictor
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.hosts.swap import Swap
 from tests.data.writers import write_yolo
 
 onnx = pytest.importorskip("onnx")
@@ -33,13 +30,12 @@ NANO = "yolox_nano/yolox_nano_coco.pth"
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as the command sets it, but undone afterwards
 
 
 @pytest.fixture(scope="session")
 def exported(small, trained, tmp_path_factory):
     path = tmp_path_factory.mktemp("exported") / "model.onnx"
-    return export.export(small.job(), trained.checkpoint, path, DataSpec(small.folder))
+    return export.export(small.config(), path, checkpoint=trained.checkpoint, data=small.folder)
 
 
 def test_file_follows_the_contract(exported):
@@ -69,10 +65,9 @@ def test_file_is_scored_as_its_checkpoint_with_neither_torch_nor_a_host(exported
 
 
 def test_check_tells_our_nms_from_the_plain_one(exported, small, trained):
-    job = small.job()
-    stock = jobs.load_detector(Job(job.config, job.options, Swap(nms="stock")), trained.checkpoint, None)
+    stock = small.config().with_nms("stock").load(trained.checkpoint, None, "cpu")
     with pytest.raises(UserError, match="No file was written"):
-        compare(stock, OnnxDetector(exported.path), read_dataset(find_split(DataSpec(small.folder), "val")).images, 0)
+        compare(stock, OnnxPredictor(exported.path), read_dataset(find_split(DataSpec(small.folder), "val")).images, 0)
 
 
 @pytest.mark.slow
@@ -83,7 +78,7 @@ def test_check_does_not_pass_on_nothing(small, trained, command):
     own, lowered = json.loads(printed)["checks"]
     assert (own["boxes"], own["score_threshold"]) == (0, 0.999)
     assert lowered["alike"] > 100 and lowered["score_threshold"] < 0.1
-    assert OnnxDetector(Path("a.onnx"))._session.get_modelmeta().custom_metadata_map["score_threshold"] == "0.999"
+    assert OnnxPredictor(Path("a.onnx"))._session.get_modelmeta().custom_metadata_map["score_threshold"] == "0.999"
 
 
 @pytest.mark.slow
@@ -105,7 +100,8 @@ def test_cut_on_the_final_score_is_lowered_for_the_check_too(small, trained, com
 
 @pytest.mark.host("mmdet")
 def test_detector_with_no_nms_is_refused_before_its_weights_are_read(command):
-    assert "predicts without NMS" in command("export", "dino_ciou", "missing.pth", "-o", "a.onnx", refused=True)
+    Path("empty.pth").touch()
+    assert "predicts without NMS" in command("export", "dino_ciou", "empty.pth", "-o", "a.onnx", refused=True)
 
 
 @pytest.mark.host("mmdet")
@@ -128,7 +124,7 @@ def test_layer_that_the_trace_freezes_leaves_the_old_file_alone(tmp_path):
     cfg.dump("frozen.py")
     Path("model.onnx").write_text("old")
     with pytest.raises(UserError, match=r"No file was written, .* an image of 160 x 333"):
-        export.export(Job(resolve("frozen.py")), "weights.pth", Path("model.onnx"), DataSpec(), [Path("2.png")], True)
+        export.export("frozen.py", "model.onnx", ["2.png"], checkpoint="weights.pth", force=True)
     assert Path("model.onnx").read_text() == "old"
 
 
@@ -154,7 +150,7 @@ def test_other_files_are_refused():
     reasons = dict(other="not written by", newer="a newer", cut="cannot load", empty="cannot load", none="not a file")
     for name, reason in reasons.items():
         with pytest.raises(UserError, match=reason):
-            OnnxDetector(Path(f"{name}.onnx"))
+            OnnxPredictor(Path(f"{name}.onnx"))
 
 
 def run_example(photo):
@@ -192,7 +188,7 @@ def test_exported_yolox_nano_keeps_its_ap(data, command):
     assert exported == pytest.approx(host, abs=0.0002) and host > 0.28
     image = read_dataset(find_split(DataSpec(data / "coco"), "val")).images[0]
     np.testing.assert_allclose(
-        run_example(image.path)["boxes"], next(OnnxDetector(Path("model.onnx")).predict([image])).boxes, atol=0.01
+        run_example(image.path)["boxes"], next(OnnxPredictor(Path("model.onnx")).predict([image])).boxes, atol=0.01
     )
 
 

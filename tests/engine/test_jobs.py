@@ -1,15 +1,14 @@
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
 
+from ciou_plugin import evaluate
 from ciou_plugin.engine import workdir
 from ciou_plugin.engine.monitor import read_history
-from ciou_plugin.engine.test import default_test_folder
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.hosts.checkpoints import find_last
 
@@ -47,8 +46,8 @@ def test_testing_the_checkpoint_repeats_the_training_score_in_a_folder_of_its_ow
     folder = shutil.copytree(trained.work_dir, tmp_path / "run")
     before = contents(folder)
     tested = small.test(trained.checkpoint, work_dir=folder)
-    assert tested.scores["bbox"].summary == pytest.approx(trained.scores["bbox"].summary, abs=1e-9)
-    assert tested.work_dir == folder / "test"
+    assert tested["bbox"] == pytest.approx(trained.scores["bbox"].summary, abs=1e-9)
+    assert tested["work_dir"] == str(folder / "test")
     assert before.items() <= contents(folder).items()
 
 
@@ -69,7 +68,7 @@ def test_classes_are_matched_by_name_and_results_keep_the_users_ids(small, train
 
     tested = small.test(trained.checkpoint, edited(small.folder, tmp_path / "data", renumber), tmp_path / "out")
     for name, values in trained.scores["bbox"].per_class.items():
-        assert tested.scores["bbox"].per_class[name] == pytest.approx(values, abs=1e-9)
+        assert tested["per_class"]["bbox"][name] == pytest.approx(values, abs=1e-9)
     saved = json.loads((tmp_path / "out" / "results.json").read_text())
     assert saved[0]["image_id"] == "picture 1" and {each["category_id"] for each in saved} <= {97, 98, 99}
 
@@ -119,13 +118,15 @@ def test_default_folders_are_numbered_and_resume_finds_its_own(small, tmp_path, 
 def test_resume_starts_afresh_beside_a_folder_that_only_a_test_wrote(tmp_path):
     (tmp_path / "name").mkdir()
     (tmp_path / "name" / workdir.RESULTS).write_text("[]")
-    run = workdir.Run(workdir.Record("config", "data", 0, False, 1, {}), set, bool)
+    run = workdir.Claim(workdir.RunRecord("config", "data", 0, False, 1, {}), set, bool)
     assert workdir.find_resumable(tmp_path / "name", run) == tmp_path / "name_2"
 
 
-def test_a_test_is_saved_inside_the_configs_own_folder(small):
-    option = {"mmdet": "work_dir=mine", "detectron2": "OUTPUT_DIR=mine"}[small.host]
-    assert default_test_folder(replace(small.job(), options=(option,))) == Path("mine/test")
+def test_a_test_is_saved_inside_the_configs_own_folder(small, trained, tmp_path):
+    config = small.config().with_options({"work_dir" if small.host == "mmdet" else "OUTPUT_DIR": tmp_path})
+    assert (
+        evaluate(config, small.folder, checkpoint=trained.checkpoint, work_dir=True)["work_dir"] == f"{tmp_path}/test"
+    )
 
 
 def test_a_run_goes_on_from_another_runs_checkpoint_and_leaves_that_run_alone(small, trained, tmp_path):

@@ -14,7 +14,7 @@ def steps(losses, mixed_precision, total=100):
 
 def test_only_a_lasting_overflow_ends_a_run_in_mixed_precision():
     assert steps([1, math.inf] * LASTING, True) == [True, False] * LASTING
-    with pytest.raises(Diverged, match=rf"iteration {LASTING + 1},.*without --amp"):
+    with pytest.raises(Diverged, match=rf"iteration {LASTING + 1},.*without `amp`"):
         steps([1] + [math.nan] * LASTING, True)
     with pytest.raises(Diverged, match="no weight has been updated"):
         steps([math.nan] * 3, True, total=3)

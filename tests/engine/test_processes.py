@@ -57,7 +57,7 @@ def test_ranks_stay_equal_when_one_has_no_object(small, tmp_path):
     assert torch.equal(torch.load(tmp_path / "0.pt"), torch.load(tmp_path / "1.pt"))
     assert second == b""
     reported = json.loads(first)
-    assert reported["bbox"] == pytest.approx(small.test(Path(reported["checkpoint"])).scores["bbox"].summary, abs=1e-9)
+    assert reported["bbox"] == pytest.approx(small.test(Path(reported["checkpoint"]))["bbox"], abs=1e-9)
 
 
 def test_two_processes_score_an_odd_number_of_images_as_one_does(small, trained, ciou, tmp_path):
@@ -73,5 +73,4 @@ def test_two_processes_score_an_odd_number_of_images_as_one_does(small, trained,
 def test_the_script_of_a_slurm_batch_job_is_one_process(monkeypatch):
     for name, value in {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}.items():
         monkeypatch.setenv(name, value)
-    with processes.joined():
-        assert distributed.count() == 1
+    assert processes.in_each(distributed.count) == 1

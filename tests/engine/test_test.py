@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ciou_plugin.engine import jobs
+from ciou_plugin.engine.detector import announce
 
 
 def run(command, small, checkpoint, folder, *flags, **keywords):
@@ -45,7 +45,7 @@ def test_underscores_spaces_and_case_do_not_matter_in_a_checkpoints_classes(smal
     else:
         stored["ciou_plugin"]["classes"] = names
     torch.save(stored, tmp_path / "old.pth")
-    assert small.test(tmp_path / "old.pth").scores["bbox"].per_class == trained.scores["bbox"].per_class
+    assert small.test(tmp_path / "old.pth")["per_class"]["bbox"] == trained.scores["bbox"].per_class
 
 
 def test_the_detectors_cap_follows_dense_data(small, trained, tmp_path, command, monkeypatch):
@@ -55,7 +55,7 @@ def test_the_detectors_cap_follows_dense_data(small, trained, tmp_path, command,
         ]
 
     flags = split(small, tmp_path, crowd)
-    monkeypatch.setattr(jobs, "note", (notes := []).append)
+    monkeypatch.setattr("ciou_plugin.engine.detector.note", (notes := []).append)
     for more, cap in (((), 300), (("--max-dets", 100), 100)):
         printed = json.loads(run(command, small, trained.checkpoint, tmp_path, *flags, *more, "--json"))
         assert (
@@ -81,5 +81,5 @@ def test_a_read_only_current_folder_is_found_before_the_work(small, tmp_path, co
 
 
 def test_the_device_is_named(small, capfd):
-    jobs.announce(small.job())
+    announce(config := small.config(), config.summary.device)
     assert ("Running on cuda" if torch.cuda.is_available() else "Running on the CPU") in capfd.readouterr().err

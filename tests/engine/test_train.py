@@ -8,14 +8,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ciou_plugin import load_config
 from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.layout import DataSpec
-from ciou_plugin.engine import jobs
+from ciou_plugin.engine.data import load_splits
 from ciou_plugin.engine.monitor import TrainingMonitor, read_history
-from ciou_plugin.engine.train import train_job
+from ciou_plugin.engine.train import train_on
+from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.discovery import open_host, resolve
-from ciou_plugin.hosts.swap import Swap
+from ciou_plugin.hosts.discovery import resolve
 
 TRAINED = {"steps": 40, "save_every": 20, "validate_every": 20}
 
@@ -55,10 +56,10 @@ def test_fine_tuning_needs_no_config(small, trained, served, tmp_path, command):
 def test_a_checkpoint_is_downloaded_once(small, trained, served):
     address, requests = served
     for _ in range(2):
-        assert jobs.find_checkpoint(small.job(), address).read_bytes() == trained.checkpoint.read_bytes()
+        assert find_weights(small.config(), address).read_bytes() == trained.checkpoint.read_bytes()
     assert requests.count("GET") == 1
     with pytest.raises(UserError, match=r"404.*check the address"):
-        jobs.find_checkpoint(small.job(), address.replace(".pth", ".gone"))
+        find_weights(small.config(), address.replace(".pth", ".gone"))
 
 
 def test_the_zoos_weights_are_those_of_the_stock_config_that_a_file_builds_on(small, tmp_path, command):
@@ -66,9 +67,9 @@ def test_the_zoos_weights_are_those_of_the_stock_config_that_a_file_builds_on(sm
     mine, recipe = tmp_path / ("mine.py" if small.host == "mmdet" else "mine.yaml"), f"{small.host}/faster_rcnn_ciou"
     command("adapt", recipe, "-o", mine, "--loss", "diou")
     ending = {"mmdet": "faster_rcnn_r50_fpn_1x_coco_20200130-047c8118.pth", "detectron2": "model_final_b275ba.pkl"}
-    assert open_host(str(mine)).zoo_weights(str(mine)).endswith(ending[small.host])
+    assert load_config(str(mine)).zoo_weights().endswith(ending[small.host])
     unlisted = resolve("yolox_nano_ciou" if small.host == "mmdet" else "detectron2/fcos_ciou")  # YOLOX-tiny has some
-    assert open_host(unlisted).zoo_weights(unlisted) is None
+    assert load_config(unlisted).zoo_weights() is None
     assert "lists no weights" in command("test", f"{small.host}/small_ciou", "zoo", refused=True)
 
 
@@ -88,8 +89,8 @@ def test_a_new_class_count_is_one_line(small, trained, tmp_path, capfd):
     labels = json.loads((folder / "train.json").read_text())
     labels["categories"].append({"id": 9, "name": "otter"})
     (folder / "train.json").write_text(json.dumps(labels))
-    job = replace(small.job(steps=1), weights=trained.checkpoint)
-    train_job(job, jobs.load_splits(job, DataSpec(folder)), tmp_path / "run")
+    config = small.config(steps=1).fine_tuned(trained.checkpoint, None, None)
+    train_on(config, load_splits(config, DataSpec(folder)), tmp_path / "run")
     printed = capfd.readouterr().err
     assert printed.count("start afresh") == 1 and len(printed) < 1000
 
@@ -103,14 +104,14 @@ def test_classes_in_another_order_keep_the_outputs_that_were_trained_for_them(wa
             for each in labels[key]:
                 each[field] = each[field] % 3 + 1
         file.write_text(json.dumps(labels))
-    job = small.job(steps=41 if way == "resume" else 1)
-    job = replace(job, weights=trained.checkpoint) if way == "weights" else job
-    splits, resume = jobs.load_splits(job, DataSpec(folder)), way == "resume" and trained.checkpoint
-    outcome, stored = train_job(job, splits, tmp_path / "run", resume=resume), open_host(job.config).checkpoint_classes
+    config = small.config(steps=41 if way == "resume" else 1)
+    config = config.fine_tuned(trained.checkpoint, None, None) if way == "weights" else config
+    splits, resume = load_splits(config, DataSpec(folder)), way == "resume" and trained.checkpoint
+    outcome, stored = train_on(config, splits, tmp_path / "run", resume=resume), config.checkpoint_classes
     assert stored(outcome.checkpoint) == stored(trained.checkpoint) != splits[0].classes
     renamed = [replace(each, classes=("otter", *each.classes[1:])) for each in splits]
     with pytest.raises(UserError, match="a run on other classes"):
-        train_job(job, renamed, tmp_path / "other", resume=trained.checkpoint)
+        train_on(config, renamed, tmp_path / "other", resume=trained.checkpoint)
 
 
 def test_the_best_checkpoint_is_reported_beside_the_last(small, trained, tmp_path, command):
@@ -131,16 +132,16 @@ def test_a_run_that_worsens_late_reports_its_earlier_best(small, trained, tmp_pa
         return validate(monitor, iteration, detector, *rest)
 
     monkeypatch.setattr(TrainingMonitor, "validate", spoil_the_second)
-    job = replace(small.job(steps=6, validate_every=2, lr=1e-6), weights=trained.checkpoint)
-    outcome = train_job(job, jobs.load_splits(job, DataSpec(small.folder)), tmp_path, save_best=True)
+    config = small.config(steps=6, validate_every=2, lr=1e-6).fine_tuned(trained.checkpoint, None, None)
+    outcome = train_on(config, load_splits(config, DataSpec(small.folder)), tmp_path, save_best=True)
     assert outcome.best.scores["bbox"].summary["AP"] > outcome.scores["bbox"].summary["AP"]
 
 
 def test_a_resume_takes_another_nms_and_opens_no_training_image(small, trained, tmp_path, monkeypatch):
-    folder, job = shutil.copytree(trained.work_dir, tmp_path / "run"), small.job(**TRAINED, min_score=0.002)
+    folder, config = shutil.copytree(trained.work_dir, tmp_path / "run"), small.config(**TRAINED, min_score=0.002)
     monkeypatch.setattr(ImageCache, "_read", None)  # which reads an image that the cache does not know
-    job = replace(job, swap=Swap(nms="stock"))
-    resumed = train_job(job, jobs.load_splits(job, DataSpec(small.folder)), folder, resume=True)
+    config = config.with_nms("stock")
+    resumed = train_on(config, load_splits(config, DataSpec(small.folder)), folder, resume=True)
     assert torch.equal(first_layer(resumed.checkpoint), first_layer(trained.checkpoint))
     with pytest.raises(UserError, match="another config"):
         small.train(folder, resume=True, epochs=5, **TRAINED)

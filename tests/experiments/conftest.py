@@ -1,8 +1,6 @@
 import pytest
 
-from ciou_plugin.data.layout import DataSpec
-from ciou_plugin.experiments.compare.plan import Design
-from ciou_plugin.experiments.compare.run import train_and_compare
+from ciou_plugin import compare
 from ciou_plugin.hosts.checkpoints import find_last
 from tests.engine import conftest as runs
 
@@ -14,7 +12,7 @@ SHORT = {"steps": 12, "save_every": 6, "validate_every": 6}
 def compared(small, tmp_path_factory):
     """The findings of two short seeds, all trained in one worker."""
     folder = tmp_path_factory.mktemp("compared")
-    return train_and_compare([small.job(**SHORT)], DataSpec(small.folder), Design(seeds=2), folder, at_once=1)
+    return compare(small.config(**SHORT), small.folder, seeds=2, work_dir=folder, jobs=1)
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,12 @@ from PIL import Image
 
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Source
-from ciou_plugin.engine.jobs import describe
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import grid, search
-from ciou_plugin.hosts.protocol import Candidates, Job
+from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.ops.options import NMSOptions, plain_nms
+from tests.configs import changed
 from tests.evaluation.simulated import noisy_detections
 
 
@@ -100,7 +100,7 @@ def test_a_cap_and_a_min_score_bind_every_row_and_are_kept(small, checkpoint, co
     common = [checkpoint, "--data", data, "--json", "--work-dir", tmp_path / "out"]
     tuned = json.loads(command("tune-nms", config, *common, *options, f"{keys[0]}=10", f"{keys[1]}=0.005"))
     assert all(row["bbox"]["AR10"] == row["bbox"]["AR100"] for row in tuned["all_images"].values())
-    about = describe(Job(tuned["config"]))
+    about = changed(tuned["config"]).checked()
     assert (about.detector.cap, about.detector.min_score) == (10, 0.005)
     assert json.loads(command("test", tuned["config"], *common))["bbox"] == pytest.approx(tuned["bbox"], abs=1e-6)
 
@@ -128,7 +128,7 @@ def test_a_configs_soft_nms_is_the_stock_baseline(small, checkpoint, command, tm
     _, _, data, *options = small.arguments()
     soft = "{'_delete_':True,'type':'soft_nms','iou_threshold':0.3,'min_score':0.001}"
     written = tmp_path / "soft.py"
-    written.write_text(f"_base_ = {small.job().config!r}\nmodel = dict(test_cfg=dict(nms={soft}))")
+    written.write_text(f"_base_ = {small.config().source!r}\nmodel = dict(test_cfg=dict(nms={soft}))")
     assert (
         check_prediction(command, written, checkpoint, data, options, tmp_path / "out")["all_images"]["stock"]["nms"]
         == {}

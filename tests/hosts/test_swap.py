@@ -4,15 +4,14 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from ciou_plugin.engine.adapt import write_config
-from ciou_plugin.engine.jobs import describe, nms_pair
+from ciou_plugin import load_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.hosts.swap import Swap, down_to_score
+from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from tests.configs import changed
 
 TUNED = NMSOptions(criterion="diou", decay="overlap", sigma=0.5, max_num=7)
 
@@ -25,8 +24,8 @@ class Host:
     gate: str
     cap: str
 
-    def job(self, *options, **swap):
-        return Job(resolve(self.small), options, Swap(**swap))
+    def config(self, *options, **swap):
+        return changed(resolve(self.small), options, Swap(**swap))
 
 
 HOSTS = {
@@ -55,12 +54,12 @@ def host(request):
 @pytest.fixture
 def tuned(host, tmp_path):
     path = tmp_path / f"tuned{host.suffix}"
-    write_config(host.job(nms=TUNED), path)
+    host.config(nms=TUNED).save(path)
     return path
 
 
-def detector(job):
-    return describe(job if isinstance(job, Job) else Job(str(job))).detector
+def detector(config):
+    return load_config(config).checked().detector
 
 
 def test_each_flag_of_adapt_changes_only_what_it_names(tuned, command):
@@ -81,12 +80,12 @@ def test_each_flag_of_adapt_changes_only_what_it_names(tuned, command):
 
 
 def test_a_loss_alone_does_not_bring_our_nms_but_adapting_does(host):
-    assert detector(Job(host.rcnn, swap=Swap("giou"))).final.ours is None
-    assert detector(Job(host.rcnn, swap=Swap("giou", adapt=True))).final.ours == RECIPE_NMS
+    assert detector(changed(host.rcnn, swap=Swap("giou"))).final.ours is None
+    assert detector(changed(host.rcnn, swap=Swap("giou", adapt=True))).final.ours == RECIPE_NMS
 
 
 def test_the_rpn_of_a_stock_rcnn_keeps_its_loss(host):
-    stock, adapted = detector(Job(host.rcnn)), detector(Job(host.rcnn, swap=Swap(adapt=True)))
+    stock, adapted = detector(changed(host.rcnn)), detector(changed(host.rcnn, swap=Swap(adapt=True)))
     assert [site.rpn for site in adapted.losses] == [True, False]
     assert adapted.losses[0] == stock.losses[0] and adapted.losses[1].loss == Loss("ciou", ours=True)
 
@@ -94,23 +93,23 @@ def test_the_rpn_of_a_stock_rcnn_keeps_its_loss(host):
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_loss_of_the_table_goes_in_and_out_again(host, name, tmp_path):
     output = tmp_path / f"out{host.suffix}"
-    write_config(host.job(loss=name), output)
+    host.config(loss=name).save(output)
     row = LOSSES[name]
     assert detector(output).losses[0].loss == Loss(row.kind, name != "giou", row.settings)
-    assert detector(Job(str(output), swap=Swap("ciou"))) == detector(host.job())
+    assert detector(changed(str(output), swap=Swap("ciou"))) == detector(host.config())
 
 
 def test_an_unknown_loss_is_refused_with_the_choices(host):
     with pytest.raises(UserError, match=r"No loss is called 'cious'.*giou, diou"):
-        describe(host.job(loss="cious"))
+        host.config(loss="cious").checked()
 
 
 def test_a_setting_of_the_loss_is_honoured_or_refused(host, tmp_path):
     option = f"{host.gate}=0.3"
-    assert detector(host.job(option, loss="ciou")).losses[0].loss.settings == {"aspect_gate": 0.3}
-    assert describe(host.job(option, loss="giou")).lost_options == [host.gate]
+    assert detector(host.config(option, loss="ciou")).losses[0].loss.settings == {"aspect_gate": 0.3}
+    assert host.config(option, loss="giou").lost_options == (host.gate,)
     with pytest.raises(UserError, match="would have no effect"):
-        write_config(host.job(option, loss="giou"), tmp_path / f"out{host.suffix}")
+        host.config(option, loss="giou").save(tmp_path / f"out{host.suffix}")
 
 
 def test_no_file_that_a_config_inherits_from_is_overwritten(tuned, command):
@@ -128,17 +127,17 @@ def test_no_file_that_a_config_inherits_from_is_overwritten(tuned, command):
 
 def test_both_sides_of_an_nms_comparison_get_one_threshold_and_cap(host, tmp_path):
     output = tmp_path / f"out{host.suffix}"
-    write_config(host.job(nms=replace(RECIPE_NMS, max_num=10, min_score=0.1)), output)
-    stock, ours = map(detector, nms_pair(Job(str(output))))
+    host.config(nms=replace(RECIPE_NMS, max_num=10, min_score=0.1)).save(output)
+    stock, ours = map(detector, changed(str(output)).nms_pair())
     assert stock.final.ours is None and ours.final.ours == replace(RECIPE_NMS, max_num=10)
     assert (stock.cap, stock.score_threshold) == (ours.cap, ours.score_threshold) == (10, 0.1)
 
 
 def test_limits_rise_for_dense_data_unless_an_option_sets_them(host):
-    dense = detector(Job(host.rcnn, swap=Swap(max_detections=2000)))
+    dense = detector(changed(host.rcnn, swap=Swap(max_dets=2000)))
     assert dense.cap == 2000 and len(dense.limits) == 3
     assert all(limit.value >= 2000 * limit.per_detection for limit in dense.limits)
-    about = describe(host.job(f"{host.cap}=50", max_detections=2000))
+    about = host.config(f"{host.cap}=50", max_dets=2000).checked()
     assert about.detector.cap == 50 and not about.lost_options
     assert any("at most 50 detections" in line for line in about.changes)
 
@@ -146,11 +145,11 @@ def test_limits_rise_for_dense_data_unless_an_option_sets_them(host):
 def test_a_fault_in_our_own_code_is_not_blamed_on_the_config(host, monkeypatch):
     monkeypatch.setattr("ciou_plugin.hosts.swap._loss_for", lambda site, name: {}[name])
     with pytest.raises(KeyError):
-        describe(host.job(loss="diou", loss_weight=1.25))
+        host.config(loss="diou", loss_weight=1.25).checked()
 
 
 def test_asking_for_a_lower_score_lowers_the_threshold_and_our_cut(host):
-    job = host.job(nms=replace(RECIPE_NMS, min_score=0.4))
+    config = host.config(nms=replace(RECIPE_NMS, min_score=0.4))
     for score, expected in [(0.5, (0.05, 0.4)), (0.2, (0.05, 0.2)), (0.01, (0.01, 0.01))]:
-        lowered = detector(replace(job, swap=down_to_score(detector(job), job.swap, score)))
+        lowered = config.down_to(score).detector
         assert (lowered.score_threshold, lowered.min_score) == expected

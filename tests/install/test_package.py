@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from ciou_plugin.data.shapes import generate
-from ciou_plugin.hosts.discovery import installed
-from ciou_plugin.hosts.recipes import HOSTS, shipped
+from ciou_plugin.hosts.recipes import HOSTS, installed, shipped
 
 ROOT = Path(__file__).resolve().parents[2]
 # root ignores permissions unless it gives that power up

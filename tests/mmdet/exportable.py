@@ -4,7 +4,7 @@ from mmengine.registry import init_default_scope
 
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.engine import data
-from ciou_plugin.mmdet.engine.predict import Predictor
+from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 from tests.engine.exports import CLASSES, GREY, enliven, pictures, silence_blank
 from tests.mmdet import shrunken
 
@@ -40,7 +40,7 @@ def small(name, swap=None):
 def prepared(cfg, folder):
     """The model, its host's detector and the images, at a threshold that leaves nothing in the first image."""
     model, images = shrunken.build(cfg), pictures(folder)
-    host = Predictor(model, data.test_loader(cfg), CLASSES)
+    host = MMDetPredictor(model, cfg, data.test_loader(cfg), CLASSES)
     enliven(model, host, images[2])
     test_cfg = (model.roi_head if hasattr(model, "roi_head") else model.bbox_head).test_cfg
     silence_blank(host, images[0], lambda threshold: test_cfg.update(score_thr=threshold))

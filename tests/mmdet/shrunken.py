@@ -14,7 +14,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData, PixelData
 
-from ciou_plugin.mmdet.config.loading import ZOO, load_config
+from ciou_plugin.mmdet.config.reading import ZOO, read_file
 from ciou_plugin.mmdet.config.swap import apply_swap
 
 SIZE, CLASSES, WIDTH = 96, 3, 32
@@ -26,7 +26,7 @@ LIMITS = dict(nms_pre=100, max_per_img=100, num=32, num_layers=2, feedforward_ch
 
 
 def stock(name, swap=None):
-    cfg = load_config(str(ZOO / f"{name}.py"))  # by path: an mmdet:: name as a base reads the whole model index
+    cfg = read_file(str(ZOO / f"{name}.py"))  # by path: an mmdet:: name as a base reads the whole model index
     if swap is not None:
         apply_swap(cfg, swap)
     return cfg

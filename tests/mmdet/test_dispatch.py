@@ -13,7 +13,7 @@ from mmengine import ConfigDict
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet import ClusterNMS, install, uninstall
-from ciou_plugin.mmdet.dispatch import LEFT_ALONE, SITES, Dispatcher
+from ciou_plugin.mmdet.dispatch import CALLERS, LEFT_ALONE, Dispatcher
 from tests.mmdet.shrunken import batch, build, losses, predict, shrink, stock
 
 MERGING = dict(decay="distance", merge_threshold=0.5)
@@ -37,8 +37,8 @@ def test_every_caller_of_batched_nms_in_the_host_is_handled_or_listed():
             assert not (isinstance(node, ast.alias) and node.name == "batched_nms" and node.asname), module
             if isinstance(node, ast.Name) and node.id == "batched_nms":
                 callers.add(module)
-    assert callers == {*SITES, *LEFT_ALONE}
-    assert all(isinstance(importlib.import_module(module).batched_nms, Dispatcher) for module in SITES)
+    assert callers == {*CALLERS, *LEFT_ALONE}
+    assert all(isinstance(importlib.import_module(module).batched_nms, Dispatcher) for module in CALLERS)
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,13 @@ def test_a_module_of_the_users_fails_loudly_until_it_opts_in(tmp_path, monkeypat
         module.batched_nms(boxes, scores, labels, dict(type=ClusterNMS))
     try:
         install("own_head", write_back="boxes")
-        _, keep = module.batched_nms(boxes, scores, labels, dict(type="ClusterNMS", **MERGING))
+        with pytest.raises(UserError, match="pass score_thr= to batched_nms, or set min_score"):
+            module.batched_nms(boxes, scores, labels, dict(type="ClusterNMS", **MERGING))
+        _, keep = module.batched_nms(boxes, scores, labels, dict(type="ClusterNMS", **MERGING), score_thr=0.0)
     finally:
         uninstall()
         install()
-    assert torch.equal(boxes[keep], cluster_nms(*crowd(), **MERGING).boxes)
+    assert torch.equal(boxes[keep], cluster_nms(*crowd(), **MERGING, min_score=0).boxes)
 
 
 @pytest.mark.parametrize(

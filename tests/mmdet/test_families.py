@@ -11,8 +11,8 @@ from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss
-from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.config.parts import parts_of
+from ciou_plugin.mmdet.engine.candidates import recording
 from ciou_plugin.mmdet.families import HEADS
 from ciou_plugin.ops.options import NMSOptions
 from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock

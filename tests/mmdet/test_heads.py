@@ -10,8 +10,8 @@ from mmdet.registry import MODELS
 from ciou_plugin import cluster_nms
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
-from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.config.swap import apply_swap
+from ciou_plugin.mmdet.engine.candidates import recording
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock
 

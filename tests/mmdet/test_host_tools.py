@@ -18,8 +18,8 @@ from ciou_plugin.data import shapes
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
-from ciou_plugin.mmdet.candidates import recording
-from ciou_plugin.mmdet.config.loading import ZOO, load_config
+from ciou_plugin.mmdet.config.reading import ZOO, read_file
+from ciou_plugin.mmdet.engine.candidates import recording
 from ciou_plugin.ops.options import RECIPE_NMS
 from tests.mmdet.shrunken import SIZE, batch, build, predict, shrink, stock
 
@@ -86,7 +86,7 @@ def test_an_adapted_config_survives_the_hosts_dump_resume_and_checkpoint(tmp_pat
 
 def test_augmented_views_are_merged_by_our_nms_after_a_dump(tmp_path):
     (tmp_path / "dump.py").write_text(shrink(stock(RETINA, Swap("ciou", nms=RECIPE_NMS))).pretty_text)
-    cfg = load_config(str(tmp_path / "dump.py"))
+    cfg = read_file(str(tmp_path / "dump.py"))
     model, views = build(cfg), [batch(1), batch(1)]
     views[1]["inputs"][0] = views[1]["inputs"][0].flip(-1)
     for view, flip in zip(views, (False, True), strict=True):
@@ -129,5 +129,5 @@ def test_images_with_no_candidates_keep_their_place(name, key):
 
 def test_recording_refuses_fast_nms():
     model = build(shrink(stock("yolact/yolact_r50_1xb8-55e_coco")))
-    with pytest.raises(UserError, match="--nms-only"), recording(model):
+    with pytest.raises(UserError, match="nms-only"), recording(model):
         pass

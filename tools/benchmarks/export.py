@@ -14,14 +14,13 @@ from mmdet.apis import inference_detector, init_detector
 from mmdet.utils import get_test_pipeline_cfg
 from torch import Tensor
 
+from ciou_plugin import load_config
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.pixels import read_pixels
-from ciou_plugin.engine import jobs
-from ciou_plugin.engine.export import export_detector
+from ciou_plugin.engine.export import export_predictor
 from ciou_plugin.engine.export_graph import BY_TRACING, OPSET
 from ciou_plugin.engine.onnx_detector import INPUT, open_session
 from ciou_plugin.hosts.export.boxes import Found
-from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.ops.options import RECIPE_NMS
 
 from . import inputs
@@ -54,9 +53,9 @@ def cases(context: Context) -> Iterator[Case]:
     if context.data is None:
         return
     checkpoint, coco, path = context.data / inputs.CHECKPOINT, context.data / "coco", context.scratch / "yolox.onnx"
-    job, threads = Job(str(CONFIG), (f"model.test_cfg.score_thr={SCORE_THRESHOLD}",)), torch.get_num_threads()
-    detector, files = jobs.load_detector(job, checkpoint, None), sorted((coco / "val2017").iterdir())[:IMAGES]
-    path.write_bytes(export_detector(job, detector))
+    config, threads = load_config(CONFIG, {"model.test_cfg.score_thr": SCORE_THRESHOLD}), torch.get_num_threads()
+    detector, files = config.load(checkpoint, None, "cpu"), sorted((coco / "val2017").iterdir())[:IMAGES]
+    path.write_bytes(export_predictor(config, detector))
     session, pixels = open_session(path, threads), list(map(read_pixels, files))
 
     def exported() -> None:

@@ -12,6 +12,7 @@ dependencies:
       - filelock==3.8
       - hotcoco==1.3
       - jinja2==3
+      - loky==3.4
       - matplotlib==3.7
       - msgspec==0.18.5
       - numba==0.61

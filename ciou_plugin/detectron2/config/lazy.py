@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,12 +25,13 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 from ciou_plugin.detectron2.backbone import group_norm
-from ciou_plugin.detectron2.config.base import Config, Keys, Role, Settings, Site, derives, find_ours
-from ciou_plugin.detectron2.config.paths import load_lazy_config
+from ciou_plugin.detectron2.config.base import Detectron2Config, Head, Role, Settings, derives, find_ours
+from ciou_plugin.detectron2.config.paths import ZOO, config_path, load_lazy_config
 from ciou_plugin.detectron2.dense import CIoUFCOS, CIoURetinaNet, CIoURPN
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.config import TrainingKeys, relative_imports
 from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, Unread
 from ciou_plugin.hosts.keys import flatten
 from ciou_plugin.hosts.schedule import Rescaling
@@ -82,7 +85,7 @@ def _takes(target: Any, name: str) -> bool:
     return target is not None and name in _defaults(target)
 
 
-class LazySite(Site):
+class LazyHead(Head):
     def __init__(self, config: PythonConfig, key: str, role: Role) -> None:
         node = config.get(key)
         self._config, self._key, self.role, self.component = config, key, role, _target(node)
@@ -135,24 +138,26 @@ class LazySite(Site):
             return self._config.set(f"{self._key}.nms", None)
         if self._cascade_key and self._cascade() is CascadeROIHeads:
             self._config.set(f"{self._cascade_key}._target_", CIoUCascadeROIHeads)
-        usual = NMSOptions().keywords() | {"iou_threshold": self.nms_threshold}
-        keywords = {name: value for name, value in options.keywords().items() if value != usual[name]}
-        return self._config.set(f"{self._key}.nms", LazyCall(ClusterNMS)(**keywords))
+        keywords = options.in_effect()
+        if options.iou_threshold == self.nms_threshold:
+            del keywords["iou_threshold"]  # it follows the detector's
+        if options != self.nms:
+            self._config.set(f"{self._key}.nms", LazyCall(ClusterNMS)(**keywords))
+        return None
+
+    def own_keys(self) -> list[str]:
+        names = ("_target_", "box_reg_loss_type", "box_reg_loss_weight", "loss_weight", *SETTINGS, "nms")
+        return [f"{self._key}.{name}" for name in names if name in self._config.get(self._key)]
 
 
-class PythonConfig(Config):
-    keys = Keys(
-        "train.init_checkpoint",
-        "dataloader.train.total_batch_size",
-        "optimizer.lr",
-        "train.max_iter",
-        ("train.eval_period", "train.checkpointer.period"),
+class PythonConfig(Detectron2Config):
+    keys = TrainingKeys(
+        "train.init_checkpoint", "dataloader.train.total_batch_size", "optimizer.lr", ("train.max_iter",)
     )
-    suffixes = (".py",)
+    interval_keys, suffixes = ("train.eval_period", "train.checkpointer.period"), (".py",)
 
     def __init__(self, source: str) -> None:
-        super().__init__(source)
-        self.cfg = load_lazy_config(source)
+        super().__init__(source, load_lazy_config(source))
         if missing := [name for name in SECTIONS if name not in self.cfg]:
             raise UserError(
                 f"{source} defines no {', '.join(missing)}: give a whole config, as lazyconfig_train_net.py takes."
@@ -175,36 +180,48 @@ class PythonConfig(Config):
             return " ".join(inspect.getsource(value).split())
         return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
-    def apply_option(self, key: str, text: str) -> None:
-        key = re.sub(r"\[(\d+)\]", r".\1", key)
+    def _has_key(self, key: str) -> bool:
+        """Detectron2 would add a misspelt key, which nothing then reads."""
         parent_key, _, name = key.rpartition(".")
         parent = self.get(parent_key) if parent_key else self.cfg
-        if isinstance(parent, DictConfig):  # Detectron2 would add a misspelt key, which nothing then reads
-            known = name in list(parent) or _takes(_target(parent), name)
-        else:
-            known = OmegaConf.is_list(parent) and name.isdigit() and int(name) < len(parent)
-        if not known and key not in OPTIONAL_KEYS:
-            raise KeyError(key)
+        if isinstance(parent, DictConfig):
+            return name in list(parent) or _takes(_target(parent), name) or key in OPTIONAL_KEYS
+        return OmegaConf.is_list(parent) and name.isdigit() and int(name) < len(parent)
+
+    def _parse(self, key: str, text: str) -> Any:
         scratch = LazyConfig.apply_overrides(OmegaConf.create(), [f"value={text or repr(text)}"])
-        value = OmegaConf.to_container(scratch)["value"]  # type: ignore[index, call-overload]
+        return None if text == "None" else OmegaConf.to_container(scratch)["value"]  # type: ignore[index, call-overload]
+
+    def _merge(self, key: str, value: Any) -> None:
         if isinstance(value, dict) and "_target_" not in value and isinstance(self.get(key), DictConfig):
-            for name, item in value.items():  # merged, as Detectron2 does
+            for name, item in value.items():
                 self.set(f"{key}.{name}", item)
         else:
-            self.set(key, None if value == "None" else value)
+            self.set(key, value)
 
-    def sites(self) -> list[Site]:
+    def _bases(self, path: Path) -> Iterator[Path]:
+        if path.suffix != ".py":
+            return
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Call) and node.args and isinstance(name := node.args[0], ast.Constant):
+                function = ast.unparse(node.func)
+                if function.endswith(("load_lazy_config", "load_rel", "get_config")):
+                    with suppress(UserError):  # a path from the working folder, which may have changed
+                        yield config_path(path.parent / (ZOO * function.endswith("get_config") + str(name.value)))
+        yield from relative_imports(path)
+
+    def heads(self) -> list[Head]:
         nodes = [(key, _target(node)) for key, node in _walk(self.cfg.model, "model")]
-        return [LazySite(self, key, ROLES[base]) for key, target in nodes for base in ROLES if derives(target, base)]
+        return [LazyHead(self, key, ROLES[base]) for key, target in nodes for base in ROLES if derives(target, base)]
 
     def unread(self) -> Iterator[Unread]:
         for key, node in _walk(self.cfg.model, "model"):
             if _target(node) is CascadeROIHeads and node.box_predictors[-1].get("nms"):
                 yield Unread(f"{key}'s nms", "CascadeROIHeads", f"set {key}._target_ to CIoUCascadeROIHeads")
-        for site in self.sites():
-            for name, value in site.loss_settings.items():
-                if value != 0 and not (site.is_ours and name in KINDS.get(site.loss, ())):  # as in a YAML config
-                    yield Unread(f"{site.loss_key}.{name}", f"the loss {site.loss!r}", "remove it, or use `ciou adapt`")
+        for head in self.heads():
+            for name, value in head.loss_settings.items():
+                if value != 0 and not (head.is_ours and name in KINDS.get(head.loss, ())):  # as in a YAML config
+                    yield Unread(f"{head.loss_key}.{name}", f"the loss {head.loss!r}", "remove it, or use `ciou adapt`")
 
     def _class_count_keys(self) -> list[str]:
         """The keys that say how many classes of object there are."""
@@ -256,8 +273,9 @@ class PythonConfig(Config):
     def values(self) -> dict[str, str]:
         return {key: self._show(value) for key, value in flatten(OmegaConf.to_container(self.cfg))}
 
-    def short_text(self, output: Path) -> str:
-        edits = [re.sub(r"\.(\d+)", r"[\1]", key) + f" = {self._show(value)}" for key, value in self.edits.items()]
+    def _short_text(self, output: Path) -> str:
+        values = self.written_values().items()
+        edits = [re.sub(r"\.(\d+)", r"[\1]", key) + f" = {self._show(value)}" for key, value in values]
         names = sorted(each.__name__ for each in (*OURS.values(), CIoUCascadeROIHeads, ClusterNMS))
         used = [name for name in names if re.search(rf"\b{name}\b", "\n".join(edits))]
         lines = [
@@ -271,13 +289,13 @@ class PythonConfig(Config):
         ]
         return "\n".join(lines) + "\n"
 
-    def prepare(self, num_classes: int, device: torch.device) -> None:
-        self.set("train.device", str(device))
-        self.set_class_count(num_classes)
+    def prepare(self, classes: Sequence[str], device: str) -> None:
+        self.set("train.device", device)
+        self._set_classes(classes)
 
-    def set_class_count(self, num_classes: int) -> None:
+    def _set_classes(self, classes: Sequence[str]) -> None:
         for key in self._class_count_keys():
-            self.set(key, num_classes)
+            self.set(key, len(classes))
 
     def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
         """The multiplier is a function of the share of the run that is done, so its decay follows any length."""

@@ -1,4 +1,4 @@
-"""Model-zoo names (`detectron2::COCO-Detection/...`) as configs, and as the bases of configs."""
+"""The names of the model zoo's configs (`detectron2::...`) and of our recipes (`ciou::...`), also as bases."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ from detectron2.config import LazyConfig
 from omegaconf import DictConfig
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts import recipes
 
-ZOO = "detectron2::"
+ZOO, ZOO_FOLDER = "detectron2::", Path(detectron2.__file__).resolve().parent / "model_zoo" / "configs"
 
 
 def config_path(name: str | os.PathLike[str]) -> Path:
-    """The file that a path or a model-zoo name stands for."""
-    _, in_zoo, rest = os.fspath(name).rpartition(ZOO)  # Detectron2 puts a config's folder in front of its base
-    package = Path(detectron2.__file__).parent
-    path = package / "model_zoo" / "configs" / rest if in_zoo else Path(rest)
-    if path.is_file():
+    """The file that a path or a name stands for. Detectron2 puts a config's folder in front of its base's name."""
+    _, is_recipe, rest = os.fspath(name).rpartition(recipes.PREFIX)
+    if is_recipe:
+        return Path(recipes.recipe(f"detectron2/{rest.removeprefix('detectron2/')}"))
+    _, in_zoo, rest = rest.rpartition(ZOO)
+    if (path := ZOO_FOLDER / rest if in_zoo else Path(rest)).is_file():
         return path
     if in_zoo:
-        raise UserError(f"Detectron2's model zoo has no {rest}: name a file under {package / 'model_zoo' / 'configs'}.")
+        raise UserError(f"Detectron2's model zoo has no {rest}: name a file under {ZOO_FOLDER}.")
     raise UserError(f"The config {path} does not exist: check its path.")
 
 
 def load_lazy_config(name: str | os.PathLike[str], beside: str = "") -> DictConfig:
-    """`LazyConfig.load` for a model-zoo name or a path, which starts from the folder of the file `beside`."""
+    """`LazyConfig.load` for a name or a path, which starts from the folder of the file `beside`."""
     return LazyConfig.load(str(config_path(Path(beside).parent / name)))

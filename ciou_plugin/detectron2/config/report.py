@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from ciou_plugin.detectron2.config.base import Config, Site
+from typing import TYPE_CHECKING
+
 from ciou_plugin.detectron2.loss import choose_loss
-from ciou_plugin.hosts.detector import DetectorSettings, Loss, LossSite, NmsSite, Weight
+from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Loss, Weight
 from ciou_plugin.hosts.swap import BASELINE_LOSS
 from ciou_plugin.ops.options import NMSOptions
+
+if TYPE_CHECKING:
+    from ciou_plugin.detectron2.config.base import Detectron2Config, Head
 
 PUBLISHED_WEIGHTS = {
     "rpn": Weight(2.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou"),
@@ -15,34 +19,34 @@ PUBLISHED_WEIGHTS = {
 }
 
 
-def report(config: Config) -> DetectorSettings:
-    sites = config.sites()
-    last = sites[-1] if sites else None
+def report(config: Detectron2Config) -> DetectorSettings:
+    heads = config.heads()
+    last = heads[-1] if heads else None
     if last is None or last.ours is None:
         reason = "its model has no box head of a known class"
         if last is not None:
             reason = f"{last.component.__name__} is neither a stock class for axis-aligned boxes nor derived from ours"
         return DetectorSettings(no_loss=reason, no_nms=reason, unread=tuple(config.unread()))
-    losses = tuple(_loss(site, rpn=site.role == "rpn" and last.role != "rpn") for site in sites if site.ours)
+    losses = tuple(_loss(head, rpn=head.role == "rpn" and last.role != "rpn") for head in heads if head.ours)
     if last.role == "rpn":
         no_nms = "this model has only the RPN's, whose scores are logits"
         return DetectorSettings(losses, no_nms=no_nms, unread=tuple(config.unread()))
     limits = last.nms or NMSOptions()
     return DetectorSettings(
         losses=losses,
-        nms=(NmsSite(last.nms_key, last.nms, "nms", last.nms_threshold, limits.max_num, limits.min_score),),
+        nms=(HeadNms(last.nms_key, last.nms, "nms", last.nms_threshold, limits.max_num, limits.min_score),),
         score_threshold=last.score_threshold,
         score_threshold_key=last.score_threshold_key,
         cap_key=last.cap_key,
-        limits=tuple(limit for site in sites if site is last or site.role == "rpn" for limit in site.limits),
+        limits=tuple(limit for head in heads if head is last or head.role == "rpn" for limit in head.limits),
         unread=tuple(config.unread()),
     )
 
 
-def _loss(site: Site, rpn: bool) -> LossSite:
-    if site.is_ours:
-        choose_loss(site.loss, **site.loss_settings)  # refuses a wrong name or setting
-    is_ours = site.is_ours and (site.loss not in (BASELINE_LOSS, "smooth_l1") or bool(site.loss_settings))
-    loss = Loss(site.loss, is_ours, site.loss_settings if is_ours else {})
-    published = PUBLISHED_WEIGHTS[site.role] if site.loss == "smooth_l1" else None
-    return LossSite(site.loss_key, loss, site.weight, published, rpn)
+def _loss(head: Head, rpn: bool) -> HeadLoss:
+    if head.is_ours:
+        choose_loss(head.loss, **head.loss_settings)  # refuses a wrong name or setting
+    is_ours = head.is_ours and (head.loss not in (BASELINE_LOSS, "smooth_l1") or bool(head.loss_settings))
+    loss = Loss(head.loss, is_ours, head.loss_settings if is_ours else {})
+    published = PUBLISHED_WEIGHTS[head.role] if head.loss == "smooth_l1" else None
+    return HeadLoss(head.loss_key, loss, head.weight, published, rpn)

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ciou_plugin.detectron2.config.base import Config, Site
 from ciou_plugin.detectron2.config.report import report
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, Swap, decide
 from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import NMSOptions
 
+if TYPE_CHECKING:
+    from ciou_plugin.detectron2.config.base import Detectron2Config, Head
 
-def apply_swap(config: Config, swap: Swap, fixed: Collection[str] = ()) -> None:
-    """Change a loaded config, which lists each change, and each part that could not be changed."""
-    if swap == Swap():
-        return
-    before, sites = report(config), config.sites()
-    changes = decide(before, swap, fixed)
-    for site in sites:
-        if loss := changes.losses.get(site.loss_key):
-            _set_loss(site, loss)
-        if site.role != "rpn" and (nms := changes.nms.get(sites[-1].nms_key)):  # a cascade's stages all hold it
-            _use_ours(site)
-            site.set_nms(nms if isinstance(nms, NMSOptions) else None)
+
+def apply_swap(config: Detectron2Config, before: DetectorSettings, swap: Swap) -> list[str]:
+    """Change a config whose detector is `before`. Returns what was chosen, and what could not be done."""
+    changes, heads = decide(before, swap, config.option_keys), config.heads()
+    for head in heads:
+        if loss := changes.losses.get(head.loss_key):
+            _set_loss(head, loss)
+        if head.role != "rpn" and (nms := changes.nms.get(heads[-1].nms_key)):  # a cascade's stages all hold it
+            _use_ours(head)
+            head.set_nms(nms if isinstance(nms, NMSOptions) else None)
     for key, value in changes.values.items():
         config.set(key, value)
     for was, now in zip(before.losses, report(config).losses, strict=True):
@@ -32,27 +34,55 @@ def apply_swap(config: Config, swap: Swap, fixed: Collection[str] = ()) -> None:
                 f"In a YAML config all losses share their settings, so this would also change the loss at {was.key}: "
                 "give the RPN the same loss as the head, or smooth_l1."
             )
-    config.changes += changes.remarks
+    return changes.remarks
 
 
-def _use_ours(site: Site) -> None:
+def honour_thresholds(config: Detectron2Config) -> None:
+    """Detectron2's own keys for the two thresholds must not go unread when an option sets them."""
+    for head in [head for head in config.heads() if head.score_threshold_key][-1:]:
+        section, keys = (head.score_threshold_key or "").rpartition(".")[0], config.option_keys
+        for parent, _, name in (key.rpartition(".") for key in keys):
+            if name in ("SCORE_THRESH_TEST", "NMS_THRESH_TEST") and f"{section}.{name}" not in keys:
+                raise UserError(f"The option {parent}.{name} would have no effect on this model: set {section}.{name}.")
+        if head.nms and head.nms_threshold is not None and _options_for_stock_nms(config, head.nms_key):
+            head.set_nms(replace(head.nms, iou_threshold=head.nms_threshold))
+
+
+def options_for_other_nms(config: Detectron2Config) -> Iterator[str]:
+    """Those for one NMS, where a swap has put in the other."""
+    final = report(config).final if config.option_keys else None
+    if final and final.ours and final.ours.iou_threshold != final.stock_threshold:
+        yield from _options_for_stock_nms(config, final.key)
+    for key in config.option_keys if final and final.ours is None else ():
+        if final and key.startswith(f"{final.key}.") and not key.lower().endswith(("max_num", "enabled")):
+            yield key
+
+
+def _options_for_stock_nms(config: Detectron2Config, nms_key: str) -> list[str]:
+    """Those that set the stock NMS's threshold, unless another gives ours its own."""
+    if f"{nms_key}.iou_threshold".lower() in map(str.lower, config.option_keys):
+        return []
+    return [key for key in config.option_keys if key.lower().endswith(("nms_thresh_test", "test_nms_thresh"))]
+
+
+def _use_ours(head: Head) -> None:
     """Put our class in the stock one's place, so that the model computes what it did."""
-    if site.is_ours:
+    if head.is_ours:
         return
-    site.use_ours()
-    if site.loss == "ciou":
-        site.set_loss("ciou", LOSSES["ciou-ungated"].settings)  # which is Detectron2's own CIoU
-    if site.role != "rpn":
-        site.set_nms(None)
+    head.use_ours()
+    if head.loss == "ciou":
+        head.set_loss("ciou", LOSSES["ciou-ungated"].settings)  # which is Detectron2's own CIoU
+    if head.role != "rpn":
+        head.set_nms(None)
 
 
-def _set_loss(site: Site, change: LossChange) -> None:
+def _set_loss(head: Head, change: LossChange) -> None:
     loss = change.loss
     if loss and not loss.ours and loss.name != BASELINE_LOSS:
         raise UserError(
             f"No loss is called {loss.name!r}, and Detectron2 registers none: choose from {', '.join(LOSSES)}."
         )
-    _use_ours(site)
+    _use_ours(head)
     if loss:
-        site.set_loss(loss.name, loss.settings)
-    site.set_weight(change.weight)
+        head.set_loss(loss.name, loss.settings)
+    head.set_weight(change.weight)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import builtins
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -22,14 +23,14 @@ from detectron2.utils import comm
 from torch import nn
 
 from ciou_plugin.detectron2 import dense, roi_heads
-from ciou_plugin.detectron2.config.base import Config, Keys, Role, Settings, Site, derives, find_ours
-from ciou_plugin.detectron2.config.migration import HEADING, migrate, nms_defaults
+from ciou_plugin.detectron2.config.base import Detectron2Config, Head, Role, Settings, derives, find_ours
 from ciou_plugin.detectron2.config.paths import config_path
 from ciou_plugin.detectron2.loss import loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.config import TrainingKeys
 from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, DetectorSettings, Limit, Unread
-from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.keys import as_text, flatten
 from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
@@ -55,7 +56,7 @@ LIMITS = {
 }
 
 
-class YamlSite(Site):
+class YamlHead(Head):
     def __init__(self, config: YamlConfig, role: Role) -> None:
         registry, name, loss_section, nms_section = PLACES[role]
         self._config, self.name_key, self.loss_key = config, f"MODEL.{name}", f"MODEL.{loss_section}.BBOX_REG_LOSS"
@@ -93,14 +94,15 @@ class YamlSite(Site):
             follows_stock = name == "iou_threshold" and value == self.nms_threshold
             self._config.set(f"{NMS}.{name.upper()}", None if follows_stock else value)
 
+    def own_keys(self) -> list[str]:
+        shared = [key for key, _ in flatten(self._config.get("MODEL.CIOU"), "MODEL.CIOU")]
+        return [self.name_key, f"{self.loss_key}_TYPE", f"{self.loss_key}_WEIGHT", *shared]
+
 
 class _PluginCfgNode(CfgNode):
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
-        path = config_path(filename)
-        loaded = super().load_yaml_with_base(str(path), allow_unsafe)
-        migrate(loaded, path)
-        return loaded
+        return super().load_yaml_with_base(str(config_path(filename)), allow_unsafe)
 
     def freeze(self) -> None:
         """A training script calls this once its config is whole, which is when to refuse keys that nothing reads."""
@@ -120,9 +122,10 @@ class _PluginCfgNode(CfgNode):
 
 
 def add_ciou_config(cfg: CfgNode) -> None:
-    """Add our keys to a config from `get_cfg()`, and let its `merge_from_file` follow `_BASE_: detectron2::...`."""
+    """Add our keys to a config from `get_cfg()`, and let it follow bases that start with detectron2:: or ciou::."""
     cfg.MODEL.CIOU = CfgNode({name.upper(): default for name, default in SETTINGS.items()})
-    cfg.MODEL.CIOU.NMS = CfgNode(nms_defaults())
+    nms = {"enabled": True, **NMSOptions().keywords(), "iou_threshold": None}
+    cfg.MODEL.CIOU.NMS = CfgNode({name.upper(): default for name, default in nms.items()})
     cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT = 1.0
     if type(cfg) is CfgNode:
         object.__setattr__(cfg, "__class__", _PluginCfgNode)  # this one object becomes the subclass
@@ -134,27 +137,16 @@ def _defaults() -> Any:
     return cfg
 
 
-def default_values() -> dict[str, str]:
-    return YamlConfig("", _defaults()).values()
-
-
-class YamlConfig(Config):
-    keys = Keys(
-        "MODEL.WEIGHTS",
-        "SOLVER.IMS_PER_BATCH",
-        "SOLVER.BASE_LR",
-        "SOLVER.MAX_ITER",
-        ("TEST.EVAL_PERIOD", "SOLVER.CHECKPOINT_PERIOD"),
-    )
-    suffixes = (".yaml", ".yml")
+class YamlConfig(Detectron2Config):
+    keys = TrainingKeys("MODEL.WEIGHTS", "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", ("SOLVER.MAX_ITER",))
+    interval_keys, suffixes = ("TEST.EVAL_PERIOD", "SOLVER.CHECKPOINT_PERIOD"), (".yaml", ".yml")
 
     def __init__(self, source: str, loaded: Any = None) -> None:
-        super().__init__(source)
-        self.cfg = loaded or _defaults()
+        super().__init__(source, loaded or _defaults())
         if not loaded:
-            self._merge(str(config_path(source)))
+            self._merge_file(str(config_path(source)))
 
-    def _merge(self, path: str) -> None:
+    def _merge_file(self, path: str) -> None:
         """yacs names one unknown key at a time."""
         try:
             self.cfg.merge_from_file(path)
@@ -183,18 +175,30 @@ class YamlConfig(Config):
     def _put(self, key: str, value: Any) -> None:
         self.cfg.merge_from_list([key, value])
 
-    def apply_option(self, key: str, text: str) -> None:
-        current = dict(flatten(self.cfg))
-        if key not in current:
-            raise KeyError(key)
-        value = self.cfg._decode_cfg_value(text)
-        if isinstance(current[key], str) and not isinstance(value, str):
-            value = repr(text)  # such as a folder named 2024; yacs decodes it once more
-        elif isinstance(value, str) and not isinstance(current[key], str):
-            value = yaml.safe_load(text)  # true, null and [p3, p4], as a config file spells them
-        self.set(key, float(value) if type(value) is int and isinstance(current[key], float) else value)
+    def _has_key(self, key: str) -> bool:
+        return key in dict(flatten(self.cfg))
 
-    def sites(self) -> list[Site]:
+    def _parse(self, key: str, text: str) -> Any:
+        if isinstance(self.get(key), str):
+            return value if isinstance(value := self.cfg._decode_cfg_value(text), str) else text
+        value = self.cfg._decode_cfg_value(text)
+        return yaml.safe_load(text) if isinstance(value, str) else value  # true, null and [p3, p4], as in a file
+
+    def _merge(self, key: str, value: Any) -> None:
+        if isinstance(value, str) and not isinstance(self.cfg._decode_cfg_value(value), str):
+            value = repr(value)  # such as a folder named 2024; yacs decodes it once more
+        self.set(key, float(value) if type(value) is int and isinstance(self.get(key), float) else value)
+
+    def _bases(self, path: Path) -> Iterator[Path]:
+        named = yaml.load(path.read_bytes(), yaml.BaseLoader).get("_BASE_", [])
+        for name in [named] if isinstance(named, str) else named:
+            yield from () if "://" in name else [config_path(path.parent / Path(name).expanduser())]
+
+    def training_lines(self, text: str) -> builtins.set[str]:
+        """Defaults are left out, as a later Detectron2 or ciou-plugin adds keys to every YAML config."""
+        return super().training_lines(text) - set(as_text(YamlConfig("", _defaults()).values()).splitlines())
+
+    def heads(self) -> list[Head]:
         architecture = modeling.META_ARCH_REGISTRY.get(self.cfg.MODEL.META_ARCHITECTURE)
         roles: list[Role] = []
         if derives(architecture, modeling.RetinaNet):
@@ -204,7 +208,7 @@ class YamlConfig(Config):
             roles.append("rpn")
         if derives(architecture, modeling.GeneralizedRCNN):
             roles.append("roi")
-        return [YamlSite(self, role) for role in roles]
+        return [YamlHead(self, role) for role in roles]
 
     def unread(self) -> Iterator[Unread]:
         defaults = _defaults().MODEL
@@ -213,17 +217,17 @@ class YamlConfig(Config):
             keys[NMS] = ""
         if self.get(WEIGHT) != defaults.RETINANET.BBOX_REG_LOSS_WEIGHT:
             keys[WEIGHT] = ""
-        sites = self.sites() if keys else []  # a script may register its own components only later
+        heads = self.heads() if keys else []  # a script may register its own components only later
         for key, setting in keys.items():
-            if not sites or (key == WEIGHT and sites[-1].role != "dense"):
+            if not heads or (key == WEIGHT and heads[-1].role != "dense"):
                 yield Unread(key, self.cfg.MODEL.META_ARCHITECTURE, "remove it")
-            elif not any(site.is_ours for site in (sites if setting else sites[-1:])):
-                ours = sites[-1].ours.__name__ if sites[-1].ours else "a class from ciou_plugin.detectron2"
-                fix = f"set MODEL.{PLACES[sites[-1].role][1]} to {ours}, or use `ciou adapt`"
-                yield Unread(key, sites[-1].component.__name__, fix)
-            elif setting and self.get(key) != 0 and not any(setting in site.loss_settings for site in sites):
+            elif not any(head.is_ours for head in (heads if setting else heads[-1:])):
+                ours = heads[-1].ours.__name__ if heads[-1].ours else "a class from ciou_plugin.detectron2"
+                fix = f"set MODEL.{PLACES[heads[-1].role][1]} to {ours}, or use `ciou adapt`"
+                yield Unread(key, heads[-1].component.__name__, fix)
+            elif setting and self.get(key) != 0 and not any(setting in head.loss_settings for head in heads):
                 # A gate of 0 stays behind in the GIoU baselines that release 0.1.0 wrote.
-                yield Unread(key, f"the loss {sites[-1].loss!r}", "remove it, or choose a loss that has that setting")
+                yield Unread(key, f"the loss {heads[-1].loss!r}", "remove it, or choose a loss that has that setting")
 
     def settings(self) -> Settings:
         cfg, model = self.cfg, self.cfg.MODEL
@@ -259,27 +263,24 @@ class YamlConfig(Config):
     def values(self) -> dict[str, str]:
         return {key: repr(value) for key, value in flatten(self.cfg)}
 
-    def short_text(self, output: Path) -> str:
+    def _short_text(self, output: Path) -> str:
         tree: dict[str, Any] = {"_BASE_": self.base_as_seen_from(output)}
-        edits = dict(self.edits)
-        if self.get(f"{NMS}.ENABLED") and any(key.startswith(NMS) for key in edits):  # whole, should its base's change
-            edits |= {f"{NMS}.{name}": value for name, value in self.get(NMS).items()}
-        for key, value in edits.items():
+        for key, value in self.written_values().items():
             *sections, name = key.split(".")
             reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
-        return HEADING + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+        return "# Written by ciou-plugin.\n" + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
     def saved_text(self, output: Path) -> str:
         return self.cfg.dump()
 
-    def prepare(self, num_classes: int, device: torch.device) -> None:
-        self.cfg.MODEL.DEVICE = str(device)
-        self.cfg.MODEL.ROI_HEADS.NUM_CLASSES = self.cfg.MODEL.RETINANET.NUM_CLASSES = num_classes
+    def prepare(self, classes: Sequence[str], device: str) -> None:
+        self.cfg.MODEL.DEVICE = device
+        self.cfg.MODEL.ROI_HEADS.NUM_CLASSES = self.cfg.MODEL.RETINANET.NUM_CLASSES = len(classes)
         self.cfg = DefaultTrainer.auto_scale_workers(self.cfg, comm.get_world_size())
 
-    def set_class_count(self, num_classes: int) -> None:
+    def _set_classes(self, classes: Sequence[str]) -> None:
         is_dense = derives(self.settings().architecture, modeling.RetinaNet)
-        self.set(f"MODEL.{'RETINANET' if is_dense else 'ROI_HEADS'}.NUM_CLASSES", num_classes)
+        self.set(f"MODEL.{'RETINANET' if is_dense else 'ROI_HEADS'}.NUM_CLASSES", len(classes))
 
     def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
         solver = self.cfg.SOLVER

@@ -11,7 +11,7 @@ from detectron2.data import transforms as stock
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
-from ciou_plugin.detectron2.config.base import Config
+from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.engine.export_heads import Network
 from ciou_plugin.hosts.export import known_base, pixels, refusal
 from ciou_plugin.hosts.export.boxes import as_corners, clipped, rows_where
@@ -21,7 +21,7 @@ MASK_THRESHOLD = 0.5  # that of `detector_postprocess`, which no config sets
 USUAL_STEPS = "test with a bilinear ResizeShortestEdge or Resize to one size"
 
 
-def traceable(config: Config, model: Any) -> nn.Module:
+def traceable(config: Detectron2Config, model: Any) -> nn.Module:
     if config.settings().tta:
         raise refusal("test-time augmentation has no graph", "add --cfg-options TEST.AUG.ENABLED=False")
     mapper = config.build_mapper(training=False)

@@ -1,109 +1,100 @@
-"""A Detectron2 model as the protocol's `Detector`."""
+"""Predicting with a Detectron2 model."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
-from detectron2.data import MapDataset
+from detectron2.data import DatasetMapper
+from detectron2.data.detection_utils import convert_PIL_to_numpy
+from detectron2.data.transforms import AugInput
 from detectron2.evaluation import inference_context
 from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA, ProposalNetwork, SemanticSegmentor
 from detectron2.structures import Instances
 from pycocotools import mask as mask_codec
 from torch import nn
-from torch.utils.data import DataLoader
 
 from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.records import Detections, Image
-from ciou_plugin.detectron2.config.base import Config, derives
-from ciou_plugin.detectron2.config.loading import open_config
+from ciou_plugin.detectron2.config.base import Detectron2Config, derives
 from ciou_plugin.detectron2.config.yacs import YamlConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
-from ciou_plugin.detectron2.engine.data import catalog_classes
 from ciou_plugin.detectron2.engine.images import mapper_for
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import classes_of_unnamed
-from ciou_plugin.hosts.protocol import Candidates, Job
-from ciou_plugin.ops.options import NMSOptions
-
-IMAGES_A_WORKER = 16  # for fewer, starting a loader process takes longer than reading them
+from ciou_plugin.hosts.predictor import Pixels, Predictor
+from ciou_plugin.hosts.protocol import Candidates
 
 
-def usable_device(name: str) -> str:
-    """The config's device, or the CPU where that is a GPU and there is none."""
-    return "cpu" if name.startswith("cuda") and not torch.cuda.is_available() else name
-
-
-def build_model(config: Config, num_classes: int) -> nn.Module:
-    settings, name = config.settings(), Path(config.source).name
+def build_model(config: Detectron2Config, classes: Sequence[str], device: str) -> nn.Module:
+    """Changes `config`, which must be a copy."""
+    settings, name = config.settings(), config.path.name
     if derives(settings.architecture, ProposalNetwork, SemanticSegmentor) or settings.needs_proposals:
         raise UserError(f"{name} does not go from images to labelled boxes: run it with Detectron2's train_net.py.")
     with as_user_error(f"Detectron2 cannot build the model of {name}", "fix the config or its options"):
-        config.prepare(num_classes, torch.device(usable_device(settings.device)))
+        config.prepare(classes, device)
         return config.build_model()
 
 
-def load(job: Job, path: Path, classes: Sequence[str] | None) -> Predictor:
-    config, checkpoint = open_config(job), Checkpoint(path)
-    settings = config.settings()
-    own = catalog_classes(settings.test_sets) or ()
+@logging_to(None)
+def load(config: Detectron2Config, path: Path, classes: Sequence[str] | None, device: str) -> Predictor:
+    checkpoint, settings, own = Checkpoint(path), config.settings(), config.summary.classes or ()
     names = checkpoint.classes or classes_of_unnamed(path, own, settings.num_classes, classes or ())
-    model = build_model(config, len(names))
+    model = build_model(config, names, device).eval()
     checkpoint.load_exactly(model)
-    return Predictor(job, config, model, tuple(names), job.tta or settings.tta)
+    return Detectron2Predictor(config, model, tuple(names), config.tta or settings.tta)
 
 
-class Predictor:
-    def __init__(self, job: Job, config: Config, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
-        self.classes, self._job, self.model, self._tta = classes, job, model, tta
-        self._mapper, self._workers = config.build_mapper(training=False), config.settings().workers
+class Detectron2Predictor(Predictor):
+    """It runs one image at a time, as Detectron2 tests."""
+
+    def __init__(self, config: Detectron2Config, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
+        self.model, self.classes, self.iou_types = model, classes, config.summary.iou_types
+        self._mapper, self.readers = config.build_mapper(training=False), max(config.settings().workers, 1)
+        self._lock = threading.Lock()  # some layers count their calls, such as the batch norm of a dense head
         if tta and not (isinstance(config, YamlConfig) and isinstance(model, GeneralizedRCNN)):
             raise UserError("Detectron2 has test-time augmentation only for R-CNNs in YAML configs: test without it.")
         with as_user_error("Detectron2 cannot augment this model", "test without test-time augmentation"):
-            self._network = GeneralizedRCNNWithTTA(config.cfg, model) if tta else model
+            self._network = GeneralizedRCNNWithTTA(config.cfg, model).eval() if tta else model
 
-    def _run(self, network: nn.Module, images: Sequence[Image]) -> Iterator[Instances]:
-        """One image at a time, as Detectron2 tests: the padding of a batch would change the detections."""
-        files = MapDataset([{"file_name": str(image.path)} for image in images], mapper_for(self._mapper, images))
-        workers = min(self._workers, (os.cpu_count() or 1) - 1, len(images) // IMAGES_A_WORKER)
-        with inference_context(network):
-            for image, (inputs,) in zip(images, DataLoader(files, num_workers=workers, collate_fn=list), strict=True):
-                with torch.no_grad(), logging_to(None):
-                    (outputs,) = network([inputs | {"width": image.width, "height": image.height}])
-                yield outputs["instances"].to("cpu")
+    def prepare(self, image: Pixels) -> dict[str, Any]:
+        if isinstance(image, Image):
+            inputs = mapper_for(self._mapper, [image])({"file_name": str(image.path)})
+            return inputs | {"width": image.width, "height": image.height}
+        if type(self._mapper).__call__ is not DatasetMapper.__call__:
+            raise UserError("The config's test mapper reads files in a way of its own: pass paths.")
+        changing = AugInput(convert_PIL_to_numpy(PIL.Image.fromarray(image), self._mapper.image_format))
+        self._mapper.augmentations(changing)
+        pixels = torch.as_tensor(changing.image.transpose(2, 0, 1).copy())
+        return {"image": pixels, "width": image.shape[1], "height": image.shape[0]}
 
-    def predict(self, images: Sequence[Image]) -> Iterator[Detections]:
-        for found in self._run(self._network, images):
-            masks = _encode(found.pred_masks) if found.has("pred_masks") else None
-            yield Detections(*_arrays(found), masks)
+    def run(self, batch: list[dict[str, Any]]) -> list[Detections]:
+        with self._lock, torch.no_grad(), inference_context(self._network):
+            found = self._network(batch)[0]["instances"].to("cpu")
+        return [Detections(*_arrays(found), _encode(found.pred_masks) if found.has("pred_masks") else None)]
 
-    def candidates(self, images: Sequence[Image]) -> Iterator[Candidates]:
-        if self._tta:
+    def run_to_nms(self, batch: list[dict[str, Any]]) -> list[Candidates]:
+        """The model must have our NMS, as the stock one cannot be watched. It keeps no box, and so draws no mask."""
+        layers, calls = [part for part in self.model.modules() if isinstance(part, ClusterNMS)], []
+        if self._network is not self.model:
             raise UserError("Test-time augmentation runs the NMS twice, so it cannot be tuned: turn it off.")
-        model, calls = self._twin_with_our_nms(), []
-        for module in model.modules():
-            if isinstance(module, ClusterNMS):
-                module.register_forward_pre_hook(lambda _, arguments: calls.append(arguments))
-        for image, _ in zip(images, self._run(model, images), strict=True):
-            found, _, limit, _ = calls.pop()
-            scale = image.width / found.image_size[1], image.height / found.image_size[0]
-            yield Candidates(*_arrays(found.to("cpu")), limit if limit >= 0 else None, scale, clip=True)
 
-    def _twin_with_our_nms(self) -> nn.Module:
-        """The stock NMS cannot be watched. This twin keeps no box, so it draws no mask."""
-        with logging_to(None):
-            config = open_config(self._job.swapped(nms=NMSOptions(max_num=0)))
-            twin = build_model(config, len(self.classes))
-        if not any(isinstance(module, ClusterNMS) for module in twin.modules()):
-            raise UserError(f"{Path(config.source).name} cannot take our NMS: see `ciou adapt` for the reason.")
-        twin.load_state_dict(self.model.state_dict())
-        return twin
+        def record(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+            calls.append(arguments)
+            return *arguments[:2], 0
+
+        with layers[-1].register_forward_pre_hook(record):
+            self.run(batch)
+        (found, _, limit, _), (image,) = calls.pop(), batch
+        scale = image["width"] / found.image_size[1], image["height"] / found.image_size[0]
+        return [Candidates(*_arrays(found.to("cpu")), limit if limit >= 0 else None, scale, clip=True)]
 
 
 def _arrays(found: Instances) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -17,45 +17,40 @@ from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from torch import nn
 
-from ciou_plugin.detectron2.config.base import Config, Settings, derives
-from ciou_plugin.detectron2.config.loading import open_config
-from ciou_plugin.detectron2.config.paths import config_path
+from ciou_plugin.detectron2.config.base import Detectron2Config, Settings, derives
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, load_initial_weights
 from ciou_plugin.detectron2.engine.data import Record, read_records, training_mapper
 from ciou_plugin.detectron2.engine.hooks import MonitoredAMPTrainer, MonitoredTrainer
-from ciou_plugin.detectron2.engine.logs import log_writer, write_scores
-from ciou_plugin.detectron2.engine.predict import Predictor, build_model
+from ciou_plugin.detectron2.engine.logs import log_writer, logging_to, write_scores
+from ciou_plugin.detectron2.engine.predict import Detectron2Predictor, build_model
 from ciou_plugin.detectron2.engine.schedule import fit_schedule
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import write_text
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import BEST, find_last
-from ciou_plugin.hosts.protocol import Job, Training
-from ciou_plugin.hosts.schedule import check_shared, refuse_conflicts
+from ciou_plugin.hosts.protocol import Training
+from ciou_plugin.hosts.schedule import check_shared
 from ciou_plugin.progress import note
 
 FINAL = "model_final"
 HEADING = "# The config as `ciou train` ran it\n"  # a file without this line is the user's, and is left alone
-NEW_RUN = "start a new run from its weights with --weights FILE"
+NEW_RUN = "start a new run from its weights with `weights`"
 
 
-def open_for_training(job: Job) -> Config:
-    config = open_config(job)
-    keys = config.keys
-    refuse_conflicts(job, weights=[keys.weights], epochs=[keys.max_iter], batch_size=[keys.batch_size])
-    if job.weights:
-        config.set(keys.weights, str(job.weights))
-    return config
+def train(config: Detectron2Config, training: Training) -> Path:
+    """Changes `config`, which must be a copy."""
+    rank = comm.get_rank()
+    with logging_to(training.work_dir / (f"log.txt.rank{rank}" if rank else "log.txt")):  # as Detectron2 names them
+        return _train(config, training)
 
 
-def train(job: Job, training: Training) -> Path:
-    config = open_for_training(job)
+def _train(config: Detectron2Config, training: Training) -> Path:
     _check_task(config)
     _seed(training.seed)
-    model = build_model(config, len(training.classes))
+    model = build_model(config, training.classes, training.device)
     _check_counts(config.settings())
     records = read_records(training.train, config.settings().filter_empty)
-    for line in fit_schedule(config, job, len(records)):
+    for line in fit_schedule(config, len(records)):
         note(line)
     settings, device = config.settings(), next(model.parameters()).device
     check_shared(settings.batch_size, comm.get_world_size())
@@ -67,7 +62,8 @@ def train(job: Job, training: Training) -> Path:
     with as_user_error("Detectron2 cannot build the optimizer", "fix the config or its options"):
         optimizer, scheduler = config.build_optimizer(model)
     wrapped = create_ddp_model(model, device_ids=[device.index] if device.type == "cuda" else None, **settings.ddp)
-    detector = Predictor(job, config, model, training.classes)
+    predictor = Detectron2Predictor(config, model, training.classes)
+    training.monitor.check(predictor)
     distributed.on_first(lambda: _save_config(config, training.work_dir))
 
     # A resumed run draws a new data order: with the first seed it would see its first images again.
@@ -79,7 +75,9 @@ def train(job: Job, training: Training) -> Path:
 
         def validate(iteration: int) -> None:
             _share_statistics(model)
-            scores = training.monitor.validate(iteration, detector, iteration >= settings.max_iter and not settings.tta)
+            scores = training.monitor.validate(
+                iteration, predictor, iteration >= settings.max_iter and not settings.tta
+            )
             if training.save_best and comm.is_main_process() and training.monitor.is_best(iteration):
                 checkpointer.save(BEST, iteration=iteration - 1)
             if training.tensorboard and comm.is_main_process():
@@ -115,11 +113,11 @@ def _seed(*keys: int) -> None:
     seed_all_rng(int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0]))
 
 
-def _check_task(config: Config) -> None:
+def _check_task(config: Detectron2Config) -> None:
     settings = config.settings()
     if settings.keypoints or derives(settings.architecture, PanopticFPN):
         raise UserError(
-            f"{Path(config.source).name} needs more labels than boxes and masks: "
+            f"{config.path.name} needs more labels than boxes and masks: "
             "write its CIoU config with `ciou adapt`, and train that with Detectron2's train_net.py."
         )
 
@@ -140,14 +138,14 @@ def _uses_amp(asked: bool, in_config: bool, device: torch.device) -> bool:
         return asked or in_config
     if asked:
         raise UserError(
-            f"Detectron2's mixed precision needs a CUDA GPU, and this run is on the {device.type}: drop --amp."
+            f"Detectron2's mixed precision needs a CUDA GPU, and this run is on the {device.type}: drop `amp`."
         )
     if in_config:
         note("The config asks for mixed precision, which in Detectron2 needs a CUDA GPU: training in float32.")
     return False
 
 
-def _load_weights(config: Config, model: nn.Module, training: Training) -> Checkpoint | None:
+def _load_weights(config: Detectron2Config, model: nn.Module, training: Training) -> Checkpoint | None:
     """Load the checkpoint to resume from and return it, or else load the config's initial weights."""
     if training.resume and (last := find_last(training.work_dir)):
         checkpoint = Checkpoint(last)
@@ -160,22 +158,21 @@ def _load_weights(config: Config, model: nn.Module, training: Training) -> Check
     return None
 
 
-def _save_config(config: Config, work_dir: Path) -> None:
+def _save_config(config: Detectron2Config, work_dir: Path) -> None:
     """The config as it runs, with the data's number of classes: what Detectron2's own tools need beside the weights."""
     path = work_dir / f"config{config.suffixes[0]}"
-    if not path.exists() or (
-        path.read_bytes().startswith(HEADING.encode()) and not path.samefile(config_path(config.source))
-    ):
+    if not path.exists() or (path.read_bytes().startswith(HEADING.encode()) and not path.samefile(config.path)):
         write_text(path, HEADING + config.saved_text(path))
 
 
-def _batches(config: Config, records: list[Record], training: Training) -> Generator[Any, None, None]:
+def _batches(config: Detectron2Config, records: list[Record], training: Training) -> Generator[Any, None, None]:
     """A generator, so that closing it ends the loader's processes."""
     with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
         mapper = training_mapper(config.build_mapper(training=True), records, training.images)
         loader = config.build_train_loader(list(records), mapper)
     records.clear()  # the loader has a packed copy, which its processes share
-    yield from loader
+    with as_user_error("Detectron2 cannot prepare a training image", "fix the mapper, or remove a very thin image"):
+        yield from loader
 
 
 def _share_statistics(model: nn.Module) -> None:

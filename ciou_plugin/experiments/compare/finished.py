@@ -14,7 +14,7 @@ from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.fingerprints import FINGERPRINT_MARK
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import IouType, Source
-from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, Record, read_record
+from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, RunRecord, read_record
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Scoring, validation_of
 from ciou_plugin.evaluation.results import read_results
@@ -27,7 +27,7 @@ _OF_ONE_RUN = re.compile(r"([\w.]*\.)?(seed|output_dir|experiment_name)\b", re.I
 
 class _Found(NamedTuple):
     path: Path
-    record: Record | None  # of a training folder
+    record: RunRecord | None  # of a training folder
     metrics: dict | None  # of a work folder
     diverged: str | None = None
 
@@ -39,10 +39,10 @@ class _Found(NamedTuple):
 def _rows(baseline: Sequence[str], candidate: Sequence[str]) -> dict[str, list[Path]]:
     """Each value is RUN or NAME=RUN. Runs under one name are one row, and the baseline's comes first."""
     rows: dict[str, list[Path]] = {}
-    for flag, values in (("--baseline", baseline), ("--candidate", candidate)):
+    for flag, values in (("`baseline`", baseline), ("`candidate`", candidate)):
         earlier = set(rows)
         for value in values:
-            name, pattern = flag[2:].capitalize(), value
+            name, pattern = flag.strip("`").capitalize(), value
             if "=" in value[1:] and not _matching(value):
                 name, _, pattern = value.partition("=")
             if not (paths := _matching(pattern)):
@@ -57,7 +57,7 @@ def _rows(baseline: Sequence[str], candidate: Sequence[str]) -> dict[str, list[P
                 )
         if not values or (not earlier and len(rows) > 1):
             raise UserError(
-                "Finished runs need one baseline and a candidate: give --baseline one name, and --candidate."
+                "Finished runs need one baseline and a candidate: give `baseline` one name, and `candidate`."
             )
     return rows
 
@@ -83,7 +83,7 @@ def _check_one_model(name: str, runs: Sequence[_Found]) -> None:
     if len({record.seed for _, record in trained}) < len(trained):
         raise UserError(
             f"Two runs of {name} have the same seed, which hides the variation between seeds: "
-            "train each with a --seed of its own."
+            "train each with a `seed` of its own."
         )
     for path, record in trained[1:]:
         first_path, first = trained[0]
@@ -91,11 +91,11 @@ def _check_one_model(name: str, runs: Sequence[_Found]) -> None:
         causes = [f"their configs differ at {line.strip()}" for line in sorted(lines) if not _OF_ONE_RUN.match(line)]
         comparable = first.data.startswith(FINGERPRINT_MARK) == record.data.startswith(FINGERPRINT_MARK)
         causes += ["their data differ"] * (comparable and first.data != record.data)
-        causes += ["one has --amp"] * (first.amp != record.amp)
+        causes += ["one has `amp`"] * (first.amp != record.amp)
         if causes:
             raise UserError(
                 f"{first_path} and {path} are not seeds of one model, as {causes[0]}: "
-                "give each model a row of its own, with --candidate NAME=RUN."
+                "give each model a row of its own, as NAME=RUN in `candidate`."
             )
 
 
@@ -117,13 +117,13 @@ def _pair(rows: dict[str, list[_Found]]) -> tuple[dict[str, list[_Found]], list[
     return rows, ["The rows have no seed in common, so their runs are paired in order."] * (len(known) == len(rows))
 
 
-def _validation_data(spec: DataSpec, runs: Sequence[_Found]) -> tuple[Source, tuple[str, ...] | None]:
+def _validation_data(spec: DataSpec, split: str, runs: Sequence[_Found]) -> tuple[Source, tuple[str, ...] | None]:
     """What `spec` names, or else the annotations and classes on which the work folders were scored."""
-    if spec.folder or spec.val_annotations:
-        return find_split(spec, "val"), None
+    if spec.folder or spec.val_annotations or split != "val":
+        return find_split(spec, split), None
     stored = [run.metrics for run in runs if run.metrics]
     if len({metrics["annotations"] for metrics in stored}) != 1:
-        raise UserError("These runs do not name one ground truth: pass --data DIR or --val-annotations FILE.")
+        raise UserError("These runs do not name one ground truth: pass `data` or `val_annotations`.")
     source = Source(Path(stored[0]["annotations"]), spec.val_images, group_pattern=spec.group_pattern)
     return source, tuple(next(iter(stored[0]["per_class"].values())))
 
@@ -153,13 +153,13 @@ def _shared_iou_types(arms: Sequence[Arm], dataset: Dataset) -> tuple[IouType, .
 
 
 def describe_finished(
-    baseline: Sequence[str], candidate: Sequence[str], spec: DataSpec, scoring: Scoring
+    baseline: Sequence[str], candidate: Sequence[str], spec: DataSpec, scoring: Scoring, split: str
 ) -> tuple[Comparison, Dataset]:
     rows = {name: [_open(path) for path in paths] for name, paths in _rows(baseline, candidate).items()}
     for name, runs in rows.items():
         _check_one_model(name, runs)
     rows, remarks = _pair(rows)
-    source, classes = _validation_data(spec, [run for runs in rows.values() for run in runs])
+    source, classes = _validation_data(spec, split, [run for runs in rows.values() for run in runs])
     pictures = bool(spec.folder or spec.val_images)
     dataset = read_dataset(source, classes=classes, check_images=pictures, digests=pictures)
     arms = tuple(_arm(name, runs, dataset) for name, runs in rows.items())

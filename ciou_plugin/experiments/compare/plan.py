@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from ciou_plugin.engine.jobs import describe
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Contrast
-from ciou_plugin.hosts.keys import refuse_lost_options
-from ciou_plugin.hosts.protocol import Description, Job
-from ciou_plugin.hosts.swap import BASELINE_LOSS, DEFAULT_LOSS, paired
+from ciou_plugin.hosts.config import Config
+from ciou_plugin.hosts.swap import BASELINE_LOSS, DEFAULT_LOSS
 from ciou_plugin.ops.loss_table import LOSSES
 
 MAX_SEEDS = 1000
@@ -28,17 +26,19 @@ class Design:
     weights: tuple[float, ...] = ()  # none: the config's own
     amp: bool = False
     threads: int = 1  # for each run. Sums are taken in another order with more, so the count is part of a run
+    device: str | None = None
+    max_dets: int | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.seeds <= MAX_SEEDS:
-            raise UserError(f"--seeds is {self.seeds}: give a number from 1 to {MAX_SEEDS}.")
+            raise UserError(f"`seeds` is {self.seeds}: give a number from 1 to {MAX_SEEDS}.")
         if self.threads < 1:
-            raise UserError(f"--threads is {self.threads}: give 1 or more.")
+            raise UserError(f"`threads` is {self.threads}: give 1 or more.")
         if "" in self.also:
-            raise UserError(f"--also has an empty name: choose from {', '.join(LOSSES)}, or name a registered loss.")
+            raise UserError(f"`also` has an empty name: choose from {', '.join(LOSSES)}, or name a registered loss.")
         for weight in self.weights:
             if not 0 < weight < math.inf:
-                raise UserError(f"--loss-weight is {weight}: give a positive number.")
+                raise UserError(f"`loss_weight` is {weight}: give a positive number.")
 
     @property
     def losses(self) -> list[str]:
@@ -48,76 +48,62 @@ class Design:
 
 @dataclass(frozen=True)
 class Model:
-    """One row of the table. Where `ours` is set, `job` has the stock NMS, and its checkpoint is scored with both."""
+    """One row of the table. Where `ours` is set, `config` has the stock NMS, and its checkpoint is scored with both."""
 
     title: str
     name: str  # for its folders
-    job: Job
-    ours: Job | None = None
+    config: Config
+    ours: Config | None = None
 
     @property
-    def jobs(self) -> list[Job]:
-        return [self.job, self.ours] if self.ours else [self.job]
+    def configs(self) -> list[Config]:
+        return [self.config, self.ours] if self.ours else [self.config]
 
 
 @dataclass(frozen=True)
 class Plan:
     title: str
     models: list[Model]
-    contrasts: list[Contrast]  # between the models' jobs, counted in order
+    contrasts: list[Contrast]  # between the models' configs, counted in order
     remarks: list[str]
-    about: Mapping[Job, Description]
 
 
-def _described(jobs: Sequence[Job]) -> dict[Job, Description]:
-    """This refuses a loss that is unknown, or that the detector cannot take."""
-    return {job: describe(job) for job in jobs}
-
-
-def make_plan(jobs: Sequence[Job], design: Design) -> Plan:
+def make_plan(configs: Sequence[Config], design: Design) -> Plan:
     """For one config, a comparison of losses and NMS. For several, one of the configs as they are."""
-    plan = _of_losses(jobs[0], design) if len(jobs) == 1 else _of_configs(jobs, design)
-    for key in jobs[0].option_keys:
-        keeping = [
-            model.title for model in plan.models if any(key not in plan.about[j].lost_options for j in model.jobs)
-        ]
+    plan = _of_losses(configs[0], design) if len(configs) == 1 else _of_configs(configs, design)
+    for key in configs[0].option_keys:
+        keeping = [model.title for model in plan.models if any(key not in each.lost_options for each in model.configs)]
         if not keeping:
-            refuse_lost_options([key])
+            plan.models[0].config.checked()
         if len(keeping) < len(plan.models):
-            plan.remarks.append(f"--cfg-options {key} applies only to {', '.join(keeping)}.")
+            plan.remarks.append(f"The option {key} applies only to {', '.join(keeping)}.")
     return plan
 
 
-def _title(loss: str, about: Description) -> str:
+def _title(loss: str, config: Config) -> str:
     """It names the settings that a row keeps from the config, since they make it another loss than the usual one."""
     if loss not in LOSSES:
         return "Original loss" if loss == ORIGINAL else loss
-    usual, found = LOSSES[loss], [site.loss for site in about.detector.losses if site.loss and not site.rpn]
+    usual, found = LOSSES[loss], [head.loss for head in config.detector.losses if head.loss and not head.rpn]
     kept = {key: value for each in found for key, value in each.settings.items() if usual.settings.get(key) != value}
     return f"{usual.title} ({', '.join(f'{key}={value}' for key, value in kept.items())})" if kept else usual.title
 
 
-def _with_loss(job: Job, loss: str, weight: float | None = None) -> Job:
-    return job.swapped(loss=None if loss == ORIGINAL else loss, loss_weight=weight)
+def _with_loss(config: Config, loss: str, weight: float | None = None) -> Config:
+    return config.swapped(loss=None if loss == ORIGINAL else loss, loss_weight=weight)
 
 
-def _of_losses(job: Job, design: Design) -> Plan:
+def _of_losses(config: Config, design: Design) -> Plan:
     """Each loss against GIoU at its weight, CIoU against the original, each NMS against the other, and both at once."""
     losses = [loss for loss in dict.fromkeys([BASELINE_LOSS, DEFAULT_LOSS, *design.losses]) if loss != ORIGINAL]
     weights: Sequence[float | None] = sorted(set(design.weights)) or [None]
     rows = [(loss, weight) for weight in weights for loss in losses] + [(ORIGINAL, None)] * (ORIGINAL in design.losses)
-    detector = describe(job).detector
-    has_nms = detector.final is not None
-    models: list[Model] = []
-    about: dict[Job, Description] = {}
+    has_nms, models = config.detector.final is not None, []
     for loss, weight in rows:
-        own = _with_loss(job, loss, weight)
-        swaps = paired(detector, own.swap) if has_nms else [own.swap]
-        arms = [replace(job, swap=swap) for swap in swaps]
-        about |= _described(arms)
-        title = _title(loss, about[arms[0]])
+        own = _with_loss(config, loss, weight)
+        title = _title(loss, own)
         title, name = (title, loss) if weight is None else (f"{title} ×{weight:g}", f"{loss}-x{weight:g}")
-        models.append(Model(title, name, *arms))
+        models.append(Model(title, name, *own.nms_pair() if has_nms else [own]))
 
     arm = {row: at * (1 + has_nms) for at, row in enumerate(rows)}  # the arm with our NMS comes next
     contrasts = [
@@ -129,20 +115,19 @@ def _of_losses(job: Job, design: Design) -> Plan:
         contrasts += [Contrast("NMS", at, at + 1) for at in arm.values()]
         contrasts += [Contrast("Loss and NMS", arm[BASELINE_LOSS, w], arm[DEFAULT_LOSS, w] + 1) for w in weights]
     others = "CIoU" if len(losses) == 2 else f"{len(losses) - 1} losses"
-    return Plan(f"{others} against GIoU: {Path(job.config).stem}", models, contrasts, [], about)
+    return Plan(f"{others} against GIoU: {config.path.stem}", models, contrasts, [])
 
 
-def _of_configs(jobs: Sequence[Job], design: Design) -> Plan:
+def _of_configs(configs: Sequence[Config], design: Design) -> Plan:
     """Each config against the first. A loss in `also` makes one more row of the first."""
     if design.weights or ORIGINAL in design.losses:
-        flag = "--loss-weight" if design.weights else "--also original"
+        flag = "`loss_weight`" if design.weights else "The original loss"
         raise UserError(f"{flag} has no effect with several configs, which are trained as they are: drop it.")
-    names = _row_names([job.config for job in jobs])
-    models = [Model(name, name, job) for name, job in zip(names, jobs, strict=True)]
-    also = [(loss, _with_loss(jobs[0], loss)) for loss in design.losses]
-    about = _described([*jobs, *(job for _, job in also)])
-    models += [Model(f"{names[0]} with {_title(loss, about[job])}", loss, job) for loss, job in also]
-    detectors = {model.title: about[model.job].detector for model in models}
+    names = _row_names([config.source for config in configs])
+    models = [Model(name, name, config) for name, config in zip(names, configs, strict=True)]
+    also = [(loss, _with_loss(configs[0], loss)) for loss in design.losses]
+    models += [Model(f"{names[0]} with {_title(loss, config)}", loss, config) for loss, config in also]
+    detectors = {model.title: model.config.detector for model in models}
     remarks = []
     for words, values in (
         ("score thresholds", {title: each.min_score or each.score_threshold for title, each in detectors.items()}),
@@ -153,7 +138,7 @@ def _of_configs(jobs: Sequence[Job], design: Design) -> Plan:
             remarks.append(f"The configs' {words} differ ({listed}), which by itself moves AP and AR.")
     others = models[1].title if len(models) == 2 else f"{len(models) - 1} models"
     contrasts = [Contrast("Results", 0, at) for at in range(1, len(models))]
-    return Plan(f"{others} against {names[0]}", models, contrasts, remarks, about)
+    return Plan(f"{others} against {names[0]}", models, contrasts, remarks)
 
 
 def _row_names(configs: Sequence[str]) -> list[str]:

@@ -13,9 +13,11 @@ from ciou_plugin.data.dataset import Dataset, read_dataset, with_groups
 from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
-from ciou_plugin.engine import folders, jobs, processes
-from ciou_plugin.engine.devices import device_in_words
+from ciou_plugin.engine import folders, processes
+from ciou_plugin.engine.data import as_path, data_spec, load_splits, names_val
+from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.folders import create_new
+from ciou_plugin.engine.train import fine_tuned
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import (
     FILE_NAME,
@@ -26,50 +28,153 @@ from ciou_plugin.evaluation.comparison import (
     write_comparison,
 )
 from ciou_plugin.evaluation.findings import Findings, analyse
+from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.experiments.compare import workers
 from ciou_plugin.experiments.compare.finished import describe_finished
 from ciou_plugin.experiments.compare.plan import Design, make_plan
 from ciou_plugin.experiments.compare.tasks import Task, arms_of, model_tasks
 from ciou_plugin.experiments.compare.user_code import Sources
-from ciou_plugin.hosts.protocol import Description, Job
+from ciou_plugin.files import check_writable
+from ciou_plugin.hosts.config import Config, Options, PathLike
+from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.progress import note
 from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_report
 
 Splits = tuple[Dataset, Dataset]
+_FOR_ANY = {"group_by", "max_dets", "score_thr", "whole_split"}
+_FOR_FINISHED = {"baseline", "candidate", "data", "split", "val_annotations", "val_images", "work_dir", *_FOR_ANY}
+
+
+def compare(
+    configs: Config | PathLike | Sequence[Config | PathLike] | None = None,
+    data: PathLike | None = None,
+    *,
+    seeds: int | None = None,
+    also: str | Sequence[str] | None = None,
+    loss_weight: float | Sequence[float | str] | None = None,
+    weights: PathLike | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    amp: bool = False,
+    cfg_options: Options | None = None,
+    device: str | None = None,
+    jobs: int | None = None,
+    threads: int | None = None,
+    baseline: PathLike | Sequence[PathLike] | None = None,
+    candidate: PathLike | Sequence[PathLike] | None = None,
+    whole_split: bool = False,
+    split: str | None = None,
+    group_by: str | None = None,
+    max_dets: int | None = None,
+    score_thr: float | None = None,
+    work_dir: PathLike | None = None,
+    **data_files: PathLike | None,
+) -> Findings:
+    """Train losses or configs on paired seeds, say whether they differ, and write a report into the result's `folder`.
+
+    Args:
+        configs: One config, to train with GIoU and CIoU; several, to set against the first; or the folder of a
+            finished comparison, to rebuild its report.
+        seeds: How many paired seeds; 3 by default.
+        also: More losses, by name. "original" is the config's own.
+        loss_weight: Train every loss at this weight, or at each of several.
+        jobs, threads: Runs at a time, by default one for each GPU or core; and CPU threads for each, by default 1.
+        baseline, candidate: In place of `configs`, finished runs: work folders or results files, each as [NAME=]RUN.
+        whole_split: Give a verdict although a results file has no detection on many images.
+        work_dir: Where to save. Finished runs there are reused.
+        others: As in `train`, `evaluate` and `tune_nms`.
+
+    >>> compare("small_ciou", "my_data", also=["siou"], seeds=5)
+    """
+    given = [name for name, value in (locals() | data_files).items() if value and name != "data_files"]
+    check_settings(max_dets, score_thr)
+    spec, folder, named = data_spec(data, group_by, **data_files), as_path(work_dir), _listed(configs)
+    scoring = Scoring(group_by, max_dets, score_thr, whole_split)
+    if baseline or candidate:
+        _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")
+        sides = [list(map(str, _listed(side))) for side in (baseline, candidate)]
+        return compare_finished(sides[0], sides[1], spec, folder, scoring, split or "val")
+    if not named:
+        raise UserError("Nothing is named to compare: give a config, or finished runs in `baseline` and `candidate`.")
+    runs = [each for each in map(str, named) if Path(each).is_dir() or each.endswith(".json")]
+    if runs and len(named) == 1 and Path(runs[0]).is_dir():
+        _allow_only(given, {"configs", *_FOR_ANY}, f"on the report of the finished comparison in {runs[0]}")
+        changed = {name: value for name, value in msgspec.structs.asdict(scoring).items() if value is not None}
+        return rebuild(Path(runs[0]), **{name: value for name, value in changed.items() if value is not False})
+    if runs:
+        raise UserError(f"{runs[0]} is not a config: name finished runs in `baseline` and `candidate`.")
+    _allow_only(given, set(given) - {"whole_split"}, "on runs that are trained here")
+    words = [
+        tuple(word.strip() for each in _listed(items) for word in str(each).split(",")) for items in (also, loss_weight)
+    ]
+    counts = {name: count for name, count in (("seeds", seeds), ("threads", threads)) if count is not None}
+    design = Design(
+        also=words[0],
+        weights=tuple(map(_weight, words[1])),
+        amp=amp,
+        device=check_device(device),
+        max_dets=max_dets,
+        **counts,
+    )
+    loaded = [fine_tuned(load_config(each, cfg_options).checked(), weights, epochs, batch_size) for each in named]
+    return train_and_compare(loaded, spec, design, folder, jobs, scoring, split or "val")
+
+
+def _listed(items: Any) -> list[Any]:
+    return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _weight(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        raise UserError(f"`loss_weight` got {word!r}: give numbers, such as 2 or 1,2,5.") from None
+
+
+def _allow_only(given: Sequence[str], allowed: set[str], situation: str) -> None:
+    for name in (name for name in given if name not in allowed):
+        raise UserError(f"`{name}` has no effect {situation}: drop it.")
 
 
 def train_and_compare(
-    configs: Sequence[Job],
+    configs: Sequence[Config],
     spec: DataSpec,
     design: Design,
     folder: Path | None,
-    at_once: int | None = None,
-    scoring: Scoring | None = None,
+    jobs: int | None,
+    scoring: Scoring,
+    split: str = "val",
 ) -> Findings:
     if processes.find_launcher() == "pytorch":
-        raise UserError("ciou compare starts its own processes, one for each run: start it without torchrun.")
-    folder, scoring = folder or jobs.WORK_DIRS / f"compare_{Path(configs[0].config).stem}", scoring or Scoring()
+        raise UserError("A comparison starts its own processes, one for each run: start it without torchrun.")
+    folder = folder or folders.WORK_DIRS / f"compare_{configs[0].path.stem}"
     folders.check_folder(folder)
     plan = make_plan(configs, design)
-    abouts = [plan.about[model.job] for model in plan.models]
-    for line in (*abouts[1].changes, *plan.remarks, f"Running on {device_in_words(abouts[0].device)}."):
+    abouts = [model.config.summary for model in plan.models]
+    device = design.device or abouts[0].device
+    for line in (
+        *plan.models[1].config.changes,
+        *abouts[0].remarks,
+        *plan.remarks,
+        f"Running on {device_in_words(device)}.",
+    ):
         note(line)
-    splits = _load_splits(configs, spec)
-    val = splits[configs[0].config][1]
+    splits = _load_splits(configs, spec, split)
+    val = splits[configs[0].source][1]
     with_groups(val, scoring.group_pattern)  # a faulty pattern is refused before the training
 
     sources, rows, facts = Sources(), [], {}
     for model in plan.models:
-        own = _facts(plan.about[model.job], splits[model.job.config], design)
-        rows.append(model_tasks(model, plan.about, design.seeds, splits[model.job.config], own, sources))
+        own = _facts(model.config, splits[model.config.source], design)
+        rows.append(model_tasks(model, design, splits[model.config.source], own, sources))
         facts[model.title] = {**own, **rows[-1][0].inputs}
-    order = [job.config for job in configs]
-    tasks = sorted((task for row in rows for task in row), key=lambda t: (order.index(t.model.job.config), t.seed))
+    order = [config.source for config in configs]
+    tasks = sorted((task for row in rows for task in row), key=lambda t: (order.index(t.model.config.source), t.seed))
 
-    own_val = None if spec.folder or spec.val_annotations else abouts[0].val
-    images = spec.val_images or (own_val or find_split(spec, "val")).images
+    own_val = None if names_val(spec) else abouts[0].val
+    images = spec.val_images or (own_val or find_split(spec, split)).images
     with folders.claiming(folder):
-        workers.run_tasks(tasks, folder, design, at_once)
+        workers.run_tasks(tasks, folder, design, jobs)
         _refuse_if_all_diverged(tasks, folder)
         comparison = Comparison(
             title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
@@ -84,35 +189,36 @@ def train_and_compare(
         return _report(comparison, folder, val)
 
 
-def _load_splits(configs: Sequence[Job], spec: DataSpec) -> dict[str, Splits]:
+def _load_splits(configs: Sequence[Config], spec: DataSpec, split: str) -> dict[str, Splits]:
     """Each config's data. They may train on different data, but are judged on the same."""
     loaded: dict[tuple, Splits] = {}
     splits = {}
-    for job in configs:
-        about = jobs.describe(job)
+    for config in configs:
+        about = config.summary
         key = (about.train, about.val, about.classes, about.iou_types, about.trains_on_masks)
         if key not in loaded:
-            loaded[key] = jobs.load_splits(job, spec)
-        splits[job.config] = loaded[key]
-        first, own = splits[configs[0].config], loaded[key]
+            loaded[key] = load_splits(config, spec, split)
+        splits[config.source] = loaded[key]
+        first, own = splits[configs[0].source], loaded[key]
         if (own[1].path.resolve(), own[1].classes) != (first[1].path.resolve(), first[1].classes):
             raise UserError(
-                f"{Path(configs[0].config).name} and {Path(job.config).name} are validated on different data or "
-                "classes, so that their AP cannot be compared: pass --data DIR for all of them."
+                f"{configs[0].path.name} and {config.path.name} are validated on different data or "
+                "classes, so that their AP cannot be compared: pass `data` for all of them."
             )
     return splits
 
 
-def _facts(about: Description, splits: Splits, design: Design) -> dict[str, str]:
+def _facts(config: Config, splits: Splits, design: Design) -> dict[str, str]:
     """What fixes a run's result beside its config and what that names."""
+    device = design.device or config.summary.device
     return {
         "Training data": fingerprint(splits[0]),
         "Validation data": fingerprint(splits[1]),
-        "Device": "GPU" if about.device.startswith("cuda") else about.device.upper(),
+        "Device": "GPU" if device.startswith("cuda") else device.upper(),
         "Threads for each run": str(design.threads),
         "Mixed precision": "yes" if design.amp else "no",
         "ciou-plugin": version("ciou-plugin"),
-        **about.versions,
+        **config.summary.versions,
     }
 
 
@@ -136,11 +242,12 @@ def compare_finished(
     spec: DataSpec,
     folder: Path | None,
     scoring: Scoring | None = None,
+    split: str = "val",
 ) -> Findings:
-    folders.check_folder(folder or jobs.WORK_DIRS)
-    comparison, dataset = describe_finished(baseline, candidate, spec, scoring or Scoring())
+    folders.check_folder(folder or folders.WORK_DIRS)
+    comparison, dataset = describe_finished(baseline, candidate, spec, scoring or Scoring(), split)
     with_groups(dataset, comparison.scoring.group_pattern)
-    folder = folder or create_new(jobs.WORK_DIRS / "compare")
+    folder = folder or create_new(folders.WORK_DIRS / "compare")
     with folders.claiming(folder):
         return _report(comparison, folder, dataset)
 
@@ -148,7 +255,7 @@ def compare_finished(
 def rebuild(folder: Path, **scoring: Any) -> Findings:
     """`scoring` holds those fields of `Scoring` that are to change."""
     comparison = read_comparison(folder)
-    folders.check_writable(folder)
+    check_writable(folder)
     comparison = msgspec.structs.replace(comparison, scoring=msgspec.structs.replace(comparison.scoring, **scoring))
     stored = comparison.validation
     dataset = read_dataset(

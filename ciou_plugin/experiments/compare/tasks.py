@@ -10,16 +10,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS
 from ciou_plugin.evaluation.comparison import Arm, Run
-from ciou_plugin.experiments.compare.plan import Model
+from ciou_plugin.experiments.compare.plan import Design, Model
 from ciou_plugin.experiments.compare.user_code import Sources, find_package, is_library
 from ciou_plugin.files import read_stored
-from ciou_plugin.hosts.discovery import host_name
-from ciou_plugin.hosts.protocol import Description, Job
+from ciou_plugin.hosts.config import Config
 from ciou_plugin.reporting.tables import OURS, STOCK
 
 DIVERGED = "diverged.json"
@@ -27,12 +25,12 @@ DIVERGED = "diverged.json"
 
 @dataclass(frozen=True)
 class Task:
-    """One model on one seed. Its folders, one for each of the model's jobs, are relative to the comparison's."""
+    """One model on one seed. Its folders, one for each of the model's configs, are relative to the comparison's."""
 
     model: Model
     seed: int
     splits: tuple[Dataset, Dataset]
-    texts: list[str]  # of the model's jobs, and their `inputs_of`, when the folders were named
+    texts: list[str]  # of the model's configs, and their `inputs_of`, when the folders were named
     inputs: Mapping[str, str]
     folders: tuple[Path, ...]
 
@@ -55,15 +53,10 @@ def is_scored(folder: Path) -> bool:
     return (folder / METRICS).exists() and (folder / RESULTS).exists()
 
 
-def _strings(value: Any) -> Iterator[str]:
-    """Those in a config's value, where a class or function stands for its dotted name."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _strings(item)
-    elif isinstance(value, str | Path):
-        yield str(value)
-    elif callable(value):
-        yield f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
+def _strings(source: str) -> Iterator[str]:
+    """Those in the Python source of a config's value, where a class or function is written by its dotted name."""
+    yield source
+    yield from (match[2] for match in re.finditer(r"(['\"])(.*?)\1", source))
 
 
 def _digest_file(path: Path) -> str:
@@ -74,18 +67,20 @@ def _digest_file(path: Path) -> str:
     return digest.hexdigest()
 
 
-def inputs_of(job: Job, about: Description, sources: Sources) -> dict[str, str]:
-    """Digests of what the job's config names but does not hold: initial weights, other files, and the user's code."""
-    host = host_name(job.config)
-    strings = [(key, text) for key, value in about.values.items() for text in _strings(value)]
+def inputs_of(config: Config, sources: Sources) -> dict[str, str]:
+    """Digests of what the config names but does not hold: initial weights, other files, and the user's code."""
+    about = config.summary
+    strings = [(key, text) for key, value in config.values().items() for text in _strings(value)]
     # The data are known by their fingerprints. Unlike pathlib, os.path takes any string.
     paths = {os.path.expanduser(name) for key, name in strings if "ann_file" not in key}  # noqa: PTH111
     files = {Path(path).resolve() for path in (*about.initial_weights, *paths) if os.path.isfile(path)}  # noqa: PTH113
 
-    is_code = host == "detectron2" and job.config.endswith(".py") and Path(job.config).is_file()
-    checkout = [folder for folder in find_package(host) if not is_library(folder)]  # where users add their losses
+    is_code = config.host == "detectron2" and config.path.suffix == ".py" and "::" not in config.source
+    checkout = [
+        folder for folder in find_package(config.host) if not is_library(folder)
+    ]  # where users add their losses
     imported = [path for folder in checkout for path in sorted(folder.rglob("*.py")) if "configs" not in path.parts]
-    code = sources.digests(about.imports, imported, [Path(job.config)] * is_code, [text for _, text in strings])
+    code = sources.digests(about.imports, imported, [config.path] * is_code, [text for _, text in strings])
     return {
         **{f"Contents of {path}": _digest_file(path) for path in sorted(files)},
         **{f"Code in {path}": digest for path, digest in sorted(code.items())},
@@ -98,18 +93,17 @@ def _digest(*parts: object) -> str:
 
 def model_tasks(
     model: Model,
-    about: Mapping[Job, Description],
-    seeds: int,
+    design: Design,
     splits: tuple[Dataset, Dataset],
     facts: Mapping[str, str],
     sources: Sources,
 ) -> list[Task]:
     """A change of the config, of its inputs or of `facts` gives new folders, and leaves the old ones as they are."""
-    inputs, name = inputs_of(model.job, about[model.job], sources), re.sub(r"[^\w.+-]+", "_", model.name)[-80:]
-    texts = [about[job].text for job in model.jobs]
-    digest = _digest(texts[0], model.job.max_dets, facts, sorted(inputs.values()))
+    inputs, name = inputs_of(model.config, sources), re.sub(r"[^\w.+-]+", "_", model.name)[-80:]
+    texts = [config.text for config in model.configs]
+    digest = _digest(texts[0], design.max_dets, facts, sorted(inputs.values()))
     inner = [f"cluster-nms-{_digest(text)}" for text in texts[1:]]
-    folders = [Path("runs", f"{name}-seed{seed}-{digest}") for seed in range(seeds)]
+    folders = [Path("runs", f"{name}-seed{seed}-{digest}") for seed in range(design.seeds)]
     return [
         Task(model, seed, splits, texts, inputs, (folder, *(folder / each for each in inner)))
         for seed, folder in enumerate(folders)

@@ -8,26 +8,26 @@ from __future__ import annotations
 
 import gc
 import io
-import multiprocessing
 import os
-import signal
 import sys
-import threading
-import traceback
 from collections import deque
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ciou_plugin import progress
+from ciou_plugin.engine.detector import Detector
 from ciou_plugin.engine.devices import VISIBLE, visible_gpus
+from ciou_plugin.engine.scoring import score_detector
+from ciou_plugin.engine.train import train_on
+from ciou_plugin.engine.workdir import METRICS, RESULTS
+from ciou_plugin.engine.workers import result_of, start_worker
 from ciou_plugin.errors import Diverged, UserError
-
-if TYPE_CHECKING:
-    from ciou_plugin.experiments.compare.plan import Design
-    from ciou_plugin.experiments.compare.tasks import Task
-    from ciou_plugin.experiments.compare.user_code import Sources
+from ciou_plugin.experiments.compare.plan import Design
+from ciou_plugin.experiments.compare.tasks import DIVERGED, Task, inputs_of, is_scored
+from ciou_plugin.experiments.compare.user_code import Sources
+from ciou_plugin.files import write_stored
 
 
 class _Prefixed(io.StringIO):
@@ -42,130 +42,64 @@ class _Prefixed(io.StringIO):
         return len(text)
 
 
-def _serve(parent: Connection, lifeline: Connection, gpu: str | None, root: Path, amp: bool, threads: int) -> None:
-    """Answer each task with None, or with the error that stopped it."""
-
-    def leave_with_parent() -> None:
-        lifeline.poll(None)  # returns when the parent closes its end, or dies
-        os._exit(1)
-
-    progress.outlive_readers()
-    threading.Thread(target=leave_with_parent, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    multiprocessing.set_start_method(None, force=True)  # data loaders start as they would under `ciou train`
-    os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))  # torch is not imported yet
-    if gpu is not None:
-        os.environ[VISIBLE] = gpu
-    from ciou_plugin.experiments.compare.user_code import Sources
-
-    sources = Sources()
-    while task := parent.recv():
-        try:
-            _run(task, root, amp, sources)
-        except UserError as error:
-            parent.send(UserError(f"{task.title}: {error}"))
-        except Exception as error:  # it is raised again in the parent, where a host's own class may not unpickle
-            is_plain = type(error).__module__ == "builtins" and isinstance(error, OSError | MemoryError)
-            parent.send(error if is_plain else RuntimeError(f"{task.title} failed:\n{traceback.format_exc()}"))
-        else:
-            parent.send(None)
-        gc.collect()  # a host's trainer is in a cycle, and would keep its model and data loaders through the next run
-
-
-def _run(task: Task, root: Path, amp: bool, sources: Sources) -> None:
-    from ciou_plugin.engine.jobs import describe
-    from ciou_plugin.engine.test import score_checkpoint
-    from ciou_plugin.engine.train import train_job
-    from ciou_plugin.engine.workdir import METRICS, RESULTS
-    from ciou_plugin.experiments.compare.tasks import DIVERGED, inputs_of, is_scored
-    from ciou_plugin.files import write_stored
-
+def _run(task: Task, root: Path, design: Design) -> None:
+    """In a worker, which sees only its own GPU."""
+    gc.collect()  # the last run's trainer is in a cycle, and would keep its model and data loaders
     progress.console.file = _Prefixed(task.title)
-    abouts = [describe(job) for job in task.model.jobs]
-    if [about.text for about in abouts] != task.texts or inputs_of(task.model.job, abouts[0], sources) != task.inputs:
-        raise UserError("Its config, code or initial weights changed after the comparison began: repeat the command.")
-    folder, *others = (root / each for each in task.folders)
+    (trained, *others), (folder, *inner) = task.model.configs, (root / each for each in task.folders)
+    if [config.text for config in task.model.configs] != task.texts or inputs_of(trained, Sources()) != task.inputs:
+        raise UserError("Its config, code or initial weights changed after the comparison began: start it again.")
+    device, cap = trained.summary.device, design.max_dets
     try:
-        trained = train_job(task.model.job, task.splits, folder, seed=task.seed, resume=True, amp=amp)
-        for job, other in zip(task.model.jobs[1:], others, strict=True):
+        run = train_on(trained, task.splits, folder, seed=task.seed, resume=True, amp=design.amp, max_dets=cap)
+        for config, other in zip(others, inner, strict=True):
             if not is_scored(other):
                 for name in (RESULTS, METRICS):  # left by a kill, either would pass for another run's
                     (other / name).unlink(missing_ok=True)
-                score_checkpoint(job, trained.checkpoint, task.splits[1], other)
+                score_detector(Detector(config, run.checkpoint, device), task.splits[1], cap).saved(other)
     except Diverged as error:
         progress.note(str(error))
         write_stored(folder / DIVERGED, {"reason": str(error)})
 
 
-class _Worker:
-    """A place for one task at a time."""
-
-    def __init__(self, lifeline: Connection, gpu: str | None, root: Path, design: Design) -> None:
-        self._arguments = lifeline, gpu, root, design.amp, design.threads
-        self.task: Task | None = None
-
-    def begin(self, task: Task) -> None:
-        if self.task and self.task.model.job.config != task.model.job.config:
-            self.stop()
-        if self.task is None:
-            context = multiprocessing.get_context("spawn")
-            self.connection, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(theirs, *self._arguments))
-            self._process.start()
-            theirs.close()
-        self.task = task
-        self.connection.send(task)
-
-    def stop(self) -> None:
-        self.connection.send(None)
-        self.join()
-
-    def join(self) -> None:
-        if self.task:
-            self._process.join()
-            self.connection.close()
-            self.task = None
-
-
-def run_tasks(tasks: Sequence[Task], root: Path, design: Design, at_once: int | None) -> None:
-    """Run those that have not finished: one on each GPU or as many as the cores allow, unless `at_once` says."""
+def run_tasks(tasks: Sequence[Task], root: Path, design: Design, jobs: int | None) -> None:
+    """Run those that have not finished: one on each GPU or as many as the cores allow, unless `jobs` says."""
     waiting = deque(task for task in tasks if not task.is_finished(root))
     total = len(waiting)
     if total < len(tasks):
         progress.note(f"{len(tasks) - total} of {len(tasks)} runs are already finished, and are kept.")
     if not waiting:
         return
-    gpus = visible_gpus()
+    gpus, threads = (
+        visible_gpus(design.device),
+        dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(design.threads)),
+    )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(at_once or len(gpus) or max(cores // design.threads, 1), total)
+    count = min(jobs or len(gpus) or max(cores // design.threads, 1), total)
     progress.note(f"Runs to do: {total}, {count} at a time, in {root}")
+    workers: dict[int, Any] = {}
+    running: dict[Future, tuple[int, Task]] = {}
 
-    lifeline, held = multiprocessing.Pipe(duplex=False)
-    workers = [_Worker(lifeline, gpus[at % len(gpus)] if gpus else None, root, design) for at in range(count)]
+    def begin(place: int, last: Task | None = None) -> None:
+        if last and (not waiting or waiting[0].model.config.source != last.model.config.source):
+            workers.pop(place).shutdown(kill_workers=True)
+        if waiting:
+            if place not in workers:
+                workers[place] = start_worker(**threads, **{VISIBLE: gpus[place % len(gpus)] if gpus else ""})
+            task = waiting.popleft()
+            running[workers[place].submit(_run, task, root, design)] = place, task
+
     try:
-        for worker in workers:
-            worker.begin(waiting.popleft())
+        for place in range(count):
+            begin(place)
         for done in range(1, total + 1):
-            busy = {worker.connection: worker for worker in workers if worker.task}
-            ready = wait(list(busy))
-            worker = next(worker for connection, worker in busy.items() if connection in ready)
-            if error := _answer(worker):
-                raise error
-            assert worker.task is not None
-            ending = "Diverged" if worker.task.divergence(root) else "Finished"
-            progress.note(f"{ending}, {done} of {total}: {worker.task.title}")
-            worker.begin(waiting.popleft()) if waiting else worker.stop()
+            place, task = running.pop(future := wait(running, return_when=FIRST_COMPLETED).done.pop())
+            try:
+                result_of(future, "repeat this with a lower `jobs`, and it goes on from where it stopped")
+            except UserError as error:
+                raise UserError(f"{task.title}: {error}") from None
+            progress.note(f"{'Diverged' if task.divergence(root) else 'Finished'}, {done} of {total}: {task.title}")
+            begin(place, task)
     finally:
-        held.close()
-        for worker in workers:
-            worker.join()
-
-
-def _answer(worker: _Worker) -> Exception | None:
-    try:
-        return worker.connection.recv()
-    except (EOFError, ConnectionError):
-        return UserError(
-            "A training process was killed, most often for want of memory: repeat the command with a lower --jobs, "
-            "and it goes on from where it stopped."
-        )
+        for worker in workers.values():
+            worker.shutdown(kill_workers=True)

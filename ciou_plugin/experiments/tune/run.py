@@ -2,119 +2,144 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.data.layout import DataSpec
-from ciou_plugin.data.records import Detections
-from ciou_plugin.engine import folders, jobs
-from ciou_plugin.engine.adapt import check_destination
+from ciou_plugin.engine import folders
+from ciou_plugin.engine.data import as_path, data_spec, load_val
+from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.scoring import detect_all, label_map
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.matches import detection_cap
 from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.experiments.tune import summary
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import FOLDS, Metric, Search, grid, search
 from ciou_plugin.experiments.tune.summary import Tuning
-from ciou_plugin.files import write_stored
-from ciou_plugin.hosts.discovery import open_host
-from ciou_plugin.hosts.protocol import Job
+from ciou_plugin.files import check_writable, write_stored
+from ciou_plugin.hosts.config import Config, PathLike
+from ciou_plugin.hosts.discovery import load_config
+from ciou_plugin.ops.checks import check_choice
 from ciou_plugin.ops.options import NMSOptions, plain_nms
-from ciou_plugin.progress import note, track
+from ciou_plugin.progress import note, quiet, track
 
 FEWEST_IMAGES = 2 * FOLDS
 
 
-def tune(
-    job: Job, weights: str, spec: DataSpec, work_dir: Path | None, output: Path | None, metric: Metric = "ap"
+def tune_nms(
+    detector: Detector | Config | PathLike,
+    data: PathLike | None = None,
+    *,
+    metric: Metric = "ap",
+    output: PathLike | None = None,
+    work_dir: PathLike | None = None,
+    split: str = "val",
+    val_annotations: PathLike | None = None,
+    val_images: PathLike | None = None,
+    max_dets: int | None = None,
+    group_by: str | None = None,
+    **loading: Any,
 ) -> Tuning:
-    check_settings(job.max_dets, None)
-    host, name = open_host(job.config), Path(job.config).stem
-    if output is not None:
-        check_destination(job, output)
-    folders.refuse_if_used(work_dir)
-    folders.check_writable(work_dir or jobs.WORK_DIRS)
-    jobs.nms_pair(job)  # refuses a detector with no NMS
-    checkpoint = jobs.find_checkpoint(job, weights)
-    dataset = jobs.load_val(job, spec)
+    """Find the best NMS settings from one pass of the network. The result's `config` has them, and is saved.
+
+    Args:
+        detector: A `Detector`, or what `load` takes, with its keywords in `loading`.
+        metric: "ap" for box AP; or "f1" or "count", for which a score threshold is chosen too.
+        output: The config to write. By default it goes into `work_dir`, which is by default new in work_dirs.
+        group_by: A regular expression for the part of a file name that a video's frames or a slide's tiles share.
+        data, split, val_annotations, val_images, max_dets: As in `evaluate`.
+
+    >>> better = load(tune_nms(detector, "my_data", metric="count").config, detector.checkpoint)
+    """
+    check_settings(max_dets, None)
+    check_choice("`metric`", metric, get_args(Metric))
+    detector, path, named = as_detector(detector, **loading), as_path(output), as_path(work_dir)
+    if (config := detector.config) is None:
+        raise UserError(
+            f"{detector.checkpoint} has its NMS built in: tune its config and checkpoint, and export again."
+        )
+    if path is not None:
+        config.check_output(path)
+    folders.refuse_if_used(named)
+    check_writable(named or folders.WORK_DIRS)
+    config.nms_pair()  # refuses a detector with no NMS
+    dataset = load_val(config, data_spec(data, group_by, val_annotations=val_annotations, val_images=val_images), split)
     if (labelled := len(np.unique(dataset.groups[dataset.objects.image]))) < FEWEST_IMAGES:
         raise UserError(
             f"{dataset.path} has objects in only {labelled} images or groups: tuning needs {FEWEST_IMAGES}."
         )
-    job = jobs.with_cap(job, dataset)
-    jobs.announce(job)
+    detector.announce()
+    detector = detector.for_data(dataset.classes, max_dets or detection_cap(dataset))
+    config = detector.config or config
+    min_score = config.detector.min_score if metric == "ap" else None  # the other metrics choose a new one
+    if min_score is not None and min_score < (config.detector.score_threshold or 0):
+        note(f"The config's min_score lets our NMS return scores from {min_score:g}, so every NMS gets that threshold.")
+        config = config.swapped(score_threshold=min_score)
+    final = config.detector.final
+    assert final is not None
+    with quiet():
+        ours = detector.with_config(config.swapped(nms="ours"))
+    replay = _run_network(ours, config, dataset, min_score, max_dets)
 
-    job, replay, classes = _run_network(job, checkpoint, dataset, metric)
-    site = jobs.describe(job).detector.final
-    assert site is not None
-    threshold = site.stock_threshold or NMSOptions().iou_threshold
-    options = grid(threshold) + ([replace(site.ours, max_num=None, min_score=None)] if site.ours else [])
-    stock = plain_nms(threshold) if site.stock == "nms" else _real_results(job, "stock", checkpoint, replay)
+    def real_results(nms: Any) -> Results:
+        """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
+        other = replace(detector, config=config.swapped(nms=nms, score_threshold=replay.score_threshold))
+        lowest = -np.inf if replay.min_score is None else np.float32(replay.min_score)
+        return collect(dataset, [each.select(each.scores > lowest) for each in detect_all(other.predictor, dataset)])
+
+    threshold = final.stock_threshold or NMSOptions().iou_threshold
+    options = grid(threshold) + ([replace(final.ours, max_num=None, min_score=None)] if final.ours else [])
+    stock = plain_nms(threshold) if final.stock == "nms" else real_results("stock")
     found = search(replay, list(dict.fromkeys(options)), stock, metric)
-    row, mask_ap = _row_to_write(job, checkpoint, replay, found)
+    row, mask_ap = _row_to_write(real_results, replay, found) if "segm" in config.summary.iou_types else ("tuned", {})
     chosen = _in_config(found.settings[row], replay, found.cuts[row])
     scores = replay.score(replay.results(chosen), found.cuts[row])
 
-    folder = folders.fresh(work_dir, jobs.WORK_DIRS / f"tune_{name}")
-    output = output or folder / f"{name}_tuned{host.suffixes(job.config)[0]}"
-    tuning = Tuning(found, row, chosen, scores, mask_ap, output, folder / "tuning.png")
-    host.adapt(job.swapped(nms=chosen), output, classes)
+    folder = folders.fresh(named, folders.WORK_DIRS / f"tune_{detector.name}")
+    tuned = config.swapped(nms=chosen).with_classes(ours.classes)
+    tuned.lost_options = ()  # options for the NMS gave the search its start
+    path = tuned.save(path or folder / f"{detector.name}_tuned{config.suffixes[0]}")
+    tuning = Tuning(found, row, chosen, scores, mask_ap, load_config(path), folder / "tuning.png")
     summary.plot(found, tuning.plot)
     write_stored(folder / "tuning.json", summary.as_json(tuning))
     return tuning
 
 
-def _run_network(job: Job, checkpoint: Path, dataset: Dataset, metric: Metric) -> tuple[Job, Replay, tuple[str, ...]]:
-    """Returns the job under the threshold that all rows share, its candidates, and the checkpoint's classes."""
-    settings = jobs.describe(job).detector
-    min_score = settings.min_score if metric == "ap" else None  # the other metrics choose a new one
-    if min_score is not None and min_score < (settings.score_threshold or 0):
-        note(f"The config's min_score lets our NMS return scores from {min_score:g}, so every NMS gets that threshold.")
-        job = job.swapped(score_threshold=min_score)
-        settings = jobs.describe(job).detector
-    detector = jobs.load_detector(job.swapped(nms="ours"), checkpoint, dataset.classes)
-    labels = label_map(detector, dataset)
-    candidates = list(track(detector.candidates(dataset.images), len(dataset.images), "Running the network"))
+def _run_network(ours: Detector, config: Config, dataset: Dataset, min_score: float | None, cap: int | None) -> Replay:
+    labels, settings = label_map(ours.classes, dataset), config.detector
+    candidates = list(track(ours.predictor.candidates(dataset.images), len(dataset.images), "Running the network"))
     if not any(len(each.scores) for each in candidates):
-        raise UserError(f"{checkpoint} finds no box in any image, so there is nothing to tune: train it for longer.")
-    max_num, soft_nms = settings.final.max_num if settings.final else None, open_host(job.config).soft_nms
-    replay = Replay(
+        raise UserError(
+            f"{ours.checkpoint} finds no box in any image, so there is nothing to tune: train it for longer."
+        )
+    return Replay(
         dataset,
         candidates,
         labels,
         settings.score_threshold,
-        max_num=max_num,
+        max_num=settings.final.max_num if settings.final else None,
         min_score=min_score,
-        soft_nms=soft_nms,
-        max_dets=job.max_dets,
+        soft_nms=config.soft_nms,
+        max_dets=cap,
     )
-    return job, replay, detector.classes
 
 
 def _in_config(setting: Any, replay: Replay, cut: float | None = None) -> NMSOptions:
     return replace(setting, max_num=replay.max_num, min_score=replay.min_score if cut is None else cut)
 
 
-def _real_results(job: Job, nms: Any, checkpoint: Path, replay: Replay) -> Results:
-    """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
-    job, dataset = job.swapped(nms=nms, score_threshold=replay.score_threshold), replay.dataset
-    found: list[Detections] = detect_all(jobs.load_detector(job, checkpoint, dataset.classes), dataset)
-    lowest = -np.inf if replay.min_score is None else np.float32(replay.min_score)
-    return collect(dataset, [each.select(each.scores > lowest) for each in found])
-
-
-def _row_to_write(job: Job, checkpoint: Path, replay: Replay, found: Search) -> tuple[str, dict[str, float]]:
+def _row_to_write(
+    real_results: Callable[[Any], Results], replay: Replay, found: Search
+) -> tuple[str, dict[str, float]]:
     """The tuned setting or, if it costs mask AP, the next that does not. Also the mask AP of each that was scored."""
-    if "segm" not in jobs.describe(job).iou_types:
-        return "tuned", {}
 
     def mask_ap(nms: Any) -> float:
-        return replay.score(_real_results(job, nms, checkpoint, replay), iou_type="segm").summary["AP"] or 0.0
+        return replay.score(real_results(nms), iou_type="segm").summary["AP"] or 0.0
 
     note("Masks cannot be replayed, so the network runs again for their AP.")
     scored = {"stock": mask_ap("stock")}

@@ -13,6 +13,7 @@ from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.experiments.tune.replay import Setting, SoftNms
 from ciou_plugin.experiments.tune.search import COUNT_ERROR, F1, Search, is_plain
 from ciou_plugin.files import replacing
+from ciou_plugin.hosts.config import Config
 from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.reporting import plots
 from ciou_plugin.reporting.tables import DIFFERENCE_COLUMNS, Table, difference_cells, in_words, points
@@ -34,7 +35,7 @@ class Tuning:
     nms: NMSOptions  # as the config holds it
     scores: Scores  # what the config gives on all images
     mask_ap: dict[str, float]  # of the rows that were scored for it
-    config: Path
+    config: Config  # as it is saved
     plot: Path
 
 

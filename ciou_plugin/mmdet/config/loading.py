@@ -1,131 +1,154 @@
-"""Loading an MMDetection config, with the command line's changes."""
+"""An MMDetection config as a `Config`."""
 
 from __future__ import annotations
 
-import difflib
-import functools
-import inspect
-import re
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import mmcv
 import mmdet
-from mmengine import Config, DictAction
-from mmengine.config import utils as config_utils
-from mmengine.runner import Runner
+import mmengine
+import torch
+from mmcv.ops import batched_nms
+from mmengine.device import get_device
+from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.keys import flatten
-from ciou_plugin.mmdet.config.migration import migrate
-from ciou_plugin.mmdet.config.parts import parts_of
-
-ZOO = Path(mmdet.__file__).parent / ".mim" / "configs"
-
-# For each `mmdet::` base, MMEngine parses a hundred YAML files of the installed model index, and nothing else this way.
-if hasattr(config_utils, "load"):
-    config_utils.load = functools.cache(config_utils.load)
-
-# The top-level keys that MMEngine reads. Any other is a variable that did its work when the file was read.
-SETTINGS = {
-    *inspect.signature(Runner).parameters,
-    *("activation_checkpointing", "compile", "efficient_conv_bn_eval", "find_unused_parameters", "model_wrapper_cfg"),
-    *("sync_bn", "tta_model", "tta_pipeline", "custom_imports"),
-} - {"cfg"}
+from ciou_plugin.hosts.config import Config, Summary, TrainingKeys, relative_imports
+from ciou_plugin.hosts.detector import DetectorSettings
+from ciou_plugin.hosts.predictor import Predictor
+from ciou_plugin.hosts.protocol import Training
+from ciou_plugin.hosts.swap import Swap
+from ciou_plugin.mmdet.config.options import set_option
+from ciou_plugin.mmdet.config.parts import custom_imports, parts_of
+from ciou_plugin.mmdet.config.reading import ZOO, config_path, read_file, settings
+from ciou_plugin.mmdet.config.report import check, names_ours, nms_holders, report, stock_nms
+from ciou_plugin.mmdet.config.swap import apply_swap
+from ciou_plugin.mmdet.config.writing import short_text
+from ciou_plugin.mmdet.engine import checkpoints, data, predict, train
+from ciou_plugin.mmdet.nms import is_ours
 
 
-def config_path(config: str) -> Path:
-    """The file behind a path or an `mmdet::` name."""
-    if not config.startswith("mmdet::"):
-        return Path(config)
-    name = config.removeprefix("mmdet::").removesuffix(".py") + ".py"
-    if not (ZOO / name).is_file():
-        close = difflib.get_close_matches(name, [str(path.relative_to(ZOO)) for path in ZOO.rglob("*.py")], n=1)
-        fix = f"did you mean mmdet::{close[0]}?" if close else f"look in {ZOO}."
-        raise UserError(f"MMDetection ships no config {name}: {fix}")
-    return ZOO / name
+def soft_nms(boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
+    rows, keep = batched_nms(boxes, scores, labels, {"type": "soft_nms", **settings})
+    return rows[:, 4], keep
 
 
-def load_config(config: str, options: Sequence[str] = ()) -> Config:
-    path = config_path(config)
-    try:
-        cfg = Config.fromfile(path)
-    except Exception as error:  # a config is the user's code, and can raise anything
-        fix = "install that module, or add its folder to PYTHONPATH" if isinstance(error, ImportError) else "fix it"
-        raise UserError(f"{config} does not load ({one_line(error.__cause__ or error)}): {fix}.") from error
-    if "model" not in cfg:
-        raise UserError(f"{config} defines no model: give a whole detector's config.")
-    is_old = {"lr_config", "runner", "total_epochs"} & set(cfg) or "samples_per_gpu" in (cfg.get("data") or ())
-    if is_old and not {"train_dataloader", "test_dataloader"} & set(cfg):
-        raise UserError(
-            f"{config} is a config of MMDetection 2.x, which 3.x cannot run: start from the 3.x config of the same "
-            'detector, as the host\'s guide "Migrate Configuration File from MMDetection 2.x to 3.x" describes.'
+class MMDetConfig(Config):
+    host, suffixes, zoo = "mmdet", (".py",), ZOO.resolve()
+    keys = TrainingKeys(
+        "load_from",
+        "train_dataloader.batch_size",
+        "optim_wrapper.optimizer.lr",
+        ("train_cfg.max_epochs", "train_cfg.max_iters"),
+    )
+    soft_nms = staticmethod(soft_nms)
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source, config_path(source), read_file(source))
+        for holder in nms_holders(self.cfg, parts_of(self.cfg)) if names_ours(self.cfg.model) else ():
+            if is_ours(holder.settings.get("nms")):  # its bases are not read again later
+                holder.settings.stock_nms = stock_nms(self.cfg, holder)
+        self.as_read = self.cfg.to_dict()
+
+    def checked(self) -> Config:
+        check(self.cfg)
+        return super().checked()
+
+    def values(self) -> dict[str, str]:
+        return {key: repr(value) for key, value in settings(self.cfg).items()}
+
+    def training_lines(self, text: str) -> set[str]:
+        others = ("model.test_cfg.", "tta_", "test_", "custom_imports.")
+        return {line for line in text.splitlines() if not line.startswith(others)}
+
+    def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
+        return tuple(checkpoints.read(str(checkpoint))[1] or ())
+
+    def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
+        return predict.load(copy.deepcopy(self.cfg), checkpoint, classes, device, self.tta)
+
+    def train(self, training: Training) -> Path:
+        return train.train(self.copy(), training)
+
+    def traceable(self, model: nn.Module) -> nn.Module:
+        from ciou_plugin.mmdet.engine import export
+
+        return export.traceable(copy.deepcopy(self.cfg), model)
+
+    def _report(self) -> DetectorSettings:
+        return report(self.cfg)
+
+    def _summarise(self) -> Summary:
+        cfg = self.cfg
+        return Summary(
+            iou_types=data.iou_types(cfg),
+            train=data.own_sources(cfg.get("train_dataloader")),
+            val=data.own_source(cfg.get("val_dataloader")),
+            test=data.own_source(cfg.get("test_dataloader")),
+            classes=data.own_classes(cfg),
+            seed=cfg.get("randomness", {}).get("seed"),
+            work_dir=Path(cfg.work_dir) if cfg.get("work_dir") else None,
+            device=get_device(),
+            versions={package.__name__: str(package.__version__) for package in (mmdet, mmcv, mmengine, torch)},
+            initial_weights=checkpoints.initial_weights(cfg),
+            imports=tuple(custom_imports(cfg)),
+            trains_on_masks=bool(data.mask_loaders(cfg)),
+            remarks=tuple(_unused_settings(cfg)),
         )
-    migrate(cfg, path)
-    for option in options:
-        key, _, text = option.partition("=")
-        _check_key(cfg, key)
-        _check_test_setting(cfg, key)
-        try:
-            value = DictAction._parse_iterable(text)
-            if isinstance(value, str) and type(dict(flatten(cfg.to_dict())).get(key)) is float:
-                raise UserError(f"--cfg-options {option} puts text in place of a number: give a number.")
-            cfg.merge_from_dict({key: value})
-        except (AssertionError, KeyError, TypeError) as error:
-            raise UserError(f"--cfg-options {option} does not fit the config ({one_line(error)}): fix it.") from error
-    return cfg
+
+    def _set_option(self, key: str, value: Any, parse: bool) -> None:
+        set_option(self.cfg, key, value, parse)
+
+    def _apply(self, swap: Swap) -> list[str]:
+        return apply_swap(self.cfg, swap, self.option_keys)
+
+    def _set_classes(self, classes: Sequence[str]) -> None:
+        data.set_classes(self.cfg, classes)
+
+    def _fine_tune(self, weights: Path | None, epochs: int | None, batch_size: int | None) -> None:
+        super()._fine_tune(weights, epochs, batch_size)
+        if weights:
+            self.cfg.resume = False
+
+    def _use_tta(self) -> None:
+        """Where the config defines no test-time augmentation, take a mirror image, as the host's test script does."""
+        cfg, self.tta = self.cfg, True
+        if "segm" in data.iou_types(cfg):
+            raise UserError("MMDetection has no test-time augmentation for masks: drop `tta`.")
+        merging = {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": 100}
+        cfg.tta_model = cfg.get("tta_model", {"type": "DetTTAModel", "tta_cfg": merging})
+        if "tta_pipeline" not in cfg:
+            *steps, _ = data.leaves(data.test_loader(cfg).dataset)[0].pipeline
+            flips = [{"type": "RandomFlip", "prob": probability} for probability in (1.0, 0.0)]
+            keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "flip", "flip_direction")
+            pack = [{"type": "PackDetInputs", "meta_keys": keys}]
+            cfg.tta_pipeline = [*steps, {"type": "TestTimeAug", "transforms": [flips, pack]}]
+
+    def _short_text(self, output: Path) -> str:
+        return short_text(self, self.as_read, output)
+
+    def _bases(self, path: Path) -> Iterator[Path]:
+        for name in mmengine.Config._get_base_files(str(path)):
+            yield config_path(name if name.startswith("mmdet::") else mmengine.Config._get_cfg_path(name, str(path))[0])
+        yield from relative_imports(path) if path.suffix == ".py" else ()
+
+    def _listed_weights(self, path: Path) -> str | None:
+        listed = [
+            model for file in path.parent.glob("metafile.y*ml") for model in mmengine.load(file).get("Models", ())
+        ]
+        return next((model.get("Weights") for model in listed if Path(model.get("Config", "")).name == path.name), None)
 
 
-def _check_key(cfg: Config, key: str) -> None:
-    """Refuse the keys that MMDetection would take, and never read."""
-    first, *rest = key.split(".")
-    if first == "custom_imports":
-        raise UserError("--cfg-options comes too late for custom_imports: put that in the config file.")
-    if first not in SETTINGS:
-        raise _unread(cfg, key, key, difflib.get_close_matches(first, sorted(SETTINGS), n=1))
-    if key.startswith(("model.test_cfg.", "model.train_cfg.")):  # plain dicts, which no constructor checks
-        node: Any = cfg.model
-        for depth, part in enumerate(rest):
-            if not isinstance(node, Mapping):
-                return
-            if part not in node and (close := difflib.get_close_matches(part, list(node), n=1, cutoff=0.8)):
-                raise UserError(f"--cfg-options {key} names no setting: did you mean {close[0]} in place of {part}?")
-            if part not in node and "rcnn" in node:  # two-stage detectors keep every setting under a stage
-                raise _unread(cfg, key, ".".join(["rcnn", *rest[depth:]]), [])
-            if part not in node and part in ("rpn", "rcnn"):
-                raise _unread(cfg, key, ".".join(rest[depth + 1 :]), [])
-            node = node.get(part)
+def _unused_settings(cfg: mmengine.Config) -> Iterator[str]:
+    """Those that belong to MMDetection's own validation and test loops, which ours replace."""
+    for name in ("val_dataloader", "test_dataloader"):
+        if cfg.get(name) and any(leaf.get("indices") is not None for leaf in data.leaves(cfg[name].dataset)):
+            yield f"The indices in {name} are not used: every image is scored, so name fewer with `val_annotations`."
+    if ((cfg.get("default_hooks") or {}).get("visualization") or {}).get("draw"):
+        yield "default_hooks.visualization draws nothing here: `show_dir` draws the detections of a test."
 
 
-def _check_test_setting(cfg: Config, key: str) -> None:
-    """A key that is new to the final `test_cfg` must at least be named in the code of the parts that could read it."""
-    path, _, name = key.rpartition(".")
-    parts = parts_of(cfg) if path.endswith(("test_cfg", "test_cfg.rcnn")) and path.startswith("model.") else None
-    if not (parts and parts.heads and parts.test_cfg) or path != parts.test_cfg.path:
-        return
-    if name == "max_per_img" and not parts.heads[-1].family.capped:
-        raise UserError(f"--cfg-options {key} would have no effect, as this head has no cap: set {path}.nms.max_num.")
-    if name in parts.test_cfg.settings or name in ("nms", "stock_nms"):
-        return
-    classes = [base for part in (*parts.owners, *parts.heads) for base in part.cls.__mro__]
-    if all(base.__module__.startswith(("mm", "torch", "abc", "builtins", "ciou_plugin")) for base in classes):
-        code = "".join(inspect.getsource(inspect.getmodule(base)) for base in classes if "mmdet" in base.__module__)  # type: ignore[arg-type]
-        if not re.search(rf"""cfg(\.|\.get\(\s*['"]|\[['"]){re.escape(name)}\b""", code) and "mask" not in name:
-            raise _unread(cfg, key, f"nms.{name}", [f"{path}.score_thr"] if name.startswith("score") else [])
-
-
-def _unread(cfg: Config, key: str, ending: str, similar: list[str]) -> UserError:
-    paths = (path for path, _ in flatten(cfg.to_dict()) if path.split(".")[0] in SETTINGS)
-    close = [path for path in paths if path.endswith(f".{ending}")] or similar
-    fix = f"did you mean {close[0]}?" if close else "give the setting's whole path, as the config nests it."
-    return UserError(f"--cfg-options {key} would have no effect, as nothing reads that key: {fix}")
-
-
-def settings(cfg: Config) -> dict[str, Any]:
-    """Each setting that decides a run's result, by its dotted key."""
-    read = {key: value for key, value in cfg.to_dict().items() if key in SETTINGS - {"work_dir"}}
-    return {key: value for key, value in flatten(read) if not key.endswith("_scope_")}
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+read_config = MMDetConfig

@@ -31,7 +31,7 @@ def lookup(name: Any, registry: Registry = MODELS, scope: str | None = None) -> 
 
 @dataclass(frozen=True)
 class Part:
-    """A module's dict in a config, and its key as --cfg-options takes it."""
+    """A module's dict in a config, and its key as an option names it."""
 
     path: str
     settings: ConfigDict

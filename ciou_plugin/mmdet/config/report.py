@@ -17,10 +17,10 @@ from ciou_plugin.hosts.detector import (
     DETECTIONS,
     PROPOSALS,
     DetectorSettings,
+    HeadLoss,
+    HeadNms,
     Limit,
     Loss,
-    LossSite,
-    NmsSite,
     Unread,
 )
 from ciou_plugin.hosts.keys import flatten
@@ -34,14 +34,14 @@ from ciou_plugin.ops.loss_table import SETTINGS
 
 COORDINATE_LOSSES = (stock.L1Loss, stock.SmoothL1Loss, stock.BalancedL1Loss, stock.MSELoss, stock.GHMR)
 IOU_LOSSES = (CompleteIoULoss, *(loss for name, loss in vars(stock).items() if name.endswith("IoULoss")))
-WITHOUT_SEAM = (SSDHead, YOLOV3Head)
+WITHOUT_LOSS_BBOX = (SSDHead, YOLOV3Head)
 
 
 def report(cfg: Config) -> DetectorSettings:
     parts = parts_of(cfg)
     no_loss = parts.obstacle("no_loss") or next(filter(None, map(_no_loss, parts.heads)), "")
     rpn = [head for head in parts.rpn if not head.family.no_loss and head.get("loss_bbox")]
-    losses = [site for head in (*rpn, *parts.heads) for site in _losses(head, rpn=head in rpn)] if not no_loss else []
+    losses = [loss for head in (*rpn, *parts.heads) for loss in _losses(head, rpn=head in rpn)] if not no_loss else []
     final, holders = parts.test_cfg, nms_holders(cfg, parts)
     is_capped = final and parts.heads and parts.heads[-1].family.capped and (final.settings.get("max_per_img") or 0) > 0
     return DetectorSettings(
@@ -80,8 +80,8 @@ def check(cfg: Config) -> None:
 def _no_loss(head: Part) -> str:
     if head.get("with_reg") is False:
         return f"{head.name} regresses no boxes"
-    if issubclass(head.cls, WITHOUT_SEAM):
-        known = (*WITHOUT_SEAM, CompleteIoUYOLOV3Head)
+    if issubclass(head.cls, WITHOUT_LOSS_BBOX):
+        known = (*WITHOUT_LOSS_BBOX, CompleteIoUYOLOV3Head)
         if not any(getattr(head.cls, "loss_by_feat", None) is base.loss_by_feat for base in known):
             return f"{head.name} has a loss_by_feat of its own, with no place for a box loss"
     elif missing := [name for name in head.family.losses if not head.get(name)]:
@@ -103,12 +103,12 @@ def needs_decoding(head: Part) -> bool:
     return head.family.needs_flag and not flag
 
 
-def _losses(head: Part, rpn: bool) -> Iterator[LossSite]:
+def _losses(head: Part, rpn: bool) -> Iterator[HeadLoss]:
     first, *_ = parts = [_loss_part(head, name) for name in head.family.losses]
     for part in parts:
         other_scale = needs_decoding(head) or not part.settings or part.is_a(COORDINATE_LOSSES)
         weight, published = part.settings.get("loss_weight", 1.0), head.family.weight if other_scale else None
-        yield LossSite(part.path, _loss(part), weight, published, rpn, None if part is first else first.path)
+        yield HeadLoss(part.path, _loss(part), weight, published, rpn, None if part is first else first.path)
 
 
 def _loss(part: Part) -> Loss | None:
@@ -142,10 +142,10 @@ def nms_holders(cfg: Config, parts: DetectorParts) -> list[Part]:
     return [parts.test_cfg, *(holder for holder in augmented if holder.settings.get("nms"))]
 
 
-def _nms(cfg: Config, parts: DetectorParts, holder: Part) -> NmsSite:
+def _nms(cfg: Config, parts: DetectorParts, holder: Part) -> HeadNms:
     present, own, head = holder.settings.get("nms") or {}, stock_nms(cfg, holder), parts.heads[-1]
     is_final, thresholds = holder is parts.test_cfg, own or holder.settings  # YOLACT has `iou_thr` in test_cfg itself
-    return NmsSite(
+    return HeadNms(
         key=f"{holder.path}.nms",
         ours=from_config(present).options if is_ours(present) and not _runs_fast_nms(parts) else None,
         stock=own.get("type", "nms") if own else "fast_nms",

@@ -14,7 +14,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms, Swap, decide
 from ciou_plugin.mmdet.config.parts import DetectorParts, Part, add_import, lookup, parts_of
-from ciou_plugin.mmdet.config.report import WITHOUT_SEAM, needs_decoding, nms_holders, report, stock_nms
+from ciou_plugin.mmdet.config.report import WITHOUT_LOSS_BBOX, needs_decoding, nms_holders, report, stock_nms
 from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoUCost
@@ -26,8 +26,6 @@ PLUGIN = "ciou_plugin.mmdet"
 
 def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str]:
     """Change a loaded config in place. Returns a line for each change, and for each part that could not be changed."""
-    if swap == Swap():
-        return []
     parts, changes = parts_of(cfg), decide(report(cfg), swap, fixed)
     lines: list[str] = []
     for head in (*parts.rpn, *parts.heads):
@@ -90,7 +88,7 @@ def _set_loss(head: Part, name: str, change: LossChange) -> Iterator[str]:
     if is_yolo and not issubclass(head.cls, CompleteIoUYOLOV3Head):
         head.settings.update(loss_xy=None, loss_wh=None)
         yield f"{head.path}.loss_xy and loss_wh: None, as the box loss takes their place."
-    if issubclass(head.cls, WITHOUT_SEAM):
+    if issubclass(head.cls, WITHOUT_LOSS_BBOX):
         yield from head.extend()
 
 
@@ -122,7 +120,7 @@ def _set_nms(cfg: Config, parts: DetectorParts, holder: Part, nms: NMSOptions | 
     else:
         if issubclass(parts.heads[-1].cls, YOLACTHead | SSDHead):  # one ignores `nms`, one cannot predict in 3.3.0
             yield from parts.heads[-1].extend()
-        new = {"type": "ClusterNMS", **nms.changed(), **shared}
+        new = {"type": "ClusterNMS", **nms.in_effect(), **shared}
         holder.settings.stock_nms = stock
     holder.settings.nms = new
     was = old.get("type", "nms") if old else "Fast NMS"

@@ -2,50 +2,70 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
 from keyword import iskeyword
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
 
-from ciou_plugin.files import write_text
-from ciou_plugin.mmdet.config.loading import ZOO, config_path, load_config
+from ciou_plugin.hosts import recipes
+from ciou_plugin.hosts.config import Config as LoadedConfig
+from ciou_plugin.mmdet.config.reading import ZOO
 
 WIDTH = 120
 
 
-def write_config(base: str, cfg: Config, output: Path, changes: list[str]) -> list[str]:
-    """Write `cfg` as a short config on top of `base`. Returns `changes`, whose remarks head the file."""
-    source = config_path(base)
-    if source.suffix == ".py" and Config._is_lazy_import(str(source)):
-        changes = [*changes, "The config is written whole: a text config cannot build on one that imports its classes."]
-        code = list(statements({}, cfg.to_dict()))
+def short_text(config: LoadedConfig, as_read: dict[str, Any], output: Path) -> str:
+    """The config on top of its file, whose contents were `as_read`. The remarks among its changes head the text."""
+    base, wanted = copy.deepcopy(as_read), config.cfg.to_dict()
+    _spell_out(config, base, wanted)
+    notes = [line for line in config.changes if not line.startswith(("model.", "tta_model."))]
+    if config.path.suffix == ".py" and Config._is_lazy_import(str(config.path)):
+        notes.append("The config is written whole: a text config cannot build on one that imports its classes.")
+        code = list(statements({}, wanted))
     else:
-        code = [
-            f"_base_ = {literal(_base_name(base, output))}",
-            *statements(load_config(base).to_dict(), cfg.to_dict()),
-        ]
-    notes = ["Written by ciou-plugin.", *(line for line in changes if not line.startswith(("model.", "tta_model.")))]
-    comments = [f"# {row}" for note in notes for row in textwrap.wrap(note, WIDTH - 2)]
-    write_text(output, "\n".join([*comments, *code, ""]))
-    return changes
+        code = [f"_base_ = {_base_name(config, output)}", *statements(base, wanted)]
+    comments = [f"# {row}" for note in ("Written by ciou-plugin.", *notes) for row in textwrap.wrap(note, WIDTH - 2)]
+    return "\n".join([*comments, *code, ""])
 
 
-def _base_name(config: str, output: Path) -> str:
-    """How `output` names its base. MMEngine reads a relative name from the file's folder, not the working one."""
-    source = config_path(config).absolute()
-    if config.startswith("mmdet::") and re.match(r"\w+/", name := source.relative_to(ZOO).as_posix()):
-        return f"mmdet::{name}"  # MMEngine takes no other folder names, such as gn+ws
+def _spell_out(config: LoadedConfig, base: Any, wanted: Any) -> None:
+    """Make the base differ at each loss and NMS that a recipe could change, so that those are written whole."""
+    on_recipe = any(map(recipes.name_of, config.files))
+    extra = {each.key: each.ours.in_effect() for each in config.detector.nms if each.ours}
+    for each in config.detector.losses:
+        if each.loss and (each.loss.ours or (on_recipe and not each.rpn)):
+            extra[each.key] = {"kind": each.loss.name} if each.loss.ours else {}
+    for key, settings in extra.items():
+        *path, name = (int(part) if part.isdigit() else part for part in key.split("."))
+        with suppress(LookupError, TypeError):  # the config or its base leaves this part to a default
+            section = reduce(getitem, [*path, name], wanted)
+            section.pop("_scope_", None)
+            section.update(settings)
+            if name in (parent := reduce(getitem, path, base)):
+                parent[name] = None
+
+
+def _base_name(config: LoadedConfig, output: Path) -> str:
+    """How `output` names its base. MMEngine evaluates that, and reads a relative path from the file's folder."""
+    source = config.path.absolute()
+    if recipe := recipes.name_of(source):
+        return f'__import__("ciou_plugin").recipe({literal(recipe)})'
+    if config.source.startswith("mmdet::") and re.match(r"\w+/", name := source.relative_to(ZOO).as_posix()):
+        return literal(f"mmdet::{name}")  # MMEngine takes no other folder names, such as gn+ws
     folder = Path(os.path.normpath(output.absolute())).parent
-    if folder != folder.resolve():  # through a link, ".." has two meanings
-        return str(source)
     nearby = [ancestor for ancestor in (folder, folder.parent, folder.parent.parent) if ancestor != ancestor.parent]
-    return os.path.relpath(source, folder) if any(map(source.is_relative_to, nearby)) else str(source)
+    is_near = folder == folder.resolve() and any(map(source.is_relative_to, nearby))  # a link makes ".." ambiguous
+    return literal(os.path.relpath(source, folder) if is_near else str(source))
 
 
 def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:
@@ -85,10 +105,8 @@ def _step(key: Any) -> str:
 
 
 def _is_dict_edit(old: Any, new: Any) -> bool:
-    """Whether `new` is `old` with keys set. Our NMS is written whole, should the base's change, as is a new loss."""
+    """Whether `new` is `old` with keys set. One of another type, such as a new loss, is written whole."""
     if not (isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() <= new.keys()):
-        return False
-    if new.get("type") == "ClusterNMS":
         return False
     return old.get("type") == new.get("type") or any(isinstance(item, Mapping) for item in old.values())
 

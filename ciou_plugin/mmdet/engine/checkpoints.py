@@ -20,7 +20,7 @@ from ciou_plugin.hosts.checkpoints import (
     other_architecture,
     path_or_address,
 )
-from ciou_plugin.mmdet.config.loading import settings
+from ciou_plugin.mmdet.config.reading import settings
 from ciou_plugin.ops.loss_table import RUNNING_MEAN
 from ciou_plugin.progress import note
 
@@ -59,7 +59,7 @@ def load_initial_weights(model: torch.nn.Module, name: str) -> None:
 def read(name: str) -> tuple[dict[str, Any], Sequence[str] | None]:
     """The weights, and the names of their classes if the file has them."""
     if "://" not in name and not Path(name).is_file():
-        raise UserError(f"The initial weights {name} do not exist: name a file with --weights.")
+        raise UserError(f"The initial weights {name} do not exist: name a file with `weights`.")
     try:
         if "://" in name:
             stored = CheckpointLoader.load_checkpoint(name, "cpu")

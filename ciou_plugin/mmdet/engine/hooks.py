@@ -22,7 +22,7 @@ from ciou_plugin.hosts.keys import flatten
 from ciou_plugin.hosts.overflow import reset_overflowed_statistics
 from ciou_plugin.hosts.protocol import Monitor
 from ciou_plugin.mmdet.engine.data import iou_types
-from ciou_plugin.mmdet.engine.predict import Predictor
+from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
 # MMDetection's names, which `save_best` and schedulers refer to.
 _METRIC_NAMES = {"AP": "mAP", "AP50": "mAP_50", "AP75": "mAP_75", "APs": "mAP_s", "APm": "mAP_m", "APl": "mAP_l"}
@@ -78,7 +78,8 @@ class MonitoredValLoop(ValLoop):
         loader = runner.cfg.val_dataloader
         super().__init__(runner, loader, evaluator=[])
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-        self._predictor = Predictor(model, loader, classes, runner.cfg.val_cfg.get("fp16", False))
+        self._predictor = MMDetPredictor(model, runner.cfg, loader, classes, runner.cfg.val_cfg.get("fp16", False))
+        monitor.check(self._predictor)
         self._monitor, self._watched = monitor, watched_metrics(runner.cfg, classes)
 
     def run(self) -> dict[str, float]:

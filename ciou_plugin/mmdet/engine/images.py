@@ -6,7 +6,7 @@ Saved configs import this module by name, so that they read the same pixels in M
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,17 +45,19 @@ def set_images(cfg: Config, images: Sequence[Image]) -> None:
 class Pipeline:
     """A test pipeline, built as the images at hand need it."""
 
-    def __init__(self, steps: Sequence[Any], model: nn.Module) -> None:
-        self._steps = steps
+    def __init__(
+        self, steps: Sequence[Any], model: nn.Module, finish: Callable[[Compose], Compose] = lambda same: same
+    ) -> None:
+        self._steps, self._finish = steps, finish
         self._bands = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
-        self._built: dict[frozenset[Storage], Compose] = {frozenset(): Compose(steps)}
+        self._built: dict[frozenset[Storage], Compose] = {frozenset(): finish(Compose(steps))}
 
     def for_images(self, images: Sequence[Image]) -> Compose:
         examples = _examples(images)
         if (key := frozenset(examples)) not in self._built:
             steps = copy.deepcopy(self._steps)
             _adapt(steps, examples, self._bands)
-            self._built[key] = self._built[frozenset()] if steps == self._steps else Compose(steps)
+            self._built[key] = self._built[frozenset()] if steps == self._steps else self._finish(Compose(steps))
         return self._built[key]
 
 

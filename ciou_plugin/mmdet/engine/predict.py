@@ -1,41 +1,42 @@
-"""Predicting with an MMDetection model on image files."""
+"""Predicting with an MMDetection model."""
 
 from __future__ import annotations
 
 import copy
-import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import torch
+from mmcv.transforms import CenterCrop, Compose, LoadImageFromFile, RandomFlip, Resize
 from mmdet.datasets import CocoDataset
+from mmdet.datasets.transforms import LoadImageFromNDArray, RandomCrop
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
 from mmdet.structures.mask import encode_mask_results
 from mmengine import Config, ConfigDict
 from mmengine.dataset import pseudo_collate
-from mmengine.device import get_device
 from mmengine.model import BaseTTAModel, revert_sync_batchnorm
 from mmengine.registry import init_default_scope
-from mmengine.runner import autocast
 
 from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import classes_of_unnamed
+from ciou_plugin.hosts.predictor import Pixels, Predictor
 from ciou_plugin.hosts.protocol import Candidates
-from ciou_plugin.mmdet.candidates import recording
 from ciou_plugin.mmdet.engine import data
+from ciou_plugin.mmdet.engine.candidates import recording
 from ciou_plugin.mmdet.engine.checkpoints import load_exactly, read, reshaped_keys
 from ciou_plugin.mmdet.engine.images import Pipeline
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
 
 
-def load(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool) -> Predictor:
+def load(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, device: str, tta: bool) -> Predictor:
     weights, stored = read(str(checkpoint))
     own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
     names = stored or classes_of_unnamed(checkpoint, own, data.class_count(cfg) or len(own), classes or ())
@@ -47,13 +48,13 @@ def load(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, tta: bool
     if may_have_spare and not reshaped_keys(_build(cfg, count), weights):
         model, names = _build(cfg, count), [*names, *(f"unnamed {label}" for label in range(len(names), count))]
     load_exactly(model, weights, checkpoint, len(names))
-    model = revert_sync_batchnorm(model).to(get_device())
-    if get_device() == "cpu":
+    model = revert_sync_batchnorm(model).eval().to(device)
+    if device == "cpu":
         optimize_for_cpu(model)
     if tta:
-        model = MODELS.build({**cfg.tta_model, "module": model})
+        model = MODELS.build({**cfg.tta_model, "module": model}).eval()
         data.leaves(loader.dataset)[0].pipeline = cfg.tta_pipeline
-    return Predictor(model, loader, names, half=(cfg.get("test_cfg") or {}).get("fp16", False))
+    return MMDetPredictor(model, cfg, loader, names, (cfg.get("test_cfg") or {}).get("fp16", False))
 
 
 def _build(cfg: Config, classes: int) -> torch.nn.Module:
@@ -62,52 +63,70 @@ def _build(cfg: Config, classes: int) -> torch.nn.Module:
         return MODELS.build(copy.deepcopy(cfg.model))
 
 
-class Predictor:
-    """The `Detector` of the host protocol. `loader` gives the pipeline, the batch size and the number of workers."""
+class MMDetPredictor(Predictor):
+    """`loader` gives the pipeline, the batch size and the number of workers."""
 
-    def __init__(self, model: Any, loader: ConfigDict, classes: Sequence[str], half: bool = False) -> None:
-        self.classes = tuple(classes)
-        self.model, self._half = model, half
+    def __init__(self, model: Any, cfg: Config, loader: ConfigDict, classes: Sequence[str], half: bool = False) -> None:
+        self.model, self.classes, self.iou_types, self._half = model, tuple(classes), data.iou_types(cfg), half
         with as_user_error("The config's test pipeline cannot be built", "fix that setting"):
-            self._pipeline = Pipeline(data.leaves(loader.dataset)[0].pipeline, model)
-        self._batch_size = 1 if isinstance(model, BaseTTAModel) else loader.get("batch_size", 1)
-        self._threads = max(loader.get("num_workers", 0), 1)
+            self._pipeline = Pipeline(data.leaves(loader.dataset)[0].pipeline, model, _in_image_pixels)
+        self.batch_size = 1 if isinstance(model, BaseTTAModel) else loader.get("batch_size", 1)
+        self._lock = threading.Lock()  # a layer may keep state between calls
+        self.readers = max(loader.get("num_workers", 0), 1)
 
-    def predict(self, images: Sequence[Image]) -> Iterator[Detections]:
-        for batch in self._batches(images):
-            yield from map(_detections, self._step(batch))
+    def prepare(self, image: Pixels) -> dict[str, Any]:
+        record = {"img_id": 0, "instances": [], "seg_map_path": None, "scale_factor": (1.0, 1.0)}
+        if isinstance(image, Image):
+            about = {"img_path": str(image.path), "width": image.width, "height": image.height}
+            return self._pipeline.for_images([image])(record | about)
+        loader, *steps = self._pipeline.for_images([]).transforms
+        if type(loader) not in (LoadImageFromFile, LoadImageFromNDArray) or loader.imdecode_backend == "tifffile":
+            raise UserError(f"The config's {type(loader).__name__} reads files in a way of its own: pass paths.")
+        pixels = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if "gray" in loader.color_type else cv2.COLOR_RGB2BGR)
+        (height, width), pixels = image.shape[:2], pixels.astype("float32") if loader.to_float32 else pixels
+        about = {"img_path": None, "width": width, "height": height, "img": pixels}
+        return Compose(steps)(record | about | dict.fromkeys(("img_shape", "ori_shape"), (height, width)))
 
-    def candidates(self, images: Sequence[Image]) -> Iterator[Candidates]:
-        for batch in self._batches(images):
-            with recording(self.model) as calls:
-                self._step(batch)
-            if len(calls) != len(batch):
-                raise UserError("This model's detections do not come from one final NMS, so there is none to tune.")
-            yield from calls
+    def shape(self, prepared: dict[str, Any]) -> Any:
+        return getattr(prepared["inputs"], "shape", None)
 
-    def _step(self, batch: list[dict[str, Any]]) -> list[DetDataSample]:
-        self.model.eval()
-        with torch.no_grad(), autocast(enabled=self._half):
-            return self.model.test_step(pseudo_collate(batch))
+    def run(self, batch: list[dict[str, Any]]) -> list[Detections]:
+        if self.model.training:
+            self.model.eval()
+        device = next(self.model.parameters()).device
+        with self._lock, torch.no_grad(), torch.autocast(device.type, enabled=self._half):
+            return list(map(_detections, self.model.test_step(pseudo_collate(batch))))
 
-    def _batches(self, images: Sequence[Image]) -> Iterator[list[dict[str, Any]]]:
-        """Only inputs of one shape share a batch: padding would make a result depend on the image's neighbours."""
-        for _, alike in itertools.groupby(self._inputs(images), key=lambda item: getattr(item["inputs"], "shape", 0)):
-            while batch := list(itertools.islice(alike, self._batch_size)):
-                yield batch
+    def run_to_nms(self, batch: list[dict[str, Any]]) -> list[Candidates]:
+        with recording(self.model) as calls:
+            self.run(batch)
+        return calls
 
-    def _inputs(self, images: Sequence[Image]) -> Iterator[dict[str, Any]]:
-        """Threads keep two batches ahead of the model. Decoding and resizing release the GIL."""
-        pipeline = self._pipeline.for_images(images)
-        with ThreadPoolExecutor(self._threads) as pool:
-            pending: deque[Future] = deque()
-            for index, image in enumerate(images):
-                record = {"img_path": str(image.path), "img_id": index, "instances": [], "seg_map_path": None}
-                pending.append(pool.submit(pipeline, {**record, "width": image.width, "height": image.height}))
-                if len(pending) > max(2 * self._batch_size, self._threads):
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+
+@dataclass
+class _FurtherResize:
+    """MMDetection's resizing steps each record their own scale, so it would undo only the last of several."""
+
+    step: Resize
+
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        (x, y), record = record["scale_factor"], self.step(record)
+        return record | {"scale_factor": (x * record["scale_factor"][0], y * record["scale_factor"][1])}
+
+
+def _in_image_pixels(pipeline: Compose, augments: bool = False) -> Compose:
+    """Make a test pipeline give boxes in the image's own pixels, or refuse it."""
+    for at, step in enumerate(pipeline.transforms):
+        if isinstance(step, CenterCrop | RandomCrop) or (isinstance(step, RandomFlip) and step.prob and not augments):
+            raise UserError(
+                f"The test pipeline has {type(step).__name__}, which MMDetection does not undo, so the boxes would "
+                "be in the wrong place: take that step out."
+            )
+        if isinstance(step, Resize) and type(step).__module__.startswith(("mmcv.", "mmdet.")):
+            pipeline.transforms[at] = _FurtherResize(step)
+        for view in getattr(step, "subroutines", ()):
+            _in_image_pixels(view, augments=True)
+    return pipeline
 
 
 def _detections(sample: DetDataSample) -> Detections:

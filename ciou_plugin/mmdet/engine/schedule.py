@@ -1,4 +1,4 @@
-"""Fitting a config's schedule to --epochs and --batch-size."""
+"""Fitting a config's schedule to `epochs` and `batch_size`."""
 
 from __future__ import annotations
 
@@ -14,57 +14,62 @@ from mmengine.registry import DATASETS, init_default_scope
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import distributed
-from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.hosts.schedule import Rescaling, check_shared, is_given, new_rate
+from ciou_plugin.hosts.config import Config as LoadedConfig
+from ciou_plugin.hosts.schedule import Rescaling, check_shared, new_rate
 from ciou_plugin.mmdet.engine.data import type_name
 
-RATE = "optim_wrapper.optimizer.lr"
 TIMES = ("begin", "end", "milestones", "T_max", "step_size", "periods", "total_steps", "by_epoch")  # of a scheduler
 LONGEST_AVERAGE = 1 / 50  # of the run, as in YOLOX on COCO. Averaged weights would otherwise stay near the initial ones
 
 Edit = tuple[str, ConfigDict, dict[str, Any]]  # a section's key, the section, and its new values
 
 
-def fit_schedule(cfg: Config, job: Job) -> list[str]:
+def fit_schedule(config: LoadedConfig) -> list[str]:
     """Change a config that already names its data. Returns what was set."""
-    if (job.epochs or job.batch_size) and not (cfg.get("train_cfg") and cfg.get("train_dataloader")):
+    cfg = config.cfg
+    if (config.epochs or config.batch_size) and not (cfg.get("train_cfg") and cfg.get("train_dataloader")):
         raise UserError("The config has no schedule to change: give it a train_cfg and a train_dataloader.")
-    lines = [_set_batch_size(cfg, job, job.batch_size)] if job.batch_size else []
-    if job.epochs:
-        lines += _apply(job, list(_single_passes(cfg.train_dataloader.dataset, "train_dataloader.dataset")))
+    lines = [_set_batch_size(cfg, config, config.batch_size)] if config.batch_size else []
+    if config.epochs:
+        lines += _apply(config, list(_single_passes(cfg.train_dataloader.dataset, "train_dataloader.dataset")))
         epoch, loop = _iterations_in_epoch(cfg), cfg.train_cfg
-        scale = Rescaling(loop.max_epochs * epoch if "max_epochs" in loop else loop.max_iters, job.epochs, epoch)
+        scale = Rescaling(loop.max_epochs * epoch if "max_epochs" in loop else loop.max_iters, config.epochs, epoch)
         scale = _with_closing_stage(cfg, scale)
-        lines += [str(scale), *_apply(job, [*_loop(cfg, scale), *_schedulers(cfg, job, scale), *_hooks(cfg, scale)])]
+        lines += [
+            str(scale),
+            *_apply(config, [*_loop(cfg, scale), *_schedulers(cfg, config, scale), *_hooks(cfg, scale)]),
+        ]
     return lines
 
 
-def _apply(job: Job, edits: list[Edit]) -> Iterator[str]:
+def _apply(config: LoadedConfig, edits: list[Edit]) -> Iterator[str]:
     for path, section, values in edits:
         values = {
-            k: value for k, value in values.items() if section.get(k) != value and not is_given(f"{path}.{k}", job)
+            k: value for k, value in values.items() if section.get(k) != value and not config.has_option(f"{path}.{k}")
         }
         section.update(values)
         if shown := [f"{key}={value}" for key, value in values.items() if key != "convert_to_iter_based"]:
             yield f"  {path}: {', '.join(shown)}"
 
 
-def _set_batch_size(cfg: Config, job: Job, batch: int) -> str:
+def _set_batch_size(cfg: Config, config: LoadedConfig, batch: int) -> str:
     """A config's rate goes with its own batch size, and with the total of the GPUs that it was published for."""
     check_shared(batch, distributed.count())
     scaling, own = cfg.get("auto_scale_lr") or {}, cfg.train_dataloader.get("batch_size", 1)
     cfg.train_dataloader.batch_size = batch // distributed.count()
     optimizer = cfg.optim_wrapper.get("optimizer") or {}
     if scaling.get("enable"):
-        return f"--batch-size {batch} leaves the learning rate to MMDetection's auto_scale_lr."
-    if is_given(RATE, job) or "lr" not in optimizer:
-        return f"--batch-size {batch} leaves the learning rate as it is given."
+        return f"`batch_size` {batch} leaves the learning rate to MMDetection's auto_scale_lr."
+    if config.has_option(config.keys.rate) or "lr" not in optimizer:
+        return f"`batch_size` {batch} leaves the learning rate as it is given."
     usual = own, scaling.get("base_batch_size", own)
     old = optimizer["lr"]
     optimizer["lr"], reason = new_rate(old, type_name(optimizer), batch, usual)
     for path, scheduler in _sections("param_scheduler", cfg.get("param_scheduler")):
         for key in ("eta_min", "eta_max", "min_value") if old and type_name(scheduler).endswith("LR") else ():
-            if isinstance(scheduler.get(key), float) and not is_given(f"{path}.{key}", job):  # rates, not shares of one
+            if isinstance(scheduler.get(key), float) and not config.has_option(
+                f"{path}.{key}"
+            ):  # rates, not shares of one
                 scheduler[key] *= optimizer["lr"] / old
     return reason
 
@@ -141,11 +146,11 @@ def _is_warm_up(scheduler: ConfigDict) -> bool:
     return "end" in scheduler and not scheduler.get("begin") and (rises or "Warmup" in name or name == "ConstantLR")
 
 
-def _schedulers(cfg: Config, job: Job, scale: Rescaling) -> Iterator[Edit]:
+def _schedulers(cfg: Config, config: LoadedConfig, scale: Rescaling) -> Iterator[Edit]:
     """All come to count iterations, as a few epochs are too coarse for a warm-up and two decay steps."""
     schedulers = list(_sections("param_scheduler", cfg.get("param_scheduler")))
     for path, scheduler in schedulers:
-        if "Plateau" in type_name(scheduler) or any(is_given(f"{path}.{key}", job) for key in TIMES):
+        if "Plateau" in type_name(scheduler) or any(config.has_option(f"{path}.{key}") for key in TIMES):
             continue
         by_epoch = scheduler.get("by_epoch", True)
         unit = scale.epoch if by_epoch else 1

@@ -13,6 +13,7 @@ from urllib.error import URLError
 import torch
 from mmengine import Config
 from mmengine.device import get_device
+from mmengine.device import utils as device_utils
 from mmengine.dist import master_only
 from mmengine.hooks import CheckpointHook
 from mmengine.logging import MMLogger
@@ -25,7 +26,8 @@ from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import replacing, write_text
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import find_last
-from ciou_plugin.hosts.protocol import Job, Training
+from ciou_plugin.hosts.config import Config as LoadedConfig
+from ciou_plugin.hosts.protocol import Training
 from ciou_plugin.mmdet.config.parts import lookup
 from ciou_plugin.mmdet.engine import data, logs
 from ciou_plugin.mmdet.engine.checkpoints import load_initial_weights
@@ -117,7 +119,8 @@ class PluginRunner(Runner):
             super().save_checkpoint(out_dir, draft.name, *arguments, **keywords)
 
 
-def _configure(job: Job, cfg: Config, training: Training) -> Config:
+def _configure(config: LoadedConfig, training: Training) -> Config:
+    cfg = config.cfg
     if cfg.get("runner_type", "Runner") != "Runner":
         raise UserError(
             f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
@@ -127,7 +130,7 @@ def _configure(job: Job, cfg: Config, training: Training) -> Config:
     for step in () if training.polygons else data.mask_loaders(cfg):
         step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
     cfg.default_scope = cfg.get("default_scope") or "mmdet"  # a config that imports its classes has none
-    for line in fit_schedule(cfg, job):
+    for line in fit_schedule(config):
         note(line)
     _add_outputs(cfg, training)
     watched_metrics(cfg, training.classes)
@@ -141,7 +144,7 @@ def _configure(job: Job, cfg: Config, training: Training) -> Config:
     if training.resume and (last := find_last(training.work_dir)):
         cfg.resume, cfg.load_from = True, str(last)
     elif cfg.get("resume") and not cfg.get("load_from") and not training.resume:
-        raise UserError("The config sets resume=True and names no checkpoint: add --resume.")
+        raise UserError("The config sets resume=True and names no checkpoint: add `resume`.")
     start = (cfg.model.get("backbone") or {}).get("init_cfg")
     if cfg.get("load_from") and isinstance(start, dict) and start.get("type") == "Pretrained":
         cfg.model.backbone.init_cfg = None  # or it is downloaded, only to be replaced
@@ -151,7 +154,7 @@ def _configure(job: Job, cfg: Config, training: Training) -> Config:
 def _add_outputs(cfg: Config, training: Training) -> None:
     if training.save_best:
         if not cfg.get("val_cfg"):
-            raise UserError("--save-best needs validation, and the config has none: give it a val_cfg.")
+            raise UserError("`save_best` needs validation, and the config has none: give it a val_cfg.")
         saving = cfg.setdefault("default_hooks", {}).get("checkpoint") or {"interval": 1}
         cfg.default_hooks["checkpoint"] = {**saving, "save_best": saving.get("save_best") or "coco/bbox_mAP"}
     if training.tensorboard:
@@ -160,11 +163,14 @@ def _add_outputs(cfg: Config, training: Training) -> None:
         cfg.visualizer = {**visualizer, "vis_backends": [*backends, {"type": "TensorboardVisBackend"}]}
 
 
-def train(job: Job, cfg: Config, training: Training) -> Path:
+def train(config: LoadedConfig, training: Training) -> Path:
+    """Changes `config`, which must be a copy."""
+    cfg, usual_device = config.cfg, get_device()
     mixed_precision = training.amp or data.type_name(cfg.get("optim_wrapper") or {}) == "AmpOptimWrapper"
     monitor, runner = MonitorHook(training.monitor, mixed_precision), None
     try:
-        runner = PluginRunner.from_cfg(_configure(job, cfg, training))
+        device_utils.DEVICE = torch.device(training.device).type  # the runner has no other setting for it
+        runner = PluginRunner.from_cfg(_configure(config, training))
         runner.training = training
         runner.register_hook(monitor)
         with redirect_stdout(io.StringIO()):  # pycocotools reports each file that it opens
@@ -173,16 +179,17 @@ def train(job: Job, cfg: Config, training: Training) -> Path:
     except URLError as error:
         raise UserError(
             f"The config's pretrained weights cannot be downloaded ({error.reason}): check the network, or name a "
-            "local file with --weights, or the backbone's with --cfg-options model.backbone.init_cfg.checkpoint=FILE."
+            "local file with `weights`, or the backbone's with the option model.backbone.init_cfg.checkpoint."
         ) from error
     except Exception as error:
         if "not implemented for 'BFloat16'" in str(error):
-            raise UserError(f"This model has no mixed precision on the CPU ({error}): drop --amp.") from error
+            raise UserError(f"This model has no mixed precision on the CPU ({error}): drop `amp`.") from error
         if monitor.started:
             raise
         with as_user_error("The config cannot be trained", "fix that setting"):
             raise
     finally:
+        device_utils.DEVICE = usual_device
         if runner is not None:
             logs.close_file(runner.logger)
             runner.visualizer.close()

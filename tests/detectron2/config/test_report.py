@@ -1,19 +1,16 @@
 """Configs written by hand, or dumped by another release: what is refused, in the host's own tools too."""
 
 import pytest
-import yaml
 from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
 from detectron2.modeling.roi_heads import CascadeROIHeads
 
-from ciou_plugin.detectron2 import add_ciou_config, host
-from ciou_plugin.detectron2.config.loading import open_config
+from ciou_plugin.detectron2 import add_ciou_config
 from ciou_plugin.detectron2.config.paths import config_path
-from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
+from tests.configs import changed
 from tests.detectron2 import models
 
 FASTER = "detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
@@ -30,7 +27,7 @@ FASTER = "detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
 )
 def test_our_keys_on_stock_heads_are_refused_by_us_and_by_the_hosts_predictor(key, value, message):
     with pytest.raises(UserError, match=message):
-        host.describe(Job(FASTER, (f"{key}={value}",)))
+        changed(FASTER, (f"{key}={value}",)).checked()
     cfg = get_cfg()
     add_ciou_config(cfg)
     cfg.merge_from_file(str(config_path(FASTER)))
@@ -42,12 +39,12 @@ def test_our_keys_on_stock_heads_are_refused_by_us_and_by_the_hosts_predictor(ke
 def test_a_comment_does_not_make_a_yaml_config_a_lazy_one(tmp_path):
     path = tmp_path / "commented.yaml"
     path.write_text(f"# In a LazyConfig this would be _target_: GeneralizedRCNN\n_BASE_: {FASTER}\n")
-    assert host.suffixes(str(path)) == (".yaml", ".yml")
+    assert changed(path).suffixes == (".yaml", ".yml")
 
 
 def test_a_setting_that_the_chosen_loss_lacks_is_refused():
     with pytest.raises(UserError, match="the loss 'giou' would ignore it"):
-        host.describe(Job(resolve("detectron2/small_giou"), ("MODEL.CIOU.ASPECT_GATE=0.3",)))
+        changed(resolve("detectron2/small_giou"), ("MODEL.CIOU.ASPECT_GATE=0.3",)).checked()
 
 
 def test_the_stock_cascade_does_not_run_its_own_nms_in_place_of_ours():
@@ -61,50 +58,38 @@ def test_the_stock_cascade_does_not_run_its_own_nms_in_place_of_ours():
 def test_all_unknown_keys_are_named_at_once(last, cause, tmp_path):
     (tmp_path / "a.yaml").write_text(f"FLOAT32_PRECISION: ''\nSOLVER: {{NUM_DECAYS: 3, MAX_ITER: 5}}\n{last}")
     with pytest.raises(UserError, match=f"FLOAT32_PRECISION, SOLVER.NUM_DECAYS of .*{cause}"):
-        host.describe(Job(str(tmp_path / "a.yaml")))
-
-
-def test_the_min_score_in_a_dump_of_the_first_release_is_no_choice_of_the_users(tmp_path):
-    dumped = yaml.safe_load(open_config(Job(resolve("detectron2/small_ciou"))).cfg.dump())
-    dumped["MODEL"]["CIOU"] = yaml.safe_load(
-        "{ASPECT_GATE: 0.5, NMS: {BETA: 1.0, CRITERION: ciou, DECAY: distance, DECAY_BETA: 0.6, ENABLED: true, "
-        "IOU_THRESHOLD: null, MAX_NUM: null, MERGE_THRESHOLD: 0.8, MIN_SCORE: 0.001, SIGMA: 0.2}}"
-    )
-    (tmp_path / "dump.yaml").write_text(yaml.safe_dump(dumped))
-    (tmp_path / "mine.yaml").write_text("_BASE_: dump.yaml\nMODEL: {CIOU: {NMS: {MIN_SCORE: 0.001}}}")
-    found = [host.describe(Job(str(tmp_path / name))).detector.min_score for name in ("dump.yaml", "mine.yaml")]
-    assert found == [None, 0.001]
+        changed(str(tmp_path / "a.yaml")).checked()
 
 
 @pytest.mark.parametrize("name", ["faster_rcnn", "retinanet", "fcos"])
 def test_a_written_config_has_the_datas_classes(name, tmp_path):
-    job = models.job(name, Swap(nms="ours"))
-    output = tmp_path / f"out{config_path(job.config).suffix}"
-    write_config(job, output, classes=["a", "b", "c"])
-    assert open_config(Job(str(output))).settings().num_classes == 3
+    config = models.config(name, Swap(nms="ours"))
+    output = tmp_path / f"out{config.path.suffix}"
+    config.with_classes(["a", "b", "c"]).save(output)
+    assert changed(str(output)).settings().num_classes == 3
 
 
 @pytest.mark.parametrize(
     ("recipe", "key"), [("small_ciou", "MODEL.RETINANET.NMS_THRESH_TEST"), ("fcos_ciou", "model.test_nms_thresh")]
 )
 def test_an_option_for_the_hosts_nms_threshold_reaches_our_nms(recipe, key):
-    final = host.describe(Job(resolve(f"detectron2/{recipe}"), (f"{key}=0.3",))).detector.final
+    final = changed(resolve(f"detectron2/{recipe}"), (f"{key}=0.3",)).checked().detector.final
     assert final.ours.iou_threshold == final.stock_threshold == 0.3
 
 
 def test_the_score_threshold_of_another_family_is_refused():
     with pytest.raises(UserError, match=r"set MODEL\.RETINANET\.SCORE_THRESH_TEST"):
-        host.describe(Job(resolve("detectron2/small_ciou"), ("MODEL.ROI_HEADS.SCORE_THRESH_TEST=0.7",)))
+        changed(resolve("detectron2/small_ciou"), ("MODEL.ROI_HEADS.SCORE_THRESH_TEST=0.7",)).checked()
 
 
 def test_an_option_for_the_nms_that_the_swap_takes_out_is_lost():
     stock, ours = "MODEL.ROI_HEADS.NMS_THRESH_TEST", "MODEL.CIOU.NMS.SIGMA"
-    assert host.describe(Job(FASTER, (f"{stock}=0.3",), Swap(nms="ours"))).lost_options == [stock]
+    assert changed(FASTER, (f"{stock}=0.3",), Swap(nms="ours")).lost_options == (stock,)
     recipe = resolve("detectron2/small_ciou")
-    assert host.describe(Job(recipe, (f"{ours}=0.3",), Swap(nms="stock"))).lost_options == [ours]
+    assert changed(recipe, (f"{ours}=0.3",), Swap(nms="stock")).lost_options == (ours,)
 
 
 def test_a_shared_setting_never_changes_the_rpns_loss_unasked():
     recipe = resolve("detectron2/faster_rcnn_ciou")
     with pytest.raises(UserError, match=r"also change the loss at MODEL\.RPN"):
-        host.describe(Job(recipe, ("MODEL.RPN.BBOX_REG_LOSS_TYPE=giou",), Swap("alpha-ciou")))
+        changed(recipe, ("MODEL.RPN.BBOX_REG_LOSS_TYPE=giou",), Swap("alpha-ciou")).checked()

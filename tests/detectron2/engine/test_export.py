@@ -2,9 +2,8 @@
 
 import pytest
 
-from ciou_plugin.detectron2.config.loading import open_config
 from ciou_plugin.detectron2.engine.export import traceable
-from ciou_plugin.detectron2.engine.predict import Predictor
+from ciou_plugin.detectron2.engine.predict import Detectron2Predictor
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from tests.detectron2 import models
@@ -28,9 +27,13 @@ OURS, STOCK, SLOW = Swap(nms="ours"), Swap(), pytest.mark.slow
 def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
     longest = "dataloader.test.mapper.augmentations.0.max_size" if name == "fcos" else "INPUT.MAX_SIZE_TEST"
     more = ("MODEL.RPN.NMS_THRESH=0.5", "MODEL.RPN.POST_NMS_TOPK_TEST=100") * ("rcnn" in name)
-    job, model, images = models.job(name, swap, f"{longest}=180"), models.model(name, swap, *more), pictures(tmp_path)
+    config, model, images = (
+        models.config(name, swap, f"{longest}=180"),
+        models.model(name, swap, *more),
+        pictures(tmp_path),
+    )
     model.pixel_mean.fill_(GREY)
-    host = Predictor(job, open_config(job), model, CLASSES)
+    host = Detectron2Predictor(config, model, CLASSES)
     enliven(model, host, images[2])
 
     def set_threshold(threshold):
@@ -39,7 +42,7 @@ def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
                 part.test_score_thresh = threshold
 
     silence_blank(host, images[0], set_threshold)
-    assert_matches(host, traceable(open_config(job), model), images)
+    assert_matches(host, traceable(config, model), images)
 
 
 @pytest.mark.parametrize(
@@ -54,4 +57,4 @@ def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
 )
 def test_what_has_no_graph_is_refused_by_name(name, option, reason):
     with pytest.raises(UserError, match=reason):
-        traceable(open_config(models.job(name, STOCK, option)), models.model(name, STOCK, option))
+        traceable(models.config(name, STOCK, option), models.model(name, STOCK, option))

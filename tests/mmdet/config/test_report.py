@@ -8,15 +8,12 @@ from mmdet.apis import init_detector
 from mmdet.models.losses import GIoULoss
 from mmdet.registry import MODELS
 
-from ciou_plugin.engine.adapt import write_config
-from ciou_plugin.engine.jobs import nms_pair
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
-from ciou_plugin.mmdet.config.loading import ZOO, load_config
+from ciou_plugin.mmdet.config.reading import ZOO, read_file
 from ciou_plugin.mmdet.config.swap import apply_swap
-from ciou_plugin.mmdet.host import describe
+from tests.configs import changed
 from tests.mmdet.shrunken import build, shrink, stock
 
 NMS = 'nms=dict(_delete_=True, type="ClusterNMS")'
@@ -53,15 +50,15 @@ def by_hand(folder, base, *lines):
 def test_a_setting_that_would_silently_go_wrong_is_refused_by_us_and_by_the_host(base, line, message, tmp_path):
     config = by_hand(tmp_path, base, f"model = dict({line})")
     with pytest.raises(UserError, match=message):
-        describe(Job(config))
+        changed(config).checked()
     with pytest.raises(UserError, match=message):
         init_detector(config, device="cpu")
 
 
 def test_a_gaussian_soft_nms_is_the_stock_nms_and_is_held_to_the_threshold(tmp_path):
     soft = "dict(_delete_=True, type='soft_nms', method='gaussian', sigma=0.5)"
-    job = Job(by_hand(tmp_path, FCOS, f"model = dict(test_cfg=dict(nms={soft}))"))
-    theirs, ours = map(describe, nms_pair(job))
+    config = changed(by_hand(tmp_path, FCOS, f"model = dict(test_cfg=dict(nms={soft}))"))
+    theirs, ours = config.nms_pair()
     assert theirs.detector.final.stock == ours.detector.final.stock == "soft_nms" and ours.detector.final.ours
     assert "model.test_cfg.nms.min_score = 0.05" in theirs.text
 
@@ -83,10 +80,10 @@ def test_a_config_of_mmdetection_2_is_named_as_one(tmp_path, command):
 
 
 def test_a_written_config_has_the_datas_classes(tmp_path):
-    write_config(Job(f"mmdet::{YOLOX}", swap=Swap(nms="ours")), tmp_path / "out.py", classes=["a", "b", "c"])
+    changed(f"mmdet::{YOLOX}", swap=Swap(nms="ours")).with_classes(["a", "b", "c"]).save(tmp_path / "out.py")
     model = init_detector(str(tmp_path / "out.py"), device="cpu")
     assert model.bbox_head.num_classes == 3
-    assert load_config(str(tmp_path / "out.py")).test_dataloader.dataset.metainfo.classes == ("a", "b", "c")
+    assert read_file(str(tmp_path / "out.py")).test_dataloader.dataset.metainfo.classes == ("a", "b", "c")
 
 
 TOOLBOX = """
@@ -104,16 +101,14 @@ MODELS.register_module("IoULoss", module=type("IoULoss", (torch.nn.Module,), {})
 IN_A_NEW_PROCESS = """
 from pathlib import Path
 from mmengine import Config, DefaultScope, MODELS
-from ciou_plugin.engine.adapt import write_config
-from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.hosts.swap import Swap
+from ciou_plugin import load_config
 
 DefaultScope.get_instance("test", scope_name="my_toolbox")
 for loss in ("ciou", "giou"):
-    write_config(Job("mine.py", swap=Swap(loss, adapt=True)), Path(f"{loss}.py"))
+    load_config("mine.py").adapted(loss).save(Path(f"{loss}.py"))
     model = Config.fromfile(f"{loss}.py").model
     print(type(MODELS.build(model.bbox_head.loss_bbox)).__name__, model.test_cfg.nms.type)
-print(*write_config(Job("mine.py", ("model.bbox_head.type=NovelHead",), Swap(adapt=True)), Path("novel.py")))
+print(*load_config("mine.py", {"model.bbox_head.type": "NovelHead"}).adapted().changes)
 """
 
 
@@ -140,9 +135,9 @@ def test_a_users_subclass_of_a_loss_does_not_pass_for_that_loss(base, loss):
 
 @pytest.mark.parametrize("nms", ["type='nms', score_threshold=0.3", "type='soft_nms', min_score=0.3"])
 def test_a_cut_in_the_hosts_nms_binds_ours_too(nms, tmp_path):
-    job = Job(by_hand(tmp_path, FCOS, f"model = dict(test_cfg=dict(nms=dict({nms})))"))
-    assert describe(Job(job.config, swap=Swap(nms="ours"))).detector.final.ours.min_score == 0.3
-    assert [describe(each).detector.score_threshold for each in nms_pair(job)] == [0.3, 0.3]
+    config = changed(by_hand(tmp_path, FCOS, f"model = dict(test_cfg=dict(nms=dict({nms})))"))
+    assert changed(config.source, swap=Swap(nms="ours")).checked().detector.final.ours.min_score == 0.3
+    assert [each.checked().detector.score_threshold for each in config.nms_pair()] == [0.3, 0.3]
 
 
 @pytest.mark.parametrize(
@@ -153,13 +148,13 @@ def test_a_cut_in_the_hosts_nms_binds_ours_too(nms, tmp_path):
         (FCOS, "model.test_cfg.conf_thr=0.5", "nothing reads that key"),
         (FCOS, "model.test_cfg.score_thr=abc", "give a number"),
         (YOLOX, "model.test_cfg.max_per_img=3", "nms.max_num"),
-        (FCOS, "model.bbox_head.loss_bbox.type=CompleteIoULoss model.bbox_head.loss_bbox.kind=foo", "kind is 'foo'"),
+        (FCOS, "model.bbox_head.loss_bbox.type=CompleteIoULoss model.bbox_head.loss_bbox.kind=foo", "called 'foo'"),
     ],
 )
 def test_an_option_that_would_not_act_is_refused(base, option, message):
     with pytest.raises(UserError, match=message):
-        describe(Job(f"mmdet::{base}", tuple(option.split())))
+        changed(f"mmdet::{base}", tuple(option.split())).checked()
 
 
 def test_a_new_test_setting_that_the_head_reads_is_taken():
-    assert "min_bbox_size = 4" in describe(Job(f"mmdet::{YOLOX}", ("model.test_cfg.min_bbox_size=4",))).text
+    assert "min_bbox_size = 4" in changed(f"mmdet::{YOLOX}", ("model.test_cfg.min_bbox_size=4",)).checked().text

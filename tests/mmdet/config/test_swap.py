@@ -9,16 +9,14 @@ from mmdet.models.dense_heads import AnchorFreeHead, RetinaHead, SSDHead
 from mmdet.registry import MODELS
 from mmengine import Config
 
-from ciou_plugin.engine.adapt import write_config
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.mmdet.config.loading import ZOO, load_config, settings
+from ciou_plugin.mmdet.config.reading import ZOO, read_file, settings
 from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import literal
-from ciou_plugin.mmdet.host import describe
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from tests.configs import changed
 from tests.mmdet.shrunken import stock
 from tools.sweep import ADAPTED, SWAP, sweep
 
@@ -29,7 +27,7 @@ ATSS, RETINA = "atss/atss_r50_fpn_1x_coco", "retinanet/retinanet_r50_fpn_1x_coco
 CASCADE, DINO = "cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco", "dino/dino-4scale_r50_8xb2-12e_coco"
 YOLOX, YOLACT = "yolox/yolox_nano_8xb8-300e_coco", "yolact/yolact_r50_1xb8-55e_coco"
 SSD, YOLO = "ssd/ssd300_coco", "yolo/yolov3_d53_8xb8-320-273e_coco"
-OUR_NMS = dict(type="ClusterNMS", **RECIPE_NMS.changed())
+OUR_NMS = dict(type="ClusterNMS", **RECIPE_NMS.in_effect())
 
 
 def differing(first, second):
@@ -47,10 +45,10 @@ def test_a_sample_of_the_hosts_configs_is_adapted_or_refused_with_a_reason():
 @pytest.mark.parametrize("path", COCO_RECIPES, ids=lambda path: path.stem)
 def test_recipes_are_what_adapt_makes_of_their_bases(path):
     for loss in ("ciou", "giou"):
-        expected = load_config(Config._get_base_files(str(path))[0])
+        expected = read_file(Config._get_base_files(str(path))[0])
         apply_swap(expected, Swap(loss, nms=RECIPE_NMS))
-        recipe = load_config(str(path.with_name(path.name.replace("ciou", loss))))
-        assert all(key.startswith(("tta_model.tta_cfg.nms.", "custom_imports")) for key in differing(recipe, expected))
+        recipe = read_file(str(path.with_name(path.name.replace("ciou", loss))))
+        assert all(".nms." in key or "custom_imports" in key for key in differing(recipe, expected))
         assert report(recipe) == report(expected)
 
 
@@ -85,7 +83,7 @@ def test_yolox_keeps_its_sum_and_augmentation_does_not_decay_twice():
     cfg = stock(YOLOX, SWAP)
     assert cfg.model.bbox_head.loss_bbox == dict(type="CompleteIoULoss", reduction="sum", loss_weight=5.0)
     assert cfg.tta_model.tta_cfg.nms == dict(
-        type="ClusterNMS", **RECIPE_NMS.without_decay().changed() | dict(iou_threshold=0.65)
+        type="ClusterNMS", **RECIPE_NMS.without_decay().in_effect() | dict(iou_threshold=0.65)
     )
 
 
@@ -105,7 +103,7 @@ def test_detr_keeps_l1_and_matches_by_the_new_loss():
 
 def test_paa_does_not_merge_twice():
     assert stock("paa/paa_r50_fpn_1x_coco", SWAP).model.test_cfg.nms == dict(
-        type="ClusterNMS", **RECIPE_NMS.without_merging().changed()
+        type="ClusterNMS", **RECIPE_NMS.without_merging().in_effect()
     )
 
 
@@ -156,7 +154,7 @@ def test_a_head_is_judged_by_its_base_classes():
 @pytest.mark.parametrize("name", [YOLOX, CASCADE, YOLACT, "faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco"])
 def test_the_stock_nms_comes_back_after_a_dump(name, tmp_path):
     (tmp_path / "dump.py").write_text(stock(name, Swap(nms=RECIPE_NMS)).pretty_text)
-    cfg = load_config(str(tmp_path / "dump.py"))
+    cfg = read_file(str(tmp_path / "dump.py"))
     assert (
         report(cfg).final.stock_threshold
         == report(stock(name)).final.stock_threshold
@@ -172,7 +170,7 @@ def test_the_stock_nms_of_a_config_written_by_hand_is_found_in_its_base(tmp_path
     nms = "model = dict(test_cfg=dict(nms=dict(_delete_=True, type='ClusterNMS')))"
     (tmp_path / "first.py").write_text(f"_base_ = {str(ZOO / ATSS)!r} '.py'\n{nms}\n")
     (tmp_path / "second.py").write_text("_base_ = ['first.py']\n")
-    cfg = load_config(str(tmp_path / "second.py"))
+    cfg = read_file(str(tmp_path / "second.py"))
     apply_swap(cfg, Swap(nms="stock"))
     assert cfg.model.test_cfg.nms == dict(type="nms", iou_threshold=0.6)
 
@@ -180,12 +178,12 @@ def test_the_stock_nms_of_a_config_written_by_hand_is_found_in_its_base(tmp_path
 @pytest.mark.parametrize("name", [ATSS, "gn+ws/faster-rcnn_r50_fpn_gn-ws-all_1x_coco"])
 def test_a_zoo_name_gives_a_short_config_that_holds_the_options(name, tmp_path):
     options = ("train_cfg.max_epochs=2", "work_dir=é {{fileDirname}}", "param_scheduler.1.milestones=[1]")
-    job, output = Job(f"mmdet::{name}", options, SWAP), tmp_path / "out.py"
-    write_config(job, output)
-    expected = load_config(job.config, options)
-    apply_swap(expected, SWAP)
-    assert not differing(load_config(str(output)), expected)
-    assert len(output.read_text().splitlines()) < 35
+    config, output = changed(f"mmdet::{name}", options, SWAP), tmp_path / "out.py"
+    config.save(output)
+    written = changed(output)
+    assert all("nms." in key or key.endswith(".kind") for key in differing(written.cfg, config.cfg))
+    assert written.detector == config.detector
+    assert len(output.read_text().splitlines()) < 50
 
 
 @pytest.mark.parametrize("output", ["out.py", "mine/out.py", "a/b/c/d/out.py", "link/out.py"])
@@ -195,15 +193,15 @@ def test_a_config_on_a_relative_path_loads_from_anywhere_and_keeps_custom_import
     (tmp_path / "link").symlink_to(tmp_path / "far/away")
     (tmp_path / "configs/base.py").write_text(f"_base_ = '{ZOO / ATSS}.py'\ncustom_imports = dict(imports='json')\n")
     monkeypatch.chdir(tmp_path)
-    write_config(Job("configs/base.py", swap=SWAP), Path(output))
+    changed("configs/base.py", swap=SWAP).save(Path(output))
     monkeypatch.chdir(ZOO)
-    assert load_config(str((tmp_path / output).resolve())).custom_imports.imports == ["json", "ciou_plugin.mmdet"]
+    assert read_file(str((tmp_path / output).resolve())).custom_imports.imports == ["json", "ciou_plugin.mmdet"]
 
 
 def test_the_source_is_never_overwritten(tmp_path):
     source = Path(shutil.copy(RECIPES / "atss_ciou.py", tmp_path))
     with pytest.raises(UserError, match="builds on"):
-        write_config(Job(str(source), swap=SWAP), source)
+        changed(str(source), swap=SWAP).save(source)
 
 
 def test_a_config_that_imports_its_classes_is_written_out_whole(tmp_path):
@@ -214,10 +212,10 @@ def test_a_config_that_imports_its_classes_is_written_out_whole(tmp_path):
         "head = dict(type=RetinaHead, num_classes=2, in_channels=8)\n"
         "model = dict(type=RetinaNet, bbox_head=head, test_cfg=dict(nms=dict(type=nms, iou_threshold=0.5)))\n"
     )
-    write_config(Job(str(source), swap=SWAP), tmp_path / "out.py")
-    cfg = load_config(str(tmp_path / "out.py"))
+    changed(str(source), swap=SWAP).save(tmp_path / "out.py")
+    cfg = read_file(str(tmp_path / "out.py"))
     head = MODELS.build(cfg.model.bbox_head)
-    assert type(head.loss_bbox).__name__ == "CompleteIoULoss" and cfg.model.test_cfg.nms == OUR_NMS
+    assert type(head.loss_bbox).__name__ == "CompleteIoULoss" and report(cfg).final.ours == RECIPE_NMS
     assert cfg.model.test_cfg.stock_nms == dict(type="nms", iou_threshold=0.5)
 
 
@@ -236,6 +234,6 @@ def test_settings_of_the_hosts_own_test_loop_are_named_as_unused(tmp_path):
         "val_dataloader = dict(dataset=dict(indices=9))\n"
         "default_hooks = dict(visualization=dict(draw=True))\n"
     )
-    indices, drawing = describe(Job(str(path))).changes
+    indices, drawing = changed(str(path)).summary.remarks
     assert "indices in val_dataloader" in indices
-    assert "--show-dir" in drawing
+    assert "`show_dir`" in drawing

@@ -17,17 +17,16 @@ from mmengine.registry import Registry, init_default_scope
 from ciou_plugin.cli import main
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.data.shapes import CLASSES, generate
-from ciou_plugin.engine import jobs
+from ciou_plugin.engine.data import load_splits, load_val
 from ciou_plugin.engine.monitor import read_history
-from ciou_plugin.engine.test import score_checkpoint
-from ciou_plugin.engine.train import train_job
+from ciou_plugin.engine.train import train_on
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.protocol import Job
 from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.mmdet.config.loading import ZOO, load_config
+from ciou_plugin.mmdet.config.reading import ZOO, read_file
 from ciou_plugin.mmdet.engine.data import mask_loaders, set_data
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
+from tests.configs import changed, scored
 from tests.data.writers import write_yolo
 
 SHORT = ("train_cfg.max_iters=40", "train_dataloader.batch_size=2", "model.test_cfg.score_thr=0.001")
@@ -41,12 +40,12 @@ def shapes(tmp_path_factory):
 
 
 def train(recipe, options, folder, work_dir, **keywords):
-    job = Job(resolve(f"mmdet/{recipe}"), options)
-    return train_job(job, jobs.load_splits(job, DataSpec(folder)), work_dir, **keywords)
+    config = changed(resolve(f"mmdet/{recipe}"), options)
+    return train_on(config, load_splits(config, DataSpec(folder)), work_dir, **keywords)
 
 
-def score(job, checkpoint, folder):
-    return score_checkpoint(job, checkpoint, jobs.load_val(job, DataSpec(folder)), None)
+def score(config, checkpoint, folder):
+    return scored(config, checkpoint, load_val(config, DataSpec(folder)))
 
 
 @pytest.fixture(scope="module")
@@ -143,10 +142,10 @@ def test_one_overflow_in_mixed_precision_costs_one_update(shapes, tmp_path, capf
 
 def test_bare_weights_are_refused_on_data_that_reorder_and_respell_their_classes(trained, shapes, tmp_path):
     torch.save(torch.load(trained.checkpoint)["state_dict"], tmp_path / "bare.pth")
-    job = Job(str(trained.work_dir / "resolved_config.py"))
-    val = replace(jobs.load_val(job, DataSpec(shapes)), classes=(*list(CLASSES)[1::-1], "motorbike"))
+    config = changed(str(trained.work_dir / "resolved_config.py"))
+    val = replace(load_val(config, DataSpec(shapes)), classes=(*list(CLASSES)[1::-1], "motorbike"))
     with pytest.raises(UserError, match="motorbike"):
-        score_checkpoint(job, tmp_path / "bare.pth", val, None)
+        scored(config, tmp_path / "bare.pth", val)
 
 
 def test_a_head_with_more_outputs_than_the_checkpoint_has_names_is_scored_on_those(trained, shapes, tmp_path):
@@ -157,14 +156,14 @@ def test_a_head_with_more_outputs_than_the_checkpoint_has_names_is_scored_on_tho
             [own, own.new_full((77, *own.shape[1:]), unused)]
         )
     torch.save(stored, tmp_path / "wide.pth")
-    found = score(Job(resolve("mmdet/small_ciou"), SHORT), tmp_path / "wide.pth", shapes)
+    found = score(changed(resolve("mmdet/small_ciou"), SHORT), tmp_path / "wide.pth", shapes)
     assert found.scores["bbox"].summary == pytest.approx(trained.scores["bbox"].summary, abs=1e-4)
 
 
 def test_augmentation_and_stock_nms_each_change_the_detections(trained, shapes):
     config = resolve("mmdet/small_ciou")
-    variants = [Job(config, SHORT), Job(config, SHORT, tta=True), Job(config, SHORT, Swap(nms="stock"))]
-    outcomes = [score(job, trained.checkpoint, shapes) for job in variants]
+    variants = [changed(config, SHORT), changed(config, SHORT).with_tta(), changed(config, SHORT, Swap(nms="stock"))]
+    outcomes = [score(config, trained.checkpoint, shapes) for config in variants]
     assert len({outcome.results.scores.sum() for outcome in outcomes}) == 3
     assert all(outcome.scores["bbox"].summary["AR100"] > 0 for outcome in outcomes)
 
@@ -179,13 +178,13 @@ def test_augmentation_and_stock_nms_each_change_the_detections(trained, shapes):
 )
 def test_a_model_that_the_checkpoint_does_not_fit_is_refused(option, words, trained, shapes):
     with pytest.raises(UserError, match=words):
-        score(Job(resolve("mmdet/small_ciou"), (option,)), trained.checkpoint, shapes)
+        score(changed(resolve("mmdet/small_ciou"), (option,)), trained.checkpoint, shapes)
 
 
 def test_bare_weights_for_another_number_of_classes_are_refused(trained, data, tmp_path):
     torch.save(torch.load(trained.checkpoint)["state_dict"], tmp_path / "bare.pth")
     with pytest.raises(UserError, match="other classes than these 80"):
-        score(Job(resolve("mmdet/small_ciou")), tmp_path / "bare.pth", data / "coco")
+        score(changed(resolve("mmdet/small_ciou")), tmp_path / "bare.pth", data / "coco")
 
 
 @pytest.mark.parametrize("option", ["train_cfg.max_iter=3", "optim_wrapper.optimizer.type=Adom", "load_from=gone.pth"])
@@ -212,7 +211,7 @@ def test_a_config_for_polygons_trains_on_run_length_masks(shapes, tmp_path):
 def test_the_quicker_cpu_model_computes_the_same_features(recipe):
     init_default_scope("mmdet")
     torch.manual_seed(0)
-    model, image = MODELS.build(load_config(resolve(f"mmdet/{recipe}")).model).eval(), torch.randn(2, 3, 64, 96)
+    model, image = MODELS.build(read_file(resolve(f"mmdet/{recipe}")).model).eval(), torch.randn(2, 3, 64, 96)
     with torch.no_grad():
         before = model.extract_feat(image)
         optimize_for_cpu(model)
@@ -233,7 +232,7 @@ def test_masks_are_scored_exported_and_drawn(shapes, tmp_path, capfd):
 
 
 def test_the_pipeline_of_the_last_epochs_is_among_those_that_read_masks():
-    cfg = load_config(resolve("rtmdet_ins_ciou"))
+    cfg = read_file(resolve("rtmdet_ins_ciou"))
     assert "'poly2mask': False" in str(cfg.custom_hooks)
     for step in mask_loaders(cfg):
         step.poly2mask = True
@@ -243,14 +242,16 @@ def test_the_pipeline_of_the_last_epochs_is_among_those_that_read_masks():
 @pytest.mark.parametrize("name", ["htc/htc_r50_fpn_1x_coco.py", "fast_rcnn/fast-rcnn_r50_fpn_1x_coco.py"])
 def test_a_config_that_trains_on_more_than_a_coco_file_is_refused(name, tmp_path):
     with pytest.raises(UserError, match="semantic maps or stored proposals"):
-        set_data(load_config(f"mmdet::{name}"), tmp_path, tmp_path, ["a"])
+        set_data(read_file(f"mmdet::{name}"), tmp_path, tmp_path, ["a"])
 
 
 def test_a_run_that_stops_early_saves_the_model_that_it_reports(shapes, tmp_path):
     hook = "dict(type='EarlyStoppingHook', monitor='coco/bbox_mAP', stopping_threshold=-1)"
     (tmp_path / "early.py").write_text(f"_base_ = {resolve('mmdet/small_ciou')!r}\ncustom_hooks = [{hook}]\n")
-    job = Job(str(tmp_path / "early.py"), (*SHORT, "train_cfg.val_interval=3", "default_hooks.checkpoint.interval=2"))
-    outcome = train_job(job, jobs.load_splits(job, DataSpec(shapes)), tmp_path / "run")
+    config = changed(
+        str(tmp_path / "early.py"), (*SHORT, "train_cfg.val_interval=3", "default_hooks.checkpoint.interval=2")
+    )
+    outcome = train_on(config, load_splits(config, DataSpec(shapes)), tmp_path / "run")
     assert [entry["iteration"] for entry in read_history(outcome.work_dir)] == [3]
     assert torch.load(outcome.checkpoint)["meta"]["iter"] == 3
 
@@ -259,19 +260,19 @@ def test_bare_weights_keep_the_configs_class_order_on_data_with_another(trained,
     stored = torch.load(trained.checkpoint)
     torch.save(stored["state_dict"], tmp_path / "bare.pth")
     classes = tuple(stored["meta"]["dataset_meta"]["classes"])
-    job = Job(str(trained.work_dir / "resolved_config.py"))
-    assert jobs.load_detector(job, tmp_path / "bare.pth", classes[::-1]).classes == classes
+    config = changed(str(trained.work_dir / "resolved_config.py"))
+    assert config.load(tmp_path / "bare.pth", classes[::-1], "cpu").classes == classes
 
 
 def test_a_config_that_imports_its_classes_trains_and_tests(shapes, ciou, tmp_path):
-    cfg = load_config(resolve("mmdet/small_ciou"), ("train_cfg.max_iters=2",))
+    cfg = changed("mmdet/small_ciou", ("train_cfg.max_iters=2",)).cfg
     cfg.default_scope = None  # as in MMDetection's own configs of this kind
     cfg.pop("custom_imports"), cfg.pop("nms")
     cfg.model.test_cfg.nms = {"iou_threshold": 0.5}
     init_default_scope("mmdet")
     text, imports = re.sub(r"_scope_='mmdet',?", "", cfg.pretty_text), []
     registries = [each for each in vars(registry).values() if isinstance(each, Registry)]
-    for name in set(re.findall(r"type='(\w+)'", text)) - {"GN", "Normal"}:
+    for name in set(re.findall(r"type='(\w+)'", text)) - {"GN", "Normal", "nms"}:
         found = next(each.get(name) for each in registries if each.get(name))
         imports.append(f"from {found.__module__} import {found.__name__}\n")
         text = text.replace(f"type='{name}'", f"type={found.__name__}")
@@ -279,5 +280,5 @@ def test_a_config_that_imports_its_classes_trains_and_tests(shapes, ciou, tmp_pa
     ciou("train", "lazy.py", "--data", shapes, "--adapt", cwd=tmp_path)
     folder = tmp_path / "work_dirs" / "lazy"
     assert torch.load(folder / "iter_2.pth", weights_only=True)["meta"]["iter"] == 2
-    assert score(Job(str(tmp_path / "lazy.py"), tta=True), folder / "iter_2.pth", shapes).scores
-    assert jobs.describe(Job(str(folder / "resolved_config.py"))).val.annotations.is_file()
+    assert score(changed(str(tmp_path / "lazy.py")).with_tta(), folder / "iter_2.pth", shapes).scores
+    assert changed(str(folder / "resolved_config.py")).summary.val.annotations.is_file()

@@ -6,7 +6,7 @@ from mmcv.transforms import Compose
 
 from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.engine.export_graph import to_onnx
-from ciou_plugin.engine.onnx_detector import OnnxDetector
+from ciou_plugin.engine.onnx_detector import OnnxPredictor
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.engine.export import traceable
 from tests.engine.exports import CLASSES, assert_matches, pictures
@@ -79,10 +79,8 @@ def test_settings_of_the_plain_nms_hold(tmp_path):
 def test_image_with_no_proposals_has_no_detections(tmp_path):
     cfg = small("mask_rcnn", OURS)
     cfg.model.test_cfg.rpn.min_bbox_size = 1000
-    exported = OnnxDetector(to_onnx(traceable(cfg, shrunken.build(cfg)), {"classes": CLASSES}))
-    assert [(found.boxes.shape, found.rles) for found in exported.predict(pictures(tmp_path)[:2])] == [
-        ((0, 4), [])
-    ] * 2
+    exported = OnnxPredictor(to_onnx(traceable(cfg, shrunken.build(cfg)), {"classes": CLASSES}))
+    assert [(found.boxes.shape, found.rles) for found in exported.predict(pictures(tmp_path)[:2])] == [((0, 4), [])] * 2
 
 
 @pytest.mark.parametrize(

@@ -3,19 +3,16 @@ import torch
 from mmengine.registry import PARAM_SCHEDULERS
 
 from ciou_plugin.data.shapes import CLASSES
-from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.protocol import Job
-from ciou_plugin.mmdet.config.loading import load_config
 from ciou_plugin.mmdet.engine.data import set_data
 from ciou_plugin.mmdet.engine.schedule import fit_schedule
+from tests.configs import changed
 
 
-def fitted(recipe, shapes, *options, **flags):
+def fitted(recipe, shapes, *options, epochs=None, batch_size=None):
     """On 24 images."""
-    job = Job(resolve(f"mmdet/{recipe}"), options, **flags)
-    cfg = load_config(job.config, options)
-    set_data(cfg, shapes / "train.json", shapes / "val.json", CLASSES)
-    return cfg, fit_schedule(cfg, job)
+    config = changed(f"mmdet/{recipe}", options).fine_tuned(None, epochs, batch_size)
+    set_data(config.cfg, shapes / "train.json", shapes / "val.json", CLASSES)
+    return config.cfg, fit_schedule(config)
 
 
 def rates(cfg, iterations):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,19 +15,13 @@ from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.mmdet.dispatch import watcher
 from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead
 
 # Every head with an NMS calls one of these for each image, and skips the NMS itself when it has no candidates.
 PER_IMAGE = ("_predict_by_feat_single", "_bbox_post_process")
 NOTHING = Candidates(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
-
-
-class _Watcher(threading.local):
-    report: Callable[..., None] | None = None  # while set, the dispatchers pass it the arguments of batched_nms
-
-
-watcher = _Watcher()
 
 
 @contextmanager

@@ -1,0 +1,119 @@
+"""Results on standard output: tables for people, or one JSON object."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ciou_plugin.engine import processes
+from ciou_plugin.progress import reworded
+
+if TYPE_CHECKING:
+    from ciou_plugin.reporting import tables
+
+out = Console(markup=False, emoji=False, highlight=False)
+IOU_TYPES = {"bbox": "Boxes", "segm": "Masks"}
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Send whatever a host, a config or a child process prints to standard error, until the results are ready."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def print_json(value: Mapping[str, Any]) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def print_line(text: str) -> None:
+    out.print(reworded(text), soft_wrap=True)
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.2f}"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
+    """The first `text_columns` columns are set left, the rest right. Nothing is cut short."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, name in enumerate(header):
+        table.add_column(name, justify="left" if position < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out.print(f"\n{title}", style="bold", soft_wrap=True)
+    out.print(table, width=None if out.is_terminal else 200)
+
+
+def print_report_table(table: tables.Table) -> None:
+    if not table.grouped:
+        print_table(table.title, table.header, table.rows, text_columns=table.align.index("r"))
+        return
+    for name, rows in table.groups():
+        print_table(f"{table.title}: {name}", table.header[1:], rows)
+
+
+def print_metrics(metrics: Mapping[str, Any], as_json: bool) -> None:
+    """What `evaluate` returns. Of the processes that a launcher started, the first alone prints."""
+    if not processes.is_first():
+        return
+    if as_json:
+        print_json(metrics)
+    elif "rules" in metrics:
+        _print_scores(metrics)
+    else:
+        print_line("Nothing was scored, as the split has no labels.")
+        print_line(f"{metrics['detections']:,} detections in {metrics['images']:,} images: {metrics['results']}")
+
+
+def _print_scores(metrics: Mapping[str, Any]) -> None:
+    """AP and AR for each class, COCO's twelve values, and the operating point."""
+    titles = {iou_type: IOU_TYPES[iou_type] for iou_type in metrics["per_class"]}
+    for iou_type, classes in metrics["per_class"].items():
+        rows = [[name, *map(percent, values.values())] for name, values in classes.items()]
+        print_table(f"{titles[iou_type]} by class, in percent", ["Class", *next(iter(classes.values()))], rows)
+    for prefix, title in (("AP", "Average precision"), ("AR", "Average recall")):
+        names = [name for name in metrics[iou_type] if name.startswith(prefix)]
+        rows = [[what, *(percent(metrics[key][name]) for name in names)] for key, what in titles.items()]
+        print_table(f"{title}, in percent", ["", *names], rows)
+    print_table(
+        "Operating point, at IoU 0.5",
+        ["", "Score from", "Precision", "Recall", "F1", "Duplicates", "Count error"],
+        [[titles[key], *_operating_cells(point)] for key, point in metrics["operating_point"].items()],
+    )
+    cap, empty = metrics["max_dets"], metrics["images_without_detections"]
+    if metrics["rules"] == "LVIS":
+        print_line(f"\nScored by LVIS's rules, with up to {cap:,} detections in each image.")
+    else:
+        whose = "as in COCO" if cap == 100 else "where COCO's rule is 100"
+        print_line(f"\nUp to {cap:,} detections of a class count in each image, {whose}.")
+    if empty:
+        print_line(f"Images with no detection: {empty:,} of {metrics['images']:,}. Their objects count as missed.")
+    if "best" in metrics:
+        runs = {"Last": metrics, "Best": metrics["best"]}
+        rows = [[name, run["checkpoint"], *(percent(run[key]["AP"]) for key in titles)] for name, run in runs.items()]
+        header = ["", "File", *(f"{what}, AP" for what in titles.values())]
+        print_table("Checkpoints (the tables above are the last one's)", header, rows, text_columns=2)
+    if "work_dir" in metrics:
+        print_line(f"\nCheckpoint: {metrics['checkpoint']}\nmetrics.json and results.json: {metrics['work_dir']}")
+
+
+def _operating_cells(point: Mapping[str, Any]) -> list[str]:
+    shares = (percent(point[name]) for name in ("precision", "recall", "f1"))
+    return [str(point["score_threshold"]), *shares, f"{point['duplicates']:,}", f"{point['count_error']:.2f}"]

@@ -1,0 +1,61 @@
+"""The data of a run: those that the caller names, or else the config's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ciou_plugin.data.dataset import Dataset, read_dataset
+from ciou_plugin.data.layout import DataSpec, find_split
+from ciou_plugin.data.records import Source
+from ciou_plugin.data.splits import read_splits
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.config import Config, PathLike
+
+
+def as_path(name: PathLike | None) -> Path | None:
+    return None if name is None else Path(name).expanduser()
+
+
+def data_spec(data: PathLike | None, group_by: str | None = None, **files: PathLike | None) -> DataSpec:
+    """`files` are fields of `DataSpec`, such as `val_annotations`."""
+    return DataSpec(as_path(data), group_pattern=group_by, **{name: as_path(path) for name, path in files.items()})
+
+
+def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dataset, Dataset]:
+    """The checked data to train on and to score. The config's classes go with the config's training data."""
+    own, is_named = config.summary, spec.folder or spec.train_annotations
+    train = [find_split(spec, "train")] if is_named else _own(config, spec, own.train, spec.train_images, "train")
+    is_own = split == "val" and not names_val(spec)
+    [val] = _own(config, spec, [own.val], spec.val_images, "score") if is_own else [find_split(spec, split)]
+    masks = own.trains_on_masks or "segm" in own.iou_types
+    return read_splits(train, val, classes=None if is_named else own.classes, masks=masks)
+
+
+def load_val(config: Config, spec: DataSpec, split: str = "val", unlabelled: bool = False) -> Dataset:
+    """The split to score. As in the hosts' own tests, a config's test data come before its validation data."""
+    own, masks = config.summary, "segm" in config.summary.iou_types
+    if names_val(spec) or split == "train":
+        return read_dataset(find_split(spec, split), masks=masks, unlabelled=unlabelled)
+    if split != "val" and own.test in (None, own.val):
+        raise UserError(f"{config.path.name} names no {split} split beside its validation data: pass `data`.")
+    [source] = _own(config, spec, [own.test or own.val], spec.val_images, "score")
+    return read_dataset(source, classes=own.classes, masks=masks, unlabelled=unlabelled)
+
+
+def names_val(spec: DataSpec) -> bool:
+    return bool(spec.folder or spec.val_annotations)
+
+
+def _own(config: Config, spec: DataSpec, own: Sequence[Source | None], images: Path | None, verb: str) -> list[Source]:
+    name, sources = config.path.name, list(filter(None, own))
+    if not sources:
+        raise UserError(f"{name} names no COCO files to {verb} on, or reads them in a way of its own: pass `data`.")
+    for source in sources:
+        if not source.annotations.is_file():
+            raise UserError(
+                f"{name} expects {source.annotations}, which does not exist: "
+                "pass `data`, or get COCO with `ciou data download`."
+            )
+    return [replace(each, images=images or each.images, group_pattern=spec.group_pattern) for each in sources]

@@ -1,0 +1,211 @@
+"""A detector with its weights, from either host or from an ONNX file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from ciou_plugin.data.images import read_image
+from ciou_plugin.data.records import Detections
+from ciou_plugin.engine.devices import check_device, device_in_words
+from ciou_plugin.engine.onnx_detector import OnnxPredictor
+from ciou_plugin.engine.weights import find_weights
+from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.matches import COCO_CAP
+from ciou_plugin.hosts.config import Config, Options, PathLike
+from ciou_plugin.hosts.discovery import load_config, without_host_warnings
+from ciou_plugin.hosts.predictor import Pixels, Predictor
+from ciou_plugin.progress import note, quiet
+
+Picture = PathLike | PIL.Image.Image | np.ndarray
+
+
+class Prediction(Detections):
+    """Detections that know the names behind their labels."""
+
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Detector:
+    """What `load` returns. Several threads may share one."""
+
+    config: Config | None  # None for an ONNX file
+    checkpoint: Path
+    device: str = "cpu"
+    given_classes: tuple[str, ...] | None = None  # for a checkpoint that stores no names
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names that the labels stand for."""
+        return self.predictor.classes
+
+    @overload
+    def predict(self, images: Picture) -> Prediction: ...
+
+    @overload
+    def predict(self, images: list[Any] | tuple[Any, ...]) -> list[Prediction]: ...
+
+    def predict(self, images: Any) -> Any:
+        """Find the objects in one image, or in each of a list.
+
+        An image is a path, a PIL image, or an H x W x 3 array of RGB bytes. The result has NumPy arrays: `boxes` as
+        x1, y1, x2, y2 in the image's pixels, falling `scores`, `labels` that index `classes`, and `masks` or None.
+
+        >>> found = detector.predict("street.jpg")
+        >>> [detector.classes[label] for label in found.labels[found.scores > 0.5]]
+        """
+        is_one = not isinstance(images, Iterable) or isinstance(images, str | bytes) or hasattr(images, "shape")
+        found = [Prediction(*each) for each in self.predictor.predict(map(_pixels, [images] if is_one else images))]
+        for each in found:
+            each.classes = self.classes
+        return found[0] if is_one else found
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        """It is built on first use, so that a command can first check its inputs and read the data's classes."""
+        if self.config is None:
+            return OnnxPredictor(self.checkpoint)
+        import torch
+
+        with without_host_warnings(), torch.random.fork_rng(devices=[]):
+            torch.meshgrid(torch.ones(1), torch.ones(1))  # torch warns once of the hosts' way to call this
+            return self.config.load(self.checkpoint, self.given_classes, self.device)
+
+    @property
+    def name(self) -> str:
+        return (self.config.path if self.config else self.checkpoint).stem
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "predictor"}
+
+    def with_config(self, config: Config) -> Detector:
+        """The same weights under other settings. What those change is said."""
+        assert self.config is not None
+        for line in (line for line in config.changes if line not in self.config.changes):
+            note(line)
+        return self if config.text == self.config.text else replace(self, config=config)
+
+    def down_to(self, score: float | None) -> Detector:
+        """One that returns scores as low as this."""
+        if self.config is not None:
+            return self.with_config(self.config.down_to(score))
+        if score is not None and score < (lowest := self.predictor.metadata.get("score_threshold") or 0):
+            raise UserError(
+                f"`score_thr` is {score:g}, but {self.checkpoint} returns scores from {lowest:g} only: "
+                "give a higher one, or export it again with a lower threshold."
+            )
+        return self
+
+    def for_data(self, classes: Sequence[str], cap: int) -> Detector:
+        """One that returns as many detections as count on the data, whose classes serve where it has no names."""
+        if self.config is None:
+            if cap > COCO_CAP and (own := self.predictor.metadata.get("max_detections") or cap) < cap:
+                note(
+                    f"{self.checkpoint} returns at most {own} detections, and the data call for {cap}: export it again."
+                )
+            return self
+        is_named = self.given_classes is not None or "predictor" in vars(self)
+        detector = self if is_named else replace(self, given_classes=tuple(classes))
+        return detector.with_config(self.config.swapped(max_dets=cap)) if cap > COCO_CAP else detector
+
+    def announce(self) -> None:
+        if self.config is None:
+            note("Running on the CPU, in ONNX Runtime.")
+        else:
+            announce(self.config, self.device)
+
+
+def load(
+    model: PathLike | Config,
+    checkpoint: PathLike | None = None,
+    *,
+    device: str | None = None,
+    classes: Sequence[str] | None = None,
+    cfg_options: Options | None = None,
+    adapt: bool = False,
+    stock_nms: bool = False,
+    tta: bool = False,
+) -> Detector:
+    """Load a detector. It prints nothing: its remarks go to the logger "ciou_plugin".
+
+    Args:
+        model: A config, anything that `load_config` takes, or an ONNX file that `export` wrote.
+        checkpoint: The weights for a config: a file, a web address, or "zoo" for those of the host's model zoo.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+        classes: The names, in label order, for a checkpoint that stores none.
+        cfg_options: As the `options` of `load_config`.
+        adapt: Put our NMS into a stock config.
+        stock_nms: Use the host's NMS in place of ours.
+        tta: Use test-time augmentation.
+
+    >>> detector = load("yolox_nano_ciou", "coco.pth", device="cpu")
+    """
+    changes = {"cfg_options": cfg_options, "adapt": adapt, "stock_nms": stock_nms, "tta": tta}
+    with quiet():
+        detector = as_detector(model, checkpoint=checkpoint, device=device, classes=classes, **changes)
+        if detector.classes != tuple(classes or detector.classes):
+            raise UserError(f"{detector.checkpoint} and its config already name the classes: leave out `classes`.")
+    return detector
+
+
+def as_detector(model: Detector | PathLike | Config, **keywords: Any) -> Detector:
+    """A detector as it is, or else the one that `load` would return for these keywords, not yet built."""
+    given = {name: value for name, value in keywords.items() if value}
+    if unknown := keywords.keys() - {"checkpoint", *(load.__kwdefaults__ or ())}:
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    if isinstance(model, Detector) or is_exported(model):
+        detector = model if isinstance(model, Detector) else Detector(None, Path(str(model)))
+        for name in (name for name, value in given.items() if (name, value) != ("device", detector.device)):
+            state = "a loaded detector" if detector.config else f"{detector.checkpoint}, which runs as it was exported"
+            raise UserError(f"`{name}` has no effect on {state}: drop it.")
+        return detector
+    if "checkpoint" not in given:
+        raise UserError(f"No checkpoint follows {model}: give a file, an address, or zoo for the model zoo's weights.")
+    if "adapt" in given and "stock_nms" in given:
+        raise UserError("`adapt` asks for our NMS and `stock_nms` for the host's: drop one.")
+    device, config = check_device(given.get("device")), load_config(model, given.get("cfg_options"))
+    config = config.with_tta() if "tta" in given else config
+    if "adapt" in given or "stock_nms" in given:
+        config = config.with_nms("stock" if "stock_nms" in given else None)
+    classes = tuple(given["classes"]) if "classes" in given else None
+    return Detector(
+        config.checked(), find_weights(config, given["checkpoint"]), device or config.summary.device, classes
+    )
+
+
+def is_exported(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx"
+
+
+def announce(config: Config, device: str) -> None:
+    """Say what has been changed in the config, and on which device it runs."""
+    for line in (*config.checked().changes, *config.summary.remarks, f"Running on {device_in_words(device)}."):
+        note(line)
+
+
+def _pixels(image: Picture) -> Pixels:
+    if isinstance(image, str | os.PathLike):
+        return read_image(Path(image))
+    if isinstance(image, PIL.Image.Image):  # one of more than 8 bits is refused as an array
+        upright = PIL.ImageOps.exif_transpose(image) or image
+        image = np.asarray(upright if upright.mode[0] in "IF" else upright.convert("RGB"))
+    if not isinstance(image, np.ndarray):
+        raise UserError(f"An image is a {type(image).__name__}: pass a path, a PIL image or a NumPy array.")
+    if image.dtype != np.uint8:
+        raise UserError(f"An image holds {image.dtype} values: pass uint8 values from 0 to 255, or the file's path.")
+    if image.ndim != 3 or image.shape[2] != 3 or not image.size:
+        fix = "pass a list of images" if image.ndim == 4 else "pass it as height x width x 3, in RGB order"
+        is_channels_first = image.ndim == 3 and image.shape[0] == 3 and image.size
+        raise UserError(
+            f"An image has the shape {image.shape}{', with its channels first' * bool(is_channels_first)}: {fix}."
+        )
+    return np.ascontiguousarray(image)

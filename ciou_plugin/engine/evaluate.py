@@ -1,0 +1,162 @@
+"""Scoring a detector, or detections that were made elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ciou_plugin.data.dataset import Dataset, read_dataset
+from ciou_plugin.data.layout import DataSpec, find_ground_truth, find_split
+from ciou_plugin.data.records import Detections, IouType
+from ciou_plugin.engine import outputs, processes, workdir
+from ciou_plugin.engine.data import as_path, data_spec, load_val
+from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new
+from ciou_plugin.engine.scoring import Run, label_map, relabel, score, score_detector
+from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.conventions import find_by_name
+from ciou_plugin.evaluation.metrics import check_settings, scores_as_json
+from ciou_plugin.evaluation.results import collect, read_results, write_results
+from ciou_plugin.hosts import distributed
+from ciou_plugin.hosts.config import PathLike
+
+InMemory = Sequence[dict[str, Any]] | Sequence[Detections] | Mapping[Any, Detections]
+
+
+def evaluate(
+    model: Any,
+    data: PathLike | None = None,
+    *,
+    split: str = "val",
+    val_annotations: PathLike | None = None,
+    val_images: PathLike | None = None,
+    max_dets: int | None = None,
+    score_thr: float | None = None,
+    iou_type: IouType | None = None,
+    work_dir: PathLike | Literal[True] | None = None,
+    out: PathLike | None = None,
+    show_dir: PathLike | None = None,
+    gpus: int = 1,
+    launcher: str | None = None,
+    **loading: Any,
+) -> dict[str, Any]:
+    """COCO's AP and AR, as fractions, with the figures of each class and the operating point.
+
+    Args:
+        model: A `Detector`, or what `load` takes, with its keywords in `loading`. Or else detections: a COCO results
+            file, a list of its records, or `Detections` in a mapping by image id or file name, or in a list in the
+            order of the image ids. Unless `predict` made them, their labels index the data's classes.
+        data: A COCO, YOLO or Pascal VOC folder, or a data.yaml. By default the config's own data.
+        split: "val", "test" or "train".
+        val_annotations, val_images: The split's annotations and folder of images, where `data` does not show them.
+        max_dets: The cap on an image's detections. By default 100, or more for dense data.
+        score_thr: The score of the operating point. By default the config's cut, or else that of the best F1.
+        iou_type: Whether to score the "bbox" or the "segm" of detections. A detector's are both scored.
+        work_dir: Where to save metrics.json and results.json. True takes a new folder in work_dirs.
+        out, show_dir: A file for the detections, and a folder for pictures of them.
+        gpus, launcher: How many processes to start here, and the launcher that must have started this one.
+
+    >>> evaluate(detector, "my_data", split="test")["bbox"]["AP"]
+    """
+    check_settings(max_dets, score_thr)
+    spec = data_spec(data, val_annotations=val_annotations, val_images=val_images)
+    is_file = isinstance(model, str | Path) and bool(iou_type or str(model).endswith(".json"))
+    if is_file or isinstance(model, list | tuple | Mapping):
+        unused = {"work_dir": work_dir, "out": out, "show_dir": show_dir, "gpus": gpus > 1, **loading}
+        for name in filter(unused.get, unused):
+            raise UserError(f"`{name}` has no effect on detections that are already made: drop it.")
+        return _score_detections(model, spec, split, iou_type or "bbox", max_dets, score_thr)
+    from ciou_plugin.engine.detector import as_detector, is_exported  # scoring a results file needs no Pillow
+
+    if iou_type:
+        raise UserError("`iou_type` has no effect on a detector, whose boxes and masks are both scored: drop it.")
+    predictions, pictures = as_path(out), as_path(show_dir)
+    outputs.check_destinations(predictions, pictures)
+    if is_exported(getattr(model, "checkpoint", model)) and (gpus > 1 or launcher):
+        raise UserError("An ONNX file runs in one process, on the CPU: drop `gpus` and `launcher`.")
+
+    def work() -> dict[str, Any]:
+        detector = as_detector(model, **loading).down_to(score_thr)
+        own = detector.config and detector.config.summary.work_dir  # which stays free for training
+        folder = (own / "test" if own else WORK_DIRS / detector.name) if work_dir is True else as_path(work_dir)
+        check_folder(folder)
+        val = distributed.first_then_others(lambda: _read_split(detector, spec, split))
+        run = score_detector(detector, val, max_dets, score_thr)
+        if folder:
+            run = run.saved(
+                distributed.on_first(lambda: create_new(folder / "test") if workdir.in_use(folder) else folder)
+            )
+        distributed.on_first(lambda: _write_extras(run, predictions, pictures))
+        return run.metrics | ({"results": str(predictions)} if predictions and not run.scores else {})
+
+    return processes.in_each(work, gpus, launcher, loading.get("device") or getattr(model, "device", None))
+
+
+def _read_split(detector: Any, spec: DataSpec, split: str) -> Dataset:
+    detector.announce()
+    if detector.config:
+        return load_val(detector.config, spec, split, unlabelled=True)
+    return read_dataset(find_split(spec, split), masks="segm" in detector.predictor.iou_types, unlabelled=True)
+
+
+def _write_extras(run: Run, predictions: Path | None, pictures: Path | None) -> None:
+    if predictions is not None and predictions.suffix == ".json":
+        write_results(run.results, predictions)
+    elif predictions is not None:
+        outputs.write_pickle(run.detections, run.dataset, predictions)
+    if pictures is not None:
+        outputs.write_pictures(run.detections, run.dataset, pictures)
+
+
+def _score_detections(
+    found: PathLike | InMemory, spec: DataSpec, split: str, iou_type: IouType, cap: int | None, cut: float | None
+) -> dict[str, Any]:
+    source = (
+        find_ground_truth(spec.folder, split) if spec.folder and not spec.val_annotations else find_split(spec, split)
+    )
+    dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
+    if isinstance(found, str) or not isinstance(found, Sequence | Mapping):
+        results = read_results(Path(found), dataset)
+    elif isinstance(found, Sequence) and all(isinstance(each, Mapping) for each in found):
+        results = read_results(list(found), dataset)  # type: ignore[arg-type]
+    else:
+        results = collect(dataset, _in_order(found, dataset))
+    return scores_as_json(score(dataset, results, [iou_type], cap, cut))
+
+
+def _in_order(found: Any, dataset: Dataset) -> list[Detections]:
+    """Detections for each of the data's images, with the data's labels."""
+    count, values = len(dataset.image_ids), list(found.values() if isinstance(found, Mapping) else found)
+    if not all(isinstance(each, Detections) for each in values):
+        raise UserError("Detections are COCO's result records, or one `Detections` for each image: pass one of these.")
+    if isinstance(found, Mapping):
+        by_id = {image_id: row for row, image_id in enumerate(dataset.image_ids)}
+        by_name = find_by_name(dataset, list(map(str, found))).tolist()
+        rows = [
+            by_id.get(key, row if isinstance(key, str | Path) else -1) for key, row in zip(found, by_name, strict=True)
+        ]
+        if -1 in rows or len(set(rows)) < len(rows):
+            cause = f"{list(found)[rows.index(-1)]} is no image" if -1 in rows else "Two keys name one image"
+            raise UserError(f"{cause} of {dataset.path}: give each image's detections under its id or its file name.")
+    elif len(rows := list(range(len(values)))) != count:
+        raise UserError(
+            f"There are detections for {len(rows)} images, and {count} in the data: pass a mapping by name."
+        )
+    maps = {
+        names: label_map(names, dataset) for names in {getattr(each, "classes", dataset.classes) for each in values}
+    }
+    ordered = [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))] * count
+    for row, each in zip(rows, values, strict=True):
+        labels = maps[getattr(each, "classes", dataset.classes)]
+        each = Detections(
+            np.reshape(each.boxes, (-1, 4)), np.asarray(each.scores), np.asarray(each.labels, int), each.rles
+        )
+        if (
+            not len(each.boxes) == len(each.scores) == len(each.labels)
+            or not np.isin(each.labels, range(len(labels))).all()
+        ):
+            raise UserError(f"Each box of {dataset.names[row]} needs a score, and a label from 0 to {len(labels) - 1}.")
+        ordered[row] = relabel(each, labels)
+    return ordered

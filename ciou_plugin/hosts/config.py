@@ -1,0 +1,317 @@
+"""A loaded config of either host. Each adapter has a subclass, through which all else reaches that host."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.files import check_writable, write_text
+from ciou_plugin.hosts.keys import as_text, lost_options
+from ciou_plugin.hosts.swap import Swap, down_to_score, named_nms, paired
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from ciou_plugin.data.records import IouType, Source
+    from ciou_plugin.hosts.detector import DetectorSettings
+    from ciou_plugin.hosts.predictor import Predictor
+    from ciou_plugin.hosts.protocol import SoftNmsFunction, Training
+
+PathLike = str | os.PathLike[str]
+Options = Mapping[str, Any] | Sequence[str]
+
+
+class Summary(NamedTuple):
+    """What a config says of a run, beside its detector."""
+
+    iou_types: tuple[IouType, ...]
+    train: tuple[Source, ...]  # the config's own data, where those are COCO files
+    val: Source | None
+    classes: tuple[str, ...] | None  # where the config names the classes of its own data, in label order
+    seed: int | None
+    work_dir: Path | None
+    device: str  # where the host would run the model
+    versions: Mapping[str, str]  # of the host's packages
+    initial_weights: tuple[Path | str, ...]  # all that training starts from: a Path for a file, else its address
+    test: Source | None = None  # where the config tests on other data than it validates on
+    imports: tuple[str, ...] = ()  # the modules that the config asks for by name
+    trains_on_masks: bool = False  # though it may predict none, as with copy-and-paste augmentation
+    remarks: tuple[str, ...] = ()  # on settings that only the host's own tools use
+
+
+class TrainingKeys(NamedTuple):
+    """Where a config holds what `weights`, `epochs` and `batch_size` set."""
+
+    weights: str
+    batch_size: str
+    rate: str
+    lengths: tuple[str, ...]
+
+
+class Config(ABC):
+    """A detector's config, read once by `load_config`. It never changes: each `with_` method returns a new one.
+
+    >>> config = load_config("small_ciou").with_loss("eiou").with_nms(merge_threshold=0.7)
+    >>> config.save("mine.py")
+    """
+
+    host: str
+    keys: TrainingKeys
+    suffixes: tuple[str, ...]  # those that a config which builds on this one can have
+    zoo: Path  # the folder of the host's own configs
+    soft_nms: SoftNmsFunction | None = None  # the baseline for our NMS, where the host has one
+
+    option_keys: tuple[str, ...] = ()
+    lost_options: tuple[str, ...] = ()  # the keys of options that a later change of loss or NMS replaced
+    changes: tuple[str, ...] = ()  # in words: what was changed since loading, and what could not be
+    tta = False
+    epochs: int | None = None  # these two enter `cfg` only once the data are known
+    batch_size: int | None = None
+
+    def __init__(self, source: str, path: Path, cfg: Any) -> None:
+        """`source` is the absolute path or the model-zoo name of the file `path`, and `cfg` the host's own object."""
+        self.source, self.path, self.cfg = source, path, cfg
+        self._origin: tuple[Any, ...] = type(self), (source,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the file and repeats the changes, which also imports the user's modules there."""
+        return self._origin
+
+    def __str__(self) -> str:
+        return self.source
+
+    def __repr__(self) -> str:
+        return f"<{self.host} config {self.path.name}>"
+
+    def with_options(self, options: Options) -> Config:
+        """With other values under dotted keys: a mapping, or texts such as "KEY=VALUE" as a shell gives them."""
+        return self._derived("_set_options", options) if options else self
+
+    def with_loss(self, loss: str | None = None, loss_weight: float | None = None) -> Config:
+        """With another box loss, such as "ciou" or "giou", or another weight. An IoU loss keeps its weight."""
+        return self.swapped(loss=loss, loss_weight=loss_weight).checked()
+
+    def with_nms(self, rule: str | None = None, **options: Any) -> Config:
+        """With our NMS, or with the host's if `rule` is "stock".
+
+        `options` are keywords of `cluster_nms`. They change the named `rule` if there is one, or else the config's
+        own settings of our NMS, or else the recipes'.
+        """
+        return self.swapped(nms=named_nms(self.detector, rule, options)).checked()
+
+    def adapted(
+        self,
+        loss: str | None = None,
+        loss_weight: float | None = None,
+        nms_only: bool = False,
+        reset_nms: bool = False,
+    ) -> Config:
+        """With our loss and NMS, as `ciou adapt` puts them in. A config that has them changes only as named."""
+        if nms_only and (loss is not None or loss_weight is not None):
+            raise UserError("`nms_only` leaves the loss alone: drop it, or drop `loss` and `loss_weight`.")
+        nms = named_nms(self.detector, "recipe" if reset_nms else None, {}) if reset_nms or nms_only else None
+        return self.swapped(loss=loss, loss_weight=loss_weight, nms=nms, adapt=not nms_only).checked()
+
+    def save(self, output: PathLike, force: bool = False) -> Path:
+        """Write a short config that builds on this one's file, and loads in the host's own tools too.
+
+        It spells out our loss and NMS, so no later change of a recipe alters them. `force` replaces another file.
+        """
+        output = Path(output)
+        self.checked().check_output(output, force=True)
+        text = self._short_text(output)
+        self.check_output(output, force or not output.exists() or output.read_bytes() == text.encode())
+        write_text(output, text)
+        return output
+
+    def check_output(self, output: Path, force: bool = False) -> None:
+        """Call this before any long work that ends in `save`."""
+        if output.exists() and any(map(output.samefile, self.files)):
+            raise UserError(f"The new config builds on {output}, so it cannot replace it: choose another name.")
+        check_writable(output)
+        if output.suffix not in self.suffixes:
+            raise UserError(f"{output} must have the format of {self.path.name}: end its name in {self.suffixes[0]}.")
+        if output.exists() and not force:
+            raise UserError(f"{output} exists: choose another name, or remove it (`force` replaces a saved config).")
+
+    def swapped(self, **changes: Any) -> Config:
+        """With the changes that these fields of `Swap` ask for. Options that they replace are only noted."""
+        swap = Swap(**changes)
+        return self if swap == Swap() else self._derived("_swap", swap)
+
+    def checked(self) -> Config:
+        """The config itself, unless an option has been replaced, or the model would not read a setting of ours."""
+        for key in self.lost_options:
+            raise UserError(
+                f"The option {key} would have no effect, as the change of loss or NMS replaces it: drop it, "
+                "or choose a loss and NMS that keep that setting, such as ciou-ungated for an aspect gate of 0."
+            )
+        self.detector.refuse_unread()
+        return self
+
+    def down_to(self, score: float | None) -> Config:
+        """With a detector that returns scores as low as this one."""
+        return self.swapped(**down_to_score(self.detector, score)).checked()
+
+    def nms_pair(self) -> tuple[Config, Config]:
+        """With the stock NMS and with ours, under one threshold and cap. Ours keeps the config's settings."""
+        stock, ours = paired(self.detector)
+        return self.swapped(**stock), self.swapped(**ours)
+
+    def with_classes(self, classes: Sequence[str]) -> Config:
+        """For the host's own tools. Ours take the classes from the data or the checkpoint."""
+        return self._derived("_set_classes", tuple(classes))
+
+    def with_tta(self) -> Config:
+        return self._derived("_use_tta")
+
+    def fine_tuned(self, weights: Path | None, epochs: int | None, batch_size: int | None) -> Config:
+        """With other initial weights, passes over the images, or images in a step of all processes together."""
+        for name, value, keys in (
+            ("weights", weights, [self.keys.weights]),
+            ("epochs", epochs, self.keys.lengths),
+            ("batch_size", batch_size, [self.keys.batch_size]),
+        ):
+            if name != "weights" and value is not None and not (isinstance(value, int) and value > 0):
+                raise UserError(f"`{name}` is {value!r}: give a whole number of 1 or more.")
+            if value is not None and (both := set(keys) & set(self.option_keys)):
+                raise UserError(f"`{name}` and the option {both.pop()} set the same thing: drop one.")
+        return self._derived("_fine_tune", weights, epochs, batch_size)
+
+    def has_option(self, key: str) -> bool:
+        """Whether an option names this setting, or a section with it. What the user has typed is not rescaled."""
+        return any(f"{key}.".startswith(f"{option}.") for option in self.option_keys)
+
+    @cached_property
+    def detector(self) -> DetectorSettings:
+        """The losses, the NMS, the score threshold and the cap."""
+        return self._report()
+
+    @cached_property
+    def summary(self) -> Summary:
+        return self._summarise()
+
+    @cached_property
+    def text(self) -> str:
+        """The whole config, resolved. Work folders store it, to know their runs by."""
+        schedule = {"--epochs": self.epochs, "--batch-size": self.batch_size}
+        return as_text(self.values() | {key: str(value) for key, value in schedule.items() if value})
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """This config's file and all that it builds on, nearest first. The bases of the zoo's are left out."""
+
+        def walk(path: Path) -> Iterator[Path]:
+            yield path
+            for base in () if path.is_relative_to(self.zoo) else self._bases(path):
+                yield from walk(base.resolve())
+
+        return list(walk(self.path.resolve()))
+
+    def zoo_weights(self) -> str | None:
+        """The address that the model zoo lists for this config, or for the stock one that it builds on."""
+        listed = (self._listed_weights(path) for path in self.files if path.is_relative_to(self.zoo))
+        return next(filter(None, listed), None)
+
+    def copy(self) -> Any:
+        """One whose `cfg` the caller may change."""
+        new = object.__new__(type(self))
+        vars(new).update(vars(self), cfg=copy.deepcopy(self.cfg))
+        for remembered in ("detector", "summary", "text"):
+            vars(new).pop(remembered, None)
+        return new
+
+    def _derived(self, method: str, *arguments: Any) -> Config:
+        new = self.copy()
+        new._origin = Config._derived, (self, method, *arguments)
+        getattr(new, method)(*arguments)
+        return new
+
+    def _set_options(self, options: Options) -> None:
+        for option in [options] if isinstance(options, str) else options:
+            key, equals, text = option.partition("=")
+            if isinstance(options, Mapping):
+                self._set_option(key, str(value) if isinstance(value := options[key], Path) else value, parse=False)
+            elif equals:
+                self._set_option(key, text, parse=True)
+            else:
+                raise UserError(f"The option '{key}' has no value: write each as KEY=VALUE.")
+            self.option_keys += (key,)
+
+    def _swap(self, swap: Swap) -> None:
+        before = self.values() if self.option_keys else {}
+        self.changes += tuple(self._apply(swap))
+        self.lost_options += tuple(lost_options(self.option_keys, before, self.values() if before else {}))
+
+    def _use_tta(self) -> None:
+        self.tta = True
+
+    def _fine_tune(self, weights: Path | None, epochs: int | None, batch_size: int | None) -> None:
+        self.epochs, self.batch_size = epochs, batch_size
+        if weights:
+            self._set_option(self.keys.weights, str(weights), parse=False)
+
+    @abstractmethod
+    def values(self) -> dict[str, str]:
+        """Each setting that decides a result, by its dotted key, as Python source."""
+
+    @abstractmethod
+    def training_lines(self, text: str) -> set[str]:
+        """Those lines of a config's `text` that bear on training. It may be an earlier release's."""
+
+    @abstractmethod
+    def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
+        """The names that it stores, if any."""
+
+    @abstractmethod
+    def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
+        """The checkpoint's own class names come first, then the config's if they include `classes`, then `classes`."""
+
+    @abstractmethod
+    def train(self, training: Training) -> Path:
+        """Returns the final checkpoint. Checkpoints are written whole or not at all, and hold their class names."""
+
+    @abstractmethod
+    def traceable(self, model: Module) -> Module:
+        """A predictor's model with its resizing and NMS, as one module that a trace turns into a graph."""
+
+    @abstractmethod
+    def _report(self) -> DetectorSettings: ...
+
+    @abstractmethod
+    def _summarise(self) -> Summary: ...
+
+    @abstractmethod
+    def _set_option(self, key: str, value: Any, parse: bool) -> None:
+        """Refuses a key that nothing would read. With `parse`, the value is text from a shell."""
+
+    @abstractmethod
+    def _apply(self, swap: Swap) -> list[str]:
+        """Returns a line for each change, and for each part that could not be changed."""
+
+    @abstractmethod
+    def _set_classes(self, classes: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _short_text(self, output: Path) -> str: ...
+
+    @abstractmethod
+    def _bases(self, path: Path) -> Iterator[Path]:
+        """The files that this one names as its bases."""
+
+    @abstractmethod
+    def _listed_weights(self, path: Path) -> str | None: ...
+
+
+def relative_imports(path: Path) -> Iterator[Path]:
+    """The files from which a config in Python imports by `from .name import`, in either host."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.level and node.module:
+            yield path.parents[node.level - 1] / f"{node.module.replace('.', '/')}.py"

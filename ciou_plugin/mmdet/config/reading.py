@@ -1,0 +1,70 @@
+"""Reading an MMDetection config's file."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+from pathlib import Path
+from typing import Any
+
+import mmdet
+from mmengine import Config
+from mmengine.config import utils as config_utils
+from mmengine.runner import Runner
+
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.keys import flatten
+
+ZOO = Path(mmdet.__file__).parent / ".mim" / "configs"
+
+# For each `mmdet::` base, MMEngine parses a hundred YAML files of the installed model index, and nothing else this way.
+if hasattr(config_utils, "load"):
+    config_utils.load = functools.cache(config_utils.load)
+
+# The top-level keys that MMEngine reads. Any other is a variable that did its work when the file was read.
+SETTINGS = {
+    *inspect.signature(Runner).parameters,
+    *("activation_checkpointing", "compile", "efficient_conv_bn_eval", "find_unused_parameters", "model_wrapper_cfg"),
+    *("sync_bn", "tta_model", "tta_pipeline", "custom_imports"),
+} - {"cfg"}
+
+
+def config_path(config: str) -> Path:
+    """The file behind a path or an `mmdet::` name."""
+    if not config.startswith("mmdet::"):
+        return Path(config)
+    name = config.removeprefix("mmdet::").removesuffix(".py") + ".py"
+    if not (ZOO / name).is_file():
+        close = difflib.get_close_matches(name, [str(path.relative_to(ZOO)) for path in ZOO.rglob("*.py")], n=1)
+        fix = f"did you mean mmdet::{close[0]}?" if close else f"look in {ZOO}."
+        raise UserError(f"MMDetection ships no config {name}: {fix}")
+    return ZOO / name
+
+
+def read_file(config: str) -> Config:
+    path = config_path(config)
+    try:
+        cfg = Config.fromfile(path)
+    except Exception as error:  # a config is the user's code, and can raise anything
+        fix = "install that module, or add its folder to PYTHONPATH" if isinstance(error, ImportError) else "fix it"
+        raise UserError(f"{config} does not load ({one_line(error.__cause__ or error)}): {fix}.") from error
+    if "model" not in cfg:
+        raise UserError(f"{config} defines no model: give a whole detector's config.")
+    is_old = {"lr_config", "runner", "total_epochs"} & set(cfg) or "samples_per_gpu" in (cfg.get("data") or ())
+    if is_old and not {"train_dataloader", "test_dataloader"} & set(cfg):
+        raise UserError(
+            f"{config} is a config of MMDetection 2.x, which 3.x cannot run: start from the 3.x config of the same "
+            'detector, as the host\'s guide "Migrate Configuration File from MMDetection 2.x to 3.x" describes.'
+        )
+    return cfg
+
+
+def settings(cfg: Config) -> dict[str, Any]:
+    """Each setting that decides a run's result, by its dotted key."""
+    read = {key: value for key, value in cfg.to_dict().items() if key in SETTINGS - {"work_dir"}}
+    return {key: value for key, value in flatten(read) if not key.endswith("_scope_")}
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
