@@ -72,6 +72,8 @@ class MMDetPredictor(Predictor):
             self._pipeline = Pipeline(data.leaves(loader.dataset)[0].pipeline, model, _in_image_pixels)
         self.batch_size = 1 if isinstance(model, BaseTTAModel) else loader.get("batch_size", 1)
         self._lock = threading.Lock()  # a layer may keep state between calls
+        if next(model.parameters()).is_cpu:  # a larger batch outgrows the caches
+            self.batch_size = min(self.batch_size, 4)
         self.readers = max(loader.get("num_workers", 0), 1)
 
     def prepare(self, image: Pixels) -> dict[str, Any]:
