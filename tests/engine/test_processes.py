@@ -6,12 +6,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
 from ciou_plugin.engine import processes
+from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import distributed
 
 
@@ -74,3 +76,19 @@ def test_the_script_of_a_slurm_batch_job_is_one_process(monkeypatch):
     for name, value in {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}.items():
         monkeypatch.setenv(name, value)
     assert processes.in_each(distributed.count) == 1
+
+
+def test_the_manuals_srun_line_ends_the_job_with_its_first_dead_rank():
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    (line,) = (line for line in page.splitlines() if line.startswith("srun "))
+    assert "--kill-on-bad-exit=1" in line and "--cpus-per-task" in line
+
+
+def test_one_dead_process_ends_the_others():
+    def work():
+        if distributed.rank() == 1:
+            os._exit(1)
+        time.sleep(600)
+
+    with pytest.raises(UserError, match="A process was killed"):
+        processes.in_each(work, gpus=2, device="cpu")

@@ -1,4 +1,4 @@
-"""Whole processes: start-up, testing, detecting and training. `ciou eval` is in the group `data`."""
+"""The Python API and whole processes: start-up, testing, detecting and training. `ciou eval` is in the group `data`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+import ciou_plugin as ciou
+from ciou_plugin.data.pixels import read_pixels
 
 from . import inputs
 from .harness import Case, Command, Context, Phase
@@ -71,6 +74,35 @@ def _detecting(context: Context, data: Path) -> Iterator[Case]:
         yield Case(f"`ciou detect --out`, YOLOX-nano on {name}", ours, {"MMDetection's `DetInferencer`": peer})
 
 
+def _predicting(data: Path) -> Iterator[Case]:
+    """Both run our recipe. The host's function gets its pipeline ready made, and arrays in its own BGR."""
+    from mmcv.transforms import Compose
+    from mmdet.apis import inference_detector, init_detector
+
+    checkpoint, files = data / inputs.CHECKPOINT, sorted((data / "coco" / "val2017").iterdir())[:32]
+    detector, rgb = ciou.load(CONFIG, checkpoint, device="cpu"), list(map(read_pixels, files))
+    model = init_detector(CONFIG, str(checkpoint), palette="coco", device="cpu")
+    _, *steps = model.cfg.test_dataloader.dataset.pipeline
+    pipeline, bgr = Compose([{"type": "mmdet.LoadImageFromNDArray"}, *steps]), [each[..., ::-1].copy() for each in rgb]
+    detector.predict(rgb)
+    peer = "`inference_detector`"
+    for name, ours, theirs, targets in (
+        (
+            "a list of arrays",
+            lambda: detector.predict(rgb),
+            lambda: inference_detector(model, bgr, pipeline),
+            {peer: 2},
+        ),
+        (
+            "one array at a time",
+            lambda: [*map(detector.predict, rgb)],
+            lambda: inference_detector(model, bgr, pipeline),
+            {},
+        ),
+    ):
+        yield Case(f"`predict`, YOLOX-nano on {name}", ours, {peer: theirs}, targets, items=len(files), turns=7)
+
+
 def _training(context: Context, data: Path, host: Path) -> Iterator[Case]:
     """The host's script runs the config that our run leaves, and so reads annotations that are already checked."""
     folder = context.scratch / "train"
@@ -91,6 +123,7 @@ def cases(context: Context) -> Iterator[Case]:
         yield Case(f"First `{name}` after importing torch, empty cache", Phase(*script, context.scratch))
     host = importlib.util.find_spec("mmdet")
     if context.data is not None and host is not None and host.origin is not None:
+        yield from _predicting(context.data)
         yield from _testing(context, context.data, Path(host.origin).parent)
         yield from _detecting(context, context.data)
         yield from _training(context, context.data, Path(host.origin).parent)

@@ -30,6 +30,13 @@ def fit_schedule(config: LoadedConfig) -> list[str]:
     if (config.epochs or config.batch_size) and not (cfg.get("train_cfg") and cfg.get("train_dataloader")):
         raise UserError("The config has no schedule to change: give it a train_cfg and a train_dataloader.")
     lines = [_set_batch_size(cfg, config, config.batch_size)] if config.batch_size else []
+    scaling = cfg.get("auto_scale_lr") or {}
+    if not (config.batch_size or scaling.get("enable") or config.has_option(config.keys.rate)):
+        batch = (cfg.get("train_dataloader") or {}).get("batch_size", 1) * distributed.count()
+        if (published := scaling.get("base_batch_size", batch)) != batch:
+            lines.append(
+                f"The learning rate is for {published} images in a step, not {batch}: `auto_scale_lr` scales it."
+            )
     if config.epochs:
         lines += _apply(config, list(_single_passes(cfg.train_dataloader.dataset, "train_dataloader.dataset")))
         epoch, loop = _iterations_in_epoch(cfg), cfg.train_cfg

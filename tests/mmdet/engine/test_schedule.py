@@ -70,3 +70,8 @@ def test_the_rate_follows_the_batch_unless_it_is_set_otherwise(options, batch, r
         batch,
         rate,
     ) and "learning rate" in line
+
+
+def test_a_rate_that_was_published_for_another_batch_is_not_used_in_silence(shapes):
+    assert "for 16 images in a step, not 2" in fitted("faster_rcnn_ciou", shapes)[1][0]
+    assert fitted("faster_rcnn_ciou", shapes, "auto_scale_lr.enable=True")[1] == fitted("small_ciou", shapes)[1] == []
