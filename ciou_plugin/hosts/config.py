@@ -92,7 +92,7 @@ class Config(ABC):
 
     def with_options(self, options: Options) -> Config:
         """With other values under dotted keys: a mapping, or texts such as "KEY=VALUE" as a shell gives them."""
-        return self._derived("_set_options", options) if options else self
+        return self._derived("_set_options", copy.deepcopy(options)) if options else self
 
     def with_loss(self, loss: str | None = None, loss_weight: float | None = None) -> Config:
         """With another box loss, such as "ciou" or "giou", or another weight. An IoU loss keeps its weight."""
@@ -238,7 +238,7 @@ class Config(ABC):
         for option in [options] if isinstance(options, str) else options:
             key, equals, text = option.partition("=")
             if isinstance(options, Mapping):
-                self._set_option(key, str(value) if isinstance(value := options[key], Path) else value, parse=False)
+                self._set_option(key, _plain(options[key]), parse=False)
             elif equals:
                 self._set_option(key, text, parse=True)
             else:
@@ -308,6 +308,11 @@ class Config(ABC):
 
     @abstractmethod
     def _listed_weights(self, path: Path) -> str | None: ...
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy's values, as a config file can hold them."""
+    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def relative_imports(path: Path) -> Iterator[Path]:
