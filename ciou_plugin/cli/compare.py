@@ -12,24 +12,29 @@ from ciou_plugin.cli import options, printing
 from ciou_plugin.ops.loss_table import LOSSES
 
 if TYPE_CHECKING:
-    from ciou_plugin.evaluation.findings import Findings
+    from ciou_plugin.evaluation.findings import Findings, Overview
 
 _TRAINING, _FINISHED = "What to train", "Finished runs, in place of CONFIG"
 
 
-def print_findings(findings: Findings, as_json: bool) -> None:
+def print_findings(findings: Findings | Overview, as_json: bool) -> None:
     from ciou_plugin.reporting.comparison import page, record, summary, wording
 
     report = findings.folder / page.PAGE
     if as_json:
-        printing.print_json({**record.as_json(findings), "report": str(report)})
+        found = record.overview(findings.comparisons) if isinstance(findings, tuple) else record.as_json(findings)
+        printing.print_json({**found, "report": str(report)})
         return
-    for iou_type in findings.comparison.iou_types:
-        for table in summary.scores_tables(findings, iou_type, findings.headline_metrics):
-            printing.print_report_table(table)
-        printing.print_report_table(summary.differences_table(findings, iou_type))
-    sentences = [*wording.headlines(findings), *wording.warnings(findings), wording.method(findings)]
-    printing.print_line("\n".join(["", *sentences, "", f"Report: {report}"]))
+    if isinstance(findings, tuple):
+        printing.print_report_table(summary.overview_table(findings.comparisons))
+    else:
+        for iou_type in findings.comparison.iou_types:
+            for table in summary.scores_tables(findings, iou_type, findings.headline_metrics, "AP and AR"):
+                printing.print_report_table(table)
+            printing.print_report_table(summary.differences_table(findings, iou_type))
+        sentences = [*wording.verdicts(findings), *wording.warnings(findings), wording.method(findings)]
+        printing.print_line("\n".join(["", *sentences]))
+    printing.print_line(f"\nReport: {report}")
 
 
 def compare(
@@ -39,16 +44,21 @@ def compare(
         Argument(
             metavar="CONFIG...",
             help="One config, to train with GIoU and CIoU; several, to set against the first; "
-            "or a comparison's folder, to rebuild its report.",
+            "a comparison's folder, to rebuild its report; or several folders, for one table.",
         ),
     ] = None,
     seeds: options.Seeds = None,
+    precision: Annotated[
+        float | None, Option(metavar="AP", help="Add seeds until each interval is within ± this many points.")
+    ] = None,
+    max_seeds: Annotated[int | None, Option(help="The most seeds for --precision.", show_default="50")] = None,
+    first_seed: Annotated[int | None, Option(help="Start here, to confirm on new seeds.", show_default="0")] = None,
     also: Annotated[
         list[str] | None,
         Option(
             metavar="LOSS",
-            help=f"Add {', '.join(name for name in LOSSES if name not in ('giou', 'ciou'))}, a registered loss by its "
-            "class name, or the config's original loss. Repeat it, or use commas.",
+            help=f"Add {', '.join(name for name in LOSSES if name not in ('giou', 'ciou'))}, a loss of yours, or "
+            "original for the config's. Settings go in brackets. Repeat it, or use commas.",
             rich_help_panel=_TRAINING,
         ),
     ] = None,
@@ -67,6 +77,7 @@ def compare(
     device: options.Device = None,
     amp: options.Amp = False,
     cfg_options: options.CfgOptions = None,
+    imports: options.Imports = None,
     jobs: options.Jobs = None,
     threads: Annotated[
         int | None, Option(help="CPU threads for each run, which change its result.", show_default="1")

@@ -24,12 +24,13 @@ def adapt(
         ),
     ] = False,
     cfg_options: options.CfgOptions = None,
+    imports: options.Imports = None,
     force: Annotated[bool, Option("--force", help="Replace FILE if it exists.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a short config that puts our loss and NMS into a stock one."""
     with printing.working():
-        adapted = ciou.load_config(config, cfg_options).adapted(loss, loss_weight, nms_only, reset_nms)
+        adapted = ciou.load_config(config, cfg_options, imports).adapted(loss, loss_weight, nms_only, reset_nms)
         adapted.save(output, force)
     changes = adapted.changes or ["Nothing to change: the config already has what was asked for."]
     if as_json:

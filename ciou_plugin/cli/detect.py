@@ -43,6 +43,7 @@ def detect(
     ] = None,
     captions: Annotated[bool, Option(help="Write each box's class and score.")] = True,
     cfg_options: options.CfgOptions = None,
+    imports: options.Imports = None,
     as_json: options.Json = False,
     adapt: options.OurNms = False,
     stock_nms: options.StockNms = False,
@@ -60,7 +61,9 @@ def detect(
         raise UserError(f"No image follows the checkpoint {inputs[0]}: give CONFIG CHECKPOINT IMAGE...")
     with printing.working():
         loading = {"cfg_options": cfg_options, "adapt": adapt, "stock_nms": stock_nms, "device": device}
-        detected = detect.detect(config, request, checkpoint=None if exported else inputs[0], **loading)
+        detected = detect.detect(
+            config, request, checkpoint=None if exported else inputs[0], imports=imports, **loading
+        )
     (_print_json if as_json else _print_text)(detected, request)
 
 

@@ -22,6 +22,7 @@ def export(
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
     cfg_options: options.CfgOptions = None,
+    imports: options.Imports = None,
     as_json: options.Json = False,
     data: options.Data = None,
     val_annotations: options.ValAnnotations = None,

@@ -22,6 +22,9 @@ Checkpoint = Annotated[str, Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP)
 CfgOptions = Annotated[
     list[str] | None, Option("--cfg-options", metavar="KEY=VALUE ...", help="Change settings of the config.")
 ]
+Imports = Annotated[
+    list[str] | None, Option("--import", metavar="FILE|MODULE", help="Import your code first, such as a loss.")
+]
 WorkDir = Annotated[
     Path | None, Option("--work-dir", metavar="DIR", help="Where to save.", show_default="a new folder in work_dirs")
 ]
@@ -55,7 +58,7 @@ LossOption = Annotated[
     Option(
         "--loss",
         metavar="LOSS",
-        help=f"The box loss: {', '.join(LOSSES)}, or a registered class. giou is the baseline.",
+        help=f"The box loss: {', '.join(LOSSES)}, or one that you registered. Settings go in brackets.",
         rich_help_panel=LOSS_AND_NMS,
     ),
 ]

@@ -26,6 +26,7 @@ def test(
     max_dets: options.MaxDets = None,
     score_thr: options.ScoreThreshold = None,
     cfg_options: options.CfgOptions = None,
+    imports: options.Imports = None,
     as_json: options.Json = False,
     data: options.Data = None,
     split: options.Split = "val",

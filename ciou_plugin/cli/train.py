@@ -30,6 +30,7 @@ def train(
         bool, Option("--auto-scale-lr", help="Scale MMDetection's learning rate to the total batch size.")
     ] = False,
     cfg_options: options.CfgOptions = None,
+    imports: options.Imports = None,
     as_json: options.Json = False,
     data: options.Data = None,
     train_annotations: options.TrainAnnotations = None,

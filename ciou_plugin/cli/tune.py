@@ -31,6 +31,7 @@ def tune_nms(
     ] = Metric.ap,
     work_dir: options.WorkDir = None,
     cfg_options: options.CfgOptions = None,
+    imports: options.Imports = None,
     as_json: options.Json = False,
     data: options.Data = None,
     split: options.Split = "val",

@@ -20,7 +20,7 @@ from ciou_plugin.engine.onnx_detector import OnnxPredictor
 from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP
-from ciou_plugin.hosts.config import Config, Options, PathLike
+from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
 from ciou_plugin.hosts.predictor import Pixels, Predictor
 from ciou_plugin.progress import note, quiet
@@ -131,6 +131,7 @@ def load(
     device: str | None = None,
     classes: Sequence[str] | None = None,
     cfg_options: Options | None = None,
+    imports: Imports = None,
     adapt: bool = False,
     stock_nms: bool = False,
     tta: bool = False,
@@ -142,14 +143,14 @@ def load(
         checkpoint: The weights for a config: a file, a web address, or "zoo" for those of the host's model zoo.
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         classes: The names, in label order, for a checkpoint that stores none.
-        cfg_options: As the `options` of `load_config`.
+        cfg_options, imports: As the `options` and `imports` of `load_config`.
         adapt: Put our NMS into a stock config.
         stock_nms: Use the host's NMS in place of ours.
         tta: Use test-time augmentation.
 
     >>> detector = load("yolox_nano_ciou", "coco.pth", device="cpu")
     """
-    changes = {"cfg_options": cfg_options, "adapt": adapt, "stock_nms": stock_nms, "tta": tta}
+    changes = {"cfg_options": cfg_options, "imports": imports, "adapt": adapt, "stock_nms": stock_nms, "tta": tta}
     with quiet():
         detector = as_detector(model, checkpoint=checkpoint, device=device, classes=classes, **changes)
         if detector.classes != tuple(classes or detector.classes):
@@ -172,7 +173,10 @@ def as_detector(model: Detector | PathLike | Config, **keywords: Any) -> Detecto
         raise UserError(f"No checkpoint follows {model}: give a file, an address, or zoo for the model zoo's weights.")
     if "adapt" in given and "stock_nms" in given:
         raise UserError("`adapt` asks for our NMS and `stock_nms` for the host's: drop one.")
-    device, config = check_device(given.get("device")), load_config(model, given.get("cfg_options"))
+    device, config = (
+        check_device(given.get("device")),
+        load_config(model, given.get("cfg_options"), given.get("imports")),
+    )
     config = config.with_tta() if "tta" in given else config
     if "adapt" in given or "stock_nms" in given:
         config = config.with_nms("stock" if "stock_nms" in given else None)

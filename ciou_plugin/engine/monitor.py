@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any
 
 from ciou_plugin.data.dataset import Dataset
@@ -20,6 +23,7 @@ from ciou_plugin.hosts.predictor import Predictor
 from ciou_plugin.progress import Bar, note
 
 LASTING = 20  # iterations in a row with no finite loss, after which it is no passing overflow of mixed precision
+LOG_ENTRIES = 100  # into which a run's steps are gathered for history.json
 
 
 def read_history(work_dir: Path) -> list[dict[str, Any]]:
@@ -35,6 +39,8 @@ class TrainingMonitor:
     ) -> None:
         self._work_dir, self._val, self._iou_types, self._bar, self._max_dets = work_dir, val, iou_types, bar, max_dets
         self._steps = self._in_a_row = self.skipped = 0
+        self._times, self._losses = [time.perf_counter()], list[float]()  # since the last entry of the log
+        self._log: list[dict[str, float]] = []
         self.final_detections: Sequence[Detections] | None = None
 
     def step(self, iteration: int, total: int, losses: Mapping[str, float], mixed_precision: bool = False) -> bool:
@@ -49,7 +55,14 @@ class TrainingMonitor:
                 f"{_likely_cause(iteration - self._in_a_row, mixed_precision)}."
             )
         self.skipped += bool(broken)
-        self._bar.update(iteration, total, f"loss {losses.get('loss', sum(losses.values())):.3f}")
+        loss = losses.get("loss", sum(losses.values()))
+        self._bar.update(iteration, total, f"loss {loss:.3f}")
+        self._times.append(time.perf_counter())
+        self._losses += [] if broken else [loss]
+        if iteration % math.ceil(total / LOG_ENTRIES) == 0 and self._losses:
+            seconds = median(after - before for before, after in pairwise(self._times))
+            self._log.append({"iteration": iteration, "loss": fmean(self._losses), "seconds": seconds})
+            self._times, self._losses = self._times[-1:], []
         return not broken
 
     def validate(self, iteration: int, predictor: Predictor, final: bool = False) -> Mapping[IouType, Scores]:
@@ -73,8 +86,11 @@ class TrainingMonitor:
         return max(read_history(self._work_dir), key=lambda entry: entry["bbox"]["AP"] or 0)["iteration"] == iteration
 
     def _record(self, iteration: int, metrics: Mapping[str, Any]) -> None:
-        earlier = [entry for entry in read_history(self._work_dir) if entry["iteration"] < iteration]  # after a resume
-        write_stored(self._work_dir / HISTORY, {"validations": [*earlier, {"iteration": iteration, **metrics}]})
+        stored, history = read_stored(self._work_dir / HISTORY), {}
+        for key, new in (("validations", [{"iteration": iteration, **metrics}]), ("steps", self._log)):
+            start = new[0]["iteration"] if new else math.inf  # after a resume, later entries are of the lost steps
+            history[key] = [entry for entry in stored.get(key, ()) if entry["iteration"] < start] + new
+        write_stored(self._work_dir / HISTORY, history)
 
 
 def _likely_cause(updates: int, mixed_precision: bool) -> str:

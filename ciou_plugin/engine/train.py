@@ -23,7 +23,7 @@ from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.evaluation.matches import detection_cap
 from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.hosts import checkpoints, distributed
-from ciou_plugin.hosts.config import Config, Options, PathLike
+from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
 from ciou_plugin.hosts.protocol import Training
 from ciou_plugin.progress import Bar, note
@@ -47,6 +47,7 @@ def train(
     max_dets: int | None = None,
     auto_scale_lr: bool = False,
     cfg_options: Options | None = None,
+    imports: Imports = None,
     adapt: bool = False,
     loss: str | None = None,
     loss_weight: float | None = None,
@@ -70,7 +71,7 @@ def train(
         auto_scale_lr: Scale MMDetection's learning rate to the total batch size.
         adapt, loss, loss_weight, nms_only: Change the config first, as its `adapted` and `with_loss` do.
         data_files: `train_annotations`, `train_images`, `val_annotations` and `val_images`.
-        cfg_options, device, max_dets, gpus, launcher: As in `load` and `evaluate`.
+        cfg_options, imports, device, max_dets, gpus, launcher: As in `load` and `evaluate`.
 
     >>> run = train("yolox_nano_ciou", "my_data", weights="coco.pth", epochs=4)
     """
@@ -80,7 +81,7 @@ def train(
         raise UserError("`tensorboard` needs TensorBoard, which is not installed: run `pip install tensorboard`.")
 
     def work() -> Run:
-        own = load_config(config, cfg_options)
+        own = load_config(config, cfg_options, imports)
         if auto_scale_lr and own.host != "mmdet":
             raise UserError("`auto_scale_lr` is MMDetection's: drop it, as `batch_size` scales Detectron2's rate.")
         own = own.with_options({"auto_scale_lr.enable": True} if auto_scale_lr else {})

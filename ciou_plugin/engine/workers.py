@@ -13,13 +13,15 @@ from typing import Any
 
 from ciou_plugin import progress
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.registry import REGISTERED
 
 
 def start_worker(**variables: str) -> Any:
     """An executor with one process, which has these environment variables and ends when this process does."""
     from loky import ProcessPoolExecutor
 
-    return ProcessPoolExecutor(1, env=variables, initializer=_settle_in, initargs=(os.getpid(), progress.flags))
+    losses = {kind: function for kind, function in REGISTERED.items() if ":" not in kind}  # those of the script
+    return ProcessPoolExecutor(1, env=variables, initializer=_settle_in, initargs=(os.getpid(), progress.flags, losses))
 
 
 def result_of(future: Any, advice: str) -> Any:
@@ -37,7 +39,7 @@ def own_process() -> None:
     gc.set_threshold(100_000, 5, 1000)  # a host's import makes a million lasting objects, not worth visiting
 
 
-def _settle_in(parent: int, flags: Mapping[str, str]) -> None:
+def _settle_in(parent: int, flags: Mapping[str, str], losses: Mapping[str, Any]) -> None:
     def leave_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
@@ -45,6 +47,7 @@ def _settle_in(parent: int, flags: Mapping[str, str]) -> None:
 
     own_process()
     progress.flags.update(flags)
+    REGISTERED.update(losses)
     threading.Thread(target=leave_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     multiprocessing.set_start_method(None, force=True)  # data loaders start as they would in the parent

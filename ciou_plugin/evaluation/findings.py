@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Scored:
     error_types: dict[str, float] | None
     detections: np.ndarray  # how many each image has
     history: Curve  # the AP at each validation
-    steps: list[dict[str, float]]  # the training loss and the seconds of a step, up to each "iteration"
+    steps: list[dict[str, Any]]  # the training loss and the seconds of a step, up to each "iteration"
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,13 @@ class Findings:
         }
 
 
+class Overview(NamedTuple):
+    """Several comparisons by their names, and the folder that holds their common table and plot."""
+
+    folder: Path
+    comparisons: dict[str, Findings]
+
+
 def results_of(run: Run, folder: Path, dataset: Dataset) -> Results:
     return no_results(dataset) if run.diverged else read_results(folder / run.results, dataset, ours=not run.foreign)
 
@@ -156,7 +164,7 @@ def _why_withheld(findings: Findings, contrast: Contrast) -> str | None:
                 return (
                     f"{run.results} has no detection on {np.count_nonzero(own == 0):,} of {len(own):,} images, and "
                     f"its partner on {np.count_nonzero(others == 0):,}. Run both on the same images, or add "
-                    "--whole-split if they were"
+                    "`whole_split` if they were"
                 )
     return None
 
@@ -202,7 +210,7 @@ def _count_divergences(found: Differences, baseline: Arm, candidate: Arm) -> Non
 def analyse(comparison: Comparison, folder: Path, dataset: Dataset, earlier: Findings | None = None) -> Findings:
     """`earlier` is the same comparison on its first seeds, whose runs are not scored again."""
     counts, iou_types = bootstrap.resample_dataset(dataset), comparison.iou_types
-    kept = earlier.scored.values() if earlier else [{each: [] for each in iou_types} for _ in comparison.arms]
+    kept: Any = earlier.scored.values() if earlier else [{each: [] for each in iou_types} for _ in comparison.arms]
     findings = Findings(comparison, folder, dataset, dict(zip(comparison.arms, kept, strict=True)), {}, {})
     runs = [(arm, run) for arm in comparison.arms for run in arm.runs[earlier.seeds if earlier else 0 :]]
     for arm, run in track(runs, len(runs), "Resampling the images"):

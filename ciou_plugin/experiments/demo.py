@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ciou_plugin.data import shapes
 from ciou_plugin.engine import folders
-from ciou_plugin.evaluation.findings import Findings
+from ciou_plugin.evaluation.findings import Findings, Overview
+from ciou_plugin.experiments.compare.plan import Design
 from ciou_plugin.experiments.compare.run import compare
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.progress import note
@@ -26,9 +27,10 @@ OPTIONS = {
 }
 
 
-def demo(work_dir: Path | None, seeds: int | None, jobs: int | None, device: str | None) -> Findings:
+def demo(work_dir: Path | None, seeds: int | None, jobs: int | None, device: str | None) -> Findings | Overview:
     config, folder = load_config(RECIPE), work_dir or folders.WORK_DIRS / "demo"
     folders.check_folder(folder)
+    Design(seeds if seeds is not None else 1)  # a wrong number is refused before anything is written
     data = folder / "shapes"
     with folders.claiming(folder):
         if not (data / "val.json").exists():  # it is written last

@@ -15,6 +15,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.files import check_writable, write_text
 from ciou_plugin.hosts.keys import as_text, lost_options
 from ciou_plugin.hosts.swap import Swap, down_to_score, named_nms, paired
+from ciou_plugin.ops.registry import import_code
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ciou_plugin.hosts.protocol import SoftNmsFunction, Training
 
 PathLike = str | os.PathLike[str]
+Imports = PathLike | Sequence[PathLike] | None
 Options = Mapping[str, Any] | Sequence[str]
 
 
@@ -68,6 +70,7 @@ class Config(ABC):
     zoo: Path  # the folder of the host's own configs
     soft_nms: SoftNmsFunction | None = None  # the baseline for our NMS, where the host has one
 
+    imports: tuple[str, ...] = ()  # the files and modules that `load_config` imported for it
     option_keys: tuple[str, ...] = ()
     lost_options: tuple[str, ...] = ()  # the keys of options that a later change of loss or NMS replaced
     changes: tuple[str, ...] = ()  # in words: what was changed since loading, and what could not be
@@ -95,7 +98,7 @@ class Config(ABC):
         return self._derived("_set_options", copy.deepcopy(options)) if options else self
 
     def with_loss(self, loss: str | None = None, loss_weight: float | None = None) -> Config:
-        """With another box loss, such as "ciou" or "giou", or another weight. An IoU loss keeps its weight."""
+        """With another box loss, such as "giou" or "ciou(power=2)", or weight. An IoU loss keeps its weight."""
         return self.swapped(loss=loss, loss_weight=loss_weight).checked()
 
     def with_nms(self, rule: str | None = None, **options: Any) -> Config:
@@ -233,6 +236,9 @@ class Config(ABC):
         new._origin = Config._derived, (self, method, *arguments)
         getattr(new, method)(*arguments)
         return new
+
+    def _import(self, sources: Sequence[str]) -> None:
+        self.imports += tuple(map(import_code, sources))
 
     def _set_options(self, options: Options) -> None:
         for option in [options] if isinstance(options, str) else options:

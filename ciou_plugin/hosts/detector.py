@@ -24,6 +24,13 @@ class Weight(NamedTuple):
 
     value: float
     source: str
+    caveat: str = ""
+
+
+RCNN_CAVEAT = (
+    "CIoU has no published gain over an R-CNN's L1 loss in either host, and GIoU has 0.2 AP in MMDetection's zoo: "
+    "compare them on your data, or keep L1 with `nms_only`."
+)
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ast
 import importlib
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import Config, Options, PathLike
+from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.recipes import HOSTS, installed, recipe
+from ciou_plugin.ops.registry import import_code
 
 _HOW_TO_INSTALL = {
     "mmdet": "MMDetection, which is not installed: get it with `conda install -c conda-forge mmdet=3.3 mmcv=2.1`",
@@ -19,15 +21,19 @@ _HOW_TO_INSTALL = {
 }
 
 
-def load_config(config: PathLike | Config, options: Options | None = None) -> Config:
+def load_config(config: PathLike | Config, options: Options | None = None, imports: Imports = None) -> Config:
     """Read a config of either host.
 
     Args:
         config: A file, a recipe such as "yolox_nano_ciou", or a zoo name that starts with mmdet:: or detectron2::.
         options: Other values for its settings, by their dotted keys. A key that nothing reads is refused.
+        imports: Python files or modules of yours to import first, which register losses or other parts.
 
     >>> config = load_config("yolox_nano_ciou", options={"model.test_cfg.score_thr": 0.05})
     """
+    sources = [
+        import_code(str(each)) for each in ([imports] if isinstance(imports, str | os.PathLike) else imports or ())
+    ]
     if not isinstance(config, Config):
         source = resolve(str(config))
         if not installed(host := host_name(source)):
@@ -38,7 +44,7 @@ def load_config(config: PathLike | Config, options: Options | None = None) -> Co
         with without_host_warnings():
             config = importlib.import_module(f"ciou_plugin.{host}.config.loading").read_config(source)
     assert isinstance(config, Config)
-    return config.with_options(options or {})
+    return (config._derived("_import", sources) if sources else config).with_options(options or {})
 
 
 @contextmanager

@@ -9,8 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Loss
-from ciou_plugin.ops.loss_table import LOSSES
+from ciou_plugin.ops.inputs import checked_settings
+from ciou_plugin.ops.loss_table import KINDS, LOSSES, in_brackets, parse_loss
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from ciou_plugin.ops.registry import REGISTERED, find_kind
 
 DEFAULT_LOSS, BASELINE_LOSS = "ciou", "giou"
 
@@ -19,7 +21,7 @@ DEFAULT_LOSS, BASELINE_LOSS = "ciou", "giou"
 class Swap:
     """What to change in a config. Each field changes only what it names, and None leaves that as it is."""
 
-    loss: str | None = None  # a name in the table of losses, or of a loss that is registered in the host
+    loss: str | None = None  # as `parse_loss` reads it: ours, one that the user registered, or a class of the host
     loss_weight: float | None = None  # None keeps an IoU loss's weight, and takes a published one in place of L1's
     nms: NMSOptions | Literal["ours", "stock"] | None = None  # "ours" keeps the config's settings of it, if it has any
     score_threshold: float | None = None
@@ -29,6 +31,10 @@ class Swap:
     def __post_init__(self) -> None:
         if self.loss_weight is not None and not 0 < self.loss_weight < math.inf:
             raise UserError(f"`loss_weight` is {self.loss_weight}: give a number above 0.")
+        if self.loss is not None:  # with its source, so that another process finds a registered loss
+            named = parse_loss(self.loss)
+            if kind := find_kind(named.kind):
+                object.__setattr__(self, "loss", in_brackets(kind, named.settings))
 
 
 class LossChange(NamedTuple):
@@ -136,10 +142,11 @@ def _no_weight(detector: DetectorSettings, swap: Swap) -> str:
 
 def _named(name: str) -> Loss:
     """The baseline is the host's own GIoU, which is what a user has without us."""
-    name = name.lower() if name.lower() in LOSSES else name
-    if name == BASELINE_LOSS or name not in LOSSES:
-        return Loss(name)
-    return Loss(LOSSES[name].kind, True, LOSSES[name].settings)
+    named = parse_loss(name)
+    is_baseline = named.kind == BASELINE_LOSS and not named.settings
+    if ours := (named.kind in KINDS or named.kind in REGISTERED) and not is_baseline:
+        checked_settings(named.kind, **named.settings)
+    return Loss(named.kind, ours, named.settings)
 
 
 def _loss_for(head: HeadLoss, name: str) -> Loss:
@@ -165,6 +172,8 @@ def _decide_losses(detector: DetectorSettings, swap: Swap, changes: Changes) -> 
         elif head.published:
             weight = head.published.value
             changes.remark(f"The weight {weight:g} follows {head.published.source}: the old loss had another scale.")
+            if head.published.caveat:
+                changes.remark(head.published.caveat)
         if loss == head.loss and not head.published:
             loss = None
         if loss or weight != head.weight:

@@ -12,11 +12,11 @@ from mmdet.models.detectors import Detectron2Wrapper, SemiBaseDetector
 from mmdet.models.mot import BaseMOTModel
 from mmdet.models.roi_heads.bbox_heads import MultiInstanceBBoxHead, SABLHead
 
-from ciou_plugin.hosts.detector import Weight
+from ciou_plugin.hosts.detector import RCNN_CAVEAT, Weight
 
-ROI = Weight(12.0, "MMDetection's own Faster R-CNN CIoU config")
+ROI = Weight(12.0, "MMDetection's own Faster R-CNN CIoU config", RCNN_CAVEAT)
 DENSE = Weight(2.0, "the IoU loss of ATSS and GFL")
-PROPOSALS = Weight(10.0, "the IoU loss of Cascade RPN")
+PROPOSALS = Weight(10.0, "the IoU loss of Cascade RPN", RCNN_CAVEAT)
 MULTIBOX = Weight(5.0, "the CIoU authors' SSD")
 YOLO = Weight(5.0, "the IoU loss of YOLOX")
 

@@ -40,7 +40,9 @@ class BoxLoss(nn.Module):
         kind, settings = named.kind, {**named.settings, **settings}
         self._settings = checked_settings(kind, **settings)
         self.kind, self.reduction = kind, reduction
-        self.keywords = {name: SETTINGS[name] for name in KINDS.get(kind, ())} | settings
+        defaults = {name: SETTINGS[name] for name in KINDS.get(kind, ())}
+        self.keywords = defaults | settings
+        self.changed = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
         self._seen: list[tuple[Any, Any]] = []  # each call's sum of S and number of boxes
         self._slot = None
         if has_running_mean(kind, self._settings):

@@ -27,7 +27,7 @@ _passed: set[tuple[LossFunction, str]] = set()  # functions, with their settings
 _TAKEN_NAMES = {*LOSSES, "original", "smooth_l1"}
 _CONFIG_KEYS = {"type", "kind", "reduction", "loss_weight", "weight"}  # these stand beside a loss's settings
 _BOX, _POINT = [10, 10, 30, 50], [20, 30, 20, 30]
-_AWKWARD = {
+_AWKWARD: dict[str, Any] = {
     "three ordinary boxes": ([[12, 8, 34, 45], [5, 20, 25, 60], [11, 13, 28, 52]], [_BOX] * 3),
     "one ordinary box": ([[12, 8, 34, 45]], [_BOX]),
     "a perfect prediction": ([_BOX], [_BOX]),
@@ -71,8 +71,11 @@ def register_loss(name: str) -> Callable[[LossFunction], LossFunction]:
     return register
 
 
-def import_code(source: str) -> None:
-    """Import a user's Python file or module, once. A file finds the modules that lie beside it."""
+def import_code(source: str) -> str:
+    """Import a user's Python file or module, once. A file finds the modules that lie beside it.
+
+    Returns the module's name, or the file's absolute path.
+    """
     path, is_file = Path(source).expanduser().resolve(), source.endswith(".py")
     if (folder := str(path.parent if is_file else Path.cwd())) not in sys.path:
         sys.path.append(folder)
@@ -89,6 +92,7 @@ def import_code(source: str) -> None:
             except BaseException:
                 del sys.modules[name]
                 raise
+    return str(path) if is_file else source
 
 
 def find_kind(kind: str) -> str | None:
@@ -96,10 +100,8 @@ def find_kind(kind: str) -> str | None:
     if kind in REGISTERED:
         return kind
     source, _, name = kind.rpartition(":")
-    if source.endswith(".py"):
-        source = str(path) if (path := Path(source).expanduser().resolve()).exists() else ""
-    if source:
-        import_code(source)
+    if source and (not source.endswith(".py") or Path(source).expanduser().exists()):
+        source = import_code(source)
     found = [key for key in REGISTERED if key.rpartition(":")[2] == name]
     found = [key for key in found if key == f"{source}:{name}"] or found
     if len(found) > 1:

@@ -45,6 +45,10 @@ def test_the_report_gives_each_runs_own_ap_and_every_section(compared):
             assert run["bbox"] == pytest.approx(stored["bbox"], abs=1e-12)
     page = (compared.folder / "report.html").read_text()
     assert all(words in page for words in ("AP at each validation", "Config difference", "<dd>0, 1</dd>", "<dt>torch"))
+    assert all(words in page for words in ("Training loss of all terms", "Step (ms)", "AP at each IoU"))
+    steps = compared.scored[compared.comparison.arms[0]]["bbox"][0].steps
+    assert [each["iteration"] for each in steps] == list(range(1, 13))
+    assert all(each["loss"] > 0 < each["seconds"] for each in steps)
 
 
 def test_only_missing_work_is_repeated_and_a_new_process_gives_the_same_detections(small, compared, command, tmp_path):
@@ -159,7 +163,7 @@ class OwnLoss(GIoULoss):
 @pytest.mark.slow
 @pytest.mark.guard
 @pytest.mark.host("mmdet")
-def test_a_seed_that_diverges_counts_against_its_row_and_fixing_the_loss_trains_that_row_alone(ciou, shapes, tmp_path):
+def test_a_seed_that_diverges_counts_against_its_row_and_fixing_the_loss_trains_it_again(ciou, shapes, tmp_path):
     (tmp_path / "own_loss.py").write_text(OWN_LOSS)
     (tmp_path / "own_scale.py").write_text("def scale(seed):\n    return float('nan') if seed == 1 else 1.0\n")
     imports = "custom_imports = dict(imports=['ciou_plugin.mmdet', 'own_loss'])"
@@ -182,7 +186,7 @@ def test_a_seed_that_diverges_counts_against_its_row_and_fixing_the_loss_trains_
     (tmp_path / "own_scale.py").write_text("def scale(seed):\n    return 2.0\n")
     assert not any(arm["diverged"] for arm in compare()["arms"])
     new = {path for path, _ in stamps(tmp_path / "out").items() - kept.items()}
-    assert {path.relative_to(tmp_path / "out/runs").parts[0][:13] for path in new} == {"OwnLoss-seed0", "OwnLoss-seed1"}
+    assert len({path.relative_to(tmp_path / "out/runs").parts[0] for path in new}) == 6  # every row imports it
 
 
 @pytest.mark.slow

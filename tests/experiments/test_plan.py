@@ -5,14 +5,13 @@ import pytest
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments.compare.plan import Design, Model, make_plan
 from ciou_plugin.experiments.compare.tasks import model_tasks
-from ciou_plugin.experiments.compare.user_code import Sources
 from ciou_plugin.hosts.discovery import resolve
 from ciou_plugin.ops.options import RECIPE_NMS
 from tests.configs import changed
 
 
 def folders(config):
-    return {task.folders[0] for task in model_tasks(Model("Row", "row", config), Design(2), None, {}, Sources())}
+    return {task.folders[0] for task in model_tasks(Model("Row", "row", config), Design(2), None, {})}
 
 
 def test_a_changed_config_names_other_folders(small):
@@ -30,12 +29,12 @@ def test_new_initial_weights_under_an_old_name_get_other_folders(small, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.guard
-def test_each_loss_meets_giou_at_its_own_weight_and_ciou_meets_the_original(small):
+def test_each_loss_meets_giou_at_its_own_weight_and_the_original(small):
     plan = make_plan([small.config()], Design(also=("EIoU", "original"), weights=(5.0, 1.0)))
     titles = [model.title for model in plan.models for _ in model.configs]
     assert [(titles[each.candidate], titles[each.baseline]) for each in plan.contrasts if each.topic == "Loss"] == [
         *((f"{loss} ×{weight}", f"GIoU ×{weight}") for weight in (1, 5) for loss in ("CIoU", "EIoU")),
-        *((f"CIoU ×{weight}", "Original loss") for weight in (1, 5)),
+        *((f"{loss} ×{weight}", "Original loss") for weight in (1, 5) for loss in ("CIoU", "EIoU")),
     ]
     assert len({config.text for model in plan.models for config in model.configs}) == 14
 

@@ -4,23 +4,27 @@ import base64
 import json
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from ciou_plugin import compare
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.fingerprints import first_version
-from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders
+from ciou_plugin.evaluation.findings import Differences
+from ciou_plugin.evaluation.interval import difference
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import read_results
-from ciou_plugin.experiments.compare.run import compare_finished
 from ciou_plugin.reporting import tables
+from ciou_plugin.reporting.comparison import wording
 from tests.data.samples import save
 from tests.evaluation.simulated import results_file
 
@@ -65,9 +69,13 @@ def runs(shapes, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def report(runs):
-    compare_finished([f"{runs}/rough*"], [f"{runs}/fine*"], DataSpec(runs / "data"), runs / "report")
-    return runs / "report"
+def compared(runs):
+    return compare(baseline=f"{runs}/rough*", candidate=f"{runs}/fine*", data=runs / "data", work_dir=runs / "report")
+
+
+@pytest.fixture(scope="module")
+def report(compared):
+    return compared.folder
 
 
 def test_better_boxes_are_declared_better_and_equal_masks_are_not(runs, report):
@@ -163,6 +171,34 @@ def test_ap_at_each_iou_falls_and_averages_to_the_ap(report):
     assert all("Box AP at each IoU" in (report / f"report.{kind}").read_text() for kind in ("md", "tex", "html"))
 
 
+def test_finished_comparisons_make_one_table_and_one_plot(runs, report, command, tmp_path):
+    other = compare(
+        baseline=runs / "rough0.json", candidate=runs / "boxes.json", data=runs / "data", work_dir=tmp_path / "<b>"
+    )
+    before = (report / "report.html").stat().st_mtime_ns
+    found = json.loads(command("compare", report, other.folder, "--work-dir", tmp_path / "both", "--json"))
+    assert found["comparisons"]["report"] == json.loads((report / "report.json").read_text())
+    page = Page((tmp_path / "both/report.html").read_text())
+    assert len(page.sources) == 1 and "<b>: Candidate against Baseline" in page.text
+    assert (tmp_path / "both/table.tex").read_text().count("Candidate against Baseline") == 2 + 3  # comments, rows
+    assert (report / "report.html").stat().st_mtime_ns == before
+
+
+@pytest.mark.parametrize(
+    ("seed_deviation", "image_deviation", "words"),
+    [
+        (0.002, 0.0, "Any gain in box AP is below 0.2, and any drop below 0.2. Seeds set the width, which is within"),
+        (0.02, 0.001, "Seeds set the width: about 84 seeds would give ±0.5."),
+        (0.002, 0.01, "Images set the width, and these images can never give ±0.5"),
+    ],
+)
+def test_a_verdict_says_what_is_ruled_out_and_what_sets_the_width(compared, seed_deviation, image_deviation, words):
+    signs = np.resize([1, -1], 200)
+    gaps = seed_deviation * signs[:10, None] + np.r_[0, image_deviation * signs]
+    found = {"bbox": Differences({"AP": difference(0 * gaps, gaps, 1000)}, {})}
+    assert words in wording.verdicts(replace(compared, differences=dict.fromkeys(compared.differences, found)))[0]
+
+
 def test_error_types_tell_loose_boxes_from_duplicates(report):
     rough, fine = (arm["runs"][0] for arm in json.loads((report / "report.json").read_text())["arms"])
     assert rough["error_types"]["bbox"]["Loc"] > 0.01 > fine["error_types"]["bbox"]["Loc"]
@@ -224,6 +260,13 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare data", "no finished comparison"),
         ("compare report --seeds 5", "--seeds has no effect"),
         ("compare small_ciou --seeds 0", "from 1 to"),
+        ("compare small_ciou --precision 0", "half-width"),
+        ("compare small_ciou --max-seeds 9", "without --precision"),
+        ("compare small_ciou --precision 1 --max-seeds 2", "from 3 to"),
+        ("compare small_ciou --import gone.py", "gone.py cannot be imported"),
+        ("compare report report", "named twice"),
+        ("compare report data", "no finished comparison"),
+        ("compare report data --work-dir report", "choose another --work-dir"),
         ("compare small_ciou --also eiou,", "empty name"),
         ("compare rough0.json fine0.json", "not a config"),
         ("compare small_ciou small_ciou", "named twice"),
@@ -233,12 +276,12 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare --baseline rough0.json --candidate fine0.json --data data --group-by (", "--group-by"),
         ("compare small_ciou --loss-weight 1,nan", "positive number"),
         ("compare small_ciou --loss-weight big", "give numbers"),
-        ("compare small_ciou --baseline rough0.json --candidate fine0.json", "CONFIG has no effect"),
+        ("compare small_ciou --baseline rough0.json --candidate fine0.json", "config has no effect"),
         ("compare --baseline rough* --candidate fine0.json --data data", "as many of each"),
         ("compare --baseline rough0.json --baseline rough0.json --candidate fine[01].json", "one run twice"),
         ("compare --baseline gone.json --candidate fine0.json", "no gone.json"),
         ("compare --baseline data --candidate fine0.json", "no finished run"),
-        ("compare --baseline rough0.json --candidate fine0.json", "--data DIR"),
+        ("compare --baseline rough0.json --candidate fine0.json", "pass --data or"),
         ("compare --baseline rough0.json --candidate fine0.json --data data --work-dir data", "holds other files"),
         ("demo --seeds 0", "from 1 to"),
         pytest.param("tune-nms small_ciou gone.pth", "gone.pth is not a file", marks=pytest.mark.host("mmdet")),

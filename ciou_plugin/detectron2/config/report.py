@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ciou_plugin.detectron2.loss import choose_loss
-from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Loss, Weight
-from ciou_plugin.hosts.swap import BASELINE_LOSS
+from ciou_plugin.hosts.detector import RCNN_CAVEAT, DetectorSettings, HeadLoss, HeadNms, Loss, Weight
 from ciou_plugin.ops.options import NMSOptions
 
 if TYPE_CHECKING:
     from ciou_plugin.detectron2.config.base import Detectron2Config, Head
 
 PUBLISHED_WEIGHTS = {
-    "rpn": Weight(2.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou"),
-    "roi": Weight(10.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou"),
+    "rpn": Weight(2.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou", RCNN_CAVEAT),
+    "roi": Weight(10.0, "Detectron2's mask_rcnn_R_50_FPN_1x_giou", RCNN_CAVEAT),
     "dense": Weight(1.0, "torchvision's retinanet_resnet50_fpn_v2"),
 }
 
@@ -44,9 +43,7 @@ def report(config: Detectron2Config) -> DetectorSettings:
 
 
 def _loss(head: Head, rpn: bool) -> HeadLoss:
-    if head.is_ours:
-        choose_loss(head.loss, **head.loss_settings)  # refuses a wrong name or setting
-    is_ours = head.is_ours and (head.loss not in (BASELINE_LOSS, "smooth_l1") or bool(head.loss_settings))
-    loss = Loss(head.loss, is_ours, head.loss_settings if is_ours else {})
+    ours = choose_loss(head.loss, **head.loss_settings) if head.is_ours else None  # refuses a wrong name or setting
+    loss = Loss(ours.kind, True, ours.changed) if ours else Loss(head.loss)
     published = PUBLISHED_WEIGHTS[head.role] if head.loss == "smooth_l1" else None
     return HeadLoss(head.loss_key, loss, head.weight, published, rpn)

@@ -10,8 +10,9 @@ from ciou_plugin.detectron2.config.report import report
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, Swap, decide
-from ciou_plugin.ops.loss_table import LOSSES
+from ciou_plugin.ops.loss_table import KINDS, LOSSES, in_brackets
 from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.registry import unknown_loss
 
 if TYPE_CHECKING:
     from ciou_plugin.detectron2.config.base import Detectron2Config, Head
@@ -79,10 +80,10 @@ def _use_ours(head: Head) -> None:
 def _set_loss(head: Head, change: LossChange) -> None:
     loss = change.loss
     if loss and not loss.ours and loss.name != BASELINE_LOSS:
-        raise UserError(
-            f"No loss is called {loss.name!r}, and Detectron2 registers none: choose from {', '.join(LOSSES)}."
-        )
+        raise unknown_loss(loss.name, LOSSES)
     _use_ours(head)
-    if loss:
+    if loss and loss.name in KINDS:
         head.set_loss(loss.name, loss.settings)
+    elif loss:  # the keys that all losses share are for ours alone
+        head.set_loss(in_brackets(loss.name, loss.settings), {})
     head.set_weight(change.weight)

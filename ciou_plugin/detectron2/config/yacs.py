@@ -25,7 +25,7 @@ from torch import nn
 from ciou_plugin.detectron2 import dense, roi_heads
 from ciou_plugin.detectron2.config.base import Detectron2Config, Head, Role, Settings, derives, find_ours
 from ciou_plugin.detectron2.config.paths import config_path
-from ciou_plugin.detectron2.loss import loss_settings
+from ciou_plugin.detectron2.loss import OLD_MOMENTUM, loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.config import TrainingKeys
@@ -83,7 +83,7 @@ class YamlHead(Head):
         self._config.set(f"{self.loss_key}_TYPE", name)
         for setting, default in SETTINGS.items():
             if setting in (*settings, *self.loss_settings) or setting in KINDS.get(name, ()):
-                self._config.set(f"MODEL.CIOU.{setting.upper()}", settings.get(setting, default))
+                self._config.set(f"MODEL.CIOU.{setting.upper()}", type(default)(settings.get(setting, default)))
 
     def set_weight(self, weight: float) -> None:
         self._config.set(f"{self.loss_key}_WEIGHT", weight)
@@ -196,7 +196,8 @@ class YamlConfig(Detectron2Config):
 
     def training_lines(self, text: str) -> builtins.set[str]:
         """Defaults are left out, as a later Detectron2 or ciou-plugin adds keys to every YAML config."""
-        return super().training_lines(text) - set(as_text(YamlConfig("", _defaults()).values()).splitlines())
+        defaults = as_text(YamlConfig("", _defaults()).values()).splitlines()
+        return super().training_lines(text) - {*defaults, f"MODEL.CIOU.MOMENTUM = {OLD_MOMENTUM}"}
 
     def heads(self) -> list[Head]:
         architecture = modeling.META_ARCH_REGISTRY.get(self.cfg.MODEL.META_ARCHITECTURE)

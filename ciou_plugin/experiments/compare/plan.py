@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.hosts.config import Config
 from ciou_plugin.hosts.swap import BASELINE_LOSS, DEFAULT_LOSS
-from ciou_plugin.ops.loss_table import LOSSES
+from ciou_plugin.ops.loss_table import LOSSES, parse_loss
 
 MAX_SEEDS = 1000
+MAX_SEEDS_FOR_PRECISION = 50  # by default
 ORIGINAL = "original"  # the loss that the config has
 
 
@@ -22,7 +23,10 @@ class Design:
     """What the user asks for."""
 
     seeds: int = 3
-    also: tuple[str, ...] = ()  # names in the table of losses, or of losses that are registered in the host
+    first_seed: int = 0
+    precision: float | None = None  # in points of AP
+    max_seeds: int | None = None
+    also: tuple[str, ...] = ()
     weights: tuple[float, ...] = ()  # none: the config's own
     amp: bool = False
     threads: int = 1  # for each run. Sums are taken in another order with more, so the count is part of a run
@@ -30,10 +34,19 @@ class Design:
     max_dets: int | None = None
 
     def __post_init__(self) -> None:
-        if not 1 <= self.seeds <= MAX_SEEDS:
-            raise UserError(f"`seeds` is {self.seeds}: give a number from 1 to {MAX_SEEDS}.")
-        if self.threads < 1:
-            raise UserError(f"`threads` is {self.threads}: give 1 or more.")
+        if self.precision is None and self.max_seeds is not None:
+            raise UserError("`max_seeds` has no effect without `precision`: add that, or give `seeds`.")
+        if self.precision is not None and not 0 < self.precision < 100:
+            raise UserError(f"`precision` is {self.precision}: give a half-width in points of AP, such as 0.5.")
+        limits = {
+            "seeds": (1, MAX_SEEDS),
+            "max_seeds": (self.seeds, MAX_SEEDS),
+            "first_seed": (0, 10**9),
+            "threads": (1, 1000),
+        }
+        for name, (least, most) in limits.items():
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and least <= value <= most):
+                raise UserError(f"`{name}` is {value}: give a number from {least} to {most}.")
         if "" in self.also:
             raise UserError(f"`also` has an empty name: choose from {', '.join(LOSSES)}, or name a registered loss.")
         for weight in self.weights:
@@ -41,9 +54,8 @@ class Design:
                 raise UserError(f"`loss_weight` is {weight}: give a positive number.")
 
     @property
-    def losses(self) -> list[str]:
-        """Those of `also`, once each."""
-        return list(dict.fromkeys(name.lower() if name.lower() in (*LOSSES, ORIGINAL) else name for name in self.also))
+    def most_seeds(self) -> int:
+        return self.max_seeds or max(self.seeds, MAX_SEEDS_FOR_PRECISION if self.precision else 0)
 
 
 @dataclass(frozen=True)
@@ -80,53 +92,60 @@ def make_plan(configs: Sequence[Config], design: Design) -> Plan:
     return plan
 
 
-def _title(loss: str, config: Config) -> str:
-    """It names the settings that a row keeps from the config, since they make it another loss than the usual one."""
-    if loss not in LOSSES:
-        return "Original loss" if loss == ORIGINAL else loss
-    usual, found = LOSSES[loss], [head.loss for head in config.detector.losses if head.loss and not head.rpn]
-    kept = {key: value for each in found for key, value in each.settings.items() if usual.settings.get(key) != value}
-    return f"{usual.title} ({', '.join(f'{key}={value}' for key, value in kept.items())})" if kept else usual.title
-
-
-def _with_loss(config: Config, loss: str, weight: float | None = None) -> Config:
-    return config.swapped(loss=None if loss == ORIGINAL else loss, loss_weight=weight)
+def _loss_models(config: Config, losses: Sequence[str], weight: float | None = None) -> list[Model]:
+    """One for each loss that gives another config. Its title has the settings that are not its name's own."""
+    models: dict[str, Model] = {}
+    for loss in losses:
+        own, named, usual = (
+            config.swapped(loss=loss, loss_weight=weight),
+            parse_loss(loss),
+            parse_loss(loss.split("(")[0]),
+        )
+        found = [
+            each for head in own.detector.losses if head.loss and not head.rpn for each in head.loss.settings.items()
+        ]
+        kept = [
+            f"{key}={value}"
+            for key, value in (dict(found) | dict(named.settings)).items()
+            if (key, value) not in usual.settings.items()
+        ]
+        title = f"{named.title} ({', '.join(kept)})" if kept else named.title
+        title = loss if title in (model.title for model in models.values()) else title
+        name = loss.lower() if loss.lower() in LOSSES else loss.rpartition(":")[2]
+        title, name = (title, name) if weight is None else (f"{title} ×{weight:g}", f"{name}-x{weight:g}")
+        models.setdefault(own.text, Model(title, name, own))
+    return list(models.values())
 
 
 def _of_losses(config: Config, design: Design) -> Plan:
-    """Each loss against GIoU at its weight, CIoU against the original, each NMS against the other, and both at once."""
-    losses = [loss for loss in dict.fromkeys([BASELINE_LOSS, DEFAULT_LOSS, *design.losses]) if loss != ORIGINAL]
+    """Each loss against GIoU at its weight and against the original, each NMS against the other, and both at once."""
+    losses = [BASELINE_LOSS, DEFAULT_LOSS, *(loss for loss in design.also if loss.lower() != ORIGINAL)]
     weights: Sequence[float | None] = sorted(set(design.weights)) or [None]
-    rows = [(loss, weight) for weight in weights for loss in losses] + [(ORIGINAL, None)] * (ORIGINAL in design.losses)
-    has_nms, models = config.detector.final is not None, []
-    for loss, weight in rows:
-        own = _with_loss(config, loss, weight)
-        title = _title(loss, own)
-        title, name = (title, loss) if weight is None else (f"{title} ×{weight:g}", f"{loss}-x{weight:g}")
-        models.append(Model(title, name, *own.nms_pair() if has_nms else [own]))
-
-    arm = {row: at * (1 + has_nms) for at, row in enumerate(rows)}  # the arm with our NMS comes next
-    contrasts = [
-        Contrast("Loss", arm[BASELINE_LOSS, weight], arm[loss, weight]) for weight in weights for loss in losses[1:]
-    ]
-    if (ORIGINAL, None) in arm:
-        contrasts += [Contrast("Loss", arm[ORIGINAL, None], arm[DEFAULT_LOSS, weight]) for weight in weights]
-    if has_nms:
-        contrasts += [Contrast("NMS", at, at + 1) for at in arm.values()]
-        contrasts += [Contrast("Loss and NMS", arm[BASELINE_LOSS, w], arm[DEFAULT_LOSS, w] + 1) for w in weights]
-    others = "CIoU" if len(losses) == 2 else f"{len(losses) - 1} losses"
+    models = [model for weight in weights for model in _loss_models(config, losses, weight)]
+    count = len(models) // len(weights)
+    pairs = [(at - at % count, at) for at in range(len(models)) if at % count]
+    against = list(pairs)
+    if ORIGINAL in map(str.lower, design.also):
+        against += [(len(models), at) for _, at in pairs]
+        models.append(Model("Original loss", ORIGINAL, config))
+    step = 2 if config.detector.final else 1  # a model with our NMS comes after the same with the stock one
+    contrasts = [Contrast("Loss", step * baseline, step * at) for baseline, at in against]
+    if config.detector.final:
+        models = [Model(model.title, model.name, *model.config.nms_pair()) for model in models]
+        contrasts += [Contrast("NMS", 2 * at, 2 * at + 1) for at in range(len(models))]
+        contrasts += [Contrast("Loss and NMS", 2 * baseline, 2 * at + 1) for baseline, at in pairs]
+    others = "CIoU" if count == 2 else f"{count - 1} losses"
     return Plan(f"{others} against GIoU: {config.path.stem}", models, contrasts, [])
 
 
 def _of_configs(configs: Sequence[Config], design: Design) -> Plan:
     """Each config against the first. A loss in `also` makes one more row of the first."""
-    if design.weights or ORIGINAL in design.losses:
+    if design.weights or ORIGINAL in map(str.lower, design.also):
         flag = "`loss_weight`" if design.weights else "The original loss"
         raise UserError(f"{flag} has no effect with several configs, which are trained as they are: drop it.")
-    names = _row_names([config.source for config in configs])
+    names = short_names([config.source for config in configs])
     models = [Model(name, name, config) for name, config in zip(names, configs, strict=True)]
-    also = [(loss, _with_loss(configs[0], loss)) for loss in design.losses]
-    models += [Model(f"{names[0]} with {_title(loss, config)}", loss, config) for loss, config in also]
+    models += [replace(each, title=f"{names[0]} with {each.title}") for each in _loss_models(configs[0], design.also)]
     detectors = {model.title: model.config.detector for model in models}
     remarks = []
     for words, values in (
@@ -141,11 +160,11 @@ def _of_configs(configs: Sequence[Config], design: Design) -> Plan:
     return Plan(f"{others} against {names[0]}", models, contrasts, remarks)
 
 
-def _row_names(configs: Sequence[str]) -> list[str]:
+def short_names(sources: Sequence[str]) -> list[str]:
     """The files' stems, with as much more of their paths as tells them apart."""
-    paths = [Path(config).resolve() if Path(config).is_file() else Path(config) for config in configs]
+    paths = [Path(each).resolve() if Path(each).exists() else Path(each) for each in sources]
     if twice := [path for path in paths if paths.count(path) > 1]:
-        raise UserError(f"{twice[0]} is named twice: name each config once.")
+        raise UserError(f"{twice[0]} is named twice: name each once, or save a changed config under a name of its own.")
     forms = [
         [*("/".join(path.with_suffix("").parts[-depth:]) for depth in (1, 2)), path.name, str(path)] for path in paths
     ]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from ciou_plugin.data.dataset import Dataset, read_dataset, with_groups
 from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
@@ -27,18 +28,18 @@ from ciou_plugin.evaluation.comparison import (
     validation_of,
     write_comparison,
 )
-from ciou_plugin.evaluation.findings import Findings, analyse
+from ciou_plugin.evaluation.findings import Findings, Overview, analyse
+from ciou_plugin.evaluation.interval import next_seed_count, seeds_needed
 from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.experiments.compare import workers
 from ciou_plugin.experiments.compare.finished import describe_finished
-from ciou_plugin.experiments.compare.plan import Design, make_plan
-from ciou_plugin.experiments.compare.tasks import Task, arms_of, model_tasks
-from ciou_plugin.experiments.compare.user_code import Sources
+from ciou_plugin.experiments.compare.plan import Design, make_plan, short_names
+from ciou_plugin.experiments.compare.tasks import arms_of, model_tasks, script_facts
 from ciou_plugin.files import check_writable
-from ciou_plugin.hosts.config import Config, Options, PathLike
+from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.progress import note
-from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_report
+from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, write_report
 
 Splits = tuple[Dataset, Dataset]
 _FOR_ANY = {"group_by", "max_dets", "score_thr", "whole_split"}
@@ -50,6 +51,9 @@ def compare(
     data: PathLike | None = None,
     *,
     seeds: int | None = None,
+    precision: float | None = None,
+    max_seeds: int | None = None,
+    first_seed: int | None = None,
     also: str | Sequence[str] | None = None,
     loss_weight: float | Sequence[float | str] | None = None,
     weights: PathLike | None = None,
@@ -57,6 +61,7 @@ def compare(
     batch_size: int | None = None,
     amp: bool = False,
     cfg_options: Options | None = None,
+    imports: Imports = None,
     device: str | None = None,
     jobs: int | None = None,
     threads: int | None = None,
@@ -69,14 +74,16 @@ def compare(
     score_thr: float | None = None,
     work_dir: PathLike | None = None,
     **data_files: PathLike | None,
-) -> Findings:
+) -> Findings | Overview:
     """Train losses or configs on paired seeds, say whether they differ, and write a report into the result's `folder`.
 
     Args:
-        configs: One config, to train with GIoU and CIoU; several, to set against the first; or the folder of a
-            finished comparison, to rebuild its report.
-        seeds: How many paired seeds; 3 by default.
-        also: More losses, by name. "original" is the config's own.
+        configs: One config, to train with GIoU and CIoU; several, to set against the first; the folder of a
+            finished comparison, to rebuild its report; or several folders, for one table of them all.
+        seeds, first_seed: How many paired seeds, 3 by default; and the first of them, by default 0.
+        precision, max_seeds: Add seeds until each interval is within ± this many points of AP, but stop at
+            `max_seeds`, by default 50.
+        also: More losses, such as "siou" or "ciou(aspect_gate=0)". "original" is the config's own.
         loss_weight: Train every loss at this weight, or at each of several.
         jobs, threads: Runs at a time, by default one for each GPU or core; and CPU threads for each, by default 1.
         baseline, candidate: In place of `configs`, finished runs: work folders or results files, each as [NAME=]RUN.
@@ -93,31 +100,43 @@ def compare(
     if baseline or candidate:
         _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")
         sides = [list(map(str, _listed(side))) for side in (baseline, candidate)]
-        return compare_finished(sides[0], sides[1], spec, folder, scoring, split or "val")
+        folders.check_folder(folder or folders.WORK_DIRS)
+        comparison, dataset = describe_finished(sides[0], sides[1], spec, scoring, split or "val")
+        dataset = with_groups(dataset, group_by)
+        folder = folder or create_new(folders.WORK_DIRS / "compare")
+        with folders.claiming(folder):
+            return _report(analyse(comparison, folder, dataset))
     if not named:
         raise UserError("Nothing is named to compare: give a config, or finished runs in `baseline` and `candidate`.")
-    runs = [each for each in map(str, named) if Path(each).is_dir() or each.endswith(".json")]
-    if runs and len(named) == 1 and Path(runs[0]).is_dir():
-        _allow_only(given, {"configs", *_FOR_ANY}, f"on the report of the finished comparison in {runs[0]}")
-        changed = {name: value for name, value in msgspec.structs.asdict(scoring).items() if value is not None}
-        return rebuild(Path(runs[0]), **{name: value for name, value in changed.items() if value is not False})
-    if runs:
-        raise UserError(f"{runs[0]} is not a config: name finished runs in `baseline` and `candidate`.")
+    if all(Path(str(each)).is_dir() for each in named):
+        allowed = {"configs", *_FOR_ANY, *["work_dir"] * (len(named) > 1)}
+        _allow_only(given, allowed, f"on the report of the finished comparison in {named[0]}")
+        return _report_again(list(map(str, named)), folder, scoring)
+    for run in (each for each in map(str, named) if Path(each).is_dir() or each.endswith(".json")):
+        raise UserError(f"{run} is not a config: name finished runs in `baseline` and `candidate`.")
     _allow_only(given, set(given) - {"whole_split"}, "on runs that are trained here")
-    words = [
-        tuple(word.strip() for each in _listed(items) for word in str(each).split(",")) for items in (also, loss_weight)
-    ]
-    counts = {name: count for name, count in (("seeds", seeds), ("threads", threads)) if count is not None}
+    counts: dict[str, Any] = {"seeds": seeds, "first_seed": first_seed, "threads": threads}
     design = Design(
-        also=words[0],
-        weights=tuple(map(_weight, words[1])),
+        precision=precision,
+        max_seeds=max_seeds,
+        also=_words(also),
+        weights=tuple(map(_weight, _words(loss_weight))),
         amp=amp,
         device=check_device(device),
         max_dets=max_dets,
-        **counts,
+        **{name: count for name, count in counts.items() if count is not None},
     )
-    loaded = [fine_tuned(load_config(each, cfg_options).checked(), weights, epochs, batch_size) for each in named]
-    return train_and_compare(loaded, spec, design, folder, jobs, scoring, split or "val")
+    loaded = [
+        fine_tuned(load_config(each, cfg_options, imports).checked(), weights, epochs, batch_size) for each in named
+    ]
+    return _train_and_compare(loaded, spec, design, folder, jobs, scoring, split or "val")
+
+
+def _words(items: Any) -> tuple[str, ...]:
+    """Split at the commas that are in no brackets."""
+    return tuple(
+        word.strip() for each in _listed(items) for word in re.split(r",(?![^()]*(?:\([^()]*\)[^()]*)*\))", str(each))
+    )
 
 
 def _listed(items: Any) -> list[Any]:
@@ -133,17 +152,17 @@ def _weight(word: str) -> float:
 
 def _allow_only(given: Sequence[str], allowed: set[str], situation: str) -> None:
     for name in (name for name in given if name not in allowed):
-        raise UserError(f"`{name}` has no effect {situation}: drop it.")
+        raise UserError(f"{'A config' if name == 'configs' else f'`{name}`'} has no effect {situation}: drop it.")
 
 
-def train_and_compare(
+def _train_and_compare(
     configs: Sequence[Config],
     spec: DataSpec,
     design: Design,
     folder: Path | None,
     jobs: int | None,
     scoring: Scoring,
-    split: str = "val",
+    split: str,
 ) -> Findings:
     if processes.find_launcher() == "pytorch":
         raise UserError("A comparison starts its own processes, one for each run: start it without torchrun.")
@@ -151,42 +170,52 @@ def train_and_compare(
     folders.check_folder(folder)
     plan = make_plan(configs, design)
     abouts = [model.config.summary for model in plan.models]
-    device = design.device or abouts[0].device
-    for line in (
-        *plan.models[1].config.changes,
-        *abouts[0].remarks,
-        *plan.remarks,
-        f"Running on {device_in_words(device)}.",
-    ):
+    running = f"Running on {device_in_words(design.device or abouts[0].device)}."
+    for line in (*plan.models[1].config.changes, *abouts[0].remarks, *plan.remarks, running):
         note(line)
     splits = _load_splits(configs, spec, split)
-    val = splits[configs[0].source][1]
-    with_groups(val, scoring.group_pattern)  # a faulty pattern is refused before the training
-
-    sources, rows, facts = Sources(), [], {}
+    val = with_groups(splits[configs[0].source][1], scoring.group_pattern)
+    rows, facts = [], {}
     for model in plan.models:
         own = _facts(model.config, splits[model.config.source], design)
-        rows.append(model_tasks(model, design, splits[model.config.source], own, sources))
+        rows.append(model_tasks(model, design, splits[model.config.source], own))
         facts[model.title] = {**own, **rows[-1][0].inputs}
-    order = [config.source for config in configs]
-    tasks = sorted((task for row in rows for task in row), key=lambda t: (order.index(t.model.config.source), t.seed))
-
     own_val = None if names_val(spec) else abouts[0].val
-    images = spec.val_images or (own_val or find_split(spec, split)).images
+    comparison = Comparison(
+        title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
+        validation=validation_of(val, spec.val_images or (own_val or find_split(spec, split)).images),
+        iou_types=tuple(each for each in abouts[0].iou_types if all(each in about.iou_types for about in abouts)),
+        arms=(),
+        contrasts=tuple(plan.contrasts),
+        facts=_merged(facts),
+        scoring=scoring,
+        remarks=tuple(plan.remarks),
+        precision=design.precision and design.precision / 100,
+    )
+    findings, done, seeds = None, 0, design.seeds
     with folders.claiming(folder):
-        workers.run_tasks(tasks, folder, design, jobs)
-        _refuse_if_all_diverged(tasks, folder)
-        comparison = Comparison(
-            title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
-            validation=validation_of(val, images),
-            iou_types=tuple(each for each in abouts[0].iou_types if all(each in about.iou_types for about in abouts)),
-            arms=tuple(arm for row in rows for arm in arms_of(row, folder)),
-            contrasts=tuple(plan.contrasts),
-            facts=_merged(facts),
-            scoring=scoring,
-            remarks=tuple(plan.remarks),
-        )
-        return _report(comparison, folder, val)
+        while findings is None or done < seeds:
+            tasks = [row[at] for at in range(done, seeds) for row in rows]  # an interruption leaves whole pairs
+            pace = workers.run_tasks(tasks, folder, design, jobs)
+            if not done and all(task.divergence(folder) for task in tasks):
+                raise UserError(f"Every run diverged. {tasks[0].title}: {tasks[0].divergence(folder)}")
+            arms = tuple(arm for row in rows for arm in arms_of(row[:seeds], folder))
+            findings = analyse(replace(comparison, arms=arms), folder, val, findings)
+            done, seeds = seeds, _next_seeds(findings, design.most_seeds, pace * len(rows))
+        return _report(findings)
+
+
+def _next_seeds(findings: Findings, most: int, seconds_each: float) -> int:
+    """How many seeds to have at the next look. It tells the user what the wanted precision will take."""
+    seeds, precision = findings.seeds, findings.comparison.precision
+    aps = [ap for found in findings.differences.values() for each in found.values() if (ap := each.metrics["AP"])]
+    if not (precision and aps) or (needed := seeds_needed(aps, seeds, precision)) == seeds:
+        return seeds
+    forecast = f"about {needed:,} are needed" + f", and `max_seeds` allows {most}" * (needed > most)
+    if seconds_each and seeds < most:
+        forecast += f". That will take about {workers.duration(seconds_each * (min(needed, most) - seeds))} more"
+    note(f"With {seeds} seeds the widest interval is ±{100 * max(ap.margin for ap in aps):.2f} AP: {forecast}.")
+    return next_seed_count(seeds, needed, most)
 
 
 def _load_splits(configs: Sequence[Config], spec: DataSpec, split: str) -> dict[str, Splits]:
@@ -219,6 +248,7 @@ def _facts(config: Config, splits: Splits, design: Design) -> dict[str, str]:
         "Mixed precision": "yes" if design.amp else "no",
         "ciou-plugin": version("ciou-plugin"),
         **config.summary.versions,
+        **script_facts(config),
     }
 
 
@@ -231,32 +261,29 @@ def _merged(facts: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     }
 
 
-def _refuse_if_all_diverged(tasks: Sequence[Task], folder: Path) -> None:
-    if all(task.divergence(folder) for task in tasks):
-        raise UserError(f"Every run diverged. {tasks[0].title}: {tasks[0].divergence(folder)}")
-
-
-def compare_finished(
-    baseline: Sequence[str],
-    candidate: Sequence[str],
-    spec: DataSpec,
-    folder: Path | None,
-    scoring: Scoring | None = None,
-    split: str = "val",
-) -> Findings:
+def _report_again(names: Sequence[str], folder: Path | None, scoring: Scoring) -> Findings | Overview:
+    """The report of one finished comparison, in its own folder, or the overview of several, in `folder`."""
+    if len(names) == 1:
+        check_writable(own := Path(names[0]))
+        read_comparison(own)  # no other folder is marked as ours
+        (own / folders.MARK).touch()  # a copy may have left hidden files behind
+        with folders.claiming(own):
+            return _report(_reopened(own, scoring))
     folders.check_folder(folder or folders.WORK_DIRS)
-    comparison, dataset = describe_finished(baseline, candidate, spec, scoring or Scoring(), split)
-    with_groups(dataset, comparison.scoring.group_pattern)
-    folder = folder or create_new(folders.WORK_DIRS / "compare")
-    with folders.claiming(folder):
-        return _report(comparison, folder, dataset)
+    if folder and (folder / FILE_NAME).exists():
+        raise UserError(f"{folder} holds the report of one comparison: choose another `work_dir`.")
+    found = {name: _reopened(Path(each), scoring) for name, each in zip(short_names(names), names, strict=True)}
+    overview = Overview(folder or create_new(folders.WORK_DIRS / "overview"), found)
+    with folders.claiming(overview.folder):
+        write_overview(found, overview.folder)
+    return overview
 
 
-def rebuild(folder: Path, **scoring: Any) -> Findings:
-    """`scoring` holds those fields of `Scoring` that are to change."""
+def _reopened(folder: Path, scoring: Scoring) -> Findings:
+    """What is set in `scoring` replaces what the comparison was made with."""
     comparison = read_comparison(folder)
-    check_writable(folder)
-    comparison = msgspec.structs.replace(comparison, scoring=msgspec.structs.replace(comparison.scoring, **scoring))
+    changed = {name: value for name, value in asdict(scoring).items() if value is not None and value is not False}
+    comparison = replace(comparison, scoring=replace(comparison.scoring, **changed))
     stored = comparison.validation
     dataset = read_dataset(
         Source(Path(stored.annotations), Path(stored.images) if stored.images else None),
@@ -270,13 +297,11 @@ def rebuild(folder: Path, **scoring: Any) -> Findings:
             f"{stored.annotations} or its images have changed since the runs in {folder} were scored: "
             "restore them, or repeat the command that made the comparison."
         )
-    (folder / folders.MARK).touch()  # a copy may have left hidden files behind
-    with folders.claiming(folder):
-        return _report(comparison, folder, dataset)
+    return analyse(comparison, folder, with_groups(dataset, comparison.scoring.group_pattern))
 
 
-def _report(comparison: Comparison, folder: Path, dataset: Dataset) -> Findings:
-    findings = analyse(comparison, folder, with_groups(dataset, comparison.scoring.group_pattern))
+def _report(findings: Findings) -> Findings:
+    comparison, folder = findings.comparison, findings.folder
     if (folder / FILE_NAME).exists() and read_comparison(folder) != comparison:
         earlier = create_new(folder / "earlier" / "report")
         for path in (*folder.glob("report.*"), *folder.glob(PAPER_TABLE), folder / FILE_NAME):

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import os
+import pickletools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from loky.backend.reduction import dumps
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS
 from ciou_plugin.evaluation.comparison import Arm, Run
 from ciou_plugin.experiments.compare.plan import Design, Model
-from ciou_plugin.experiments.compare.user_code import Sources, find_package, is_library
+from ciou_plugin.experiments.compare.user_code import code_digests, files_of, is_library
 from ciou_plugin.files import read_stored
 from ciou_plugin.hosts.config import Config
+from ciou_plugin.ops.registry import REGISTERED, find_kind
 from ciou_plugin.reporting.tables import OURS, STOCK
 
 DIVERGED = "diverged.json"
@@ -38,6 +42,11 @@ class Task:
     def title(self) -> str:
         return f"{self.model.title}, seed {self.seed}"
 
+    @property
+    def code(self) -> set[str]:
+        """Tasks with the same can share a process. Other code may change the host."""
+        return {self.model.config.host, *(name for name in self.inputs if name.startswith("Code"))}
+
     def divergence(self, root: Path) -> str | None:
         return divergence_in(root / self.folders[0])
 
@@ -53,60 +62,65 @@ def is_scored(folder: Path) -> bool:
     return (folder / METRICS).exists() and (folder / RESULTS).exists()
 
 
-def _strings(source: str) -> Iterator[str]:
-    """Those in the Python source of a config's value, where a class or function is written by its dotted name."""
-    yield source
-    yield from (match[2] for match in re.finditer(r"(['\"])(.*?)\1", source))
-
-
 def _digest_file(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        for block in iter(functools.partial(file.read, 1 << 20), b""):
+        for block in iter(lambda: file.read(1 << 20), b""):
             digest.update(block)
     return digest.hexdigest()
 
 
-def inputs_of(config: Config, sources: Sources) -> dict[str, str]:
-    """Digests of what the config names but does not hold: initial weights, other files, and the user's code."""
-    about = config.summary
-    strings = [(key, text) for key, value in config.values().items() for text in _strings(value)]
-    # The data are known by their fingerprints. Unlike pathlib, os.path takes any string.
-    paths = {os.path.expanduser(name) for key, name in strings if "ann_file" not in key}  # noqa: PTH111
-    files = {Path(path).resolve() for path in (*about.initial_weights, *paths) if os.path.isfile(path)}  # noqa: PTH113
+def _loss_kinds(config: Config) -> set[str]:
+    return {kind for head in config.detector.losses if head.loss and (kind := find_kind(head.loss.name))}
 
-    is_code = config.host == "detectron2" and config.path.suffix == ".py" and "::" not in config.source
-    checkout = [
-        folder for folder in find_package(config.host) if not is_library(folder)
-    ]  # where users add their losses
-    imported = [path for folder in checkout for path in sorted(folder.rglob("*.py")) if "configs" not in path.parts]
-    code = sources.digests(about.imports, imported, [config.path] * is_code, [text for _, text in strings])
+
+def inputs_of(config: Config) -> dict[str, str]:
+    """Digests of what the config names but does not hold: initial weights, other files, and the user's code."""
+    # The data are known by their fingerprints. A class or function is written by its dotted name, with no quotes.
+    values = [value for key, value in config.values().items() if "ann_file" not in key]
+    strings = {*values, *(text for value in values for _, text in re.findall(r"(['\"])(.*?)\1", value))}
+    paths = map(os.path.expanduser, (*config.summary.initial_weights, *strings))
+    files = {Path(path).resolve() for path in paths if os.path.isfile(path)}  # noqa: PTH113  (it takes any string)
+
+    sources = [*config.imports, *config.summary.imports, *(kind.rpartition(":")[0] for kind in _loss_kinds(config))]
+    code = [path for each in sources for path in ([Path(each)] if each.endswith(".py") else files_of(each))]
+    dotted = [text for text in strings if re.fullmatch(r"\w+(\.\w+)+", text)]
+    code += [path for name in dotted for path in files_of(name) if not is_library(path)]
+    code += [config.path] * (config.host == "detectron2" and config.path.suffix == ".py" and "::" not in config.source)
+    for start in (path for path in files_of(config.host) if not is_library(path)):  # users add losses to a checkout
+        code += [path for path in start.parent.rglob("*.py") if "configs" not in path.parts]
     return {
         **{f"Contents of {path}": _digest_file(path) for path in sorted(files)},
-        **{f"Code in {path}": digest for path, digest in sorted(code.items())},
+        **{f"Code in {path}": digest for path, digest in sorted(code_digests(code).items())},
     }
+
+
+def script_facts(config: Config) -> dict[str, str]:
+    """A loss from a script or notebook is known by what the workers are sent, and by the modules named in that."""
+    facts = {}
+    for kind in (kind for kind in _loss_kinds(config) if ":" not in kind):
+        sent = bytes(dumps(REGISTERED[kind]))
+        modules = [name for _, name, _ in pickletools.genops(sent) if isinstance(name, str) and name in sys.modules]
+        files = [path for name in modules for path in files_of(name) if not is_library(path)]
+        facts[f"Code of {kind}"] = _digest(sent.hex(), sorted(code_digests(files).values()))
+    return facts
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def model_tasks(
-    model: Model,
-    design: Design,
-    splits: tuple[Dataset, Dataset],
-    facts: Mapping[str, str],
-    sources: Sources,
-) -> list[Task]:
-    """A change of the config, of its inputs or of `facts` gives new folders, and leaves the old ones as they are."""
-    inputs, name = inputs_of(model.config, sources), re.sub(r"[^\w.+-]+", "_", model.name)[-80:]
+def model_tasks(model: Model, design: Design, splits: tuple[Dataset, Dataset], facts: Mapping[str, str]) -> list[Task]:
+    """One for each seed that may be needed. A change of the config, its inputs or `facts` gives new folders."""
+    inputs, name = inputs_of(model.config), re.sub(r"[^\w.+-]+", "_", model.name)[-80:]
     texts = [config.text for config in model.configs]
     digest = _digest(texts[0], design.max_dets, facts, sorted(inputs.values()))
     inner = [f"cluster-nms-{_digest(text)}" for text in texts[1:]]
-    folders = [Path("runs", f"{name}-seed{seed}-{digest}") for seed in range(design.seeds)]
+    seeds = range(design.first_seed, design.first_seed + design.most_seeds)
+    folders = {seed: Path("runs", f"{name}-seed{seed}-{digest}") for seed in seeds}
     return [
         Task(model, seed, splits, texts, inputs, (folder, *(folder / each for each in inner)))
-        for seed, folder in enumerate(folders)
+        for seed, folder in folders.items()
     ]
 
 

@@ -1,7 +1,6 @@
 """Running a comparison's tasks side by side, in processes that each import the host once.
 
 Every task runs in a worker, with a fixed number of threads, so its result does not depend on how many run beside it.
-A worker serves one config, as the code that a config imports may change the host.
 """
 
 from __future__ import annotations
@@ -10,6 +9,7 @@ import gc
 import io
 import os
 import sys
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -26,7 +26,6 @@ from ciou_plugin.engine.workers import result_of, start_worker
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.experiments.compare.plan import Design
 from ciou_plugin.experiments.compare.tasks import DIVERGED, Task, inputs_of, is_scored
-from ciou_plugin.experiments.compare.user_code import Sources
 from ciou_plugin.files import write_stored
 
 
@@ -47,7 +46,7 @@ def _run(task: Task, root: Path, design: Design) -> None:
     gc.collect()  # the last run's trainer is in a cycle, and would keep its model and data loaders
     progress.console.file = _Prefixed(task.title)
     (trained, *others), (folder, *inner) = task.model.configs, (root / each for each in task.folders)
-    if [config.text for config in task.model.configs] != task.texts or inputs_of(trained, Sources()) != task.inputs:
+    if [config.text for config in task.model.configs] != task.texts or inputs_of(trained) != task.inputs:
         raise UserError("Its config, code or initial weights changed after the comparison began: start it again.")
     device, cap = trained.summary.device, design.max_dets
     try:
@@ -62,18 +61,20 @@ def _run(task: Task, root: Path, design: Design) -> None:
         write_stored(folder / DIVERGED, {"reason": str(error)})
 
 
-def run_tasks(tasks: Sequence[Task], root: Path, design: Design, jobs: int | None) -> None:
-    """Run those that have not finished: one on each GPU or as many as the cores allow, unless `jobs` says."""
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{max(seconds / 60, 1):.0f} min"
+
+
+def run_tasks(tasks: Sequence[Task], root: Path, design: Design, jobs: int | None) -> float:
+    """Run those that have not finished, by default one on each GPU or core. Returns the seconds that each added."""
     waiting = deque(task for task in tasks if not task.is_finished(root))
     total = len(waiting)
     if total < len(tasks):
         progress.note(f"{len(tasks) - total} of {len(tasks)} runs are already finished, and are kept.")
     if not waiting:
-        return
-    gpus, threads = (
-        visible_gpus(design.device),
-        dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(design.threads)),
-    )
+        return 0.0
+    gpus, started = visible_gpus(design.device), time.monotonic()
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(design.threads))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(jobs or len(gpus) or max(cores // design.threads, 1), total)
     progress.note(f"Runs to do: {total}, {count} at a time, in {root}")
@@ -81,7 +82,7 @@ def run_tasks(tasks: Sequence[Task], root: Path, design: Design, jobs: int | Non
     running: dict[Future, tuple[int, Task]] = {}
 
     def begin(place: int, last: Task | None = None) -> None:
-        if last and (not waiting or waiting[0].model.config.source != last.model.config.source):
+        if last and (not waiting or waiting[0].code != last.code):
             workers.pop(place).shutdown(kill_workers=True)
         if waiting:
             if place not in workers:
@@ -98,8 +99,13 @@ def run_tasks(tasks: Sequence[Task], root: Path, design: Design, jobs: int | Non
                 result_of(future, "repeat this with a lower `jobs`, and it goes on from where it stopped")
             except UserError as error:
                 raise UserError(f"{task.title}: {error}") from None
-            progress.note(f"{'Diverged' if task.divergence(root) else 'Finished'}, {done} of {total}: {task.title}")
+            pace = (time.monotonic() - started) / max(done, count)
+            left = f". About {duration(pace * (total - done))} left" * (done < total)
+            progress.note(
+                f"{'Diverged' if task.divergence(root) else 'Finished'}, {done} of {total}: {task.title}{left}"
+            )
             begin(place, task)
     finally:
         for worker in workers.values():
             worker.shutdown(kill_workers=True)
+    return pace

@@ -30,7 +30,6 @@ from ciou_plugin.mmdet.families import OTHER_DENSE
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead, CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoULoss
 from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
-from ciou_plugin.ops.loss_table import SETTINGS
 
 COORDINATE_LOSSES = (stock.L1Loss, stock.SmoothL1Loss, stock.BalancedL1Loss, stock.MSELoss, stock.GHMR)
 IOU_LOSSES = (CompleteIoULoss, *(loss for name, loss in vars(stock).items() if name.endswith("IoULoss")))
@@ -67,8 +66,6 @@ def check(cfg: Config) -> None:
     report(cfg).refuse_unread()
     for head in parts_of(cfg).heads:
         for loss in (loss for name in head.family.losses for loss in head.children(name)):
-            if lookup(loss.settings.get("type"), scope=loss.scope) is CompleteIoULoss:  # which checks its settings
-                CompleteIoULoss(**{key: value for key, value in loss.settings.items() if key not in PLUMBING})
             if loss.is_a((CompleteIoULoss,)) and head.reduction not in (None, loss.get("reduction")):
                 weight = "" if "loss_weight" in loss.settings else f", loss_weight={head.family.weight.value}"
                 raise UserError(
@@ -115,9 +112,8 @@ def _loss(part: Part) -> Loss | None:
     if not part.settings:
         return None
     if (found := lookup(part.settings["type"], scope=part.scope)) is CompleteIoULoss:  # a subclass is another loss
-        given = {name: part.settings.get(name) for name in SETTINGS}
-        changed = {name: value for name, value in given.items() if value not in (None, SETTINGS[name])}
-        return Loss(part.get("kind"), True, changed)
+        ours = CompleteIoULoss(**{key: value for key, value in part.settings.items() if key not in PLUMBING})
+        return Loss(ours.kind, True, ours.changed)
     name = part.settings["type"]
     return Loss(BASELINE_LOSS if found is stock.GIoULoss else getattr(name, "__name__", name))
 

@@ -10,7 +10,7 @@ from mmdet.models.task_modules import IoUCost
 from mmdet.registry import TASK_UTILS
 from mmengine import Config
 
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms, Swap, decide
 from ciou_plugin.mmdet.config.parts import DetectorParts, Part, add_import, lookup, parts_of
@@ -20,6 +20,7 @@ from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoUCost
 from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.registry import unknown_loss
 
 PLUGIN = "ciou_plugin.mmdet"
 
@@ -31,7 +32,7 @@ def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str
     for head in (*parts.rpn, *parts.heads):
         for name in head.family.losses:
             if change := changes.losses.get(f"{head.path}.{name}"):
-                lines += _set_loss(head, name, change)
+                lines += _set_loss(cfg, head, name, change)
     last = parts.heads and changes.losses.get(f"{parts.heads[-1].path}.{parts.heads[-1].family.losses[0]}")
     if last and last.loss and parts.heads[-1].family.matches:
         lines += _set_costs(parts, last.loss)
@@ -55,28 +56,32 @@ def _keywords(loss: Loss) -> dict[str, Any]:
     return {**({} if loss.name == "ciou" else {"kind": loss.name}), **loss.settings}
 
 
-def _loss_settings(head: Part, loss: Loss) -> dict[str, Any]:
+def _loss_settings(cfg: Config, head: Part, loss: Loss) -> dict[str, Any]:
     if loss.ours:
         return {"type": "CompleteIoULoss", **_keywords(loss)}
     if loss.name == BASELINE_LOSS:
         return {"type": _host_type("GIoULoss", head)}
     found = lookup(loss.name, scope=head.scope)
     if found is None or (found.__module__.startswith("mmdet.") and ".losses." not in found.__module__):
-        raise UserError(
-            f"No loss is called {loss.name!r}: choose from {', '.join(LOSSES)}, or name a registered class and put "
-            "its module in the config's custom_imports."
-        )
-    is_hosts = found.__module__.startswith("mmdet.") and "." not in loss.name
-    return {"type": _host_type(loss.name, head) if is_hosts else loss.name}
+        raise unknown_loss(loss.name, LOSSES)
+    if not isinstance(found, type):
+        raise UserError(f"{loss.name} is no class: put @ciou_plugin.register_loss(NAME) above it, and give that name.")
+    with as_user_error(f"The loss {loss.name} cannot be built", "give its settings in brackets"):
+        found(**loss.settings, loss_weight=1.0)
+    is_hosts = found.__module__.startswith("mmdet.")
+    if not is_hosts and found.__module__ != "__main__":
+        add_import(cfg, found.__module__)
+    return {"type": _host_type(loss.name, head) if is_hosts and "." not in loss.name else loss.name, **loss.settings}
 
 
-def _set_loss(head: Part, name: str, change: LossChange) -> Iterator[str]:
+def _set_loss(cfg: Config, head: Part, name: str, change: LossChange) -> Iterator[str]:
     present, key = head.get(name), f"{head.path}.{name}"
     if change.loss is None:
         head.settings[name] = {**present, "loss_weight": change.weight}
         yield f"{key}.loss_weight: {change.weight:g}."
         return
-    new, is_yolo, on_deltas = _loss_settings(head, change.loss), issubclass(head.cls, YOLOV3Head), needs_decoding(head)
+    new = _loss_settings(cfg, head, change.loss)
+    is_yolo, on_deltas = issubclass(head.cls, YOLOV3Head), needs_decoding(head)
     old = present or (head.get("loss_xy") if is_yolo else None) or {}
     if (reduction := head.reduction or old.get("reduction", "mean")) != "mean":
         new["reduction"] = reduction
@@ -97,8 +102,7 @@ def _set_costs(parts: DetectorParts, loss: Loss) -> Iterator[str]:
     for train_cfg in parts.detector.children("train_cfg"):
         new = {"type": _host_type("IoUCost", train_cfg), "iou_mode": "giou"}
         if loss.ours:  # a cost keeps no running mean
-            new = {key: value for key, value in _keywords(loss).items() if key not in ("version", "momentum")}
-            new = {"type": "CompleteIoUCost", **new}
+            new = {"type": "CompleteIoUCost", **({"kind": "wiou"} if loss.name == "wiou" else _keywords(loss))}
         for stage in train_cfg.children("rcnn") or [train_cfg]:
             for cost in (cost for assigner in stage.children("assigner") for cost in assigner.children("match_costs")):
                 old, wanted = dict(cost.settings), {**new, "weight": cost.settings.get("weight", 1.0)}

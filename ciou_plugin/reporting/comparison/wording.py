@@ -128,6 +128,3 @@ def method(findings: Findings) -> str:
 def paired_by_seed(findings: Findings) -> bool:
     seeds = {tuple(run.seed for run in arm.runs) for arm in findings.comparison.arms}
     return len(seeds) == 1 and None not in seeds.pop()
-
-
-headlines = verdicts
