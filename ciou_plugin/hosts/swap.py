@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Loss
-from ciou_plugin.ops.inputs import checked_settings
-from ciou_plugin.ops.loss_table import KINDS, LOSSES, in_brackets, parse_loss
+from ciou_plugin.ops.loss_table import KINDS, LOSSES, check_settings, in_brackets, parse_loss
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from ciou_plugin.ops.registry import REGISTERED, find_kind
 
@@ -143,10 +142,10 @@ def _no_weight(detector: DetectorSettings, swap: Swap) -> str:
 def _named(name: str) -> Loss:
     """The baseline is the host's own GIoU, which is what a user has without us."""
     named = parse_loss(name)
-    is_baseline = named.kind == BASELINE_LOSS and not named.settings
-    if ours := (named.kind in KINDS or named.kind in REGISTERED) and not is_baseline:
-        checked_settings(named.kind, **named.settings)
-    return Loss(named.kind, ours, named.settings)
+    if named.kind not in KINDS:
+        return Loss(named.kind, named.kind in REGISTERED, named.settings)
+    check_settings(named.kind, **named.settings)
+    return Loss(named.kind, named.kind != BASELINE_LOSS or bool(named.settings), named.settings)
 
 
 def _loss_for(head: HeadLoss, name: str) -> Loss:

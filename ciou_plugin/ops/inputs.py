@@ -12,7 +12,7 @@ from torch import Tensor
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.backends import is_compiling
 from ciou_plugin.ops.loss_table import KINDS, Settings, check_settings
-from ciou_plugin.ops.registry import bind
+from ciou_plugin.ops.user_loss import bind
 
 _remembered_settings = lru_cache(typed=True)(check_settings)  # the check takes longer than a small loss's kernel
 

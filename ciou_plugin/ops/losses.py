@@ -14,7 +14,7 @@ from ciou_plugin.ops.backends.plain import loss as plain
 from ciou_plugin.ops.checks import check_choice, check_fraction
 from ciou_plugin.ops.inputs import check_tensor, checked_settings, packed, working_dtype
 from ciou_plugin.ops.loss_table import KINDS, Settings, has_running_mean
-from ciou_plugin.ops.registry import weighted_rows
+from ciou_plugin.ops.user_loss import weighted_rows
 
 REDUCTIONS = ("none", "mean", "sum")
 
