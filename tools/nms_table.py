@@ -36,10 +36,12 @@ ROWS = {
     "stock": "Stock NMS",
     "plain": "Plain NMS, best threshold",
     "soft": "Soft-NMS, best of three",
-    "default": "Ours, default",
+    "merge": "Ours, merge only",
+    "default": "Ours, the recipes' rule",
     "tuned": "Ours, tuned (held out)",
 }
 METRICS = ("AP", "AR100", "Best F1")
+CUTS = (0.1, 0.25, 0.5)
 
 
 def _ground_truth(path: Path, image_ids: list[int]) -> Dataset:
@@ -80,7 +82,7 @@ def _gains_table(metric: int, results: Mapping[str, Mapping[str, np.ndarray]]) -
 
 
 def _default_table(searches: Mapping[str, Search]) -> Table:
-    """How sure the default's gain is, and what choosing its constants on these detectors has added to it."""
+    """How sure the gain of the recipes' rule is, and what choosing its constants on these detectors has added to it."""
     settings = grid(0.5)
     gains = np.array(
         [[found.tried[each] - found.tried[found.settings["stock"]] for each in settings] for found in searches.values()]
@@ -90,11 +92,26 @@ def _default_table(searches: Mapping[str, Search]) -> Table:
     paper = gains[:, settings.index(NMSOptions(decay="distance", merge_threshold=0.8))]
     differences = [found.gains["default", "stock"]["AP"] for found in searches.values()]
     rows = [
-        ["Ours, default: 95% interval", *(interval(each) if each else "" for each in differences), ""],
+        ["The recipes' rule: 95% interval", *(interval(each) if each else "" for each in differences), ""],
         ["Ours, as chosen on the other three", *map(signed, left_out), signed(left_out.mean())],
         ["The paper's S+D, with merge", *map(signed, paper), signed(paper.mean())],
     ]
     return Table("Gain in AP", ["Gain in AP", *searches, "Mean gain"], rows, "l" + "r" * (len(searches) + 1))
+
+
+def _costs_table(replays: Mapping[str, Replay], searches: Mapping[str, Search]) -> Table:
+    """What an application that cuts at a fixed score would notice, on the detector where it is worst."""
+
+    def measured(name: str, row: str) -> np.ndarray:
+        results = replays[name].results(searches[name].settings[row])
+        return np.array([len(results), *(replays[name].score(results, cut).operating_point.f1 for cut in CUTS)])
+
+    stock, rows = np.array([measured(name, "stock") for name in replays]), []
+    for row in ("soft", "merge", "default"):
+        own = np.array([measured(name, row) for name in replays])
+        rows.append([ROWS[row], f"{(own[:, 0] / stock[:, 0]).max():.2f}", *map(signed, (own - stock)[:, 1:].min(0))])
+    header = ["At worst", "Boxes, times stock", *(f"F1 from {cut}" for cut in CUTS)]
+    return Table("At a fixed score", header, rows, "l" + "r" * (len(CUTS) + 1))
 
 
 def main() -> None:
@@ -105,14 +122,14 @@ def main() -> None:
     if data is None or not all((data / each.candidates).is_file() for each in DETECTORS.values()):
         parser.error("--data must be the folder of real test data, which holds candidates/ and yolox_nano/")
 
-    searches, results = {}, {}
+    replays, searches, results = {}, {}, {}
     for name, detector in DETECTORS.items():
-        replay = replay_of(data, name)
+        replay = replays[name] = replay_of(data, name)
         found = searches[name] = search(replay, grid(detector.iou_threshold), plain_nms(detector.iou_threshold))
         scores = {**found.scores, "tuned": evaluate(replay.dataset, found.held_out["tuned"], "bbox")}
         results[name] = {row: figures(scores[row]) for row in ROWS}
     tables = [*(_gains_table(metric, results) for metric in range(len(METRICS))), _default_table(searches)]
-    print("\n\n".join(map(markdown, tables)))
+    print("\n\n".join(map(markdown, [*tables, _costs_table(replays, searches)])))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,14 @@ def adapt(
             "--reset-nms", help="Replace its settings of our NMS by the recipes'.", rich_help_panel=options.LOSS_AND_NMS
         ),
     ] = False,
+    merge_only: Annotated[
+        bool,
+        Option(
+            "--merge-only",
+            help="Keep the stock NMS's boxes and scores, and only place them better.",
+            rich_help_panel=options.LOSS_AND_NMS,
+        ),
+    ] = False,
     cfg_options: options.CfgOptions = None,
     imports: options.Imports = None,
     force: Annotated[bool, Option("--force", help="Replace FILE if it exists.")] = False,
@@ -30,7 +38,8 @@ def adapt(
 ) -> None:
     """Write a short config that puts our loss and NMS into a stock one."""
     with printing.working():
-        adapted = ciou.load_config(config, cfg_options, imports).adapted(loss, loss_weight, nms_only, reset_nms)
+        own = ciou.load_config(config, cfg_options, imports)
+        adapted = own.adapted(loss, loss_weight, nms_only, reset_nms, merge_only)
         adapted.save(output, force)
     changes = adapted.changes or ["Nothing to change: the config already has what was asked for."]
     if as_json:

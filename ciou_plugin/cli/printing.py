@@ -82,12 +82,21 @@ def print_metrics(metrics: Mapping[str, Any], as_json: bool) -> None:
         print_line(f"{metrics['detections']:,} detections in {metrics['images']:,} images: {metrics['results']}")
 
 
+def print_classes(title: str, classes: Mapping[str, Mapping[str, Any]]) -> None:
+    """Any AP and AR of each class, and its figures at the operating point."""
+    shares = [*(key for key in next(iter(classes.values())) if key.startswith("A")), "precision", "recall"]
+    rows = [
+        [name, *(percent(each[key]) for key in shares), f"{each['detections']:,}", f"{each['objects']:,}"]
+        for name, each in classes.items()
+    ]
+    print_table(f"{title}, in percent", ["Class", *shares[:-2], "Precision", "Recall", "Found", "Objects"], rows)
+
+
 def _print_scores(metrics: Mapping[str, Any]) -> None:
     """AP and AR for each class, COCO's twelve values, and the operating point."""
     titles = {iou_type: IOU_TYPES[iou_type] for iou_type in metrics["per_class"]}
     for iou_type, classes in metrics["per_class"].items():
-        rows = [[name, *map(percent, values.values())] for name, values in classes.items()]
-        print_table(f"{titles[iou_type]} by class, in percent", ["Class", *next(iter(classes.values()))], rows)
+        print_classes(f"{titles[iou_type]} by class", classes)
     for prefix, title in (("AP", "Average precision"), ("AR", "Average recall")):
         names = [name for name in metrics[iou_type] if name.startswith(prefix)]
         rows = [[what, *(percent(metrics[key][name]) for name in names)] for key, what in titles.items()]

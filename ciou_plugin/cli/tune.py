@@ -27,7 +27,7 @@ def tune_nms(
         Option("--output", "-o", metavar="FILE", help="The config to write.", show_default="in the work folder"),
     ] = None,
     metric: Annotated[
-        Metric, Option(help="The aim: box AP; or F1 or the count error, for which a score threshold is chosen too.")
+        Metric, Option(help="The aim: box AP; or F1 or the count error, for which each class gets a cut too.")
     ] = Metric.ap,
     work_dir: options.WorkDir = None,
     cfg_options: options.CfgOptions = None,
@@ -49,7 +49,9 @@ def tune_nms(
     if as_json:
         printing.print_json(summary.as_json(tuning))
         return
-    printing.print_report_table(summary.scores_table(tuning.found))
-    printing.print_line(f"\n{summary.settings_in_words(tuning.found)}")
-    printing.print_report_table(summary.gains_table(tuning.found))
-    printing.print_line(f"\n{summary.verdict(tuning)}\n\nConfig: {tuning.config}\nPlot: {tuning.plot}")
+    printing.print_report_table(table := summary.table(tuning))
+    if metric != Metric.ap:
+        printing.print_classes("With the config's cuts", tuning.scores.classes_at_cut)
+    nms = " ".join(f"{name}={value}" for name, value in tuning.nms.in_effect().items())
+    about = f"Its NMS: {nms}\nConfig: {tuning.config}\nPlot: {tuning.plot}"
+    printing.print_line("\n" + "\n\n".join(filter(None, [table.note, tuning.advice, about])))

@@ -18,8 +18,9 @@ from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Sc
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
 from ciou_plugin.evaluation.error_types import error_types
 from ciou_plugin.evaluation.interval import Difference, difference, holm
-from ciou_plugin.evaluation.matches import ALL, Mistakes, detection_cap, match, mistakes
+from ciou_plugin.evaluation.matches import ALL, detection_cap, match
 from ciou_plugin.evaluation.metrics import SIZES, Scores, evaluate
+from ciou_plugin.evaluation.operating_point import Mistakes, mistakes
 from ciou_plugin.evaluation.results import Results, no_results, read_results
 from ciou_plugin.files import read_stored
 from ciou_plugin.progress import track

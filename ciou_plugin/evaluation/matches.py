@@ -169,24 +169,3 @@ def _assign(pairs: Pairs, cells: np.ndarray, unscored: np.ndarray, crowd: np.nda
             taken[other] |= new & used_up[start:stop]
         stages.append((matched ^ before).view(np.int16).reshape(-1, len(AREAS)))
     return stages[0], stages[1]
-
-
-class Mistakes(NamedTuple):
-    """A run at the score cut that gives its best F1."""
-
-    cut: float
-    per_image: np.ndarray  # false detections plus missed objects, averaged over the IoU thresholds
-
-
-def mistakes(matches: Matches) -> Mistakes:
-    objects = matches.objects.sum(axis=0)
-    if not len(matches.scores):
-        return Mistakes(0.0, objects.astype(np.float64))
-    share = np.array([bits.bit_count() / THRESHOLDS for bits in range(EVERY_THRESHOLD + 1)])
-    order = np.argsort(-matches.scores, kind="stable")
-    true, counted = share[matches.hits[order]], 1 - share[matches.ignored[order]]
-    cut = matches.scores[order[np.argmax(true.cumsum() / (counted.cumsum() + objects.sum()))]]
-    shown = matches.scores[order] >= cut
-    return Mistakes(
-        float(cut), objects + np.bincount(matches.images[order], shown * (counted - 2 * true), len(objects))
-    )

@@ -27,7 +27,7 @@ from ciou_plugin.evaluation.matches import (
     Matches,
     match,
 )
-from ciou_plugin.evaluation.operating_point import OperatingPoint, operating_point
+from ciou_plugin.evaluation.operating_point import Cut, OperatingPoint, operating_point
 from ciou_plugin.evaluation.results import Results, read_results
 
 SIZES = {"s": SMALL, "m": MEDIUM, "l": LARGE}
@@ -44,6 +44,7 @@ class Scores:
     summary: dict[str, float | None]  # AP, AP50, AP75, APs, APm, APl, AR1, AR10, AR100, ARs, ARm, ARl
     per_class: dict[str, dict[str, float | None]]  # AP, AP50, AP75, AR100
     operating_point: OperatingPoint
+    classes_at_cut: dict[str, dict[str, Any]]  # its figures for each class, with the detections and objects
     max_dets: int
     images: int
     images_without_detections: int
@@ -63,7 +64,10 @@ def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
     first = next(iter(scores.values()))
     return {
         **{iou_type: each.summary for iou_type, each in scores.items()},
-        "per_class": {iou_type: each.per_class for iou_type, each in scores.items()},
+        "per_class": {
+            iou_type: {name: values | each.classes_at_cut[name] for name, values in each.per_class.items()}
+            for iou_type, each in scores.items()
+        },
         "operating_point": {iou_type: asdict(each.operating_point) for iou_type, each in scores.items()},
         "rules": "LVIS" if first.lvis else "COCO",
         "max_dets": first.max_dets,
@@ -96,7 +100,7 @@ def evaluate(
     iou_type: IouType,
     *,
     max_dets: int | None = None,
-    score_threshold: float | None = None,
+    score_threshold: Cut | None = None,
 ) -> Scores:
     """By default the cap is `detection_cap(dataset)`, and the operating point is that of the best F1."""
     whole, *of_sizes = match(dataset, results, iou_type, [ALL, *SIZES.values()], max_dets=max_dets)
@@ -116,13 +120,15 @@ def evaluate(
         frequency = np.array(dataset.federated.frequency)
         by_class |= {f"AP{letter}": by_class["AP"][frequency == letter] for letter in "rcf"}
     shown = ("AP", "AP50", "AP75", "AR100", f"AR{cap}")
+    point, at_cut = operating_point(whole, score_threshold)
     return Scores(
         summary={name: _mean(values) for name, values in by_class.items()},
         per_class={
             name: {key: None if math.isnan(value := float(by_class[key][label])) else value for key in shown}
             for label, name in enumerate(dataset.classes)
         },
-        operating_point=operating_point(whole, score_threshold),
+        operating_point=point,
+        classes_at_cut=dict(zip(dataset.classes, at_cut, strict=True)),
         max_dets=cap,
         images=len(dataset.image_ids),
         images_without_detections=len(dataset.image_ids) - int(np.count_nonzero(np.bincount(results.image))),

@@ -1,26 +1,30 @@
-"""A detector cut at one score: precision, recall, F1, duplicates and the error of its counts, at IoU 0.5."""
+"""A detector cut at a score: precision, recall, F1, duplicates and the error of its counts, at IoU 0.5."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ciou_plugin.evaluation.matches import AT_50, Matches, stable_order
+from ciou_plugin.evaluation.matches import AT_50, EVERY_THRESHOLD, THRESHOLDS, Matches, stable_order
 from ciou_plugin.evaluation.overlaps import place_in_run
+
+FEWEST_OBJECTS = 20  # that a class needs for a cut of its own
+Aim = Literal["f1", "count"]
+Cut = float | np.ndarray
 
 
 @dataclass(frozen=True)
 class OperatingPoint:
     """All classes together. Detections on a crowd count neither way."""
 
-    score_threshold: float  # scores at or above it are kept
+    score_threshold: float  # scores at or above it are kept. The lowest cut, where classes have their own
     precision: float | None  # None where nothing is kept
     recall: float | None  # None where there is no object
     f1: float
     duplicates: int  # false detections of an object that a better one has found
-    count_error: float  # the mean over the images of |detections - objects|
+    count_error: float  # |detections - objects| of each class, summed, as a mean over the images
 
 
 class Ranking(NamedTuple):
@@ -28,60 +32,79 @@ class Ranking(NamedTuple):
 
     scores: np.ndarray
     images: np.ndarray
+    labels: np.ndarray
     true: np.ndarray
     duplicate: np.ndarray
-    objects: np.ndarray  # for each image
+    surplus: np.ndarray  # its image already has as many detections of its class as objects
+    objects: np.ndarray  # classes x images
 
 
 class Tally(NamedTuple):
-    """Counts for each image. The methods weigh the images by each row of `counts`, such as the bootstrap's."""
+    """Counts for each image or each class. The methods weigh them by each row of `counts`, such as the bootstrap's."""
 
     detections: np.ndarray
     true: np.ndarray
     duplicates: np.ndarray
     objects: np.ndarray
+    miscounted: np.ndarray  # too many or too few, so that one class's surplus never hides another's lack
 
     def f1(self, counts: np.ndarray) -> np.ndarray:
         return 2 * (counts @ self.true) / np.maximum(counts @ (self.detections + self.objects), 1)
 
     def count_error(self, counts: np.ndarray) -> np.ndarray:
-        return counts @ np.abs(self.detections - self.objects) / np.maximum(counts.sum(axis=-1), 1)
+        return counts @ self.miscounted / np.maximum(counts.sum(axis=-1), 1)
 
 
 def rank(matches: Matches) -> Ranking:
-    order = np.argsort(-matches.scores, kind="stable")
-    order = order[matches.ignored[order] >> AT_50 & 1 == 0]
-    true = matches.hits[order] >> AT_50 & 1 == 1
-    duplicate = matches.on_object[order] & ~true
-    return Ranking(matches.scores[order], matches.images[order], true, duplicate, matches.objects.sum(axis=0))
+    rows = np.flatnonzero(matches.ignored >> AT_50 & 1 == 0)
+    rows = rows[np.argsort(-matches.scores[rows], kind="stable")]
+    images, labels = matches.images[rows], np.searchsorted(matches.starts, rows, "right") - 1
+    cells = labels * matches.objects.shape[1] + images
+    order, surplus = stable_order(cells), np.empty(len(rows), bool)
+    surplus[order] = place_in_run(cells[order]) >= matches.objects.ravel()[cells[order]]
+    true = matches.hits[rows] >> AT_50 & 1 == 1
+    duplicate = matches.on_object[rows] & ~true
+    return Ranking(matches.scores[rows], images, labels, true, duplicate, surplus, matches.objects)
 
 
-def tally(ranking: Ranking, threshold: float | np.ndarray) -> Tally:
-    """At one threshold, or at one for each image."""
-    kept = ranking.scores >= (threshold[ranking.images] if isinstance(threshold, np.ndarray) else threshold)
-    sorts = (kept, kept & ranking.true, kept & ranking.duplicate)
-    found, true, duplicates = (np.bincount(ranking.images[rows], minlength=len(ranking.objects)) for rows in sorts)
-    return Tally(found, true, duplicates, ranking.objects)
+def tally(ranking: Ranking, cut: Cut, by_class: bool = False) -> Tally:
+    """At one cut, or at one for each detection."""
+    owners, objects = ranking.labels if by_class else ranking.images, ranking.objects.sum(axis=int(by_class))
+    kept = ranking.scores >= cut
+    sorts = (kept, kept & ranking.true, kept & ranking.duplicate, kept & ranking.surplus)
+    found, true, duplicates, surplus = (np.bincount(owners[rows], minlength=len(objects)) for rows in sorts)
+    return Tally(found, true, duplicates, objects, surplus + objects - (found - surplus))
 
 
-def best_threshold(ranking: Ranking, aim: Literal["f1", "count"] = "f1", images: np.ndarray | None = None) -> float:
-    """The threshold with the best F1 or the least count error, on the images where the mask `images` is true.
+def best_cuts(ranking: Ranking, aim: Aim, images: np.ndarray) -> np.ndarray:
+    """The best cut for each class, and last the best that all share, on the images where the mask `images` is true.
 
-    It is a short decimal between two scores, so that it cuts at the same place when printed, or under `>` for `>=`.
+    A class with too few objects to choose by gets the shared cut.
     """
-    rows = slice(None) if images is None else images[ranking.images]
-    scores, owners, true = ranking.scores[rows], ranking.images[rows], ranking.true[rows]
+    chosen, objects = np.flatnonzero(images[ranking.images]), ranking.objects.sum(axis=1, where=images)
+    shared, labels = _best_cut(ranking, aim, chosen, objects.sum()), ranking.labels[chosen]
+    of_classes = np.split(chosen[stable_order(labels)], np.bincount(labels, minlength=len(objects)).cumsum()[:-1])
+    cuts = [
+        _best_cut(ranking, aim, rows, count) if count >= FEWEST_OBJECTS and len(rows) else shared
+        for rows, count in zip(of_classes, objects, strict=True)
+    ]
+    return np.array([*cuts, shared])
+
+
+def best_f1_cut(ranking: Ranking) -> float:
+    return _best_cut(ranking, "f1", slice(None), ranking.objects.sum())
+
+
+def _best_cut(ranking: Ranking, aim: Aim, rows: np.ndarray | slice, objects: int) -> float:
+    """A short decimal between two scores, so that it cuts at the same place when printed, or under `>` for `>=`."""
+    scores = ranking.scores[rows]
     if not len(scores):
         return 0.0
     if aim == "f1":
-        objects = ranking.objects.sum() if images is None else ranking.objects[images].sum()
-        merit = np.cumsum(true) / (np.arange(1, len(scores) + 1) + objects)
+        merit = np.cumsum(ranking.true[rows]) / (np.arange(1, len(scores) + 1) + objects)
     else:
-        order = stable_order(owners)
-        lacking = np.empty(len(scores), bool)  # its image has too few detections without it
-        lacking[order] = place_in_run(owners[order]) < ranking.objects[owners[order]]
-        merit = np.cumsum(np.where(lacking, 1.0, -1.0))
-    merit[:-1][scores[1:] == scores[:-1]] = -np.inf  # no threshold parts equal scores
+        merit = np.cumsum(np.where(ranking.surplus[rows], -1.0, 1.0))
+    merit[:-1][scores[1:] == scores[:-1]] = -np.inf  # no cut parts equal scores
     last = int(merit.argmax())
     lowest = float(scores[last])
     return _between(float(scores[last + 1]) if last + 1 < len(scores) else lowest - abs(lowest) / 100, lowest)
@@ -93,14 +116,34 @@ def _between(low: float, high: float) -> float:
     return next((each for each in decimals if low < each < high and abs(each - middle) < (high - low) / 4), high)
 
 
-def operating_point(matches: Matches, score_threshold: float | None = None) -> OperatingPoint:
-    """At the given threshold, or else at that of the best F1."""
+def operating_point(matches: Matches, cut: Cut | None = None) -> tuple[OperatingPoint, list[dict[str, Any]]]:
+    """At one cut or one for each class, or else at that of the best F1: all classes together, and each alone."""
     ranking = rank(matches)
-    threshold = best_threshold(ranking) if score_threshold is None else score_threshold
-    counted = tally(ranking, threshold)
-    found, true, duplicates, objects = (int(column.sum()) for column in counted)
-    once = np.ones(len(ranking.objects))
-    precision, recall = true / found if found else None, true / objects if objects else None
-    return OperatingPoint(
-        threshold, precision, recall, float(counted.f1(once)), duplicates, float(counted.count_error(once))
-    )
+    cuts = np.broadcast_to(best_f1_cut(ranking) if cut is None else cut, len(matches.objects))
+
+    def figures(found: int, true: int, duplicates: int, objects: int, miscounted: int) -> dict[str, Any]:
+        return {
+            "precision": true / found if found else None,
+            "recall": true / objects if objects else None,
+            "f1": 2 * true / max(found + objects, 1),
+            "duplicates": duplicates,
+            "count_error": miscounted / max(matches.objects.shape[1], 1),
+        }
+
+    counts = np.stack(tally(ranking, cuts[ranking.labels], by_class=True), axis=1)
+    of_classes = [{**figures(*row), "detections": row[0], "objects": row[3]} for row in counts.tolist()]
+    return OperatingPoint(float(cuts.min()), **figures(*counts.sum(axis=0).tolist())), of_classes
+
+
+class Mistakes(NamedTuple):
+    """A run at the cut that gives its best F1."""
+
+    cut: float
+    per_image: np.ndarray  # false detections plus missed objects, averaged over the IoU thresholds
+
+
+def mistakes(matches: Matches) -> Mistakes:
+    cut, objects = best_f1_cut(rank(matches)), matches.objects.sum(axis=0)
+    share = np.array([bits.bit_count() / THRESHOLDS for bits in range(EVERY_THRESHOLD + 1)])
+    added = (matches.scores >= cut) * (1 - share[matches.ignored] - 2 * share[matches.hits])
+    return Mistakes(cut, objects + np.bincount(matches.images, added, len(objects)))

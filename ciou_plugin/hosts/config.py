@@ -102,7 +102,7 @@ class Config(ABC):
         return self.swapped(loss=loss, loss_weight=loss_weight).checked()
 
     def with_nms(self, rule: str | None = None, **options: Any) -> Config:
-        """With our NMS, or with the host's if `rule` is "stock".
+        """With our NMS. `rule` is "recipe", "merge-only" for the stock NMS's boxes better placed, or "stock".
 
         `options` are keywords of `cluster_nms`. They change the named `rule` if there is one, or else the config's
         own settings of our NMS, or else the recipes'.
@@ -115,11 +115,15 @@ class Config(ABC):
         loss_weight: float | None = None,
         nms_only: bool = False,
         reset_nms: bool = False,
+        merge_only: bool = False,
     ) -> Config:
         """With our loss and NMS, as `ciou adapt` puts them in. A config that has them changes only as named."""
         if nms_only and (loss is not None or loss_weight is not None):
             raise UserError("`nms_only` leaves the loss alone: drop it, or drop `loss` and `loss_weight`.")
-        nms = named_nms(self.detector, "recipe" if reset_nms else None, {}) if reset_nms or nms_only else None
+        if reset_nms and merge_only:
+            raise UserError("`reset_nms` asks for the recipes' rule and `merge_only` for another: drop one.")
+        rule = "recipe" if reset_nms else "merge-only" if merge_only else None
+        nms = named_nms(self.detector, rule, {}) if rule or nms_only else None
         return self.swapped(loss=loss, loss_weight=loss_weight, nms=nms, adapt=not nms_only).checked()
 
     def save(self, output: PathLike, force: bool = False) -> Path:

@@ -55,8 +55,14 @@ class HeadNms:
     stock_threshold: float | None  # its IoU threshold, which a Gaussian Soft-NMS lacks
     max_num: int | None = None  # a cap among the settings of the NMS that runs
     min_score: float | None = None  # its cut on the final score
+    class_agnostic: bool = False
     no_decay: str = ""  # why scores must not decay here
     no_merge: str = ""
+
+    @property
+    def plain_threshold(self) -> float:
+        """The IoU threshold for a plain NMS in its place."""
+        return self.stock_threshold or NMSOptions.iou_threshold
 
 
 class Limit(NamedTuple):
@@ -76,6 +82,13 @@ class Unread(NamedTuple):
     key: str
     reader: str
     fix: str
+
+
+def cuts_of(nms: Mapping[str, Any], score_threshold: float | None) -> list[float]:
+    """The scores at which these keywords of our NMS cut on purpose: one for each class, one for all, or none."""
+    shared = nms.get("min_score") or 0
+    of_classes = [max(cut, shared) for cut in nms.get("class_min_scores") or ()]
+    return of_classes or [shared] * (shared > (score_threshold or 0))
 
 
 @dataclass(frozen=True)
@@ -107,9 +120,14 @@ class DetectorSettings:
         return self.final.min_score if self.final else None
 
     @property
+    def cuts(self) -> list[float]:
+        """Where the config cuts its detections on purpose, as one from `tune-nms --metric f1` does."""
+        ours = self.final and self.final.ours
+        return cuts_of(ours.keywords() if ours else {"min_score": self.min_score}, self.score_threshold)
+
+    @property
     def operating_threshold(self) -> float | None:
-        """The score at which the config cuts its detections on purpose, as one from `tune-nms --metric f1` does."""
-        return self.min_score if (self.min_score or 0) > (self.score_threshold or 0) else None
+        return min(self.cuts, default=None)
 
     @property
     def has_ours(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Loss
 from ciou_plugin.ops.loss_table import KINDS, LOSSES, check_settings, in_brackets, parse_loss
-from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, merge_only
 from ciou_plugin.ops.registry import REGISTERED, find_kind
 
 DEFAULT_LOSS, BASELINE_LOSS = "ciou", "giou"
@@ -87,20 +87,23 @@ def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) 
         if swap.nms == "ours" and detector.final.ours:
             changes.remark("The config's own settings of our NMS stay.")
         else:
-            _decide_our_nms(detector, RECIPE_NMS if swap.nms == "ours" else swap.nms, changes)
+            _decide_our_nms(detector, named_nms(detector, "recipe", {}) if swap.nms == "ours" else swap.nms, changes)
     return changes
 
 
 def named_nms(detector: DetectorSettings, rule: str | None, options: Mapping[str, Any]) -> Any:
     """What `Swap.nms` is for a named rule, or else for the config's own, with these keywords of `cluster_nms`."""
-    rules: dict[str | None, Any] = {None: "ours", "stock": "stock", "recipe": RECIPE_NMS}
+    final = detector.final or HeadNms("", None, "", None)
+    rules: dict[str | None, Any] = {None: "ours", "stock": "stock"}
+    for name, each in (("recipe", RECIPE_NMS), ("merge-only", merge_only(final.plain_threshold))):
+        rules[name] = replace(each, class_agnostic=final.class_agnostic)
     if rule not in rules:
         raise UserError(f"No NMS rule is called {rule!r}: choose from {', '.join(filter(None, rules))}.")
     if not options:
         return rules[rule]
     if rule == "stock":
         raise UserError(f"The stock NMS takes no {next(iter(options))}: set its keys with `with_options`.")
-    start = rules[rule] if rule else (detector.final and detector.final.ours) or RECIPE_NMS
+    start = rules[rule] if rule else final.ours or rules["recipe"]
     if unknown := options.keys() - start.keywords().keys():
         raise UserError(f"Our NMS has no option {min(unknown)!r}: choose from {', '.join(start.keywords())}.")
     return replace(start, **options)
@@ -117,12 +120,13 @@ def paired(detector: DetectorSettings) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def down_to_score(detector: DetectorSettings, score: float | None) -> dict[str, Any]:
-    """The fields of a swap that lowers the score threshold and our NMS's `min_score` where they lie above `score`."""
+    """The fields of a swap that lowers the score threshold and our NMS's cuts where they lie above `score`."""
     fields: dict[str, Any] = {}
     if score is not None and score < (detector.score_threshold or 0):
         fields["score_threshold"] = score
-    if score is not None and detector.final and detector.final.ours and score < (detector.min_score or 0):
-        fields["nms"] = replace(detector.final.ours, min_score=score)
+    ours = detector.final and detector.final.ours
+    if score is not None and ours and score < max(detector.cuts or [detector.min_score or 0]):
+        fields["nms"] = replace(ours.without_cuts(), min_score=score)
     return fields
 
 
@@ -182,21 +186,18 @@ def _decide_losses(detector: DetectorSettings, swap: Swap, changes: Changes) -> 
 def _decide_our_nms(detector: DetectorSettings, options: NMSOptions, changes: Changes) -> None:
     for head in detector.nms:
         own = options if options.max_num is not None else replace(options, max_num=head.max_num)
+        if options.class_agnostic == detector.nms[0].class_agnostic:  # unchanged, so each NMS keeps its own
+            own = replace(own, class_agnostic=head.class_agnostic)
         if head.ours is None and own.min_score is None:
             own = replace(own, min_score=head.min_score)
         if own.merge_threshold is not None and head.no_merge:
             own = own.without_merging()
             changes.remark(f"No merging in {head.key}: {head.no_merge}.")
-        if own.decay is not None and head.no_decay:
-            own = _without_decay(own, head)
+        if own.decay is not None and head.no_decay:  # under a decay, `iou_threshold` does not say what is dropped
+            own = replace(own.without_decay(), iou_threshold=head.plain_threshold)
             changes.remark(f"No score decay in {head.key}: {head.no_decay}.")
         if own != head.ours:
             changes.nms[head.key] = own
-
-
-def _without_decay(options: NMSOptions, head: HeadNms) -> NMSOptions:
-    """Under a decay, `iou_threshold` does not say what is dropped, so the host's own threshold takes its place."""
-    return replace(options.without_decay(), iou_threshold=head.stock_threshold or NMSOptions().iou_threshold)
 
 
 def _decide_stock_nms(detector: DetectorSettings, swap: Swap, changes: Changes) -> None:

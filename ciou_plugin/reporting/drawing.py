@@ -32,15 +32,8 @@ def colour(label: int) -> str:
     return COLOURS[label % len(COLOURS)]
 
 
-def _open(image: Image, side: int) -> Picture:
-    whole = Pillow.fromarray(read_pixels(image.path))
-    scale = side / max(whole.size)
-    size = max(round(whole.width * scale), 1), max(round(whole.height * scale), 1)
-    return whole.resize(size, Pillow.Resampling.BICUBIC)
-
-
 def draw(
-    image: Image,
+    image: Image | np.ndarray,
     detections: Detections,
     classes: Sequence[str],
     *,
@@ -53,11 +46,13 @@ def draw(
     `side` is the picture's longer side. By default a small image is enlarged, so that captions fit, and a huge one
     reduced.
     """
-    side = side or min(max(image.width, image.height, SMALLEST_SIDE), LARGEST_SIDE)
-    picture = _open(image, side)
+    whole = Pillow.fromarray(read_pixels(image.path) if isinstance(image, Image) else image)
+    side = side or min(max(*whole.size, SMALLEST_SIDE), LARGEST_SIDE)
+    width, height = (max(round(length * side / max(whole.size)), 1) for length in whole.size)
+    picture = whole.resize((width, height), Pillow.Resampling.BICUBIC)
     if truth is not None:
         picture = ImageEnhance.Brightness(picture).enhance(DIMMED)
-    scale = np.tile(np.divide(picture.size, (image.width, image.height)), 2)
+    scale = np.tile(np.divide(picture.size, whole.size), 2)
     pen, width, font = ImageDraw.Draw(picture), max(side // 400, 2 if truth is None else 3), _font(max(side // 60, 11))
     rows = np.argsort(detections.scores, kind="stable")  # the surest lie on top
     colours = [colour(label) for label in detections.labels]

@@ -8,6 +8,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import cast
 
 import matplotlib
@@ -16,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ciou_plugin.evaluation.interval import Difference
+from ciou_plugin.files import replacing
 from ciou_plugin.reporting.tables import one_line
 
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")  # Okabe and Ito
@@ -44,6 +46,15 @@ def styled() -> Iterator[None]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
+
+
+@contextmanager
+def saved(path: Path, width: float, height: float) -> Iterator[Figure]:
+    """A figure of that size in inches, which then becomes a PNG file."""
+    colours = {"axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS)}
+    with styled(), matplotlib.rc_context(colours), replacing(path) as draft:
+        yield (figure := Figure((width, height), layout="constrained"))
+        figure.savefig(draft, format="png", dpi=130)
 
 
 def new_axes(height: float = 3.0) -> Axes:

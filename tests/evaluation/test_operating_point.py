@@ -5,12 +5,20 @@ import numpy as np
 import pytest
 
 from ciou_plugin.data.dataset import read_dataset
-from ciou_plugin.data.records import Source
+from ciou_plugin.data.records import Detections, Source
 from ciou_plugin.evaluation.bootstrap import resample_counts
+from ciou_plugin.evaluation.confusion import confusion_matrix
 from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
-from ciou_plugin.evaluation.operating_point import OperatingPoint, best_threshold, rank, tally
-from ciou_plugin.evaluation.results import collect
+from ciou_plugin.evaluation.operating_point import (
+    FEWEST_OBJECTS,
+    OperatingPoint,
+    best_cuts,
+    operating_point,
+    rank,
+    tally,
+)
+from ciou_plugin.evaluation.results import collect, read_results
 from tests.data.samples import save
 from tests.evaluation.simulated import noisy_detections, results_file
 
@@ -42,19 +50,68 @@ def test_the_best_threshold_beats_every_other_on_the_chosen_images(dataset, seed
     ranking, chosen = rank(matches), np.random.default_rng(seed).random(len(dataset.image_ids)) < 0.6
     every, weights = [tally(ranking, score) for score in np.unique(ranking.scores)], chosen.astype(int)
     for aim, merit in (("f1", lambda each: each.f1(weights)), ("count", lambda each: -each.count_error(weights))):
-        threshold = best_threshold(ranking, aim, chosen)
+        threshold = best_cuts(ranking, aim, chosen)[-1]
         assert merit(tally(ranking, threshold)) == max(map(merit, every))
         assert threshold not in ranking.scores[chosen[ranking.images]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_class_gets_its_best_cut_unless_it_has_too_few_objects(shapes, seed):
+    dataset = read_dataset(Source(shapes / "train.json"))
+    found = [each._replace(scores=each.scores / (1 + each.labels)) for each in noisy_detections(dataset, seed, 0.15)]
+    [matches] = match(dataset, collect(dataset, found), "bbox")
+    ranking, everywhere = rank(matches), np.ones(len(found), bool)
+    assert matches.objects.sum(axis=1).min() >= FEWEST_OBJECTS
+    every = [operating_point(matches, score)[1] for score in np.unique(ranking.scores)]
+    for aim, key, best in (("f1", "f1", max), ("count", "count_error", min)):
+        *cuts, shared = best_cuts(ranking, aim, everywhere)
+        for label, figures in enumerate(operating_point(matches, np.array(cuts))[1]):
+            assert figures[key] == best(each[label][key] for each in every)
+        assert cuts[0] >= shared >= cuts[-1] and cuts[0] > cuts[-1]
+        assert len(set(best_cuts(ranking, aim, np.arange(len(found)) < 2))) == 1
+
+
+def with_labels_shifted(dataset):
+    """Every object exactly, and those of the first class called the second."""
+    exact = [Detections(*(column[::3] for column in each[:3])) for each in noisy_detections(dataset, 0, 0.0)]
+    return collect(dataset, [each._replace(labels=np.maximum(each.labels, 1)) for each in exact])
+
+
+def test_a_surplus_of_one_class_does_not_hide_the_lack_of_another(dataset):
+    scores, objects = evaluate(dataset, with_labels_shifted(dataset), "bbox", score_threshold=0), dataset.objects.labels
+    first, second, *_ = scores.classes_at_cut.values()
+    assert scores.operating_point.count_error == 2 * (objects == 0).sum() / len(dataset.image_ids) > 0
+    assert (first["detections"], first["objects"], first["recall"], first["precision"]) == (
+        0,
+        sum(objects == 0),
+        0,
+        None,
+    )
+    assert (second["detections"], second["recall"]) == (sum(objects <= 1), 1)
+
+
+def test_the_confusion_matrix_shows_which_class_is_taken_for_which(dataset):
+    counts, objects = confusion_matrix(dataset, with_labels_shifted(dataset), 0), np.bincount(dataset.objects.labels)
+    assert (counts[0, 1], counts[1, 1], counts.sum()) == (objects[0], objects[1], objects.sum())
+
+
+def test_the_confusion_matrix_agrees_with_the_operating_point_on_coco(data):
+    dataset = read_dataset(Source(data / "cocoapi" / "instances_val2014_100.json"), check_images=False)
+    results = read_results(data / "cocoapi" / "instances_val2014_fakebbox100_results.json", dataset)
+    counts = confusion_matrix(dataset, results, 0.3)
+    for label, figures in enumerate(evaluate(dataset, results, "bbox", score_threshold=0.3).classes_at_cut.values()):
+        assert (counts[label].sum(), counts[:, label].sum()) == (figures["objects"], figures["detections"])
+        assert counts[label, label] == round((figures["recall"] or 0) * figures["objects"])
 
 
 def test_resamples_and_a_threshold_for_each_image_are_counted(dataset):
     [matches] = match(dataset, collect(dataset, noisy_detections(dataset, 0, 0.15)), "bbox")
     ranking, counts = rank(matches), resample_counts(len(dataset.image_ids), 3)
     odd = np.arange(len(dataset.image_ids)) % 2 == 1
-    mixed = tally(ranking, np.where(odd, 0.3, 0.6))
+    mixed = tally(ranking, np.where(odd, 0.3, 0.6)[ranking.images])
     assert (mixed.true == np.where(odd, tally(ranking, 0.3).true, tally(ranking, 0.6).true)).all()
     drawn = np.repeat(np.arange(len(odd)), counts[2])
-    assert mixed.count_error(counts)[2] == pytest.approx(np.abs(mixed.detections - mixed.objects)[drawn].mean())
+    assert mixed.count_error(counts)[2] == pytest.approx(mixed.miscounted[drawn].mean())
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1, 100, -1])

@@ -15,8 +15,9 @@ from ciou_plugin.evaluation.bootstrap import (
     units,
 )
 from ciou_plugin.evaluation.interval import Difference, difference, holm, next_seed_count, seeds_for, seeds_needed
-from ciou_plugin.evaluation.matches import ALL, LARGE, MEDIUM, SMALL, match, mistakes
+from ciou_plugin.evaluation.matches import ALL, LARGE, MEDIUM, SMALL, match
 from ciou_plugin.evaluation.metrics import evaluate
+from ciou_plugin.evaluation.operating_point import mistakes
 from ciou_plugin.evaluation.results import collect, read_results
 from tests.evaluation.simulated import noisy_detections, simulated_rows
 

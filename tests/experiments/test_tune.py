@@ -1,16 +1,18 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from ciou_plugin import evaluate as evaluate_detector
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Source
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import grid, search
 from ciou_plugin.hosts.protocol import Candidates
-from ciou_plugin.ops.options import NMSOptions, plain_nms
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, plain_nms
 from tests.configs import changed
 from tests.evaluation.simulated import noisy_detections
 
@@ -27,6 +29,7 @@ def test_the_grid_varies_every_setting_and_tunes_plain_nms_too():
     assert len(settings) >= 100
     assert settings[0] == plain_nms(0.47)
     assert {plain_nms(0.3), plain_nms(0.85)} < set(settings)
+    assert any(each.class_agnostic for each in settings)
     for name in ("criterion", "iou_threshold", "decay", "decay_threshold", "sigma", "merge_threshold", "merge_power"):
         assert len({getattr(each, name) for each in settings}) > 1
 
@@ -60,6 +63,29 @@ def test_a_setting_that_wins_on_one_fold_alone_gains_nothing_on_held_out_images(
     assert found.gains["tuned", "stock"]["AP"].mean == 0
 
 
+def test_the_recipes_rule_is_chosen_unless_tuning_beats_it_on_held_out_images(shapes):
+    assert search(replay_of(shapes), [plain_nms(0.9), plain_nms(0.95)], plain_nms(0.9)).winner == "default"
+    assert search(replay_of(shapes), [plain_nms(0.9)], plain_nms(0.9), "count").winner == "default"
+    assert search(replay_of(shapes), [RECIPE_NMS], plain_nms(0.9)).winner == "default"
+
+
+def test_each_class_is_counted_at_its_own_cut_and_nms_across_classes_is_found(shapes):
+    """Each object is also seen, less surely, as the next class. The classes' scores lie far apart."""
+    dataset, candidates, level = read_dataset(Source(shapes / "train.json")), [], np.float32([0.9, 0.5, 0.1])
+    for boxes, _, labels, _ in noisy_detections(dataset, 0, 0.0):
+        boxes, labels = np.float32(boxes[::3]), labels[::3]
+        ghosts = labels == 0  # at the level of the second class's true objects, so that no cut parts them
+        clutter = np.float32([[-99, -99, -90, -90]])  # of the first class, and above all objects of the others
+        labels = np.r_[labels, labels[ghosts] + 1]
+        rows = np.vstack([boxes, boxes[ghosts], clutter]), np.float32([*level[labels], 0.7]), np.r_[labels, 0]
+        candidates.append(Candidates(*rows))
+    across = replace(plain_nms(0.8), class_agnostic=True)
+    found = search(Replay(dataset, candidates, np.arange(3)), [plain_nms(0.8), across], plain_nms(0.8), "count")
+    assert (found.winner, found.settings["tuned"]) == ("tuned", across)
+    assert found.scores["tuned"].operating_point.count_error == 0 < found.scores["stock"].operating_point.count_error
+    assert 0.7 < found.cuts["tuned"][0] < 0.9 and found.cuts["tuned"][2] < 0.1
+
+
 def test_a_replay_caps_scales_and_clips_as_the_host_would(shapes):
     whole, cut = replay_of(shapes).results(plain_nms(0.5)), replay_of(shapes, max_num=2, scale=(3, 1), clip=True)
     cut = cut.results(plain_nms(0.5))
@@ -85,7 +111,10 @@ def test_the_written_config_gives_the_printed_operating_point(small, checkpoint,
     common = [checkpoint, "--data", data, "--json", "--work-dir", tmp_path / "out"]
     tuned = json.loads(command("tune-nms", config, *common, "--metric", metric, *options))
     tested = json.loads(command("test", tuned["config"], *common))
-    printed = tuned["all_images"]["tuned"]["operating_point"]["bbox"]
+    printed = tuned["all_images"][tuned["written"]]["operating_point"]["bbox"]
+    assert tested["per_class"]["bbox"] == {
+        name: pytest.approx(each) for name, each in tuned["per_class"]["bbox"].items()
+    }
     assert tested["operating_point"]["bbox"] == pytest.approx(printed)
     assert tuned["nms"]["min_score"] == printed["score_threshold"]
     assert tuned["all_images"]["stock"]["operating_point"]["bbox"]["score_threshold"] > 0.001  # tuned too
@@ -103,6 +132,16 @@ def test_a_cap_and_a_min_score_bind_every_row_and_are_kept(small, checkpoint, co
     about = changed(tuned["config"]).checked()
     assert (about.detector.cap, about.detector.min_score) == (10, 0.005)
     assert json.loads(command("test", tuned["config"], *common))["bbox"] == pytest.approx(tuned["bbox"], abs=1e-6)
+
+
+def test_a_config_across_classes_stays_so_under_one_table(small, checkpoint, command, tmp_path):
+    small.config().with_nms(class_agnostic=True).save(path := tmp_path / f"across{small.config().suffixes[0]}")
+    said = command("tune-nms", path, checkpoint, "--data", small.folder, "--work-dir", tmp_path / "out")
+    tuned = json.loads((tmp_path / "out" / "tuning.json").read_bytes())
+    assert said.count("95% interval\n") + said.count("95% interval \n") == 1 and tuned["advice"] in said
+    assert (tuned["written"] == "tuned") == (tuned["held_out"]["tuned_against_default"]["AP"]["mean"] > 0)
+    tested = evaluate_detector(tuned["config"], small.folder, checkpoint=checkpoint)
+    assert tuned["nms"]["class_agnostic"] and tested["bbox"] == pytest.approx(tuned["bbox"], abs=1e-6)
 
 
 def test_the_name_of_the_output_is_checked_before_the_network_runs(small, command, tmp_path):
@@ -153,4 +192,4 @@ def test_the_predicted_ap_holds_for_a_two_stage_detector(small, command, tmp_pat
 def test_tuning_yolox_nano_gains_on_held_out_coco_images(data, command, tmp_path):
     weights = data / "yolox_nano/yolox_nano_coco.pth"
     tuned = check_prediction(command, "yolox_nano_ciou", weights, data / "coco", [], tmp_path)
-    assert tuned["held_out"]["tuned_against_plain"]["AP"]["verdict"] == "better"
+    assert tuned["held_out"]["default_against_stock"]["AP"]["verdict"] == "better"

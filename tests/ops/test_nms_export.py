@@ -142,13 +142,28 @@ def test_graph_sorts_logits_but_leaves_out_those_that_it_would_weigh():
     assert_close(torch.jit.trace(weighing, tuple(positive))(*scene)[1], weighing(*positive)[1])
 
 
+def run_manual(wanted):
+    page, names = (Path(__file__).parents[2] / "docs" / "nms.md").read_text("utf-8"), {}
+    first, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(first + next(example for example in others if wanted in example), names)
+    return names
+
+
+def test_the_manuals_lines_put_our_loss_and_nms_into_a_torchvision_detector(monkeypatch):
+    fcos = pytest.importorskip("torchvision.models.detection.fcos")
+    monkeypatch.setattr(fcos, "generalized_box_iou_loss", fcos.generalized_box_iou_loss)  # to have it put back
+    names = run_manual("torchvision")
+    inputs = [names["image"]], [{"boxes": names["boxes"], "labels": names["labels"]}]
+    ours = names["model"].train()(*inputs)["bbox_regression"]
+    monkeypatch.undo()
+    assert ours.requires_grad and 0 < ours != names["model"](*inputs)["bbox_regression"]
+
+
 def test_examples_of_the_manual_run(tmp_path, monkeypatch):
     pytest.importorskip("onnx")
-    page = (Path(__file__).parents[2] / "docs" / "nms.md").read_text("utf-8")
-    names = {}
     monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["found"].keep.tolist() == names["keep"].tolist() == [0, 2, 1]
+    names = run_manual("onnx")
+    assert (names["found"].keep.tolist(), names["keep"].tolist()) == ([0, 2, 1], [0, 2])
     assert_same(in_onnxruntime("nms.onnx"), names["Detect"](), scenes())
 
 

@@ -33,7 +33,17 @@ def report(config: Detectron2Config) -> DetectorSettings:
     limits = last.nms or NMSOptions()
     return DetectorSettings(
         losses=losses,
-        nms=(HeadNms(last.nms_key, last.nms, "nms", last.nms_threshold, limits.max_num, limits.min_score),),
+        nms=(
+            HeadNms(
+                last.nms_key,
+                last.nms,
+                "nms",
+                last.nms_threshold,
+                limits.max_num,
+                limits.min_score,
+                limits.class_agnostic,
+            ),
+        ),
         score_threshold=last.score_threshold,
         score_threshold_key=last.score_threshold_key,
         cap_key=last.cap_key,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from torch import Tensor
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.metrics import Scores, evaluate
+from ciou_plugin.evaluation.operating_point import Cut
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.hosts.protocol import Candidates, SoftNmsFunction
 from ciou_plugin.ops.nms import suppress
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.ops.options import NMSOptions, plain_nms
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class SoftNms:
     iou_threshold: float = 0.3
     sigma: float = 0.5
 
-    def changed(self) -> dict[str, Any]:
+    def in_effect(self) -> dict[str, Any]:
         unused = "iou_threshold" if self.method == "gaussian" else "sigma"
         return {name: value for name, value in asdict(self).items() if name != unused}
 
@@ -36,7 +37,7 @@ Setting = NMSOptions | SoftNms
 
 
 class Replay:
-    """Every setting gets the same score threshold, the same cap and the same cut at `min_score`."""
+    """Every setting gets the same score threshold, and the same `limits`."""
 
     def __init__(
         self,
@@ -45,48 +46,51 @@ class Replay:
         labels: np.ndarray,
         score_threshold: float | None = None,
         *,
-        max_num: int | None = None,
-        min_score: float | None = None,
         soft_nms: SoftNmsFunction | None = None,
         max_dets: int | None = None,
+        **limits: Any,
     ) -> None:
-        """`labels` holds the data set's label for each of the detector's, or -1. `max_dets` is for scoring."""
+        """`labels` holds the data set's label for each of the detector's, or -1. `max_dets` is for scoring.
+
+        `limits` are keywords of our NMS that hold whatever the rule: its cap, its cuts and `class_agnostic`.
+        """
         self.dataset, self.labels, self.soft_nms, self.max_dets = dataset, labels, soft_nms, max_dets
-        self.score_threshold, self.max_num, self.min_score = score_threshold, max_num, min_score
+        self.score_threshold, self.limits, self._candidates = score_threshold, limits, candidates
         self._inputs = [[torch.from_numpy(np.ascontiguousarray(column)) for column in each[:3]] for each in candidates]
-        caps = ([cap for cap in (each.max_num, max_num) if cap is not None] for each in candidates)
-        self._caps = [min(each, default=None) for each in caps]
-        self._scales = np.tile(np.array([each.scale for each in candidates], np.float32), 2)
-        self._clipped = np.array([each.clip for each in candidates])
+
+    def limited(self, setting: Setting) -> NMSOptions:
+        """The setting as a config would hold it. For Soft-NMS, an NMS that drops nothing but applies the limits."""
+        return replace(setting if isinstance(setting, NMSOptions) else plain_nms(1), **self.limits)
 
     def results(self, settings: Setting | Sequence[Setting]) -> Results:
         """The detections with one setting, or with one for each image."""
-        each = settings if isinstance(settings, Sequence) else [settings] * len(self._caps)
-        return collect(self.dataset, [self._detect(image, setting) for image, setting in enumerate(each)])
+        each = settings if isinstance(settings, Sequence) else [settings] * len(self._inputs)
+        options = {setting: self.limited(setting).for_detector(self.score_threshold) for setting in set(each)}
+        return collect(self.dataset, [self._detect(at, setting, options[setting]) for at, setting in enumerate(each)])
 
-    def score(self, results: Results, cut: float | None = None, iou_type: IouType = "bbox") -> Scores:
+    def score(self, results: Results, cut: Cut | None = None, iou_type: IouType = "bbox") -> Scores:
         return evaluate(self.dataset, results, iou_type, max_dets=self.max_dets, score_threshold=cut)
 
-    def _detect(self, image: int, setting: Setting) -> Detections:
-        inputs = self._inputs[image]
+    def _detect(self, image: int, setting: Setting, options: NMSOptions) -> Detections:
+        inputs, host = self._inputs[image], self._candidates[image]
         if isinstance(setting, SoftNms):
-            found = self._soft(setting, *inputs)
-        else:
-            found = suppress(inputs[0], inputs[1], inputs[2], setting.for_detector(self.score_threshold))
-        boxes, scores, keep = (column.numpy()[: self._caps[image]] for column in found)
-        boxes, labels = boxes * self._scales[image], self.labels[inputs[2].numpy()[keep]]
-        wanted = (labels >= 0) & (scores > (-np.inf if self.min_score is None else np.float32(self.min_score)))
-        if self._clipped[image]:
+            inputs = self._soft(setting, *inputs)
+        found = suppress(inputs[0], inputs[1], inputs[2], options)
+        boxes, scores, keep = (column.numpy()[: host.max_num] for column in found)
+        boxes, labels = boxes * np.array(host.scale * 2, np.float32), self.labels[inputs[2].numpy()[keep]]
+        wanted = labels >= 0
+        if host.clip:
             boxes = boxes.clip(0, np.tile(self.dataset.sizes[image], 2))
             wanted &= (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
         return Detections(boxes, scores, labels).select(wanted)
 
-    def _soft(self, setting: SoftNms, boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _soft(self, setting: SoftNms, boxes: Tensor, scores: Tensor, labels: Tensor) -> list[Tensor]:
         """As for ours, the threshold holds for the boxes that have decayed."""
         if self.soft_nms is None or not len(scores):
-            return boxes, scores, labels
-        threshold = self.score_threshold or 0.0
-        lowest = min(threshold, float(scores.min()))
-        final, keep = self.soft_nms(boxes, scores, labels, **asdict(setting), min_score=lowest)
+            return [boxes, scores, labels]
+        threshold, groups = self.score_threshold or 0.0, labels * (not self.limits.get("class_agnostic"))
+        final, keep = self.soft_nms(
+            boxes, scores, groups, **asdict(setting), min_score=min(threshold, float(scores.min()))
+        )
         wanted = (final > threshold) | (final >= scores[keep])
-        return boxes[keep[wanted]], final[wanted], keep[wanted]
+        return [boxes[keep[wanted]], final[wanted], labels[keep[wanted]]]

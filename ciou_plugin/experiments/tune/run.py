@@ -8,11 +8,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.engine import folders
 from ciou_plugin.engine.data import as_path, data_spec, load_val
 from ciou_plugin.engine.detector import Detector, as_detector
-from ciou_plugin.engine.scoring import detect_all, label_map
+from ciou_plugin.engine.scoring import label_map, relabel
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import detection_cap
 from ciou_plugin.evaluation.metrics import check_settings
@@ -25,7 +24,6 @@ from ciou_plugin.files import check_writable, write_stored
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.ops.checks import check_choice
-from ciou_plugin.ops.options import NMSOptions, plain_nms
 from ciou_plugin.progress import note, quiet, track
 
 FEWEST_IMAGES = 2 * FOLDS
@@ -49,7 +47,7 @@ def tune_nms(
 
     Args:
         detector: A `Detector`, or what `load` takes, with its keywords in `loading`.
-        metric: "ap" for box AP; or "f1" or "count", for which a score threshold is chosen too.
+        metric: "ap" for box AP; or "f1" or "count", for which a cut is chosen for each class too.
         output: The config to write. By default it goes into `work_dir`, which is by default new in work_dirs.
         group_by: A regular expression for the part of a file name that a video's frames or a slide's tiles share.
         data, split, val_annotations, val_images, max_dets: As in `evaluate`.
@@ -76,29 +74,41 @@ def tune_nms(
     detector.announce()
     detector = detector.for_data(dataset.classes, max_dets or detection_cap(dataset))
     config = detector.config or config
-    min_score = config.detector.min_score if metric == "ap" else None  # the other metrics choose a new one
-    if min_score is not None and min_score < (config.detector.score_threshold or 0):
-        note(f"The config's min_score lets our NMS return scores from {min_score:g}, so every NMS gets that threshold.")
-        config = config.swapped(score_threshold=min_score)
     final = config.detector.final
     assert final is not None
+    limits: dict[str, Any] = {"max_num": final.max_num, "class_agnostic": final.class_agnostic}
+    if metric == "ap":  # the other metrics choose new cuts
+        limits |= {"min_score": final.min_score, "class_min_scores": final.ours and final.ours.class_min_scores}
+        if final.min_score is not None and final.min_score < (config.detector.score_threshold or 0):
+            note(f"The config's NMS returns scores from {final.min_score:g}, so every NMS gets that threshold.")
+            config = config.swapped(score_threshold=final.min_score)
     with quiet():
         ours = detector.with_config(config.swapped(nms="ours"))
-    replay = _run_network(ours, config, dataset, min_score, max_dets)
+    candidates = list(track(ours.predictor.candidates(dataset.images), len(dataset.images), "Running the network"))
+    if not any(len(each.scores) for each in candidates):
+        raise UserError(f"{ours.checkpoint} finds no box, so there is nothing to tune: train it for longer.")
+    labels, threshold = label_map(ours.classes, dataset), config.detector.score_threshold
+    limits = {name: value for name, value in limits.items() if value is not None and value is not False}
+    replay = Replay(dataset, candidates, labels, threshold, soft_nms=config.soft_nms, max_dets=max_dets, **limits)
 
     def real_results(nms: Any) -> Results:
         """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
-        other = replace(detector, config=config.swapped(nms=nms, score_threshold=replay.score_threshold))
-        lowest = -np.inf if replay.min_score is None else np.float32(replay.min_score)
-        return collect(dataset, [each.select(each.scores > lowest) for each in detect_all(other.predictor, dataset)])
+        predictor = replace(detector, config=config.swapped(nms=nms, score_threshold=threshold)).predictor
+        cuts = np.resize(np.float32(config.detector.cuts if metric == "ap" else []), len(labels))
+        found = track(predictor.predict(dataset.images), len(dataset.images), "Running the network")
+        return collect(dataset, [relabel(each.select(each.scores >= cuts[each.labels]), labels) for each in found])
 
-    threshold = final.stock_threshold or NMSOptions().iou_threshold
-    options = grid(threshold) + ([replace(final.ours, max_num=None, min_score=None)] if final.ours else [])
-    stock = plain_nms(threshold) if final.stock == "nms" else real_results("stock")
-    found = search(replay, list(dict.fromkeys(options)), stock, metric)
-    row, mask_ap = _row_to_write(real_results, replay, found) if "segm" in config.summary.iou_types else ("tuned", {})
-    chosen = _in_config(found.settings[row], replay, found.cuts[row])
-    scores = replay.score(replay.results(chosen), found.cuts[row])
+    options = grid(final.plain_threshold, across_classes=len(labels) > 1 and not final.class_agnostic)
+    options += [replace(final.ours.without_cuts(), max_num=None)] if final.ours else []
+    stock = options[0] if final.stock == "nms" and not final.class_agnostic else real_results("stock")
+    found = search(replay, options, stock, metric)
+    has_masks = "segm" in config.summary.iou_types
+    row, mask_ap = _row_to_write(real_results, replay, found) if has_masks else (found.winner, {})
+    chosen = replay.limited(found.settings[row])
+    if metric != "ap":
+        cuts = found.cuts[row][labels].tolist()  # a class that the data lack has the label -1, and so the shared cut
+        chosen = replace(chosen, min_score=min(cuts), class_min_scores=cuts if len(set(cuts)) > 1 else None)
+    scores = replay.score(replay.results(chosen), None if metric == "ap" else chosen.min_score)
 
     folder = folders.fresh(named, folders.WORK_DIRS / f"tune_{detector.name}")
     tuned = config.swapped(nms=chosen).with_classes(ours.classes)
@@ -110,41 +120,18 @@ def tune_nms(
     return tuning
 
 
-def _run_network(ours: Detector, config: Config, dataset: Dataset, min_score: float | None, cap: int | None) -> Replay:
-    labels, settings = label_map(ours.classes, dataset), config.detector
-    candidates = list(track(ours.predictor.candidates(dataset.images), len(dataset.images), "Running the network"))
-    if not any(len(each.scores) for each in candidates):
-        raise UserError(
-            f"{ours.checkpoint} finds no box in any image, so there is nothing to tune: train it for longer."
-        )
-    return Replay(
-        dataset,
-        candidates,
-        labels,
-        settings.score_threshold,
-        max_num=settings.final.max_num if settings.final else None,
-        min_score=min_score,
-        soft_nms=config.soft_nms,
-        max_dets=cap,
-    )
-
-
-def _in_config(setting: Any, replay: Replay, cut: float | None = None) -> NMSOptions:
-    return replace(setting, max_num=replay.max_num, min_score=replay.min_score if cut is None else cut)
-
-
 def _row_to_write(
     real_results: Callable[[Any], Results], replay: Replay, found: Search
 ) -> tuple[str, dict[str, float]]:
-    """The tuned setting or, if it costs mask AP, the next that does not. Also the mask AP of each that was scored."""
+    """The winner or, if it costs mask AP, the next that does not. Also the mask AP of each that was scored."""
 
     def mask_ap(nms: Any) -> float:
         return replay.score(real_results(nms), iou_type="segm").summary["AP"] or 0.0
 
     note("Masks cannot be replayed, so the network runs again for their AP.")
     scored = {"stock": mask_ap("stock")}
-    for row in ("tuned", "default", "plain"):
-        scored[row] = mask_ap(_in_config(found.settings[row], replay))
+    for row in dict.fromkeys((found.winner, "default", "merge", "plain")):
+        scored[row] = mask_ap(replay.limited(found.settings[row]))
         if scored[row] >= scored["stock"]:
             return row, scored
     if "stock" not in found.settings:

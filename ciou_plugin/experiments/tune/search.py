@@ -18,14 +18,15 @@ from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resa
 from ciou_plugin.evaluation.interval import Difference, difference
 from ciou_plugin.evaluation.matches import Matches, match
 from ciou_plugin.evaluation.metrics import Scores
-from ciou_plugin.evaluation.operating_point import best_threshold, rank, tally
+from ciou_plugin.evaluation.operating_point import best_cuts, rank, tally
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.experiments.tune.replay import Replay, Setting, SoftNms
-from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, plain_nms
+from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, merge_only, plain_nms
 from ciou_plugin.progress import track
 
 Metric = Literal["ap", "f1", "count"]
 F1, COUNT_ERROR = "F1", "count error"
+KEYS = {"ap": "AP", "f1": F1, "count": COUNT_ERROR}  # of each metric, among the gains
 
 FOLDS = 5
 PLAIN_THRESHOLDS = [percent / 100 for percent in range(20, 95, 5)]
@@ -38,20 +39,26 @@ PAPER = (
     NMSOptions(decay="distance"),
     NMSOptions(decay="distance", merge_threshold=0.8),
 )
-# Candidate and baseline.
-CONTRASTS = (("tuned", "stock"), ("tuned", "plain"), ("tuned", "soft"))
-CONTRASTS_OF_BASELINES = (("default", "stock"), ("soft", "stock"), ("plain", "stock"))
+ACROSS_CLASSES = (*map(plain_nms, (0.5, 0.6, 0.7, 0.8)), *map(merge_only, (0.5, 0.6, 0.7, 0.8)), RECIPE_NMS)
+ROWS = {
+    "stock": "stock NMS",
+    "plain": "tuned plain NMS",
+    "soft": "best Soft-NMS",
+    "merge": "merge-only rule",
+    "default": "recipes' rule",
+    "tuned": "tuned Cluster-NMS",
+}
 
 
-def is_plain(setting: Setting) -> bool:
-    return setting == plain_nms(setting.iou_threshold)
+def is_plain(setting: NMSOptions) -> bool:
+    return setting.criterion == "iou" and not setting.weighs_scores
 
 
-def grid(stock_threshold: float) -> list[NMSOptions]:
+def grid(stock_threshold: float, across_classes: bool = True) -> list[NMSOptions]:
     """The stock setting first, and simpler ones before others: of equally good settings, the first is chosen."""
     undecayed = [plain_nms(threshold) for threshold in (0.3, 0.4, 0.5, 0.6, 0.7)]
     decayed = [
-        replace(plain_nms(threshold), decay="excess", decay_threshold=onset, sigma=sigma)
+        replace(RECIPE_NMS, iou_threshold=threshold, decay_threshold=onset, sigma=sigma)
         for threshold, (onset, sigma) in itertools.product((0.5, 0.6, 0.7), DECAYS)
     ]
     ours = [
@@ -59,20 +66,27 @@ def grid(stock_threshold: float) -> list[NMSOptions]:
         for options, (threshold, power) in itertools.product([*undecayed, *decayed], MERGES)
     ]
     plain = map(plain_nms, (stock_threshold, *PLAIN_THRESHOLDS))
-    return list(dict.fromkeys([*plain, RECIPE_NMS, *ours, *PAPER]))
+    across = [replace(each, class_agnostic=True) for each in ACROSS_CLASSES if across_classes]
+    return list(dict.fromkeys([*plain, merge_only(stock_threshold), RECIPE_NMS, *ours, *PAPER, *across]))
 
 
 @dataclass(frozen=True)
 class Search:
-    """Rows are "stock", "plain" and "soft" (each the best of its sort), "default", and "tuned" (the best of ours)."""
+    """The keys are those of `ROWS`. "plain", "soft" and "tuned" are each the best of their sort."""
 
     metric: Metric
     tried: dict[Setting, float]  # the metric's value on all images
     settings: dict[str, Setting]  # as chosen on all images. A stock NMS that cannot be replayed has none
-    cuts: dict[str, float | None]  # the score thresholds that go with them, unless the metric is AP
+    cuts: dict[str, np.ndarray]  # unless the metric is AP: the cut of each class, and last the one that all share
     scores: dict[str, Scores]  # of those, on all images
     held_out: dict[str, Results]  # each image with the setting that the other folds chose
-    gains: dict[tuple[str, str], dict[str, Difference | None]]  # on those
+    gains: dict[tuple[str, str], dict[str, Difference | None]]  # on those, of a row over another
+
+    @property
+    def winner(self) -> str:
+        """The recipes' rule, unless tuning does better on images that had no say in it."""
+        gain = self.gains["tuned", "default"][KEYS[self.metric]]
+        return "tuned" if gain and (-gain.mean if self.metric == "count" else gain.mean) > 0 else "default"
 
 
 class _Trial(NamedTuple):
@@ -83,7 +97,10 @@ class _Trial(NamedTuple):
 
 
 def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Results, metric: Metric = "ap") -> Search:
-    """`stock` is the setting that gives the host's own detections, or those themselves where none does."""
+    """`stock` is the setting that gives the host's own detections, or those themselves where none does.
+
+    The first of `options` has the stock NMS's threshold.
+    """
     dataset = replay.dataset
     fold = (np.random.default_rng(0).permutation(dataset.group_count) % FOLDS)[dataset.groups]
     subsets = np.array([fold != left_out for left_out in (-1, *range(FOLDS))])
@@ -91,6 +108,7 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
         "stock": [stock] if isinstance(stock, NMSOptions) else [],
         "plain": [each for each in options if is_plain(each)],
         "soft": SOFT if replay.soft_nms else [],
+        "merge": [merge_only(options[0].iou_threshold)],
         "default": [RECIPE_NMS],
         "tuned": options,
     }
@@ -100,27 +118,27 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
         for each in track(everything, len(everything), "Trying settings")
     }
 
-    settings, chosen = {}, {}  # for each row: its detections and cut on all images, and those of each held-out image
+    settings, on_all, held_out, cuts = {}, {}, {}, {}
     if isinstance(stock, Results):
-        cuts = _try(replay, stock, metric, subsets).cuts
-        chosen["stock"] = stock, cuts[0], stock, cuts[1 + fold]
+        on_all["stock"] = held_out["stock"] = stock
+        cuts["stock"] = _try(replay, stock, metric, subsets).cuts
     for name, choices in ((name, choices) for name, choices in rows.items() if choices):
         best = [choices[at] for at in np.argmax([trials[each].merits for each in choices], axis=0)]
-        cuts = np.array([trials[each].cuts[subset] for subset, each in enumerate(best)])
-        settings[name], held_out = best[0], replay.results([best[1 + at] for at in fold])
-        chosen[name] = replay.results(best[0]), cuts[0], held_out, cuts[1 + fold]
-
-    cut_of = {name: None if metric == "ap" else float(cut) for name, (_, cut, _, _) in chosen.items()}
+        settings[name], on_all[name] = best[0], replay.results(best[0])
+        held_out[name] = replay.results([best[1 + at] for at in fold])
+        cuts[name] = np.array([trials[each].cuts[subset] for subset, each in enumerate(best)])
     return Search(
         metric=metric,
         tried={
-            each: abs(float(trial.merits[0].round(12 if metric != "count" else 6))) for each, trial in trials.items()
+            each: abs(round(float(trial.merits[0]), 6 if metric == "count" else 12)) for each, trial in trials.items()
         },
         settings=settings,
-        cuts=cut_of,
-        scores={name: replay.score(chosen[name][0], cut) for name, cut in cut_of.items()},
-        held_out={name: each[2] for name, each in chosen.items()},
-        gains=_gains(replay, {name: each[2:] for name, each in chosen.items()}, metric),
+        cuts={name: each[0] for name, each in cuts.items() if metric != "ap"},
+        scores={
+            name: replay.score(each, None if metric == "ap" else cuts[name][0, :-1]) for name, each in on_all.items()
+        },
+        held_out=held_out,
+        gains=_gains(replay, held_out, {name: each[1 + fold] for name, each in cuts.items()}, metric),
     )
 
 
@@ -133,25 +151,25 @@ def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) 
     if metric == "ap":
         return _Trial(np.nan_to_num(mean_of_classes(class_scores(matches, counts)["AP"])), np.zeros(len(subsets)))
     ranking, lowest = rank(matches), round((replay.score_threshold or 0) + 1e-4, 8)  # a cut lies above the host's own
-    cuts = [max(best_threshold(ranking, metric, subset), lowest) for subset in subsets]
-    merits = []
-    for cut, weights in zip(cuts, counts, strict=True):
-        counted = tally(ranking, cut)
+    cuts, merits = np.maximum([best_cuts(ranking, metric, subset) for subset in subsets], lowest), []
+    for of_classes, weights in zip(cuts, counts, strict=True):
+        counted = tally(ranking, of_classes[ranking.labels])
         f1 = counted.f1(weights)
         merits.append(f1 if metric == "f1" else 1e-8 * f1 - counted.count_error(weights))  # counts often tie
-    return _Trial(np.array(merits), np.array(cuts))
+    return _Trial(np.array(merits), cuts)
 
 
 def _gains(
-    replay: Replay, held_out: dict[str, tuple[Results, np.ndarray]], metric: Metric
+    replay: Replay, held_out: dict[str, Results], cuts: dict[str, np.ndarray], metric: Metric
 ) -> dict[tuple[str, str], dict[str, Difference | None]]:
+    """Of every row over the stock NMS, and of the tuned one over every row. `cuts` are images x classes."""
     counts, resampled = resample_dataset(replay.dataset), {}
-    for name, (results, cuts) in held_out.items():
+    for name, results in held_out.items():
         matches = _matches(replay, results)
         if metric == "ap":
             resampled[name] = {key: mean_of_classes(values) for key, values in class_scores(matches, counts).items()}
         else:
-            counted = tally(rank(matches), cuts)
+            counted = tally(ranking := rank(matches), cuts[name][ranking.images, ranking.labels])
             resampled[name] = {F1: counted.f1(counts), COUNT_ERROR: counted.count_error(counts)}
     images = units(replay.dataset, matches)
     return {
@@ -159,8 +177,8 @@ def _gains(
             key: _gain(resampled[before][key][None], values[None], images, key)
             for key, values in resampled[after].items()
         }
-        for after, before in (*CONTRASTS, *CONTRASTS_OF_BASELINES)
-        if after in resampled and before in resampled
+        for before, after in itertools.combinations(resampled, 2)
+        if before == "stock" or after == "tuned"
     }
 
 

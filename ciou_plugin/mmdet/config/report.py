@@ -150,6 +150,7 @@ def _nms(cfg: Config, parts: DetectorParts, holder: Part) -> HeadNms:
         min_score=_min_score(present, holder),
         no_decay=parts.obstacle("no_decay") if is_final else "each view's scores have decayed already",
         no_merge=f"{head.name} already moves its boxes by score voting" if head.get("score_voting") else "",
+        class_agnostic=bool(present.get("class_agnostic")),
     )
 
 

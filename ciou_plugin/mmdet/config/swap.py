@@ -118,13 +118,13 @@ def _set_nms(cfg: Config, parts: DetectorParts, holder: Part, nms: NMSOptions | 
     MMDetection never reads that key. It survives the dump in a work folder or a checkpoint, which `_base_` does not.
     """
     old, stock = holder.settings.get("nms") or {}, stock_nms(cfg, holder)
-    shared = {"class_agnostic": old["class_agnostic"]} if old.get("class_agnostic") is not None else {}
     if isinstance(nms, StockNms):
+        shared = {"class_agnostic": old["class_agnostic"]} if old.get("class_agnostic") is not None else {}
         new = stock and {**stock, **shared, **{key: value for key, value in nms._asdict().items() if value is not None}}
     else:
         if issubclass(parts.heads[-1].cls, YOLACTHead | SSDHead):  # one ignores `nms`, one cannot predict in 3.3.0
             yield from parts.heads[-1].extend()
-        new = {"type": "ClusterNMS", **nms.in_effect(), **shared}
+        new = {"type": "ClusterNMS", **nms.in_effect()}
         holder.settings.stock_nms = stock
     holder.settings.nms = new
     was = old.get("type", "nms") if old else "Fast NMS"

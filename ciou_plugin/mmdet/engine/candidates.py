@@ -36,8 +36,8 @@ def recording(model: nn.Module) -> Iterator[list[Candidates]]:
     calls: list[Candidates] = []
 
     def report(scale: tuple, boxes: Tensor, scores: Tensor, labels: Tensor, nms_cfg: Any, agnostic: bool) -> None:
-        if agnostic or nms_cfg.get("class_agnostic"):
-            raise UserError("The candidates of a class-agnostic NMS cannot be replayed: set class_agnostic=False.")
+        if agnostic and not nms_cfg.get("class_agnostic"):
+            raise UserError("This head's code makes its NMS class-agnostic: set class_agnostic=True in its nms.")
         calls[-1] = Candidates(_copy(boxes), _copy(scores), _copy(labels, torch.int64), max_num, scale)
 
     def one_image(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
