@@ -181,17 +181,18 @@ def test_the_forecast_of_seeds_gives_the_width_and_the_images_set_a_limit():
     assert seeds_needed([early], 30, 0.01) == 30 < seeds_needed([early], 30, 0.001) < 400
 
 
-def false_rate_with_stopping(precision, allowing, trials):
+def false_rate_with_stopping(precision, allowing, trials, rows=2):
     """Seeds of deviation 1 are all the noise, which is the worst case for a rule that looks at their spread."""
-    rng, verdicts = np.random.default_rng(0), []
+    rng, false = np.random.default_rng(0), 0
     for _ in range(trials):
-        gaps, seeds, wanted = normal_gaps(rng, 50, 1, 0, resamples=2), 0, 3
+        baseline, *others = (normal_gaps(rng, 50, 0.5**0.5, 0, resamples=2) for _ in range(rows))
+        seeds, wanted = 0, 3
         while seeds < wanted:
-            seeds, found = wanted, difference(0 * gaps[:wanted], gaps[:wanted], 100, sequential=allowing)
-            wanted = next_seed_count(seeds, seeds_needed([found], seeds, precision), 50)
-        assert found.margin <= precision or seeds == 50
-        verdicts.append(found.verdict)
-    return 1 - verdicts.count("no clear difference") / trials
+            seeds, found = wanted, [difference(baseline[:wanted], row[:wanted], 100, allowing) for row in others]
+            wanted = next_seed_count(seeds, seeds_needed(found, seeds, precision), 50)
+        assert max(each.margin for each in found) <= precision or seeds == 50
+        false += any(each.verdict != "no clear difference" for each in holm(found))
+    return false / trials
 
 
 def test_stopping_raises_the_rate_of_false_verdicts_only_if_it_is_not_allowed_for():
@@ -199,12 +200,19 @@ def test_stopping_raises_the_rate_of_false_verdicts_only_if_it_is_not_allowed_fo
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("rows", "trials", "allowing"), [(2, 10_000, True), (2, 4000, False), (6, 2000, True)])
+def test_false_differences_at_the_worst_precision(rows, trials, allowing):
+    rate = false_rate_with_stopping(0.45, allowing, trials, rows)
+    print(f"\n{rows} rows, {'' if allowing else 'not '}allowing for the stopping: {rate:.1%} with a false difference")
+    assert (rate <= 0.055) == allowing
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "precision"), [("seeds", 0.04), ("both", 0.036), ("images", 0.02)])
-@pytest.mark.parametrize("rows", [2, 6])
-def test_false_differences_are_rare_when_seeds_are_added_for_a_precision(rows, noise, precision):
-    rng, trials = np.random.default_rng([rows, list(NOISES).index(noise)]), 1000 if rows == 2 else 500
-    tables = [simulated_rows(rng, 3, *NOISES[noise], [0] * (rows - 1), 50, precision) for _ in range(trials)]
-    rate = np.mean([any(row.verdict != "no clear difference" for row in table) for table in tables])
-    seeds = np.mean([len(table[0].per_seed) for table in tables])
-    print(f"\n{rows} rows, noise from {noise}, {seeds:.0f} seeds on average: {rate:.1%} with a false difference")
+def test_false_differences_are_rare_when_seeds_are_added_for_a_precision(noise, precision):
+    rng = np.random.default_rng([2, list(NOISES).index(noise)])
+    found = [simulated_rows(rng, 3, *NOISES[noise], [0], 50, precision)[0] for _ in range(1000)]
+    rate = np.mean([each.verdict != "no clear difference" for each in found])
+    seeds = np.mean([len(each.per_seed) for each in found])
+    print(f"\nNoise from {noise}, {seeds:.0f} seeds on average: {rate:.1%} false differences")
     assert rate <= 0.065
