@@ -42,7 +42,8 @@ def load_config(config: PathLike | Config, options: Options | None = None, impor
                 "or put `python tools/run.py` before this command in a checkout of ciou-plugin."
             )
         with without_host_warnings():
-            config = importlib.import_module(f"ciou_plugin.{host}.config.loading").read_config(source)
+            read = importlib.import_module(f"ciou_plugin.{host}.config.loading").read_config(source)
+        config, read._origin = read, (load_config, (source,))  # another process, too, silences the host
     assert isinstance(config, Config)
     return (config._derived("_import", sources) if sources else config).with_options(options or {})
 
