@@ -1,1 +1,1 @@
-"""Operations that a tracer can record for any number of boxes, and that ONNX has standard operators for."""
+"""The NMS in standard ONNX operators: `nms` for any number of boxes, and `fixed` for shapes that never change."""

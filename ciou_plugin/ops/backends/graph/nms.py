@@ -7,7 +7,7 @@ their dtype, which torch 2.1.0 would otherwise export as float.
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ def _where(mask: Tensor, a: Any, b: Any) -> Tensor:
     return torch.where(mask, a, b)
 
 
-geometry = bind(
+bind_for_graphs = partial(
+    bind,
     lambda function: function,
     constant=lambda value: value,
     absolute=torch.absolute,
@@ -34,9 +35,11 @@ geometry = bind(
     exp=torch.exp,
     maximum=torch.maximum,
     minimum=torch.minimum,
+    not_negative=torch.relu,
     power=lambda x, exponent: x if exponent == 1 else x.pow(exponent),
     where=_where,
 )
+geometry = bind_for_graphs()
 
 
 def _stable_order(keys: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,16 +12,45 @@ from ciou_plugin.ops.geometry import suppression, terms
 from ciou_plugin.ops.options import NMSOptions
 
 ROWS, COLUMNS = 512, 4096  # of a tile; its first ROWS columns are its own rows
+IN_TORCH = SimpleNamespace(**vars(terms) | vars(suppression))
 
 
-def _find_survivors(suppresses: Tensor, candidates: Tensor) -> Tensor:
-    """Cluster-NMS: only survivors suppress, repeated until nothing changes. Each round decides another box."""
-    survivors = candidates
-    while True:
-        update = candidates & ~(suppresses & survivors[:, None]).any(0)
-        if torch.equal(update, survivors):
-            return update
-        survivors = update
+class Matrix:
+    """The paper's matrix X, with a row for each earlier box and a column for each later one.
+
+    `rows` and `columns` are (4, ..., N) edges, and only the `paired` entries count. `alive` is 1 for each
+    row that survives, and otherwise 0. The ONNX file of fixed shapes runs this with its own `geometry`.
+    """
+
+    def __init__(self, rows: Tensor, columns: Tensor, paired: Tensor, rule: Any, geometry: Any = IN_TORCH) -> None:
+        self.rows, self.columns = rows[..., None].unbind(), columns[..., None, :].unbind()
+        self.rule, self.geometry, self.axes = rule, geometry, geometry.axes(self.rows, self.columns)
+        self.iou = geometry.where(paired, geometry.overlap_of(*self.axes)[0], 0.0)
+        self.X = geometry.closeness(*self.axes, self.iou, rule)
+        self.suppresses = (rule.iou_threshold < self.X).to(rows.dtype)
+
+    def spared(self, alive: Tensor) -> Tensor:
+        """One round of Cluster-NMS: 1 for each column that no survivor suppresses, and otherwise 0."""
+        return (1 - alive[..., None, :] @ self.suppresses).relu().squeeze(-2)
+
+    def decay(self, alive: Tensor) -> Tensor:
+        """What the survivors multiply each column's score by."""
+        factor, acting = self.geometry.decay_factor(*self.axes, self.iou, self.rule), alive[..., None]
+        return (factor * acting + (1 - acting)).prod(-2)
+
+    def merge(self, row_scores: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """For each row, the weighted sum of the columns' offsets from it, and the sum of the weights."""
+        weights = self.geometry.merge_weight(self.X, row_scores[..., None], scores[..., None, :], self.rule)
+        pulls = [(weights * (to - at)).sum(-1) for at, to in zip(self.rows, self.columns, strict=True)]
+        return torch.stack(pulls), weights.sum(-1)
+
+
+def _find_survivors(matrix: Matrix, candidates: Tensor) -> Tensor:
+    """Rounds until nothing changes. Each one decides another box."""
+    alive = candidates
+    while not torch.equal(update := candidates * matrix.spared(alive)[:ROWS], alive):
+        alive = update
+    return alive
 
 
 def nms(
@@ -30,38 +62,33 @@ def nms(
     labels = torch.zeros_like(order) if labels is None else labels[order]
     labels, by_label = labels.sort(stable=True)
     order = order[by_label]
-    boxes, scores = boxes[order], scores[order]
+    edges, scores = boxes[order].T.contiguous(), scores[order]
     if options.weighs_scores and bool((scores < 0).any()):
         return None
 
     rank = torch.arange(len(order), device=boxes.device)
-    alive = torch.ones_like(rank, dtype=torch.bool)
-    final, pull, mass = scores.clone(), torch.zeros_like(boxes), torch.ones_like(scores)
+    alive, mass = torch.ones_like(scores), torch.ones_like(scores)
+    final, pull = scores.clone(), torch.zeros_like(edges)
     for top in range(0, len(order), ROWS):
         rows = slice(top, top + ROWS)
         end = int((labels <= labels[rows][-1]).sum())
         for left in range(top, end, COLUMNS):
             columns = slice(left, min(left + COLUMNS, end))
-            x, y = terms.axes(boxes[rows, None].unbind(2), boxes[None, columns].unbind(2))
             paired = (labels[rows, None] == labels[columns]) & (rank[rows, None] < rank[columns])
-            iou = torch.where(paired, terms.overlap_of(x, y)[0], 0.0)
-            X = suppression.closeness(x, y, iou, options.rule)
-            suppresses = options.iou_threshold < X
+            matrix = Matrix(edges[:, rows], edges[:, columns], paired, options.rule)
             if left == top:
-                alive[rows] = _find_survivors(suppresses[:, :ROWS], alive[rows])
-            acting = alive[rows, None]
-            alive[columns] &= ~(suppresses & acting).any(0)
+                alive[rows] = _find_survivors(matrix, alive[rows])
+            alive[columns] *= matrix.spared(alive[rows])
             if options.decay is not None:
-                factor = suppression.decay_factor(x, y, iou, options.rule)
-                final[columns] *= torch.where(acting, factor, 1.0).prod(0)
+                final[columns] *= matrix.decay(alive[rows])
             if options.merge_threshold is not None:
-                weights = acting * suppression.merge_weight(X, scores[rows, None], scores[columns], options.rule)
-                mass[rows] += weights.sum(1)
-                pull[rows] += (weights[..., None] * (boxes[columns] - boxes[rows, None])).sum(1)
+                offsets, weights = matrix.merge(scores[rows], scores[columns])
+                pull[:, rows] += offsets
+                mass[rows] += weights
 
-    boxes = boxes + pull / mass[:, None]
+    boxes = (edges + alive * pull / mass).T
     kept = suppression.high_enough(scores, final, options.rule)
-    kept = (kept if options.decay else kept & alive).nonzero()[:, 0]
+    kept = (kept if options.decay else kept & (alive > 0)).nonzero()[:, 0]
     kept = kept[order[kept].argsort()]
     kept = kept[final[kept].argsort(descending=True, stable=True)][: options.max_num]
-    return boxes[kept], final[kept], order[kept]
+    return boxes[kept].contiguous(), final[kept], order[kept]
