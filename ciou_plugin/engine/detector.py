@@ -16,12 +16,12 @@ import PIL.ImageOps
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.records import Detections
 from ciou_plugin.engine.devices import check_device, device_in_words
-from ciou_plugin.engine.onnx_detector import OnnxPredictor
 from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
+from ciou_plugin.hosts.export.predictor import OnnxPredictor
 from ciou_plugin.hosts.predictor import Pixels, Predictor
 from ciou_plugin.progress import note, quiet
 

@@ -2,39 +2,42 @@
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ciou_plugin.data.images import read_image
-from ciou_plugin.data.records import Image
 from ciou_plugin.engine.data import data_spec, load_val, names_val
 from ciou_plugin.engine.detect import image_files
 from ciou_plugin.engine.detector import Detector, as_detector
-from ciou_plugin.engine.export_check import Agreement, check_images, compare
-from ciou_plugin.engine.onnx_detector import OUTPUTS, OnnxPredictor, require
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import detection_cap
+from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.files import check_writable, replacing
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.detector import DetectorSettings
-from ciou_plugin.hosts.export import refusal
-from ciou_plugin.hosts.predictor import Predictor
+from ciou_plugin.hosts.export import MOST_CANDIDATES, refusal
+from ciou_plugin.hosts.export.predictor import require
 from ciou_plugin.progress import note
+
+if TYPE_CHECKING:
+    from ciou_plugin.hosts.export.check import Agreement
 
 ENOUGH_BOXES = 5  # for the check to mean something
 LOWER_THRESHOLDS = (1e-2, 1e-3, 1e-4, 1e-6, 0.0)
+COUNTED_IMAGES = 16  # on which the candidates of a file with fixed shapes are counted
+LONGEST_SIDE, LARGEST_BATCH = 4096, 64
 
 
 @dataclass(frozen=True)
 class Exported:
     path: Path
-    classes: tuple[str, ...]
     outputs: tuple[str, ...]
-    settings: DetectorSettings
+    metadata: dict[str, Any]
     checks: tuple[Agreement, ...]  # the file's, and then that of a copy with a lower threshold if one was needed
 
 
@@ -43,6 +46,9 @@ def export(
     output: PathLike,
     images: Sequence[PathLike] | None = None,
     *,
+    size: str | int | tuple[int, int] | None = None,
+    batch: int | None = None,
+    max_dets: int | None = None,
     data: PathLike | None = None,
     split: str = "val",
     val_annotations: PathLike | None = None,
@@ -50,17 +56,23 @@ def export(
     force: bool = False,
     **loading: Any,
 ) -> Exported:
-    """Write a detector as one ONNX file, with its resizing and its NMS, if that finds what the host finds.
+    """Write a detector as one ONNX file, with its NMS, if that finds what the host finds.
 
     Args:
         detector: A `Detector`, or what `load` takes, with its keywords in `loading`.
         output: The file to write. `force` replaces one that exists.
         images: Images or folders to check it on. By default those of the data, or generated ones.
+        size: A width and a height, such as "640x480", for a file with fixed shapes. By default the file
+            takes an image of any size, and resizes it.
+        batch: With `size`, the number of images in one call. 1 by default.
+        max_dets: With `size`, the rows for each image. By default the config's cap, or that of the data.
         data, split, val_annotations, val_images: As in `evaluate`, whose classes and cap the file then has.
 
     >>> export(detector, "model.onnx")
+    >>> export(detector, "fixed.onnx", size=(640, 480), batch=4)
     """
     path, spec = Path(output), data_spec(data, val_annotations=val_annotations, val_images=val_images)
+    sides = _checked_size(size, batch, max_dets)
     _check_destination(path, force)
     require("onnx")
     require("onnxruntime")
@@ -69,33 +81,66 @@ def export(
         raise UserError(f"{detector.checkpoint} is exported already: give a config and its checkpoint.")
     if config.detector.final is None:
         raise refusal(config.detector.no_nms)
-    detector = replace(
-        detector, device="cpu"
-    )  # a model of its own, and a GPU rounds more coarsely than the check allows
+    if detector.device != "cpu":  # a GPU rounds too coarsely for the check
+        detector = replace(detector, device="cpu")
     detector.announce()
-    own = list(map(read_image, image_files([Path(each) for each in images or ()])))
+    own, cap = list(map(read_image, image_files([Path(each) for each in images or ()]))), COCO_CAP
+    if max_dets:
+        detector = detector.with_config(config.swapped(max_dets=max_dets))
     if names_val(spec) or spec.val_images or split != "val":
         val = load_val(config, spec, split, unlabelled=True)
-        detector, own = detector.for_data(val.classes, detection_cap(val)), own or list(val.images)
+        detector = detector.for_data(val.classes, cap := detection_cap(val))
+        crowded = np.argsort(-np.bincount(val.objects.image, minlength=len(val.images)))[:COUNTED_IMAGES]
+        own = own or [val.images[row] for row in crowded]
     elif not own:
         with suppress(UserError):  # the config's data need not be on this machine
             own = list(load_val(config, spec, unlabelled=True).images)
-    config = detector.config or config
-    contents = export_predictor(config, detector.predictor)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        own, exported = check_images(own, Path(scratch)), OnnxPredictor(contents)
-        checks = [compare(detector.predictor, exported, own, config.detector.score_threshold)]
-        if checks[0].boxes < ENOUGH_BOXES:
-            checks.append(_check_with_lower_threshold(detector, config, own))
-    if not any(check.boxes for check in checks):
+    from ciou_plugin.hosts.export import check  # torch comes after the host, and after quick refusals
+
+    pixels = check.sample(own, COUNTED_IMAGES if sides else check.WHOLE_IMAGES)
+
+    def checked(detector: Detector) -> tuple[dict[str, Any], bytes, Agreement]:
+        assert detector.config is not None
+        whole: Any = detector.config.traceable(detector.predictor.model)
+        about = {"classes": detector.classes, **_metadata(detector.config.detector)}
+        if not sides:
+            about["input_size"] = whole.input_size and whole.input_size[::-1]
+            return about, *check.any_size(detector.predictor, whole, about, pixels)
+        if whole.network.cascade:
+            name = type(whole.network.model).__name__
+            raise refusal(f"{name} is an R-CNN, whose second stage has no fixed shapes", "leave out `size`")
+        rows = max_dets or max(about["max_detections"] or 0, 0) or cap
+        about |= whole.fitting(*sides) | {"max_detections": min(rows, MOST_CANDIDATES)}
+        return about, *check.fixed_shape(whole, about, pixels, batch or 1)
+
+    about, contents, *checks = checked(detector)
+    if checks[0].boxes < ENOUGH_BOXES:
+        checks.append(checked(_with_lower_threshold(detector, pixels[0]))[2])
+    if not any(each.boxes for each in checks):
         raise UserError(
             "The export cannot be checked, as the detector finds no box even with no score threshold: "
             "name some images with objects, or give a checkpoint that works."
         )
     with replacing(path) as draft:
         draft.write_bytes(contents)
-    return Exported(path, detector.classes, OUTPUTS[: 2 + len(exported.iou_types)], config.detector, tuple(checks))
+    outputs = ("boxes", "scores", "labels", "masks")[: 2 + len(detector.predictor.iou_types)]
+    return Exported(path, outputs, about, tuple(checks))
+
+
+def _checked_size(size: Any, batch: int | None, max_dets: int | None) -> tuple[int, int] | None:
+    for name, value, most in (("batch", batch, LARGEST_BATCH), ("max_dets", max_dets, MOST_CANDIDATES)):
+        if value is not None and size is None:
+            raise UserError(f"`{name}` belongs to a file with fixed shapes: add `size`, or drop it.")
+        if value is not None and not (isinstance(value, int) and 0 < value <= most):
+            raise UserError(f"`{name}` is {value!r}: give a number from 1 to {most}.")
+    if size is None:
+        return None
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    sides = [int(side) for side in re.findall(r"\d+", text)] if re.fullmatch(r"\d+([xX×]\d+)?", text) else [0]
+    if not 0 < min(sides) <= max(sides) <= LONGEST_SIDE:
+        raise UserError(f"`size` is {size!r}: give a width and a height of up to {LONGEST_SIDE}, such as 640x480.")
+    return sides[0], sides[-1]
 
 
 def _check_destination(output: Path, force: bool) -> None:
@@ -106,37 +151,28 @@ def _check_destination(output: Path, force: bool) -> None:
     check_writable(output)
 
 
-def _check_with_lower_threshold(detector: Detector, config: Config, images: Sequence[Image]) -> Agreement:
-    """Two empty lists agree whatever the graph does. So a copy that differs in the threshold alone is checked too."""
-    for lowered in _with_lower_thresholds(config):
-        predictor = replace(detector, config=lowered).predictor
-        if sum(len(found.scores) for found in predictor.predict(images[:1])) >= ENOUGH_BOXES:
-            break
-    threshold = lowered.detector.score_threshold
-    note(f"The detector finds little in these images, so a copy with the threshold {threshold:g} is checked too.")
-    return compare(predictor, OnnxPredictor(export_predictor(lowered, predictor)), images, threshold)
-
-
-def _with_lower_thresholds(config: Config) -> Iterator[Config]:
-    settings = config.detector
-    if settings.final and settings.final.ours and settings.min_score is not None:
+def _with_lower_threshold(detector: Detector, image: np.ndarray) -> Detector:
+    """Two empty lists agree whatever the graph does, so a copy that differs in the threshold is checked too."""
+    assert detector.config is not None
+    config, settings = detector.config, detector.config.detector
+    if settings.final and settings.final.ours:
         config = config.swapped(nms=settings.final.ours.without_cuts())
     present = max(settings.score_threshold or 0, settings.min_score or 0)
-    for threshold in LOWER_THRESHOLDS:
-        if threshold < present or threshold == 0:
-            yield config.swapped(score_threshold=threshold)
+    for threshold in [each for each in LOWER_THRESHOLDS if each < present or each == 0]:
+        lowered = replace(detector, config=config.swapped(score_threshold=threshold))
+        if len(lowered.predict(image).scores) >= ENOUGH_BOXES:
+            break
+    note(f"The detector finds little in these images, so a copy with the threshold {threshold:g} is checked too.")
+    return lowered
 
 
-def export_predictor(config: Config, predictor: Predictor) -> bytes:
-    """The file's contents, not yet checked. The model is left on the CPU."""
-    from ciou_plugin.engine.export_graph import to_onnx  # torch comes after the host, and after quick refusals
-
-    return to_onnx(config.traceable(predictor.model), {"classes": predictor.classes, **summary(config.detector)})
-
-
-def summary(settings: DetectorSettings) -> dict[str, Any]:
+def _metadata(settings: DetectorSettings) -> dict[str, Any]:
     """What the file does after its network. The NMS is given as the keywords of `cluster_nms`."""
-    site = settings.final
-    assert site is not None
-    nms = site.ours.changed() if site.ours else {"criterion": "iou", "iou_threshold": site.stock_threshold}
-    return {"nms": nms, "score_threshold": settings.score_threshold, "max_detections": settings.cap}
+    final = settings.final
+    assert final is not None
+    return {
+        "nms": final.ours.in_effect() if final.ours else {"criterion": "iou", "iou_threshold": final.stock_threshold},
+        "score_threshold": settings.score_threshold,
+        "operating_threshold": settings.operating_threshold,
+        "max_detections": settings.cap,
+    }

@@ -16,9 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.export.pixels import size_of
 from ciou_plugin.mmdet.nms import is_ours
-from ciou_plugin.progress import note
 
 BACKENDS = ("onnxruntime", "openvino", "default")
 LEAST_OPSET = 16  # the first with a scatter that adds
@@ -59,13 +57,20 @@ def _register() -> None:
 def _export(model: Any, args: Any, *more: Any, **keywords: Any) -> Any:
     """What `torch.onnx.export` is while MMDeploy's rewriters are in place."""
     from mmdeploy.core import FUNCTION_REWRITER
-    from mmdeploy.utils import get_backend, get_partition_config
+    from mmdeploy.utils import get_backend, get_backend_config, get_partition_config
+
+    from ciou_plugin.progress import note
 
     context = FUNCTION_REWRITER.get_context("torch.onnx.export")
     if not (isinstance(model, nn.Module) and hasattr(model, "backbone") and _has_our_nms(model)):
         return context.origin_func(model, args, *more, **keywords)
     if (backend := get_backend(context.cfg).value) not in BACKENDS:
         raise UserError(f"ClusterNMS needs loops and sizes that MMDeploy's {backend} back end lacks: {OTHER_WAYS}.")
+    if get_backend_config(context.cfg).get("precision", "fp32") != "fp32":
+        raise UserError(
+            "MMDeploy's conversion to float16 breaks the graph of ClusterNMS: remove precision, or convert the "
+            "file that `ciou export --size` writes, which holds in float16."
+        )
     if get_partition_config(context.cfg):
         raise UserError("A partition of this model would lose its ClusterNMS: remove partition_config.")
     if len(args if isinstance(args, Tensor) else args[0]) != 1:
@@ -90,15 +95,16 @@ class _Deployed(nn.Module):
     """As in MMDeploy: `dets`, `labels` and any `masks`, at the input's scale, with a last row of zeros."""
 
     def __init__(self, model: nn.Module, pastes: bool) -> None:
-        from ciou_plugin.mmdet.engine.export_heads import Network
+        from ciou_plugin.mmdet.engine.export import MMDetNetwork
 
         super().__init__()
-        self.network, self.pastes = Network(model), pastes
+        self.network, self.pastes = MMDetNetwork(model), pastes
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        from ciou_plugin.hosts.export.images import size_of
         from ciou_plugin.hosts.export.regions import pasted
 
-        found, masks = self.network(image, size_of(image), torch.ones(4))
+        found, masks = self.network(image, size_of(image), torch.ones(2))
         rows = [torch.cat([found.boxes, found.scores[:, None]], 1), found.labels]
         if masks is not None:
             threshold = self.network.mask_threshold

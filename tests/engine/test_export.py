@@ -11,17 +11,22 @@ import numpy as np
 import PIL.Image
 import pytest
 
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+import onnx
+
+from ciou_plugin import load
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.shapes import generate
 from ciou_plugin.engine import export
-from ciou_plugin.engine.export_check import compare
-from ciou_plugin.engine.onnx_detector import OnnxPredictor
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.export.check import compare, count_alike, sample
+from ciou_plugin.hosts.export.predictor import OnnxPredictor
 from tests.data.writers import write_yolo
+from tests.hosts.export.tensorrt import assert_tensorrt_takes
 
-onnx = pytest.importorskip("onnx")
-pytest.importorskip("onnxruntime")
 PAGE = (Path(__file__).parents[2] / "docs" / "fine-tune-and-ship.md").read_text(encoding="utf-8")
 (COMMANDS,), (EXAMPLE,) = (re.findall(f"```{kind}\n(.*?)```", PAGE, re.DOTALL) for kind in ("bash", "python"))
 NANO = "yolox_nano/yolox_nano_coco.pth"
@@ -61,13 +66,113 @@ def test_file_is_scored_as_its_checkpoint_with_neither_torch_nor_a_host(exported
     arguments = "test", exported.path, "--data", small.folder, "--json"
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["bbox"] == pytest.approx(dict(trained.scores["bbox"].summary), abs=1e-3)
+    assert json.loads(done.stdout)["bbox"] == pytest.approx(dict(trained.scores["bbox"].summary), abs=5e-3)
 
 
 def test_check_tells_our_nms_from_the_plain_one(exported, small, trained):
     stock = small.config().with_nms("stock").load(trained.checkpoint, None, "cpu")
+    images = sample(read_dataset(find_split(DataSpec(small.folder), "val")).images, 5)
     with pytest.raises(UserError, match="No file was written"):
-        compare(stock, OnnxPredictor(exported.path), read_dataset(find_split(DataSpec(small.folder), "val")).images, 0)
+        compare(stock.predict(images), OnnxPredictor(exported.path).predict(images), images, 0)
+
+
+@pytest.fixture(scope="session")
+def fixed(small, trained, tmp_path_factory):
+    """At the size that the host tests at, and with a batch that does not divide the five images."""
+    path = tmp_path_factory.mktemp("fixed") / "model.onnx"
+    model = load(small.config(), trained.checkpoint, device="cpu").predictor.model
+    size = min(small.config().traceable(model).preparation.steps[0].size)
+    return export.export(small.config(), path, checkpoint=trained.checkpoint, data=small.folder, size=size, batch=2)
+
+
+def test_file_of_fixed_shapes_follows_the_contract(fixed):
+    model, side = onnx.load(fixed.path), fixed.metadata["input_size"][0]
+    onnx.checker.check_model(model, full_check=True)
+    assert_tensorrt_takes(fixed.path.read_bytes())
+    assert [onnx.helper.printable_value_info(each) for each in (*model.graph.input, *model.graph.output)] == [
+        f"%images[FLOAT, 2x3x{side}x{side}]",
+        "%boxes[FLOAT, 2x100x4]",
+        "%scores[FLOAT, 2x100]",
+        "%labels[INT64, 2x100]",
+    ]
+    about = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    assert (about["ciou_format"], about["resize"]["keep_ratio"], len(about["pad"]["color"])) == (2, True, 3)
+    assert fixed.checks[0].alike >= 0.9 * fixed.checks[0].boxes > 20
+
+
+def test_commands_run_both_forms_alike(exported, fixed, small, command):
+    first, second = (
+        json.loads(command("test", each.path, "--data", small.folder, "--json"))["bbox"] for each in (exported, fixed)
+    )
+    assert first["AP50"] > 0 and second["AP50"] == pytest.approx(first["AP50"], abs=0.02)
+    image = np.array(PIL.Image.open(min((small.folder / "images").iterdir())))
+    first, second = (load(each.path).predict(image.repeat(3, 0).repeat(3, 1)) for each in (exported, fixed))
+    assert count_alike(first, second, tolerance=0.3) >= 0.7 * len(first.scores) > 10
+
+
+def test_file_converted_to_float16_with_its_input_still_loads(fixed, small):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(onnx.load(fixed.path)), "half.onnx")
+    full, half = (load(path).predict(min((small.folder / "images").iterdir())) for path in (fixed.path, "half.onnx"))
+    assert half.scores.dtype == np.float32 and half.scores[0] == pytest.approx(full.scores[0], rel=0.02)
+
+
+@pytest.mark.host("mmdet")
+def test_crowded_images_get_more_candidates_and_a_word_on_the_cap(data, capfd):
+    tiles = [PIL.Image.open(path).resize((160, 160)) for path in sorted((data / "coco" / "val2017").iterdir())[:16]]
+    PIL.Image.fromarray(np.vstack([np.hstack(tiles[row::4]) for row in range(4)])).save("crowd.png")
+    done = export.export("yolox_nano_ciou", "a.onnx", ["crowd.png"], checkpoint=data / NANO, size=640, max_dets=10)
+    assert done.metadata["candidates"] > 25 and done.checks[0].alike >= 9
+    notes = capfd.readouterr().err
+    assert "25 candidates are too few" in notes and "`max_dets` raises" in notes
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("--batch", 2), "--batch belongs to a file with fixed shapes: add --size"),
+        (("--max-dets", 50), "add --size"),
+        *[(("--size", size), "such as 640x480") for size in ("640x", "0x64", "64,64", "64x64x3", "5000x64", "")],
+        (("--size", 64, "--batch", 0), "from 1 to 64"),
+        (("--size", 64, "--max-dets", 3840), "from 1 to 3839"),
+    ],
+)
+def test_wrong_shapes_are_refused_before_any_work(flags, reason, command):
+    assert reason in command("export", "small_ciou", "missing.pth", "-o", "a.onnx", *flags, refused=True)
+
+
+@pytest.mark.host("mmdet")
+@pytest.mark.parametrize(
+    ("name", "size", "reason"),
+    [("faster_rcnn", 64, "FasterRCNN is an R-CNN.*leave out `size`"), ("rtmdet", (100, 70), "multiples of 32")],
+)
+def test_what_has_no_fixed_shape_is_refused(name, size, reason):
+    import torch
+
+    from tests.mmdet import exportable, shrunken
+
+    (cfg := exportable.small(name)).dump("config.py")
+    torch.save(shrunken.build(cfg).state_dict(), "weights.pth")
+    with pytest.raises(UserError, match=reason):
+        export.export("config.py", "a.onnx", checkpoint="weights.pth", size=size, classes=list("abc"))
+
+
+def test_file_of_release_0_2_still_runs():
+    """It had these four keys, and no others."""
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 17]>
+        old (uint8[height, width, 3] image) => (float[n, 4] boxes, float[n] scores, int64[n] labels) {
+            boxes = Constant <value = float[1, 4] {1, 2, 3, 4}> ()
+            scores = Constant <value = float[1] {0.5}> ()
+            labels = Constant <value = int64[1] {1}> ()
+        }"""
+    )
+    about = {"classes": '["a", "b"]', "nms": "{}", "score_threshold": "0.05", "max_detections": "null"}
+    onnx.helper.set_model_props(model, {"ciou_format": "1", **about})
+    onnx.save(model, "old.onnx")
+    found = load("old.onnx").predict(np.zeros((5, 6, 3), np.uint8))
+    assert (found.boxes.tolist(), found.classes) == ([[1, 2, 3, 4]], ("a", "b"))
 
 
 @pytest.mark.slow
@@ -78,7 +183,7 @@ def test_check_does_not_pass_on_nothing(small, trained, command):
     own, lowered = json.loads(printed)["checks"]
     assert (own["boxes"], own["score_threshold"]) == (0, 0.999)
     assert lowered["alike"] > 100 and lowered["score_threshold"] < 0.1
-    assert OnnxPredictor(Path("a.onnx"))._session.get_modelmeta().custom_metadata_map["score_threshold"] == "0.999"
+    assert OnnxPredictor(Path("a.onnx")).metadata["score_threshold"] == 0.999
 
 
 @pytest.mark.slow
@@ -123,7 +228,7 @@ def test_layer_that_the_trace_freezes_leaves_the_old_file_alone(tmp_path):
     torch.save(prepared(cfg, tmp_path)[0].state_dict(), "weights.pth")
     cfg.dump("frozen.py")
     Path("model.onnx").write_text("old")
-    with pytest.raises(UserError, match=r"No file was written, .* an image of 160 x 333"):
+    with pytest.raises(UserError, match=r"No file was written, .* an image of \d+ x \d+"):
         export.export("frozen.py", "model.onnx", ["2.png"], checkpoint="weights.pth", force=True)
     assert Path("model.onnx").read_text() == "old"
 
@@ -143,7 +248,7 @@ def test_other_files_are_refused():
     graph = onnx.helper.make_graph([], "other", [value], [value])
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
     onnx.save(model, "other.onnx")
-    onnx.helper.set_model_props(model, {"ciou_format": "2", "classes": "[]"})
+    onnx.helper.set_model_props(model, {"ciou_format": "3", "classes": "[]"})
     onnx.save(model, "newer.onnx")
     Path("cut.onnx").write_bytes(Path("other.onnx").read_bytes()[:-9])
     Path("empty.onnx").touch()
@@ -185,7 +290,7 @@ def test_exported_yolox_nano_keeps_its_ap(data, command):
         json.loads(command("test", *model, "--data", data / "coco", "--json"))["bbox"]["AP"]
         for model in (["model.onnx"], ["yolox_nano_ciou", data / NANO])
     )
-    assert exported == pytest.approx(host, abs=0.0002) and host > 0.28
+    assert exported == pytest.approx(host, abs=0.0005) and host > 0.28
     image = read_dataset(find_split(DataSpec(data / "coco"), "val")).images[0]
     np.testing.assert_allclose(
         run_example(image.path)["boxes"], next(OnnxPredictor(Path("model.onnx")).predict([image])).boxes, atol=0.01

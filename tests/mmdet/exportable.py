@@ -33,6 +33,9 @@ def small(name, swap=None):
             step.scale = tuple(side // 5 if side > 700 else 128 for side in step.scale)
         if step.get("size"):
             step.size = (128, 128)
+    if name == "yolox":  # a hundred random layers of SiLU would overflow on all but one image
+        for part in (cfg.model.backbone, cfg.model.neck, cfg.model.bbox_head):
+            part.act_cfg = dict(type="ReLU")
     cfg.model.data_preprocessor.update(mean=[GREY] * 3, std=[60.0, 50.0, 40.0])
     return cfg
 

@@ -8,10 +8,13 @@ from mmdet.structures import DetDataSample
 from mmdet.utils import get_test_pipeline_cfg
 from mmengine import Config
 
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
 from ciou_plugin.data.records import Detections
-from ciou_plugin.engine.export_check import count_alike
-from ciou_plugin.engine.onnx_detector import open_session
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.export.check import count_alike
+from ciou_plugin.hosts.export.predictor import open_session
 from ciou_plugin.hosts.swap import Swap
 from tests.engine.exports import STRICT, pictures
 from tests.mmdet import shrunken
@@ -103,3 +106,11 @@ def test_stock_nms_is_left_to_mmdeploy(tmp_path):
     cfg = small("retinanet", Swap("ciou"))
     torch2onnx(cfg, shrunken.build(cfg), pictures(tmp_path)[1], tmp_path, deploy_cfg())
     assert b"NonMaxSuppression" in (tmp_path / "model.onnx").read_bytes()
+
+
+def test_half_precision_is_refused_before_the_export(tmp_path):
+    cfg, deploy = small("fcos", OURS), deploy_cfg()
+    deploy.backend_config.precision = "fp16"
+    with pytest.raises(UserError, match="remove precision"):
+        torch2onnx(cfg, shrunken.build(cfg), pictures(tmp_path)[1], tmp_path, deploy)
+    assert not (tmp_path / "model.onnx").exists()

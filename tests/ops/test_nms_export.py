@@ -45,7 +45,7 @@ def scenes():
     yield boxes, scores, labels[:60]
 
 
-def exported(model, example, dynamo=False):
+def exported(model, example, dynamo=False, any_count=True):
     onnx = pytest.importorskip("onnx")
     names = NAMES[: len(example)]
     if dynamo:
@@ -53,7 +53,7 @@ def exported(model, example, dynamo=False):
         program = torch.onnx.export(model, example, input_names=names, dynamic_shapes=[{0: count}] * len(names))
         graph = program.model_proto
     else:
-        file, axes = io.BytesIO(), {name: {0: "count"} for name in names}
+        file, axes = io.BytesIO(), {name: {0: "count"} for name in names if any_count}
         exporter = {"dynamo": False} if NEW_TORCH else {}
         torch.onnx.export(model, example, file, input_names=names, dynamic_axes=axes, opset_version=16, **exporter)
         graph = onnx.load_from_string(file.getvalue())

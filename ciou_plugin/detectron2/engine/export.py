@@ -1,77 +1,162 @@
-"""A Detectron2 model with its test mapper, as one module that a trace turns into a graph."""
+"""A Detectron2 model and its test mapper, in the terms of `hosts.export`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from detectron2.data import DatasetMapper
-from detectron2.data import transforms as stock
+from detectron2 import modeling as stock
+from detectron2.data import DatasetMapper, transforms
+from detectron2.layers import ROIAlign
+from detectron2.modeling.box_regression import Box2BoxTransformLinear
+from detectron2.modeling.meta_arch.fcos import FCOS
+from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
+from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers, Res5ROIHeads
+from detectron2.structures import Boxes, ImageList
 from PIL.Image import Resampling
-from torch import Tensor, nn
+from torch import Tensor
 
+from ciou_plugin.data.records import Detections
 from ciou_plugin.detectron2.config.base import Detectron2Config
-from ciou_plugin.detectron2.engine.export_heads import Network
-from ciou_plugin.hosts.export import known_base, pixels, refusal
-from ciou_plugin.hosts.export.boxes import as_corners, clipped, rows_where
-from ciou_plugin.hosts.export.regions import pasted
+from ciou_plugin.detectron2.dense import OneStageMixin
+from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
+from ciou_plugin.hosts.export import known_base, refusal
+from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, by_anchor
+from ciou_plugin.hosts.export.images import Pad, Preparation, Resize
+from ciou_plugin.hosts.export.network import AnySize, Network
+from ciou_plugin.hosts.export.regions import Cascade, pooled
+from ciou_plugin.ops.options import plain_nms
 
-MASK_THRESHOLD = 0.5  # that of `detector_postprocess`, which no config sets
+Features = Mapping[str, Tensor]
 USUAL_STEPS = "test with a bilinear ResizeShortestEdge or Resize to one size"
+PREDICTING = ("forward", "preprocess_image", "inference", "forward_inference", "inference_single_image")
+IN_REGIONS = ("forward", "forward_with_given_boxes", "_forward_box", "_forward_mask", "_run_stage")
+DETECTORS = (stock.GeneralizedRCNN, stock.RetinaNet, FCOS, OneStageMixin)
+ROI_HEADS = (stock.StandardROIHeads, Res5ROIHeads, CascadeROIHeads, CIoUCascadeROIHeads)
+OUTPUT_LAYERS = (FastRCNNOutputLayers, CIoUOutputLayers)
 
 
-def traceable(config: Detectron2Config, model: Any) -> nn.Module:
+def traceable(config: Detectron2Config, model: Any) -> AnySize:
     if config.settings().tta:
-        raise refusal("test-time augmentation has no graph", "add --cfg-options TEST.AUG.ENABLED=False")
+        raise refusal("test-time augmentation has no graph", "set TEST.AUG.ENABLED=False")
     mapper = config.build_mapper(training=False)
     known_base(mapper, ["__call__"], [DatasetMapper])
     if mapper.image_format not in ("RGB", "BGR"):
-        raise refusal(f"it reads images as {mapper.image_format!r}, and the file takes 8-bit RGB", "train it on those")
-    return _EndToEnd(model.cpu().eval(), mapper.augmentations.augs, mapper.image_format == "BGR").eval()
+        raise refusal(f"it reads images as {mapper.image_format!r}, and the file takes RGB", "train it on RGB")
+    steps, takes_bgr = list(_steps(mapper.augmentations.augs)), mapper.image_format == "BGR"
+    network = Detectron2Network(model.cpu().eval(), takes_bgr)
+    square = getattr(model.backbone, "padding_constraints", {}).get("square_size", 0)  # ViTDet's
+    padding = Pad((square, square), divisor=max(model.backbone.size_divisibility, 1))
+    return AnySize(Preparation(steps, takes_bgr, model.pixel_mean, model.pixel_std, padding), network).eval()
 
 
-class _EndToEnd(nn.Module):
-    def __init__(self, model: Any, steps: Sequence[Any], takes_bgr: bool) -> None:
-        super().__init__()
-        for step in steps:
-            _check(step)
-        self.network, self.takes_bgr = Network(model), takes_bgr
-        self.has_masks = hasattr(model, "roi_heads") and model.roi_heads.mask_on
-        self.steps = [step for step in steps if type(step) is stock.Resize or any(step.short_edge_length)]
-
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        image = image.permute(2, 0, 1)
-        original = pixels.size_of(image)
-        for step in self.steps:
-            image = pixels.resize_like_pillow(image, _resized_size(step, pixels.size_of(image)))
-        size = pixels.size_of(image)
-        image = image.index_select(0, torch.tensor([2, 1, 0])) if self.takes_bgr else image
-        found, masks = self.network(image.float(), size)
-
-        boxes = clipped(found.boxes * (as_corners(original) / as_corners(size)), original)
-        rows = rows_where((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]))
-        boxes, scores, labels = (column.index_select(0, rows) for column in found._replace(boxes=boxes))
-        if masks is None:
-            return boxes, scores, labels
-        return boxes, scores, labels, pasted(masks.index_select(0, rows), boxes, original, MASK_THRESHOLD)
+def _steps(augmentations: Sequence[Any]) -> Iterator[Resize]:
+    for step in augmentations:
+        name = type(step).__name__
+        if type(step) not in (transforms.ResizeShortestEdge, transforms.Resize):
+            raise refusal(f"its test mapper has {name}, which has no graph", USUAL_STEPS)
+        if step.interp != Resampling.BILINEAR:
+            raise refusal(f"the {name} of its test mapper is not bilinear", USUAL_STEPS)
+        if type(step) is transforms.Resize:
+            yield Resize(step.shape, antialias=True)
+        elif len(set(step.short_edge_length)) > 1:
+            raise refusal(f"the {name} of its test mapper picks a size at random", USUAL_STEPS)
+        elif short := step.short_edge_length[0]:
+            yield Resize((min(short, step.max_size), step.max_size), keep_ratio=True, antialias=True)
 
 
-def _check(step: Any) -> None:
-    name = type(step).__name__
-    if type(step) not in (stock.ResizeShortestEdge, stock.Resize):
-        raise refusal(f"its test mapper has {name}, which has no graph", USUAL_STEPS)
-    if step.interp != Resampling.BILINEAR:
-        raise refusal(f"the {name} of its test mapper is not bilinear", USUAL_STEPS)
-    if len(set(getattr(step, "short_edge_length", ()))) > 1:
-        raise refusal(f"the {name} of its test mapper picks a size at random", USUAL_STEPS)
+class Detectron2Network(Network):
+    clips_last = True
+
+    def __init__(self, model: Any, takes_bgr: bool) -> None:
+        super().__init__(model)
+        self.takes_bgr = takes_bgr
+        if known_base(model, (*PREDICTING, "_decode_per_level_predictions"), DETECTORS) is stock.GeneralizedRCNN:
+            self.cascade, owner = _cascade(model.roi_heads), _predictors(model.roi_heads)[-1]
+            cap = owner.test_topk_per_image if owner.test_topk_per_image >= 0 else None
+        else:
+            owner, cap = model, model.max_detections_per_image
+        self.final = FinalSteps(plain_nms(owner.test_nms_thresh), cap)
+        if getattr(owner, "nms", None) is not None:
+            options = owner.nms.options_at(owner.test_nms_thresh)
+            self.final = FinalSteps(options.for_detector(owner.test_score_thresh, cap))
+
+    def layers(self, images: Tensor) -> Any:
+        features = self.model.backbone(images)
+        return features if self.cascade else self.model.head([features[name] for name in self.model.head_in_features])
+
+    def levels(self, outputs: Sequence[Sequence[Tensor]]) -> Iterator[Level]:
+        model = self.model
+        decoder, limits = _decoder(model), (model.test_score_thresh, model.test_topk_candidates)
+        for anchors, logits, deltas, *centerness in zip(model.anchor_generator(outputs[0]), *outputs, strict=True):
+            scores = by_anchor(logits, model.num_classes).sigmoid()
+            for factor in centerness:
+                scores = (scores * by_anchor(factor, 1).sigmoid()).sqrt()
+            yield Level(anchors.tensor, by_anchor(deltas, 4), decoder, scores, *limits)
+
+    def proposals(self, features: Features, images: Tensor, size: Tensor) -> Tensor:
+        (proposals,), _ = self.model.proposal_generator(ImageList(images, [size]), features, None)
+        return proposals.proposal_boxes.tensor
+
+    def by_host(self, image: Tensor) -> Detections:
+        found = self.model([{"image": image.flip(0) if self.takes_bgr else image}])[0]["instances"]
+        return Detections(found.pred_boxes.tensor.numpy(), found.scores.numpy(), found.pred_classes.numpy())
 
 
-def _resized_size(step: Any, size: Tensor) -> Tensor:
-    if type(step) is stock.Resize:
-        return torch.tensor(list(step.shape))
-    wanted, most = pixels.doubles(step.short_edge_length[0]), pixels.doubles(step.max_size)
-    short, long = pixels.short_and_long(size)
-    long = wanted / short * long
-    sides = pixels.rounded(torch.cat([wanted, long]) * torch.min(most / long, pixels.doubles(1)))
-    return sides.gather(0, (size > short.long()).long())
+def _decoder(owner: Any, clips: bool = False) -> Decoder:
+    transform = owner.box2box_transform
+
+    def decode(priors: Tensor, deltas: Tensor) -> Tensor:
+        if type(transform) is not Box2BoxTransformLinear:
+            return transform.apply_deltas(deltas, priors)
+        # FCOS's transform writes into slices, which would become scatters.
+        centres = 0.5 * (priors[:, :2] + priors[:, 2:])
+        reach = deltas.relu() * (priors[:, 2:3] - priors[:, :1] if transform.normalize_by_size else 1)
+        return torch.cat([centres - reach[:, :2], centres + reach[:, 2:]], 1)
+
+    return Decoder(decode, clips)
+
+
+def _predictors(heads: Any) -> list[Any]:
+    return list(heads.box_predictor) if isinstance(heads, CascadeROIHeads) else [heads.box_predictor]
+
+
+def _cascade(heads: Any) -> Cascade:
+    known_base(heads, IN_REGIONS, ROI_HEADS)
+    if getattr(heads, "keypoint_on", False):
+        raise refusal("the file has no output for keypoints", "export a model that predicts boxes or masks")
+    predictors, is_res5 = _predictors(heads), isinstance(heads, Res5ROIHeads)
+    for layers in predictors:
+        known_base(layers, ("inference", "predict_probs", "predict_boxes"), OUTPUT_LAYERS)
+    if heads.mask_on:
+        known_base(heads.mask_head, ["forward"], [stock.BaseMaskRCNNHead])
+    for pooler in (part for part in heads.modules() if isinstance(part, ROIPooler)):
+        if any(type(layer) is not ROIAlign for layer in pooler.level_poolers):
+            raise refusal("it pools regions by other means than ROIAlign")
+
+    def regions(features: Features, boxes: Tensor, job: str) -> Tensor:
+        prefix = "" if is_res5 else f"{job}_"
+        pooler, levels = getattr(heads, f"{prefix}pooler"), None
+        if len(pooler.level_poolers) > 1:
+            rule = pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
+            levels = assign_boxes_to_levels([Boxes(boxes)], *rule)
+        maps = [features[name] for name in getattr(heads, f"{prefix}in_features")]
+        found = pooled(maps, pooler.level_poolers, boxes, levels)
+        return heads.res5(found) if is_res5 else found
+
+    def box_head(stage: int, features: Features, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        found, layers = regions(features, boxes, "box"), predictors[stage]
+        if is_res5:
+            logits, deltas = layers(found.mean((2, 3)))
+        else:
+            head = heads.box_head[stage] if isinstance(heads, CascadeROIHeads) else heads.box_head
+            logits, deltas = layers(head(found))
+        return logits.sigmoid() if getattr(layers, "use_sigmoid_ce", False) else logits.softmax(1), deltas
+
+    def mask_head(features: Features, boxes: Tensor) -> Tensor:
+        return heads.mask_head.layers(regions(features, boxes, "mask"))
+
+    for_boxes = [(partial(box_head, stage), _decoder(layers, clips=True)) for stage, layers in enumerate(predictors)]
+    return Cascade(for_boxes, lambda scores: scores, predictors[-1].test_score_thresh, [mask_head] * heads.mask_on)

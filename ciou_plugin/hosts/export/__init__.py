@@ -1,6 +1,6 @@
-"""The steps around a network, for both hosts, written so that a trace of them holds for every image.
+"""ONNX files: the steps around a network for both hosts, their tracing, the check, and running the file.
 
-A trace keeps the example's answer to each `if`, `len` and `min`, so sizes and counts stay tensors here.
+A trace keeps the example's answer to each `if`, `len` and `min`, so sizes and counts stay tensors in the steps.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ciou_plugin.errors import UserError
+
+MOST_CANDIDATES = 3839  # in a file with fixed shapes, as TensorRT's TopK takes no more
 
 
 def refusal(reason: str, fix: str = "choose a detector that docs/export.md lists") -> UserError:

@@ -8,35 +8,93 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ciou_plugin.hosts.export import MOST_CANDIDATES
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import NMSOptions
 
 
-class Found(NamedTuple):
-    """One image's candidates or detections."""
+class ScoredBoxes(NamedTuple):
+    """Candidates or detections."""
 
     boxes: Tensor
     scores: Tensor
     labels: Tensor
 
-    def where(self, wanted: Tensor) -> Found:
-        rows = rows_where(wanted)
-        return Found(*(column.index_select(0, rows) for column in self))
+    def at(self, rows: Tensor) -> ScoredBoxes:
+        return ScoredBoxes(*(column.index_select(0, rows) for column in self))
 
-    def larger_than(self, side: float) -> Found:
-        sides = self.boxes[:, 2:] - self.boxes[:, :2]
-        return self.where((sides[:, 0] > side) & (sides[:, 1] > side))
-
-    def first(self, count: int | None) -> Found:
-        return Found(*(column[:count] for column in self))
-
-    def after_nms(self, options: NMSOptions, class_agnostic: bool = False) -> Found:
-        boxes, scores, keep = suppress(self.boxes, self.scores, None if class_agnostic else self.labels, options)
-        return Found(boxes, scores, self.labels.index_select(0, keep))
+    def larger_than(self, side: float) -> Tensor:
+        return (self.boxes[..., 2:] - self.boxes[..., :2]).amin(-1) > side
 
 
-def joined(levels: Iterable[Found]) -> Found:
-    return Found(*map(torch.cat, zip(*levels, strict=True)))
+class FinalSteps(NamedTuple):
+    """What a host does with its candidates: it drops small boxes, runs the NMS, and takes `[:cap]`."""
+
+    options: NMSOptions
+    cap: int | None = None
+    least_side: float = -1
+
+    def __call__(self, found: ScoredBoxes) -> ScoredBoxes:
+        if self.least_side >= 0:
+            found = found.at(rows_where(found.larger_than(self.least_side)))
+        boxes, scores, keep = suppress(*found, self.options)
+        return ScoredBoxes(boxes[: self.cap], scores[: self.cap], found.labels.index_select(0, keep[: self.cap]))
+
+
+class Decoder(NamedTuple):
+    """A host's own decoding of priors and deltas, for any number of them."""
+
+    decode: Callable[[Tensor, Tensor], Tensor]
+    clips: bool = False
+
+    def __call__(self, priors: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
+        boxes = self.decode(with_spare(priors), with_spare(deltas))[:-1]
+        return clipped(boxes, size) if self.clips else boxes
+
+
+class Level(NamedTuple):
+    """A dense head's outputs on one feature map, with a row for each prior of each image in turn."""
+
+    priors: Tensor  # of one image
+    deltas: Tensor
+    decoder: Decoder
+    scores: Tensor  # a column for each class
+    threshold: float
+    limit: int | None = None  # the most scores that go on, as `best` counts
+    factor: Tensor | None = None  # one column, which multiplies the scores that went on
+    classes: Tensor | None = None  # with these, `scores` is one column, and a row's label is its highest class
+
+    def candidates(self, size: Tensor) -> ScoredBoxes:
+        """All that the host takes from one image."""
+        rows, labels, scores = above(self.scores, self.threshold, self.limit)
+        return self._decoded(size, rows, rows, labels, scores)
+
+    def best_candidates(self, size: Tensor, count: int) -> ScoredBoxes:
+        """The same number for each image, as (images, N), with the score 0 where too few pass the threshold."""
+        anchors, classes = int(self.priors.shape[0]), int(self.scores.shape[1])
+        images = int(self.scores.shape[0]) // anchors
+        count = count if self.factor is None else MOST_CANDIDATES  # the factor changes their order
+        count = min(count, anchors * classes, self.limit if self.limit and self.limit > 0 else count)
+        starts = torch.arange(images)[:, None] * anchors
+        own = self.scores.amax(1).view(images, -1).topk(min(count, anchors))[1]  # these rows hold the best scores
+        scores, places = self.scores.index_select(0, (own + starts).flatten()).view(images, -1).topk(count)
+        labels = places.fmod(classes)
+        own = own.gather(1, (places - labels).div(classes, rounding_mode="trunc"))
+        columns = own, own + starts, labels, scores * (scores > self.threshold)
+        found = self._decoded(size, *(column.flatten() for column in columns))
+        return ScoredBoxes(*(column.unflatten(0, (images, count)) for column in found))
+
+    def _decoded(self, size: Tensor, priors: Tensor, rows: Tensor, labels: Tensor, scores: Tensor) -> ScoredBoxes:
+        if self.factor is not None:
+            scores = scores * self.factor.view(-1).gather(0, rows)
+        if self.classes is not None:
+            labels = with_spare(self.classes.index_select(0, rows)).argmax(1)[:-1]
+        boxes = self.decoder(self.priors.index_select(0, priors), self.deltas.index_select(0, rows), size)
+        return ScoredBoxes(boxes, scores, labels)
+
+
+def joined(levels: Iterable[ScoredBoxes], axis: int = 0) -> ScoredBoxes:
+    return ScoredBoxes(*(torch.cat(columns, axis) for columns in zip(*levels, strict=True)))
 
 
 def rows_where(wanted: Tensor) -> Tensor:
@@ -44,7 +102,7 @@ def rows_where(wanted: Tensor) -> Tensor:
 
 
 def by_anchor(maps: Tensor, width: int) -> Tensor:
-    """One image's (1, anchors · width, H, W) as a row for each anchor."""
+    """(images, anchors · width, H, W) as a row for each anchor."""
     return maps.permute(0, 2, 3, 1).reshape(-1, width)
 
 
@@ -68,19 +126,6 @@ def above(scores: Tensor, threshold: float, count: int | None = None) -> tuple[T
         return rows, labels, values
     order = best(values, count)
     return rows.gather(0, order), labels.gather(0, order), values.gather(0, order)
-
-
-def deltas_of(deltas: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
-    """Those regions' four deltas for those classes, whether the regression is class-agnostic or not."""
-    classes = int(deltas.shape[1]) // 4
-    if classes == 1:
-        return deltas.index_select(0, rows)
-    return deltas.reshape(-1, 4).index_select(0, rows * classes + labels)
-
-
-def decoded(decode: Callable[[Tensor, Tensor], Tensor], first: Tensor, second: Tensor) -> Tensor:
-    """A host's own decoding of priors and deltas, for any number of them."""
-    return decode(with_spare(first), with_spare(second))[:-1]
 
 
 def as_corners(size: Tensor) -> Tensor:

@@ -2,18 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchvision.ops import roi_align
 
-from ciou_plugin.hosts.export.boxes import rows_where, with_spare
-from ciou_plugin.hosts.export.pixels import floored
+from ciou_plugin.hosts.export.boxes import Decoder, ScoredBoxes, above, rows_where, with_spare
+from ciou_plugin.hosts.export.images import floored
 
 PASTED_PARTS = 8  # masks are floats until they are thresholded, so only this fraction of them is at a time
+
+Head = Callable[[Any, Tensor], Any]  # from the features and some boxes to a row of outputs for each box
+
+
+class Cascade(NamedTuple):
+    """The heads after the RPN. A standard R-CNN is a cascade of one."""
+
+    for_boxes: Sequence[tuple[Head, Decoder]]  # each head gives scores and deltas
+    activation: Callable[[Tensor], Tensor]  # from the heads' mean score to probabilities, the background last
+    threshold: float
+    for_masks: Sequence[Head]  # each gives logits
+
+    def candidates(self, features: Any, boxes: Tensor, size: Tensor) -> ScoredBoxes:
+        by_stage = []
+        for head, decoder in self.for_boxes:
+            scores, deltas = head(features, with_spare(boxes))
+            by_stage.append(scores)
+            if len(by_stage) < len(self.for_boxes):
+                labels = self.activation(scores)[:, :-1].argmax(1)[:-1]
+                boxes = decoder(boxes, _of_class(deltas.unflatten(1, (-1, 4)), labels), size)
+        rows, labels, scores = above(self.activation(_mean(by_stage))[:-1, :-1], self.threshold)
+        boxes = boxes.index_select(0, rows)
+        if deltas is not None:
+            boxes = decoder(boxes, _of_class(deltas.unflatten(1, (-1, 4)), labels, rows), size)
+        return ScoredBoxes(boxes, scores, labels)
+
+    def masks(self, features: Any, found: ScoredBoxes) -> Tensor:
+        """Each detection's probabilities within its box."""
+        boxes = with_spare(found.boxes)
+        return _mean([_of_class(head(features, boxes), found.labels).sigmoid() for head in self.for_masks])
+
+
+def _mean(by_stage: Sequence[Tensor]) -> Tensor:
+    return sum(by_stage[1:], by_stage[0]) / len(by_stage)
+
+
+def _of_class(outputs: Tensor, labels: Tensor, rows: Tensor | None = None) -> Tensor:
+    """From (N, classes, ...) the outputs for these labels, in these rows or the first. One class serves all."""
+    classes, rows = int(outputs.shape[1]), torch.ones_like(labels).cumsum(0) - 1 if rows is None else rows
+    return outputs.flatten(0, 1).index_select(0, rows * classes + labels if classes > 1 else rows)
 
 
 def as_rois(boxes: Tensor) -> Tensor:
@@ -35,13 +75,6 @@ def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, lev
     rows = [rows_where(levels == level) for level in range(len(layers))]
     parts = [align(level, with_spare(rois.index_select(0, own)))[:-1] for level, own in enumerate(rows)]
     return torch.cat(parts).index_select(0, torch.cat(rows).sort()[1])
-
-
-def masks_of(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """From (N + 1, classes, M, M), with the spare row, each detection's own class."""
-    classes = int(probabilities.shape[1])
-    rows = torch.ones_like(labels).cumsum(0) - 1
-    return probabilities.flatten(0, 1).index_select(0, rows * classes + labels if classes > 1 else rows)
 
 
 def pasted(masks: Tensor, boxes: Tensor, size: Tensor, threshold: float) -> Tensor:

@@ -1,123 +1,260 @@
-"""An MMDetection model with its test pipeline, as one module that a trace turns into a graph."""
+"""An MMDetection model and its test pipeline, in the terms of `hosts.export`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from mmcv import transforms as basic
+from mmcv.ops import RoIAlign
 from mmdet.datasets import transforms as stock
+from mmdet.models import dense_heads as dense
+from mmdet.models import roi_heads as roi
+from mmdet.models import task_modules as coders
+from mmdet.models.backbones.csp_darknet import Focus
 from mmdet.models.data_preprocessors import DetDataPreprocessor
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmdet.models.detectors import SingleStageDetector, TwoStageDetector
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
 from mmengine import Config
 from mmengine.model import ImgDataPreprocessor
-from torch import Tensor, nn
+from torch import Tensor
 
-from ciou_plugin.hosts.export import known_base, pixels, refusal
-from ciou_plugin.hosts.export.boxes import as_corners
-from ciou_plugin.hosts.export.regions import pasted
+from ciou_plugin.data.records import Detections
+from ciou_plugin.hosts.export import known_base, refusal
+from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, ScoredBoxes, best, by_anchor, joined
+from ciou_plugin.hosts.export.images import Pad, Preparation, Resize
+from ciou_plugin.hosts.export.network import AnySize, Network
+from ciou_plugin.hosts.export.regions import Cascade, as_rois, pooled
 from ciou_plugin.mmdet.engine import data
-from ciou_plugin.mmdet.engine.export_heads import Network
+from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
+from ciou_plugin.ops.options import NMSOptions
 
+Features = Sequence[Tensor]
 LOADERS = (basic.LoadImageFromFile, stock.LoadImageFromNDArray)
 RESIZES, PADS = (basic.Resize, stock.Resize), (basic.Pad, stock.Pad)
 WITHOUT_EFFECT = (basic.LoadAnnotations, stock.LoadAnnotations, stock.LoadPanopticAnnotations, stock.PackDetInputs)
-EXTREME_SIZES = ((1, 1), (1, 64), (64, 1))
 USUAL_STEPS = "test with a bilinear Resize and a constant Pad alone, and normalise in the data_preprocessor"
+PREDICTING = ("predict", "predict_by_feat", "_predict_by_feat_single", "_bbox_post_process")
+IN_REGIONS = ("predict", "predict_bbox", "predict_mask", "_bbox_forward", "_mask_forward", "_refine_roi")
+BATCHED_CODERS = (coders.DeltaXYWHBBoxCoder, coders.TBLRBBoxCoder)  # as MMDeploy rewrites them
+CODERS = (*BATCHED_CODERS, coders.DistancePointBBoxCoder, coders.YOLOBBoxCoder)  # others clip in their own ways
+PLAIN_SETTINGS = (*PLUMBING, "iou_threshold", "score_threshold", "max_num", "class_agnostic")
 
 
-def traceable(cfg: Config, model: Any) -> nn.Module:
+def traceable(cfg: Config, model: Any) -> AnySize:
     if (cfg.get("test_cfg") or {}).get("fp16"):
-        raise refusal("it is tested in half precision", "add --cfg-options test_cfg.fp16=False")
-    steps = basic.Compose(data.leaves(data.test_loader(cfg).dataset)[0].pipeline).transforms
-    return _EndToEnd(model.cpu().eval(), steps).eval()
+        raise refusal("it is tested in half precision", "set test_cfg.fp16=False")
+    network, first = MMDetNetwork(model.cpu().eval()), model.data_preprocessor
+    known_base(first, ["forward"], (DetDataPreprocessor, ImgDataPreprocessor))
+    steps = list(_steps(basic.Compose(data.leaves(data.test_loader(cfg).dataset)[0].pipeline).transforms))
+    mean, std = (first.mean, first.std) if first._enable_normalize else (torch.zeros(3, 1, 1), torch.ones(3, 1, 1))
+    padding = Pad(divisor=first.pad_size_divisor, color=[float(first.pad_value)] * 3)
+    return AnySize(Preparation(steps, not first._channel_conversion, mean, std, padding), network).eval()
 
 
-class _EndToEnd(nn.Module):
-    def __init__(self, model: Any, steps: Sequence[Any]) -> None:
-        super().__init__()
-        self.network, self.preprocessor = Network(model), model.data_preprocessor
-        known_base(self.preprocessor, ["forward"], (DetDataPreprocessor, ImgDataPreprocessor))
-        for step in steps:
-            _check(step)
-        self.steps = [step for step in steps if type(step) in RESIZES + PADS]
-        self.is_uint8 = not any(getattr(step, "to_float32", False) for step in steps)
-        self.fixed_size, self.has_masks = self._fixed_size(), getattr(model, "with_mask", False)
-
-    def _fixed_size(self) -> tuple[int, ...] | None:
-        """The network's input size where all images get one, as runtimes are then faster."""
-        if not any(type(step) in RESIZES and step.scale for step in self.steps):
-            return None
-        sizes = {tuple(self._prepare(torch.zeros(3, *size))[0].shape[1:]) for size in EXTREME_SIZES}
-        return sizes.pop() if len(sizes) == 1 else None
-
-    def _prepare(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The network's input, and the pipeline's `img_shape` and `scale_factor`. The host's steps see BGR."""
-        scale = torch.ones(4)
-        for step in self.steps:
-            before = pixels.size_of(image)
-            if type(step) in PADS:
-                fill = torch.from_numpy(_fill(step, self.is_uint8)[::-1].copy()).float().view(3, 1, 1)
-                image = pixels.pad(image.float() - fill, _padded_size(step, before)) + fill
-                continue
-            size = _resized_size(step, before)
-            scale = as_corners(size) / as_corners(before)
-            if step.backend == "pillow":
-                image = pixels.resize_like_pillow(image, size)
-            else:
-                image = pixels.resize_like_opencv(image, size, self.is_uint8)
-        size, last = pixels.size_of(image), self.preprocessor
-        image = (image if last._channel_conversion else image.index_select(0, torch.tensor([2, 1, 0]))).float()
-        if last._enable_normalize:
-            image = (image - last.mean) / last.std
-        if last.pad_size_divisor > 1:
-            image = pixels.pad(image, pixels.round_up(size, last.pad_size_divisor), float(last.pad_value))
-        return image, size, scale
-
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        image = image.permute(2, 0, 1)
-        prepared, size, scale = self._prepare(image)
-        found, masks = self.network(prepared.reshape(1, 3, *self.fixed_size or prepared.shape[1:]), size, scale)
-        if masks is None:
-            return tuple(found)
-        return *found, pasted(masks, found.boxes, pixels.size_of(image), self.network.mask_threshold)
+def _steps(pipeline: Sequence[Any]) -> Iterator[Resize | Pad]:
+    """The host gives a width before a height, and its images are BGR."""
+    dot = np.zeros((1, 1, 3), np.float32 if any(getattr(step, "to_float32", 0) for step in pipeline) else np.uint8)
+    for step in pipeline:
+        if type(step) in LOADERS:
+            if step.color_type not in ("color", "color_ignore_orientation"):
+                raise refusal(f"it loads images as {step.color_type!r}, and the file takes RGB", "train it on RGB")
+        elif type(step) in RESIZES and step.interpolation == "bilinear":
+            size, factors = (each and each[::-1] for each in (step.scale, step.scale_factor))
+            yield Resize(size, factors, step.keep_ratio, antialias=step.backend == "pillow")
+        elif type(step) in PADS and step.padding_mode == "constant":
+            # The host is asked for the colour, as it reads an integer as a grey and a float as a blue.
+            color = basic.Pad(size=(2, 2), pad_val=step.pad_val)({"img": dot})["img"][1, 1, ::-1].astype(float)
+            yield Pad(step.size and step.size[::-1], step.pad_to_square, step.size_divisor or 1, color.tolist())
+        elif type(step) not in WITHOUT_EFFECT:
+            mode = getattr(step, "padding_mode", None) or getattr(step, "interpolation", "")
+            raise refusal(f"its test pipeline has a {mode} {type(step).__name__}, which has no graph", USUAL_STEPS)
 
 
-def _check(step: Any) -> None:
-    def refuse(what: str) -> None:
-        raise refusal(f"its test pipeline has {type(step).__name__}{what}, which has no graph", USUAL_STEPS)
+class MMDetNetwork(Network):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.traced = _without_focus(model)
+        if known_base(model, ["predict"], (SingleStageDetector, TwoStageDetector)) is SingleStageDetector:
+            head = model.bbox_head
+            self.dense = DENSE[known_base(head, PREDICTING, DENSE)]
+            self.final, self.rescales_first = _final_steps(head), True
+            self.clips = self.dense not in (_yolox, _yolov3) and _decoder(head).clips
+            return
+        if not model.with_rpn:
+            raise refusal("it needs proposals from a file")
+        known_base(model.rpn_head, PREDICTING, [dense.RPNHead])
+        test_cfg = model.roi_head.test_cfg
+        self.cascade, self.rpn_steps = _cascade(model.roi_head), _final_steps(model.rpn_head)
+        self.final = FinalSteps(_nms(test_cfg), test_cfg["max_per_img"] if test_cfg["max_per_img"] > 0 else None)
+        self.rescales_first = not model.roi_head.with_mask
+        if model.roi_head.with_mask:
+            self.mask_threshold = test_cfg["mask_thr_binary"]
+            if self.mask_threshold <= 0:
+                raise refusal("its masks are not thresholded", "set model.test_cfg.rcnn.mask_thr_binary=0.5")
 
-    if type(step) not in LOADERS + RESIZES + PADS + WITHOUT_EFFECT:
-        refuse("")
-    if type(step) in LOADERS and step.color_type not in ("color", "color_ignore_orientation"):
-        raise refusal(f"it loads images as {step.color_type!r}, and the file takes 8-bit RGB", "train it on those")
-    if type(step) in RESIZES and step.interpolation != "bilinear":
-        refuse(f" with interpolation={step.interpolation!r}")
-    if type(step) in PADS and step.padding_mode != "constant":
-        refuse(f" with padding_mode={step.padding_mode!r}")
+    def layers(self, images: Tensor) -> Any:
+        features = (self.traced if torch.jit.is_tracing() else self.model).extract_feat(images)
+        return features if self.cascade else self.model.bbox_head(features)
+
+    def levels(self, outputs: Sequence[Features]) -> Iterable[Level]:
+        return self.dense(self.model.bbox_head, outputs)
+
+    def proposals(self, features: Features, images: Tensor, size: Tensor) -> Tensor:
+        """Levels take the place of labels."""
+        head, found = self.model.rpn_head, []
+        for number, level in enumerate(_usual(head, head(features))):
+            scores, deltas, priors = level.scores.view(-1), level.deltas, level.priors
+            if level.limit and level.limit > 0:
+                rows = best(scores, level.limit)
+                scores, deltas, priors = (each.index_select(0, rows) for each in (scores, deltas, priors))
+            labels = torch.zeros_like(scores).long() + number
+            found.append(ScoredBoxes(level.decoder(priors, deltas, size), scores, labels))
+        return self.rpn_steps(joined(found)).boxes
+
+    def by_host(self, image: Tensor) -> Detections:
+        sample = DetDataSample(metainfo={"img_shape": image.shape[1:], "scale_factor": (1, 1)})
+        found = self.model.test_step({"inputs": [image.flip(0)], "data_samples": [sample]})[0].pred_instances
+        return Detections(get_box_tensor(found.bboxes).numpy(), found.scores.numpy(), found.labels.numpy())
 
 
-def _resized_size(step: Any, size: Tensor) -> Tensor:
-    if step.scale:
-        wanted = torch.tensor(step.scale[::-1])
-    else:
-        wanted = pixels.rounded(size.double() * pixels.doubles(*step.scale_factor[::-1]))
-    if not step.keep_ratio:
-        return wanted
-    (short, long), (most_short, most_long) = pixels.short_and_long(size), pixels.short_and_long(wanted)
-    return pixels.rounded(size.double() * torch.min(most_long / long, most_short / short))
+def _without_focus(model: Any) -> Any:
+    """YOLOX's first layer slices the image in four and convolves that. One wider convolution is faster."""
+    if type(getattr(model.backbone, "stem", None)) is not Focus:
+        return model
+    model = copy.deepcopy(model)
+    stem = model.backbone.stem = model.backbone.stem.conv
+    conv = stem.conv
+    weight = conv.weight.data.unflatten(1, (2, 2, -1)).permute(0, 3, 4, 2, 5, 1)  # slices go by x, then by y
+    conv.weight.data = weight.flatten(4).flatten(2, 3)
+    conv.stride, conv.padding = ([2 * each for each in pair] for pair in (conv.stride, conv.padding))
+    return model
 
 
-def _padded_size(step: Any, size: Tensor) -> Tensor:
-    if step.pad_to_square:
-        size = torch.max(size[:1], size[1:]).repeat(2)
-    if step.size_divisor is not None:
-        return pixels.round_up(size, step.size_divisor)
-    return size if step.size is None else torch.tensor(step.size[::-1])
+def _nms(test_cfg: Mapping[str, Any] | None) -> NMSOptions:
+    if not test_cfg or not (settings := test_cfg.get("nms")):
+        raise refusal("its test_cfg has no nms")
+    if is_ours(settings):
+        return from_config(settings).options.for_detector(test_cfg.get("score_thr"))
+    if (name := getattr(settings.get("type"), "__name__", settings.get("type", "nms"))) != "nms":
+        raise refusal(f"its NMS is {name!r}, which has no graph", "set a plain one, or pass `adapt` for ours")
+    if unknown := [key for key in settings if key not in PLAIN_SETTINGS and (key, settings[key]) != ("offset", 0)]:
+        raise refusal(f"its NMS sets {unknown[0]}, which has no graph", "remove that setting")
+    floor, cap = settings.get("score_threshold", 0), settings.get("max_num", -1)
+    return NMSOptions(
+        criterion="iou",
+        iou_threshold=settings["iou_threshold"],
+        min_score=floor if floor > 0 else None,
+        max_num=cap if cap > 0 else None,
+        class_agnostic=bool(settings.get("class_agnostic")),
+    )
 
 
-def _fill(step: Any, is_uint8: bool) -> np.ndarray:
-    """The host is asked, as it reads an integer as a grey and a float as a blue."""
-    dot = np.zeros((1, 1, 3), np.uint8 if is_uint8 else np.float32)
-    return basic.Pad(size=(2, 2), pad_val=step.pad_val)({"img": dot})["img"][1, 1]
+def _final_steps(head: Any) -> FinalSteps:
+    if isinstance(head, dense.YOLOXHead):  # it has neither a least size nor a cap
+        return FinalSteps(_nms(head.test_cfg))
+    return FinalSteps(_nms(head.test_cfg), head.test_cfg["max_per_img"], head.test_cfg.get("min_bbox_size", -1))
+
+
+def _decoder(head: Any) -> Decoder:
+    """The coders' own clipping fails in an export."""
+    coder = head.bbox_coder
+    is_batched = known_base(coder, ["decode"], CODERS) in BATCHED_CODERS
+
+    def decode(priors: Tensor, deltas: Tensor) -> Tensor:
+        if is_batched:
+            return get_box_tensor(coder.decode(priors[None], deltas[None]))[0]
+        return get_box_tensor(coder.decode(priors, deltas))
+
+    return Decoder(decode, getattr(coder, "clip_border", True))
+
+
+def _priors(head: Any, maps: Features, **keywords: Any) -> list[Tensor]:
+    sizes = [level.shape[-2:] for level in maps]
+    return [get_box_tensor(each) for each in head.prior_generator.grid_priors(sizes, device="cpu", **keywords)]
+
+
+def _limits(head: Any) -> tuple[float, int]:
+    return head.test_cfg.get("score_thr", 0), head.test_cfg.get("nms_pre", -1)
+
+
+def _usual(head: Any, outputs: Sequence[Features]) -> Iterator[Level]:
+    for priors, logits, deltas, *centerness in zip(_priors(head, outputs[0]), *outputs, strict=True):
+        logits = by_anchor(logits, head.cls_out_channels)
+        if getattr(head.loss_cls, "custom_cls_channels", False):
+            scores = head.loss_cls.get_activation(logits)
+        else:
+            scores = logits.sigmoid() if head.use_sigmoid_cls else logits.softmax(1)[:, :-1]
+        factor = by_anchor(centerness[0], 1).sigmoid() if centerness else None
+        yield Level(priors, by_anchor(deltas, 4), _decoder(head), scores, *_limits(head), factor)
+
+
+def _gfl(head: Any, outputs: Sequence[Features]) -> Iterator[Level]:
+    levels = zip(_priors(head, outputs[0]), head.prior_generator.strides, *outputs, strict=True)
+    for priors, (stride, _), logits, bins in levels:
+        distances = head.integral(by_anchor(bins, 4 * (head.reg_max + 1))) * stride
+        scores = by_anchor(logits, head.cls_out_channels).sigmoid()
+        yield Level(head.anchor_center(priors), distances, _decoder(head), scores, *_limits(head))
+
+
+def _in_one_level(maps: Features, width: int) -> Tensor:
+    return torch.cat([each.permute(0, 2, 3, 1).reshape(len(each), -1, width) for each in maps], 1).flatten(0, 1)
+
+
+def _yolox(head: Any, outputs: Sequence[Features]) -> Iterator[Level]:
+    logits, deltas, objectness = map(_in_one_level, outputs, (head.cls_out_channels, 4, 1))
+    scores = logits.amax(1, keepdim=True).sigmoid() * objectness.sigmoid()
+    priors = torch.cat(_priors(head, outputs[0], with_stride=True))
+    yield Level(priors, deltas, Decoder(head._bbox_decode), scores, head.test_cfg["score_thr"], classes=logits)
+
+
+def _yolov3(head: Any, outputs: Sequence[Features]) -> Iterator[Level]:
+    def decode(priors: Tensor, deltas: Tensor) -> Tensor:
+        deltas = torch.cat([deltas[:, :2].sigmoid(), deltas[:, 2:]], 1)
+        return get_box_tensor(head.bbox_coder.decode(priors[:, :4], deltas, priors[:, 4:]))
+
+    levels = zip(_priors(head, outputs[0]), head.featmap_strides, strict=True)
+    priors = torch.cat([torch.cat([each, torch.full_like(each[:, :1], stride)], 1) for each, stride in levels])
+    rows = _in_one_level(outputs[0], head.num_attrib)
+    objectness = rows[:, 4:5].sigmoid()
+    scores = rows[:, 5:].sigmoid() * (objectness >= head.test_cfg.get("conf_thr", -1))
+    yield Level(priors, rows[:, :4], Decoder(decode), scores, *_limits(head), objectness)
+
+
+DENSE: dict[type, Callable[..., Iterator[Level]]] = {
+    BaseDenseHead: _usual,
+    dense.RTMDetHead: _usual,  # it inherits all these methods, until MMDeploy gives it one
+    dense.GFLHead: _gfl,
+    dense.YOLOXHead: _yolox,
+    dense.YOLOV3Head: _yolov3,
+}
+
+
+def _cascade(heads: Any) -> Cascade:
+    is_cascade = known_base(heads, IN_REGIONS, (roi.StandardRoIHead, roi.CascadeRoIHead)) is roi.CascadeRoIHead
+
+    def stages(extractors: Any, parts: Any) -> Iterator[tuple[Any, Any]]:
+        for extractor, part in zip(extractors, parts, strict=True) if is_cascade else [(extractors, parts)]:
+            known_base(part, (*PREDICTING, "regress_by_class"), (roi.BBoxHead, roi.FCNMaskHead))
+            known_base(extractor, ["forward"], [roi.SingleRoIExtractor])
+            if any(type(layer) is not RoIAlign or layer.pool_mode != "avg" for layer in extractor.roi_layers):
+                raise refusal("it pools regions by other means than an averaging RoIAlign")
+            yield partial(run, extractor, part), part
+
+    def run(extractor: Any, part: Any, features: Features, boxes: Tensor) -> Any:
+        count = extractor.num_inputs
+        levels = extractor.map_roi_levels(as_rois(boxes), count) if count > 1 else None
+        regions = pooled(features, extractor.roi_layers, boxes, levels)
+        return part(heads.shared_head(regions) if heads.with_shared_head else regions)
+
+    for_boxes = [(head, _decoder(part)) for head, part in stages(heads.bbox_roi_extractor, heads.bbox_head)]
+    for_masks = [head for head, _ in stages(heads.mask_roi_extractor, heads.mask_head)] if heads.with_mask else []
+    last = heads.bbox_head[-1] if is_cascade else heads.bbox_head
+    activation = last.loss_cls.get_activation if last.custom_cls_channels else partial(torch.softmax, dim=1)
+    return Cascade(for_boxes, activation, heads.test_cfg["score_thr"], for_masks)

@@ -1,19 +1,23 @@
 """Each family's exported file finds what MMDetection finds."""
 
+import numpy as np
+import PIL.Image
 import pytest
 import torch
 from mmcv.transforms import Compose
 
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
 from ciou_plugin.data.pixels import read_pixels
-from ciou_plugin.engine.export_graph import to_onnx
-from ciou_plugin.engine.onnx_detector import OnnxPredictor
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.export.predictor import OnnxPredictor
+from ciou_plugin.hosts.export.tracing import to_onnx
 from ciou_plugin.mmdet.engine.export import traceable
-from tests.engine.exports import CLASSES, assert_matches, pictures
+from tests.engine.exports import CLASSES, assert_matches, assert_same, pictures
 from tests.mmdet import shrunken
 from tests.mmdet.exportable import OURS, prepared, small
 
-pytest.importorskip("onnxruntime")
 SLOW = pytest.mark.slow
 
 
@@ -57,13 +61,30 @@ def test_network_gets_the_hosts_input(steps, loading, tmp_path):
     cfg = with_steps(small("retinanet"), *steps, **loading)
     cfg.model.data_preprocessor.pad_value = 3
     model, pipeline = shrunken.build(cfg), Compose(cfg.test_dataloader.dataset.pipeline)
-    whole = traceable(cfg, model)
+    preparation = traceable(cfg, model).preparation
     for image in pictures(tmp_path)[1:]:
         item = pipeline({"img_path": str(image.path)})
         right, sample = model.data_preprocessor({"inputs": [item["inputs"]]})["inputs"][0], item["data_samples"]
-        inputs, size, scale = whole._prepare(torch.from_numpy(read_pixels(image.path)).permute(2, 0, 1))
-        assert inputs.shape == right.shape and (inputs - right).abs().mean() < 1e-5
-        assert (*size.tolist(), *scale[:2].tolist()) == pytest.approx((*sample.img_shape, *sample.scale_factor))
+        resized, scale = preparation.resized(torch.from_numpy(read_pixels(image.path)).permute(2, 0, 1)[None].float())
+        [inputs] = preparation.normalised(resized)
+        assert inputs.shape == right.shape and ((inputs - right) * preparation.std).abs().max() < 1.01
+        assert (*resized.shape[2:], *scale.flip(0)) == pytest.approx((*sample.img_shape, *sample.scale_factor))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [[], [dict(type="Resize", scale=(64, 48)), dict(type="Resize", scale=(128, 96))]],
+    ids=["no resize", "two resizes"],
+)
+def test_boxes_are_in_the_images_pixels_after_any_number_of_resizes(steps, tmp_path):
+    cfg = with_steps(small("retinanet", OURS), *steps)
+    model, host, images = prepared(cfg, tmp_path)
+    exported = OnnxPredictor(to_onnx(traceable(cfg, model), {"classes": CLASSES}))
+    image = np.array(PIL.Image.open(images[2].path).resize((64, 48))) // 16 * 16  # so that no step rounds
+    image = image.repeat(4, 0).repeat(8, 1)
+    [right], [found] = host.predict([image]), exported.predict([image])
+    assert_same([right], [found])
+    assert (found.boxes[:, 2:].max(0) > (400, 150)).all() and (found.boxes[:, 2:] < (512.1, 192.1)).all()
 
 
 @SLOW
@@ -86,10 +107,10 @@ def test_image_with_no_proposals_has_no_detections(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "reason"),
     [
-        ("retinanet", {"model.test_cfg.nms.type": "soft_nms"}, "its NMS is 'soft_nms'.*--adapt"),
+        ("retinanet", {"model.test_cfg.nms.type": "soft_nms"}, "its NMS is 'soft_nms'.*`adapt`"),
         ("retinanet", {"model.test_cfg.nms.offset": 1}, "its NMS sets offset"),
         ("retinanet", {"test_dataloader.dataset.pipeline.0.color_type": "grayscale"}, "as 'grayscale'"),
-        ("retinanet", {"test_dataloader.dataset.pipeline.1.interpolation": "area"}, "interpolation='area'"),
+        ("retinanet", {"test_dataloader.dataset.pipeline.1.interpolation": "area"}, "area Resize"),
         ("retinanet", {"test_dataloader.dataset.pipeline.1.type": "FixScaleResize"}, "FixScaleResize"),
         ("faster_rcnn", {"model.roi_head.bbox_roi_extractor.roi_layer.pool_mode": "max"}, "averaging RoIAlign"),
         ("retinanet", {"model.bbox_head.bbox_coder.type": "LegacyDeltaXYWHBBoxCoder"}, "LegacyDelta"),

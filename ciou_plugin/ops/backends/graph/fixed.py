@@ -20,13 +20,13 @@ geometry = bind_for_graphs(ratio=lambda part, whole: part / whole.clamp(min=SMAL
 
 
 def best_rows(count: int, boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each image's `count` highest scores, falling, with their boxes and labels. A score of 0 gets no box."""
+    """Each image's `count` highest scores, falling, with their boxes and labels. An empty row is all 0."""
     if (missing := count - int(scores.shape[1])) > 0:
         boxes = functional.pad(boxes, (0, 0, 0, missing))
         scores, labels = functional.pad(scores, (0, missing)), functional.pad(labels, (0, missing))
     scores, rows = scores.topk(count)
     boxes = boxes.gather(1, rows[..., None].expand(-1, -1, 4))
-    return geometry.where(scores[..., None] > 0, boxes, 0.0), scores, labels.gather(1, rows)
+    return geometry.where(scores[..., None] > 0, boxes, 0.0), scores, labels.gather(1, rows) * (scores > 0)
 
 
 def nms(
