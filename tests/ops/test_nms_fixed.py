@@ -76,6 +76,7 @@ def test_float16_arithmetic_neither_overflows_nor_divides_by_zero(side):
     onnx, float16 = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime.transformers.float16")
     boxes, scores, labels = (torch.stack([column, column]) for column in crowd(60, labels=3))
     boxes, scores[1, 20:] = (boxes - boxes.min()) * (side / (boxes.max() - boxes.min())), 0
+    scores = (scores > 0) * (1 + scores.argsort().argsort()) / 64  # no two tie in float16
     boxes[:, 0] = torch.tensor([0, 0, side, side])
     X = Matrix(boxes[0].T, boxes[0].T, labels[0, :, None] == labels[0], RECIPE_NMS.rule).X
     near = X[(X > 0.5) & (X < 0.7)].sort()[0]

@@ -27,11 +27,11 @@ class Matrix:
         self.rule, self.geometry, self.axes = rule, geometry, geometry.axes(self.rows, self.columns)
         self.iou = geometry.where(paired, geometry.overlap_of(*self.axes)[0], 0.0)
         self.X = geometry.closeness(*self.axes, self.iou, rule)
-        self.suppresses = (rule.iou_threshold < self.X).to(rows.dtype)
+        self.suppresses = (rule.iou_threshold < self.X).float()
 
     def spared(self, alive: Tensor) -> Tensor:
         """One round of Cluster-NMS: 1 for each column that no survivor suppresses, and otherwise 0."""
-        return (1 - alive[..., None, :] @ self.suppresses).relu().squeeze(-2)
+        return (1 - alive[..., None, :].float() @ self.suppresses).relu().squeeze(-2)
 
     def decay(self, alive: Tensor) -> Tensor:
         """What the survivors multiply each column's score by."""
