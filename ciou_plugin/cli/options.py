@@ -160,6 +160,29 @@ ValImages = Annotated[
 Split = Annotated[
     str | None, Option("--split", metavar="val|test|train", help="The split to score.", rich_help_panel=_DATA)
 ]
+PixelRange = Annotated[
+    tuple[float, float] | None,
+    Option(
+        metavar="LOW HIGH",
+        help="The values for black and white in images of over 8 bits.",
+        show_default="a trained model's, or found from the images",
+        rich_help_panel=_DATA,
+    ),
+]
+BoxFormat = Annotated[
+    str | None,
+    Option(metavar="xywh|xyxy|cxcywh", help="How a results file writes a box. Add n for fractions, as in xyxyn."),
+]
+ImageIds = Annotated[
+    str | None, Option(metavar="ids|names", help="Whether its image ids are the annotations', or the files' names.")
+]
+CategoryIds = Annotated[
+    str | None,
+    Option(
+        metavar="ids|from-0|from-1|coco|names",
+        help="Whether its classes go by the annotations' ids, by position, by COCO's 91 ids, or by their names.",
+    ),
+]
 GroupBy = Annotated[
     str | None,
     Option(

@@ -32,6 +32,7 @@ def test(
     split: options.Split = "val",
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
+    pixel_range: options.PixelRange = None,
     adapt: options.OurNms = False,
     stock_nms: options.StockNms = False,
     device: options.Device = None,

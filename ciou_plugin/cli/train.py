@@ -37,6 +37,7 @@ def train(
     train_images: options.TrainImages = None,
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
+    pixel_range: options.PixelRange = None,
     adapt: Annotated[
         bool,
         Option(

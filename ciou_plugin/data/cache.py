@@ -96,10 +96,10 @@ class ImageCache:
         with open(path, "rb") as file:
             data = file.read() if self._digests else None
             try:
-                measured = pixels.measure(file if data is None else io.BytesIO(data))
+                width, height, storage, extremes = pixels.measure(file if data is None else io.BytesIO(data))
             except pixels.ImageError as error:
                 return Unreadable(error.cause, error.remedy)
-        return Facts(*stamp, *measured, None if data is None else hashlib.sha256(data).digest())
+        return Facts(*stamp, width, height, storage, extremes, None if data is None else hashlib.sha256(data).digest())
 
 
 def cache_folder() -> Path:

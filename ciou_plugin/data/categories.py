@@ -43,7 +43,7 @@ def match_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
 
 
 def _loose(name: str) -> str:
-    return re.sub(r"[\s_]", "", plain(name)).casefold()
+    return re.sub(r"[\s_]", "", plain(name)).casefold().replace("(stero", "(stereo")  # as MMDetection corrects LVIS
 
 
 def listed(names: Sequence[str]) -> str:

@@ -64,7 +64,7 @@ def survey(spec: DataSpec) -> Survey:
                 raise
             report.advice.append(str(error))
     if not files and not chosen:
-        raise UserError("There is nothing to check: name a folder, or a file with --train-annotations.")
+        raise UserError("There is nothing to check: name a folder, or a file with `train_annotations`.")
 
     read: dict[str, Dataset] = {}
     used: list[str] = []

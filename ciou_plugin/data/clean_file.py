@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.formats import coco
@@ -35,18 +36,26 @@ def write_clean(dataset: Dataset, path: Path, copies: Path | None = None) -> Non
     ]
     for annotation, mask in zip(annotations, objects.masks or (), strict=False):
         annotation["segmentation"] = mask
-    files = [image.path for image in dataset.images]
-    rows = [row for row, image in enumerate(dataset.images) if copies and not image.storage.plain]
-    for row, digest in track(zip(rows, dataset.digests(rows), strict=True), len(rows), "Converting images"):
-        assert copies is not None
-        key = hashlib.sha256(digest + str(dataset.pixel_range).encode()).hexdigest()[:16]
-        original, files[row] = files[row], copies.absolute() / f"{files[row].stem[:100]}.{key}.png"
-        if not files[row].exists():
-            with replacing(files[row]) as draft:
-                draft.write_bytes(plain_bytes(original, dataset.pixel_range, compression=1))
+    files = _converted(dataset, copies) if copies else dataset.files
     images = [
-        {"id": number, "file_name": str(file), "width": width, "height": height}
+        {"id": number, "file_name": file, "width": width, "height": height}
         for number, (file, (width, height)) in enumerate(zip(files, dataset.sizes.tolist(), strict=True), 1)
     ]
     categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, 1)]
     coco.write(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories})
+
+
+def _converted(dataset: Dataset, copies: Path) -> list[str]:
+    """Each image's own file, or its copy. The runs of a comparison share the folder."""
+    files = list(dataset.files)
+    rows = [row for row, image in enumerate(dataset.images) if not image.storage.plain]
+    for row, digest in track(zip(rows, dataset.digests(rows), strict=True), len(rows), "Converting images"):
+        key = hashlib.sha256(digest + str(dataset.pixel_range).encode()).hexdigest()[:16]
+        copy = copies.absolute() / f"{Path(files[row]).stem[:60]}.{key}.png"
+        copies.mkdir(parents=True, exist_ok=True)
+        with FileLock(copies / ".lock"):
+            if not copy.exists():
+                with replacing(copy) as draft:
+                    draft.write_bytes(plain_bytes(files[row], dataset.pixel_range, compression=1))
+        files[row] = str(copy)
+    return files

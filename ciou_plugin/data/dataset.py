@@ -22,7 +22,7 @@ from ciou_plugin.data.groups import group_keys, number_groups
 from ciou_plugin.data.images import check_files
 from ciou_plugin.data.lvis import Federated, read_federated
 from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
-from ciou_plugin.data.records import Image, PixelRange, Source
+from ciou_plugin.data.records import Image, PixelRange, Source, Storage
 from ciou_plugin.errors import UserError
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
@@ -45,6 +45,7 @@ class Dataset:
     facts: Sequence[Facts | None]  # of each image file that was checked
     federated: Federated | None = None  # in an LVIS file
     label_files: Sequence[str] = ()  # all that were read
+    origin: int = 0  # as in `coco.Labels`
     given_range: PixelRange | None = None  # by the user
     training_range: PixelRange | None = None  # in a validation split, that of the training split
 
@@ -63,11 +64,10 @@ class Dataset:
 
     @cached_property
     def images(self) -> Sequence[Image]:
+        stored = [(facts.storage, facts.extremes) if facts else (Storage(), None) for facts in self.facts]
         return [
-            Image(Path(file), *size, facts.storage, facts.extremes, self.pixel_range)
-            if facts
-            else Image(Path(file), *size)
-            for file, size, facts in zip(self.files, self.sizes.tolist(), self.facts, strict=True)
+            Image(Path(file), width, height, *each, self.pixel_range)
+            for file, (width, height), each in zip(self.files, self.sizes.tolist(), stored, strict=True)
         ]
 
     def digests(self, rows: Sequence[int]) -> list[bytes]:
@@ -103,7 +103,7 @@ def inspect(
     split with no annotations. With `digests`, one reading of each image also serves a later `fingerprint`.
     """
     faults, cache, file_format = Faults(source.annotations), ImageCache(digests), format_of(source.annotations)
-    file, folder, label_files = file_format.read(source, cache, faults)
+    file, folder, label_files, origin = file_format.read(source, cache, faults)
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
     image = _follow(file.annotations, "image_id", images, faults)
     category = _follow(file.annotations, "category_id", categories, faults)
@@ -144,6 +144,7 @@ def inspect(
         facts=facts,
         federated=read_federated(images, categories, chosen.ids),
         label_files=label_files,
+        origin=origin,
     )
     return with_groups(dataset, source.group_pattern), faults
 
@@ -166,7 +167,7 @@ def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
         classes=tuple(classes),
         category_ids=tuple(map(ids.get, range(len(classes)))),
         other_categories=dataset.other_categories | dropped,
-        objects=replace(dataset.objects, labels=labels[dataset.objects.labels]),
+        objects=dataset.objects.relabelled(labels),
     )
 
 
@@ -185,7 +186,7 @@ def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[
     positions = coco.look_up(references, {record.id: at for at, record in enumerate(targets)})
     noun = field.removesuffix("_id")
     faults.add_each(
-        np.flatnonzero(positions < 0),
+        positions < 0,
         lambda row: f"{name_annotation(annotations, row)} has the {noun} id {references[row]!r}, which no {noun} has",
         f"add that {noun} to the file, or remove the annotation",
     )
@@ -195,7 +196,7 @@ def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[
 def _sizes(images: list[coco.ImageRecord], faults: Faults) -> np.ndarray:
     sizes = np.array([(record.width or 0, record.height or 0) for record in images], np.float64).reshape(-1, 2)
     faults.add_each(
-        np.flatnonzero(too_large := ~(sizes <= coco.MAX_IMAGE_SIDE).all(axis=1)),
+        too_large := ~(sizes <= coco.MAX_IMAGE_SIDE).all(axis=1),
         lambda row: f"image {images[row].id!r} is given as {sizes[row, 0]:g} x {sizes[row, 1]:g}",
         f"cut it into tiles, as the limit is {coco.MAX_IMAGE_SIDE:,} pixels a side",
     )

@@ -41,7 +41,11 @@ class Faults:
     def add_each(
         self, cases: Sequence[Any] | np.ndarray, describe: Callable[[Any], str], remedy: str, *, fatal: bool = True
     ) -> None:
-        """Record one fault for all of `cases`, if there are any. Only the first few are put into words."""
+        """Record one fault for all of `cases`, if there are any. Only the first few are put into words.
+
+        An array of booleans stands for the positions at which it is true.
+        """
+        cases = np.flatnonzero(cases) if isinstance(cases, np.ndarray) and cases.dtype == bool else cases
         if len(cases):
             self.found.append(Fault(self.file, fatal, len(cases), tuple(map(describe, cases[:EXAMPLES])), remedy))
 

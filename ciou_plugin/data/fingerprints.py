@@ -25,9 +25,10 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def _digest_labels(dataset: Dataset) -> hashlib._Hash:
-    objects = dataset.objects
+    objects = dataset.objects.with_repeats or dataset.objects
+    boxes = objects.boxes + np.array([1, 1, 0, 0]) if dataset.origin else objects.boxes
     digest = hashlib.sha256(msgspec.json.encode([dataset.image_ids, dataset.classes, dataset.category_ids]))
-    for column in (objects.image, objects.labels, objects.boxes, objects.areas, objects.crowd):
+    for column in (objects.image, objects.labels, boxes, objects.areas, objects.crowd):
         digest.update(column.astype("<f8").tobytes())
     for mask in objects.masks or ():
         digest.update(mask)

@@ -23,12 +23,12 @@ def group_keys(names: Sequence[str], pattern: str) -> list[Hashable | None]:
     try:
         search = re.compile(pattern).search
     except re.error as error:
-        raise UserError(f"--group-by {pattern!r} is no regular expression ({error}): write one, {EXAMPLE}.") from None
+        raise UserError(f"`group_by` {pattern!r} is no regular expression ({error}): write one, {EXAMPLE}.") from None
     matches = (search(name.replace("\\", "/")) for name in names)
     keys: list[Hashable | None] = [found.groups() or found[0] if found and found[0] else None for found in matches]
     if names and not any(keys):
         raise UserError(
-            f"--group-by {pattern!r} matches no file name, such as {names[0]!r}: "
+            f"`group_by` {pattern!r} matches no file name, such as {names[0]!r}: "
             f"write a regular expression for the part that a group's names share, {EXAMPLE}."
         )
     return keys

@@ -56,7 +56,7 @@ def check_files(
                 turned.append(f"{said} after its EXIF rotation")
             else:
                 resized.append(said)
-    faults.add_each(missing, str, "put it there, or name the folder with --train-images or --val-images")
+    faults.add_each(missing, str, "put it there, or name the folder with `train_images` or `val_images`")
     faults.add_each(shared, str, "restore the folders that the names refer to")
     faults.add_each(
         doubtful,

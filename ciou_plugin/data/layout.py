@@ -39,13 +39,13 @@ def find_split(spec: DataSpec, split: str) -> Source:
     role = "train" if split == "train" else "val"
     named, images = getattr(spec, f"{role}_annotations"), getattr(spec, f"{role}_images")
     if images is not None and not (images := _near(images, spec.folder)).is_dir():
-        raise UserError(f"There is no folder {images}: check the path after --{role}-images.")
+        raise UserError(f"There is no folder {images}: check the path after `{role}_images`.")
     if named is not None:
         if not file_and_split(named := _near(named, spec.folder))[0].exists():
-            raise UserError(f"There is no file {named}: check the path after --{role}-annotations.")
+            raise UserError(f"There is no file {named}: check the path after `{role}_annotations`.")
         return Source(_named(named, split), images, False, spec.group_pattern)
     if spec.folder is None:
-        raise UserError(f"No {split} split is named: pass --data DIR or --{role}-annotations FILE.")
+        raise UserError(f"No {split} split is named: pass `data` or `{role}_annotations`.")
     return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
 
 
@@ -55,7 +55,7 @@ def find_ground_truth(path: Path, split: str = "val") -> Source:
 
 
 def _near(path: Path, folder: Path | None) -> Path:
-    """A relative path may start from the working folder or from --data."""
+    """A relative path may start from the working folder or from `data`."""
     return next((each for each in (path, (folder or Path()) / path) if file_and_split(each)[0].exists()), path)
 
 
@@ -87,17 +87,17 @@ def _choose(folder: Path, split: str) -> Path:
         note(f"{folder} has no validation split, so {choices[0]} is scored.")
     if len(choices) == 1:
         return choices[0]
-    flag = "--train-annotations" if split == "train" else "--val-annotations"
+    flag = "`train_annotations`" if split == "train" else "`val_annotations`"
     everything = every_file(files)
     names = ", ".join(name_within(path, folder) for path in (choices or everything)[:6])
     if choices:
-        raise UserError(f"{folder} has several {split} splits ({names}): choose one with {flag} FILE.")
+        raise UserError(f"{folder} has several {split} splits ({names}): choose one with {flag}.")
     if len(everything) == 1 and split != "test":
         raise UserError(
             f"{folder} has only one split ({names}), and a model must not be scored on its training images: divide it "
-            f"with `ciou data split {shlex.quote(str(folder))} -o NEW_DIR`, or name the {split} split with {flag} FILE."
+            f"with `ciou data split {shlex.quote(str(folder))} -o NEW_DIR`, or name the {split} split with {flag}."
         )
-    raise UserError(f"The names in {folder} ({names}) show no {split} split: name it with {flag} FILE.")
+    raise UserError(f"The names in {folder} ({names}) show no {split} split: name it with {flag}.")
 
 
 def name_within(path: Path, folder: Path) -> str:

@@ -39,9 +39,14 @@ class Objects:
     crowd: np.ndarray
     masks: list[msgspec.Raw] | None  # each as JSON, which takes a fraction of the memory of its lists
     stated: np.ndarray | None = None  # N x 5: the file's box and area where we corrected them, and otherwise NaN
+    with_repeats: Objects | None = None  # where some were left out. Fingerprints have always counted them
 
     def __len__(self) -> int:
         return len(self.image)
+
+    def relabelled(self, labels: np.ndarray) -> Objects:
+        whole = self.with_repeats and self.with_repeats.relabelled(labels)
+        return replace(self, labels=labels[self.labels], with_repeats=whole)
 
 
 class ObjectReader:
@@ -71,15 +76,17 @@ class ObjectReader:
         self._distrust_large_areas()
         self._fill_in_from_masks()
         self._check_boxes()
-        self._find_repeats()
         crowd = self._crowd_flags()
         masks = self._masks() if with_masks else None
-        keep = self.keep
-        kept_masks = None if masks is None else list(compress(masks, keep))
-        stated = None if self.stated is None else self.stated[keep]
-        return Objects(
-            self.image[keep], self.labels[keep], self.boxes[keep], self.areas[keep], crowd[keep], kept_masks, stated
-        )
+
+        def rows(keep: np.ndarray) -> Objects:
+            kept_masks = None if masks is None else list(compress(masks, keep))
+            stated = None if self.stated is None else self.stated[keep]
+            columns = self.image, self.labels, self.boxes, self.areas, crowd
+            return Objects(*(column[keep] for column in columns), kept_masks, stated)  # type: ignore[call-arg]
+
+        whole, repeats = rows(self.keep), self._repeats()
+        return replace(rows(self.keep & ~repeats), with_repeats=whole) if repeats.any() else whole
 
     def advise_on_masks(self) -> None:
         """After `read`, and if the file has masks, note what would matter to a mask task."""
@@ -95,7 +102,7 @@ class ObjectReader:
             value = msgspec.json.encode(getattr(self.records[row], field), enc_hook=str.__str__).decode()
             return f"{name_annotation(self.records, row)} {problem.format(value[:100])}"
 
-        self.faults.add_each(np.flatnonzero(rows & self.keep), describe, remedy, fatal=fatal)
+        self.faults.add_each(rows & self.keep, describe, remedy, fatal=fatal)
         self.keep &= ~rows
 
     def _enclose_rotated_boxes(self) -> None:
@@ -171,7 +178,7 @@ class ObjectReader:
         remedy = "correct the boxes, or the images' width and height" if common else "it is left out"
         self._drop(outside, "bbox", "has the box {}, wholly outside its image", remedy, fatal=common)
 
-    def _find_repeats(self) -> None:
+    def _repeats(self) -> np.ndarray:
         """Ultralytics drops a repeated line. pycocotools counts a repeated annotation, so in COCO files we do too."""
         rows = np.flatnonzero(self.keep)
         sums = (self.image * 1e5 + self.boxes.sum(axis=1))[rows]  # only rows that share one can be alike
@@ -181,11 +188,14 @@ class ObjectReader:
         for row in rows[counts[which] > 1].tolist():
             key = self.image[row], self.labels[row], *self.boxes[row], bytes(self.records[row].segmentation)
             repeats[row] = first.setdefault(key, row) != row
-        kept = self.keep.copy()
         in_coco = repeats.any() and not isinstance(self.records[0].id, Place)
-        remedy = "both count, as in pycocotools, so remove one" if in_coco else "it is left out"
-        self._drop(repeats, "bbox", "repeats an object with the box {}", remedy, fatal=False)
-        self.keep = kept if in_coco else self.keep
+        self.faults.add_each(
+            repeats,
+            lambda row: f"{name_annotation(self.records, row)} repeats an object",
+            "both count, as in pycocotools, so remove one" if in_coco else "it is left out",
+            fatal=False,
+        )
+        return repeats & (not in_coco)
 
     def _crowd_flags(self) -> np.ndarray:
         flags = np.array([FLAGS.get(record.iscrowd, -1) for record in self.records], np.int8)

@@ -28,7 +28,7 @@ def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern:
     twins = _twins(train, val)
     same_files = any(twin == val.files[row] for row, twin in twins.items())
     fatal = strict and (same_files or len(twins) > max(1, 0.05 * len(val.files)))
-    remedy = "remove it from one of the splits, or accept this by naming the file with --val-annotations"
+    remedy = "remove it from one of the splits, or accept this by naming the file with `val_annotations`"
     faults.add_each(
         list(twins),
         lambda row: f"image {val.image_ids[row]!r} is the same picture as the training image {twins[row]}",

@@ -40,7 +40,7 @@ def split_dataset(
     They keep the export's ids and fields, and point at its image files, which are not copied.
     """
     if not 0 < val_fraction < 1:
-        raise UserError(f"--val-fraction is {val_fraction}: give a number between 0 and 1, such as 0.2.")
+        raise UserError(f"`val_fraction` is {val_fraction}: give a number between 0 and 1, such as 0.2.")
     targets = output / "train.json", output / "val.json"
     for target in targets:
         if target.exists():
@@ -121,7 +121,7 @@ def _draw(dataset: Dataset, val_fraction: float, seed: int) -> np.ndarray:
     if not len(on_both_sides(best)):
         raise UserError(
             f"No class of {dataset.path} is on two images that are not copies or of one group, such as one video: "
-            "label more, or choose smaller groups with --group-by."
+            "label more, or choose smaller groups with `group_by`."
         )
     if len(rare := np.setdiff1d(classes, on_both_sides(best))):
         note(f"The classes {listed([dataset.classes[label] for label in rare])} are too rare to be in both splits.")

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ciou_plugin.data.dataset import Dataset, read_dataset
+from ciou_plugin.data.depth import checked_range
 from ciou_plugin.data.layout import DataSpec, find_split
-from ciou_plugin.data.records import Source
+from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.data.splits import read_splits
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.config import Config, PathLike
+from ciou_plugin.progress import note
 
 
 def as_path(name: PathLike | None) -> Path | None:
     return None if name is None else Path(name).expanduser()
 
 
-def data_spec(data: PathLike | None, group_by: str | None = None, **files: PathLike | None) -> DataSpec:
+def data_spec(
+    data: PathLike | None, group_by: str | None = None, pixel_range: PixelRange | None = None, **files: PathLike | None
+) -> DataSpec:
     """`files` are fields of `DataSpec`, such as `val_annotations`."""
-    return DataSpec(as_path(data), group_pattern=group_by, **{name: as_path(path) for name, path in files.items()})
+    paths = {name: as_path(path) for name, path in files.items()}
+    return DataSpec(as_path(data), group_pattern=group_by, pixel_range=checked_range(pixel_range), **paths)
 
 
 def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dataset, Dataset]:
@@ -29,19 +35,30 @@ def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dat
     train = [find_split(spec, "train")] if is_named else _own(config, spec, own.train, spec.train_images, "train")
     is_own = split == "val" and not names_val(spec)
     [val] = _own(config, spec, [own.val], spec.val_images, "score") if is_own else [find_split(spec, split)]
+    if spec.pixel_range and own.raw_pixels:
+        raise UserError("`pixel_range` has no effect, as the config asks for each file's own values: drop it.")
     masks = own.trains_on_masks or "segm" in own.iou_types
-    return read_splits(train, val, classes=None if is_named else own.classes, masks=masks)
+    training, validation = read_splits(
+        train, val, classes=None if is_named else own.classes, masks=masks, pixel_range=spec.pixel_range
+    )
+    return _said(training), _said(validation)
 
 
 def load_val(config: Config, spec: DataSpec, split: str = "val", unlabelled: bool = False) -> Dataset:
     """The split to score. As in the hosts' own tests, a config's test data come before its validation data."""
     own, masks = config.summary, "segm" in config.summary.iou_types
     if names_val(spec) or split == "train":
-        return read_dataset(find_split(spec, split), masks=masks, unlabelled=unlabelled)
+        return _said(read_dataset(find_split(spec, split), masks=masks, unlabelled=unlabelled))
     if split != "val" and own.test in (None, own.val):
         raise UserError(f"{config.path.name} names no {split} split beside its validation data: pass `data`.")
     [source] = _own(config, spec, [own.test or own.val], spec.val_images, "score")
     return read_dataset(source, classes=own.classes, masks=masks, unlabelled=unlabelled)
+
+
+def _said(dataset: Dataset) -> Dataset:
+    folder = os.path.commonprefix(list(dataset.files)).rpartition("/")[0]
+    note(f"{dataset.path}: {len(dataset.objects):,} objects in {len(dataset.files):,} images from {folder}")
+    return dataset
 
 
 def names_val(spec: DataSpec) -> bool:

@@ -13,8 +13,9 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from ciou_plugin.data.images import read_image
-from ciou_plugin.data.records import Detections
+from ciou_plugin.data.depth import checked_range, to_8_bits
+from ciou_plugin.data.images import read_image, with_one_range
+from ciou_plugin.data.records import Detections, Image, PixelRange
 from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import UserError
@@ -42,6 +43,12 @@ class Detector:
     checkpoint: Path
     device: str = "cpu"
     given_classes: tuple[str, ...] | None = None  # for a checkpoint that stores no names
+    given_range: PixelRange | None = None
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """The values that are black and white in an image of over 8 bits. None for a model of 8-bit images."""
+        return self.predictor.pixel_range
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -57,14 +64,20 @@ class Detector:
     def predict(self, images: Any) -> Any:
         """Find the objects in one image, or in each of a list.
 
-        An image is a path, a PIL image, or an H x W x 3 array of RGB bytes. The result has NumPy arrays: `boxes` as
+        An image is a path, a PIL image, or an H x W x 3 array of RGB bytes, or of deeper values if the detector has a
+        `pixel_range`. The result has NumPy arrays: `boxes` as
         x1, y1, x2, y2 in the image's pixels, falling `scores`, `labels` that index `classes`, and `masks` or None.
 
         >>> found = detector.predict("street.jpg")
         >>> [detector.classes[label] for label in found.labels[found.scores > 0.5]]
         """
         is_one = not isinstance(images, Iterable) or isinstance(images, str | bytes) or hasattr(images, "shape")
-        found = [Prediction(*each) for each in self.predictor.predict(map(_pixels, [images] if is_one else images))]
+        given: Iterable[Pixels] = (_pixels(image, self.pixel_range) for image in ([images] if is_one else images))
+        if self.pixel_range is None and isinstance(images, Sequence):
+            given = list(given)
+            files = iter(with_one_range([each for each in given if isinstance(each, Image)]))
+            given = [next(files) if isinstance(each, Image) else each for each in given]
+        found = [Prediction(*each) for each in self.predictor.predict(given)]
         for each in found:
             each.classes = self.classes
         return found[0] if is_one else found
@@ -72,6 +85,13 @@ class Detector:
     @cached_property
     def predictor(self) -> Predictor:
         """It is built on first use, so that a command can first check its inputs and read the data's classes."""
+        predictor = self._build()
+        if self.given_range and predictor.raw_pixels:
+            raise UserError("`pixel_range` has no effect, as the config asks for each file's own values: drop it.")
+        predictor.pixel_range = self.given_range or predictor.pixel_range
+        return predictor
+
+    def _build(self) -> Predictor:
         if self.config is None:
             return OnnxPredictor(self.checkpoint)
         import torch
@@ -130,6 +150,7 @@ def load(
     *,
     device: str | None = None,
     classes: Sequence[str] | None = None,
+    pixel_range: PixelRange | None = None,
     cfg_options: Options | None = None,
     imports: Imports = None,
     adapt: bool = False,
@@ -143,6 +164,7 @@ def load(
         checkpoint: The weights for a config: a file, a web address, or "zoo" for those of the host's model zoo.
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         classes: The names, in label order, for a checkpoint that stores none.
+        pixel_range: The values for black and white in images of over 8 bits, in place of those that it stores.
         cfg_options, imports: As the `options` and `imports` of `load_config`.
         adapt: Put our NMS into a stock config.
         stock_nms: Use the host's NMS in place of ours.
@@ -150,9 +172,9 @@ def load(
 
     >>> detector = load("yolox_nano_ciou", "coco.pth", device="cpu")
     """
-    changes = {"cfg_options": cfg_options, "imports": imports, "adapt": adapt, "stock_nms": stock_nms, "tta": tta}
+    keywords = {name: value for name, value in locals().items() if name != "model"}
     with quiet():
-        detector = as_detector(model, checkpoint=checkpoint, device=device, classes=classes, **changes)
+        detector = as_detector(model, **keywords)
         if detector.classes != tuple(classes or detector.classes):
             raise UserError(f"{detector.checkpoint} and its config already name the classes: leave out `classes`.")
     return detector
@@ -160,6 +182,8 @@ def load(
 
 def as_detector(model: Detector | PathLike | Config, **keywords: Any) -> Detector:
     """A detector as it is, or else the one that `load` would return for these keywords, not yet built."""
+    if pixel_range := checked_range(keywords.pop("pixel_range", None)):
+        return replace(as_detector(model, **keywords), given_range=pixel_range)
     given = {name: value for name, value in keywords.items() if value}
     if unknown := keywords.keys() - {"checkpoint", *(load.__kwdefaults__ or ())}:
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
@@ -196,16 +220,21 @@ def announce(config: Config, device: str) -> None:
         note(line)
 
 
-def _pixels(image: Picture) -> Pixels:
+def _pixels(image: Picture, pixel_range: PixelRange | None) -> Pixels:
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image))
-    if isinstance(image, PIL.Image.Image):  # one of more than 8 bits is refused as an array
+    if isinstance(image, PIL.Image.Image):
         upright = PIL.ImageOps.exif_transpose(image) or image
         image = np.asarray(upright if upright.mode[0] in "IF" else upright.convert("RGB"))
     if not isinstance(image, np.ndarray):
         raise UserError(f"An image is a {type(image).__name__}: pass a path, a PIL image or a NumPy array.")
     if image.dtype != np.uint8:
-        raise UserError(f"An image holds {image.dtype} values: pass uint8 values from 0 to 255, or the file's path.")
+        if pixel_range is None or image.dtype.kind not in "uif":
+            raise UserError(
+                f"An image holds {image.dtype} values: pass uint8 values from 0 to 255, or the file's path, "
+                "or load the detector with a `pixel_range`."
+            )
+        image = to_8_bits(np.dstack([image] * 3) if image.ndim == 2 else image, pixel_range)
     if image.ndim != 3 or image.shape[2] != 3 or not image.size:
         fix = "pass a list of images" if image.ndim == 4 else "pass it as height x width x 3, in RGB order"
         is_channels_first = image.ndim == 3 and image.shape[0] == 3 and image.size

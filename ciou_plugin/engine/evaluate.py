@@ -35,6 +35,9 @@ def evaluate(
     max_dets: int | None = None,
     score_thr: float | None = None,
     iou_type: IouType | None = None,
+    box_format: str | None = None,
+    image_ids: str | None = None,
+    category_ids: str | None = None,
     work_dir: PathLike | Literal[True] | None = None,
     out: PathLike | None = None,
     show_dir: PathLike | None = None,
@@ -54,6 +57,8 @@ def evaluate(
         max_dets: The cap on an image's detections. By default 100, or more for dense data.
         score_thr: The score of the operating point. By default the config's cut, or else that of the best F1.
         iou_type: Whether to score the "bbox" or the "segm" of detections. A detector's are both scored.
+        box_format: How results write a box: "xywh", "xyxy" or "cxcywh", with an "n" added for fractions.
+        image_ids, category_ids: What their ids are: "ids" or "names"; for classes also "from-0", "from-1" or "coco".
         work_dir: Where to save metrics.json and results.json. True takes a new folder in work_dirs.
         out, show_dir: A file for the detections, and a folder for pictures of them.
         gpus, launcher: How many processes to start here, and the launcher that must have started this one.
@@ -62,16 +67,17 @@ def evaluate(
     """
     check_settings(max_dets, score_thr)
     spec = data_spec(data, val_annotations=val_annotations, val_images=val_images)
+    conventions = {"box_format": box_format, "image_ids": image_ids, "category_ids": category_ids}
     is_file = isinstance(model, str | Path) and bool(iou_type or str(model).endswith(".json"))
     if is_file or isinstance(model, list | tuple | Mapping):
         unused = {"work_dir": work_dir, "out": out, "show_dir": show_dir, "gpus": gpus > 1, **loading}
         for name in filter(unused.get, unused):
             raise UserError(f"`{name}` has no effect on detections that are already made: drop it.")
-        return _score_detections(model, spec, split, iou_type or "bbox", max_dets, score_thr)
+        return _score_detections(model, spec, split, iou_type or "bbox", max_dets, score_thr, conventions)
     from ciou_plugin.engine.detector import as_detector, is_exported  # scoring a results file needs no Pillow
 
-    if iou_type:
-        raise UserError("`iou_type` has no effect on a detector, whose boxes and masks are both scored: drop it.")
+    for name in (name for name, value in {"iou_type": iou_type, **conventions}.items() if value):
+        raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
     predictions, pictures = as_path(out), as_path(show_dir)
     outputs.check_destinations(predictions, pictures)
     if is_exported(getattr(model, "checkpoint", model)) and (gpus > 1 or launcher):
@@ -111,16 +117,24 @@ def _write_extras(run: Run, predictions: Path | None, pictures: Path | None) -> 
 
 
 def _score_detections(
-    found: PathLike | InMemory, spec: DataSpec, split: str, iou_type: IouType, cap: int | None, cut: float | None
+    found: PathLike | InMemory,
+    spec: DataSpec,
+    split: str,
+    iou_type: IouType,
+    cap: int | None,
+    cut: float | None,
+    conventions: dict[str, Any],
 ) -> dict[str, Any]:
     source = (
         find_ground_truth(spec.folder, split) if spec.folder and not spec.val_annotations else find_split(spec, split)
     )
     dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
     if isinstance(found, str) or not isinstance(found, Sequence | Mapping):
-        results = read_results(Path(found), dataset)
+        results = read_results(Path(found), dataset, **conventions)
     elif isinstance(found, Sequence) and all(isinstance(each, Mapping) for each in found):
-        results = read_results(list(found), dataset)  # type: ignore[arg-type]
+        results = read_results(list(found), dataset, **conventions)  # type: ignore[arg-type]
+    elif any(conventions.values()):
+        raise UserError("`Detections` hold corners and labels: drop `box_format`, `image_ids` and `category_ids`.")
     else:
         results = collect(dataset, _in_order(found, dataset))
     return scores_as_json(score(dataset, results, [iou_type], cap, cut))

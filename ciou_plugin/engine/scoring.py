@@ -77,7 +77,9 @@ def score_detector(
         val = replace(val, classes=detector.classes, category_ids=ids)
     if score_thr is None and config:
         score_thr = config.detector.operating_threshold
-    detections = detections or detect_all(detector.predictor, val)
+    if not detections:
+        detector.predictor.note_range(val.images)
+        detections = detect_all(detector.predictor, val)
     results, iou_types = collect(val, detections), (config.summary if config else detector.predictor).iou_types
     scores = score(val, results, iou_types, max_dets, score_thr) if val.labelled else {}
     return Run(detector.checkpoint, val, detections, results, scores)

@@ -11,7 +11,9 @@ from typing import Any
 from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.clean_file import write_clean
 from ciou_plugin.data.dataset import Dataset, with_classes
+from ciou_plugin.data.depth import note_range
 from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
+from ciou_plugin.data.records import PixelRange
 from ciou_plugin.engine import processes, workdir
 from ciou_plugin.engine.data import as_path, data_spec, load_splits
 from ciou_plugin.engine.detector import Detector, announce
@@ -38,6 +40,7 @@ def train(
     weights: PathLike | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
+    pixel_range: PixelRange | None = None,
     work_dir: PathLike | None = None,
     resume: bool | PathLike = False,
     seed: int | None = None,
@@ -64,6 +67,7 @@ def train(
         data: A COCO, YOLO or Pascal VOC folder, or a data.yaml. By default the config's own data.
         weights: The checkpoint to start from: a file, a web address, or "zoo".
         epochs, batch_size: Rescale the schedule and the learning rate. The batch is that of all GPUs together.
+        pixel_range: The values for black and white in images of over 8 bits. By default it is found from them.
         work_dir: Where to save. By default a new folder in work_dirs.
         resume: True goes on from the folder's last whole checkpoint, and a path from that checkpoint.
         seed: Fixes the initial weights, the data order and the augmentation. By default the config's, or 0.
@@ -76,7 +80,7 @@ def train(
     >>> run = train("yolox_nano_ciou", "my_data", weights="coco.pth", epochs=4)
     """
     check_settings(max_dets, None)
-    spec, folder = data_spec(data, None, **data_files), as_path(work_dir)
+    spec, folder = data_spec(data, None, pixel_range, **data_files), as_path(work_dir)
     if tensorboard and not find_spec("tensorboard"):
         raise UserError("`tensorboard` needs TensorBoard, which is not installed: run `pip install tensorboard`.")
 
@@ -92,7 +96,7 @@ def train(
         if weights and not isinstance(resume, bool):
             note(f"The run goes on from {resume}, so `weights` is not loaded.")
         splits = distributed.first_then_others(lambda: load_splits(own, spec))
-        keeping = {"save_best": save_best, "tensorboard": tensorboard}
+        keeping: dict[str, Any] = {"save_best": save_best, "tensorboard": tensorboard}
         return train_on(
             own, splits, folder, seed=seed, resume=resume, amp=amp, max_dets=max_dets, device=device, **keeping
         )
@@ -116,8 +120,9 @@ def train_on(
     device: str | None = None,
     save_best: bool = False,
     tensorboard: bool = False,
+    copies: Path | None = None,
 ) -> Run:
-    """Train on data that have been read, and then score the final checkpoint."""
+    """Train on data that have been read, and score the final checkpoint. Converted images go to `copies`."""
     import torch
 
     own, (train_set, val_set) = config.summary, splits
@@ -141,14 +146,17 @@ def train_on(
                 order = resumed_order or _resumed_order(config, last, train_set.classes)
             else:
                 order = _initial_order(config, train_set.classes)
+            converted = None if own.raw_pixels else copies or folder / "clean_data/images"
             for name, split in (("train", train_set), ("val", val_set)):
-                write_clean(with_classes(split, order), folder / "clean_data" / f"{name}.json")
+                write_clean(with_classes(split, order), folder / "clean_data" / f"{name}.json", converted)
             return folder, order
 
         folder, classes = distributed.on_first(prepare)
         note(
             f"Training on {len(train_set.images)} images of {len(train_set.classes)} classes, seed {seed}, in {folder}"
         )
+        images = [*train_set.images, *val_set.images]
+        note_range([] if own.raw_pixels else images)
         on_gpu = torch.cuda.device(device if device.startswith("cuda:") else -1)  # a negative one changes nothing
         with Bar("Training") as bar, on_gpu, without_host_warnings():
             monitor = TrainingMonitor(folder, val_set, own.iou_types, bar, max_dets)
@@ -166,7 +174,8 @@ def train_on(
                 save_best=save_best,
                 tensorboard=tensorboard,
                 polygons=_all_polygons(train_set),
-                images=[*train_set.images, *val_set.images],
+                images=images,
+                pixel_range=None if own.raw_pixels else train_set.pixel_range,
             )
             try:
                 checkpoint = distributed.gather((detector.config or config).train(training))[0]  # once it is written

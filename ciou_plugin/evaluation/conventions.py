@@ -33,7 +33,7 @@ def find_images(dataset: Dataset, ids: list[Id], files: list[str], chosen: str |
         readings["names"] = find_by_name(dataset, ids)
     image = _choose(readings, chosen, "image_ids", "the annotations' ids or the names of their files", faults)
     faults.add_each(
-        np.flatnonzero(image < 0),
+        image < 0,
         lambda row: f"detection [{row}] has the image id {ids[row]!r}, which stands for no one image of {dataset.path}",
         "score the results against the split that they were made on",
     )
@@ -67,13 +67,13 @@ def find_classes(dataset: Dataset, ids: list[Id], names: list[str], chosen: str 
     meanings = "the annotations' ids, or a model's labels from 0, COCO's 91 ids or what their class names say"
     labels = _choose(readings, chosen, "category_ids", meanings, faults)
     faults.add_each(
-        np.flatnonzero(labels == -1),
+        labels == -1,
         lambda row: f"detection [{row}] has the category id {ids[row]!r}, which {dataset.path} lacks",
         f"if the ids count the classes {listed([dataset.classes[label] for label in order])}, set `category_ids` to "
         'from-0, from-1 or coco, or else give each detection its "category_name"',
     )
     faults.add_each(
-        np.flatnonzero(labels == LEFT_OUT),
+        labels == LEFT_OUT,
         lambda row: f"detection [{row}] has the class {(names or ids)[row]!r}, which {dataset.path} does not score",
         "it is left out",
         fatal=False,

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from hotcoco.metrics import average_precision
 
-from ciou_plugin.data.dataset import Dataset, read_dataset
-from ciou_plugin.data.layout import find_ground_truth
+from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import (
@@ -28,7 +26,7 @@ from ciou_plugin.evaluation.matches import (
     match,
 )
 from ciou_plugin.evaluation.operating_point import Cut, OperatingPoint, operating_point
-from ciou_plugin.evaluation.results import Results, read_results
+from ciou_plugin.evaluation.results import Results
 
 SIZES = {"s": SMALL, "m": MEDIUM, "l": LARGE}
 
@@ -78,20 +76,9 @@ def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
 
 def check_settings(max_dets: int | None, score_threshold: float | None) -> None:
     if max_dets is not None and max_dets < 1:
-        raise UserError(f"--max-dets is {max_dets}: give 1 or more, or 100 for COCO's rule.")
+        raise UserError(f"`max_dets` is {max_dets}: give 1 or more, or 100 for COCO's rule.")
     if score_threshold is not None and not math.isfinite(score_threshold):
-        raise UserError(f"--score-thr is {score_threshold}: give a score, such as 0.3.")
-
-
-def evaluate_files(
-    truth: Path, results: Path, iou_type: IouType, *, max_dets: int | None = None, score_threshold: float | None = None
-) -> Scores:
-    """Score a results file against an annotation file, or against the validation split of a folder."""
-    check_settings(max_dets, score_threshold)
-    source = find_ground_truth(truth)
-    dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
-    found = read_results(results, dataset)
-    return evaluate(dataset, found, iou_type, max_dets=max_dets, score_threshold=score_threshold)
+        raise UserError(f"`score_thr` is {score_threshold}: give a score, such as 0.3.")
 
 
 def evaluate(

@@ -122,7 +122,7 @@ def read_results(
     labels = find_classes(dataset, [record.category_id for record in records], names, category_ids, faults)
     scores = np.array([record.score for record in records], np.float64)
     faults.add_each(
-        np.flatnonzero(~np.isfinite(scores)),
+        ~np.isfinite(scores),
         lambda row: f"detection [{row}] has the score {scores[row]}",
         "give every detection a finite score",
     )
@@ -135,7 +135,7 @@ def read_results(
     encoded = _masks(records, sizes, faults) if has_masks and not faults.fatal else None
     given = rle.to_bbox(encoded) if no_boxes and encoded else box_array([record.bbox for record in records])
     faults.add_each(
-        np.flatnonzero(np.isnan(given[:, 0])),
+        np.isnan(given[:, 0]),
         lambda row: f"detection [{row}] has " + (f"the bbox {list(box)}" if (box := records[row].bbox) else "no bbox"),
         REMEDY,
     )

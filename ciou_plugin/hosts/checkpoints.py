@@ -16,6 +16,9 @@ from ciou_plugin.progress import note
 POINTER = "last_checkpoint"
 BEST = "model_best"  # Detectron2's name. MMEngine's begin with "best_"
 _HEADS = ("bbox_head.", "mask_head.", "roi_head.", "rpn_head.", "head.", "roi_heads.", "proposal_generator.")
+# No prediction depends on these: losses, auxiliary heads, teachers, DINO's denoising, and an ImageNet classifier.
+_FOR_TRAINING = re.compile(r"(^|[._])(loss|aux|auxiliary|teacher|dn|segm_branch)[._]|^backbone\.(fc|head|linear)\.")
+_LEARNT = (".weight", ".bias", ".running_mean", ".running_var")  # buffers in a frozen batch norm
 
 
 def mark_last(work_dir: Path, checkpoint: Path) -> None:
@@ -68,11 +71,30 @@ class Fit(NamedTuple):
     reshaped: Collection[str]  # both have them, in different shapes
 
 
-def other_architecture(name: str, evidence: str) -> UserError:
-    return UserError(
-        f"{name} holds the weights of another architecture ({evidence}): "
-        "give weights that were trained with this config's model."
-    )
+def other_model(name: object, evidence: str) -> UserError:
+    return UserError(f"{name} belongs to another model ({evidence}): give the config that it was trained with.")
+
+
+def check_whole(name: object, fit: Fit, exact: tuple[str, ...]) -> None:
+    """For predicting and resuming. The hosts only warn of a misfit, and then score a partly random model.
+
+    In the parts whose keys begin with `exact`, a layer too many would change the results as well.
+    """
+    for key in fit.reshaped:
+        if "cls" in key or "conv_logits" in key:
+            raise UserError(
+                f"{name} was trained on another number of classes (its {key} has another shape): "
+                "give the data that it was trained for, or train on these classes first."
+            )
+        raise other_model(name, f"its {key} has another shape")
+    missing, unused = ([key for key in keys if not _FOR_TRAINING.search(key)] for keys in (fit.missing, fit.unused))
+    if missing := [key for key in missing if key in fit.parameters or key.endswith(_LEARNT)]:
+        raise other_model(name, f"it lacks {len(missing)} tensors, such as {missing[0]}")
+    for key in (unused := [key for key in unused if key.endswith(".weight")]):
+        if key.startswith(exact) and not re.search(r"\.(mask|keypoint)_head\.", key):  # boxes are right without those
+            raise other_model(name, f"the model has no place for {key}")
+    if unused:
+        note(f"The model does not use {len(unused)} of the layers in {name}, such as {unused[0]}.")
 
 
 def in_order_of(stored: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
@@ -89,7 +111,7 @@ def check_initial_weights(name: str, fit: Fit, backbone: str) -> None:
 
     `backbone` is how the backbone's keys begin.
     """
-    refusal = partial(other_architecture, name)
+    refusal = partial(other_model, name)
     fresh = [key for key in fit.parameters if key in fit.missing or key in fit.reshaped]
     if len(fresh) == len(fit.parameters):
         raise refusal("the model has none of its tensors")

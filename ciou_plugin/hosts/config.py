@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -29,6 +30,8 @@ PathLike = str | os.PathLike[str]
 Imports = PathLike | Sequence[PathLike] | None
 Options = Mapping[str, Any] | Sequence[str]
 
+BACKBONE = re.compile(r"backbone\.(type|name|depth|arch|\w+en_factor)$|RESNETS\.DEPTH", re.I)  # keys that say which
+
 
 class Summary(NamedTuple):
     """What a config says of a run, beside its detector."""
@@ -45,6 +48,7 @@ class Summary(NamedTuple):
     test: Source | None = None  # where the config tests on other data than it validates on
     imports: tuple[str, ...] = ()  # the modules that the config asks for by name
     trains_on_masks: bool = False  # though it may predict none, as with copy-and-paste augmentation
+    raw_pixels: bool = False  # it asks for each file's own values, so that none is converted
     remarks: tuple[str, ...] = ()  # on settings that only the host's own tools use
 
 
@@ -223,9 +227,15 @@ class Config(ABC):
         return list(walk(self.path.resolve()))
 
     def zoo_weights(self) -> str | None:
-        """The address that the model zoo lists for this config, or for the stock one that it builds on."""
-        listed = (self._listed_weights(path) for path in self.files if path.is_relative_to(self.zoo))
-        return next(filter(None, listed), None)
+        """The address that the model zoo lists for this config, or for the stock one whose backbone it keeps."""
+        from ciou_plugin.hosts.discovery import load_config
+
+        for path in self.files:
+            if path.is_relative_to(self.zoo) and (address := self._listed_weights(path)):
+                ours, stock = (each.values() for each in (self, load_config(path)))
+                same = all(ours.get(key) == value for key, value in stock.items() if BACKBONE.search(key))
+                return address if same else None
+        return None
 
     def copy(self) -> Any:
         """One whose `cfg` the caller may change."""

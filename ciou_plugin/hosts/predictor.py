@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from ciou_plugin.data.records import Detections, Image, IouType
+from ciou_plugin.data.depth import note_range
+from ciou_plugin.data.records import Detections, Image, IouType, PixelRange
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.protocol import Candidates
 
@@ -25,6 +28,8 @@ class Predictor:
     classes: tuple[str, ...]  # the names that its labels stand for
     iou_types: tuple[IouType, ...]
     metadata: Mapping[str, Any] = MappingProxyType({})  # of an ONNX file
+    pixel_range: PixelRange | None = None  # of deep images. Where it has none, that of the images serves
+    raw_pixels = False  # its config asks for each file's own values
     batch_size = 1
     readers = 1  # threads that read and resize the next images while the model runs
 
@@ -50,13 +55,24 @@ class Predictor:
         for batch in self._batches(images):
             yield from self.run_to_nms(batch)
 
+    def note_range(self, images: Sequence[Image]) -> None:
+        note_range([] if self.raw_pixels else images, self.pixel_range)
+
     def checked_input(self, image: Pixels) -> Any:
+        """Any loader gets the same pixels: it is given a converted copy of a file that it might misread."""
         name, width, height = image[:3] if isinstance(image, Image) else ("an array", *image.shape[1::-1])
         with as_user_error(
             f"The config's test pipeline fails on {name}, of {width} x {height} pixels",
             "fix the pipeline, or pad an image that is too thin to be resized",
         ):
-            return self.prepare(image)
+            if not isinstance(image, Image) or image.storage.plain or self.raw_pixels:
+                return self.prepare(image)
+            from ciou_plugin.data.pixels import plain_bytes  # scoring a results file needs no Pillow
+
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, f"{image.path.stem}.png")
+                copy.write_bytes(plain_bytes(image.path, self.pixel_range or image.pixel_range))
+                return self.prepare(Image(copy, image.width, image.height))
 
     def _batches(self, images: Iterable[Pixels]) -> Iterator[list[Any]]:
         for _, alike in itertools.groupby(self._inputs(iter(images)), key=self.shape):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from ciou_plugin.data.records import Image, IouType
+    from ciou_plugin.data.records import Image, IouType, PixelRange
     from ciou_plugin.evaluation.metrics import Scores
     from ciou_plugin.hosts.predictor import Predictor
 
@@ -66,6 +66,7 @@ class Training:
     tensorboard: bool = False
     polygons: bool = True  # False where some masks to train on are run-length encodings
     images: Sequence[Image] = ()  # of both splits, so that the host can be made to read them rightly
+    pixel_range: PixelRange | None = None  # with which deep images were converted. Checkpoints store it
 
 
 class SoftNmsFunction(Protocol):

@@ -13,6 +13,8 @@ from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
 from ciou_plugin.data.splits import read_splits
+from ciou_plugin.evaluation.metrics import evaluate
+from ciou_plugin.evaluation.results import read_results
 
 WIDTH, HEIGHT = 64, 48
 
@@ -63,6 +65,11 @@ def export(folder, contents, file="labels.json", images="images"):
 
 def read(folder, contents, **keywords):
     return read_dataset(Source(save(folder / "labels.json", contents)), check_images=False, **keywords)
+
+
+def evaluate_files(truth, results, iou_type, **settings):
+    dataset = read_dataset(Source(truth), masks=iou_type == "segm", check_images=False)
+    return evaluate(dataset, read_results(results, dataset), iou_type, **settings)
 
 
 def described(dataset):

@@ -10,9 +10,9 @@ from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.formats import coco, folders
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import read_results
-from tests.data.samples import HEIGHT, WIDTH, described, read, sample, save, with_polygons
+from tests.data.samples import HEIGHT, WIDTH, described, evaluate_files, read, sample, save, with_polygons
 
 FIXED = "clean annotation_ids_from_zero annotation_ids_repeated annotation_ids_as_text references_as_text"
 FIXED += " no_area_no_iscrowd iscrowd_null iscrowd_as_text byte_order_mark zero_size_box"

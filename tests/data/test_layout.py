@@ -45,7 +45,7 @@ def test_the_real_folders_are_read(data, name, sizes):
 @pytest.mark.parametrize("layout", SINGLE)
 def test_one_split_is_scored_only_when_a_flag_names_it(tmp_path, capsys, layout):
     source = export(tmp_path, sample(), *SINGLE[layout])
-    with pytest.raises(UserError, match=r"only one split.*ciou data split.*--val-annotations"):
+    with pytest.raises(UserError, match=r"only one split.*ciou data split.*`val_annotations`"):
         find_split(DataSpec(tmp_path), "val")
     load(tmp_path, train_annotations=source.annotations, val_annotations=source.annotations.relative_to(tmp_path))
     assert "AP will be higher" in capsys.readouterr().err
@@ -54,10 +54,10 @@ def test_one_split_is_scored_only_when_a_flag_names_it(tmp_path, capsys, layout)
 def test_an_ambiguous_folder_asks_for_a_flag(tmp_path):
     for name in ("train", "val_day", "val_night"):
         export(tmp_path, sample(), f"{name}.json", f"pictures_{name}")
-    with pytest.raises(UserError, match=r"val_day.json, val_night.json.*--val-annotations"):
+    with pytest.raises(UserError, match=r"val_day.json, val_night.json.*`val_annotations`"):
         load(tmp_path)
     flags = {"val_annotations": tmp_path / "val_day.json", "train_images": tmp_path / "pictures_train"}
-    with pytest.raises(UserError, match=r"image 1 \('a.jpg'\) is not in.*--val-images"):
+    with pytest.raises(UserError, match=r"image 1 \('a.jpg'\) is not in.*`val_images`"):
         load(tmp_path, **flags)
     assert load(tmp_path, **flags, val_images=tmp_path / "pictures_val_day")[1].path.name == "val_day.json"
 

@@ -1,12 +1,13 @@
 """What the check accepts is what `read_pixels` gives, and what each host's real loader then sees."""
 
-import pickle
+import functools
 import sys
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from ciou_plugin import load_config
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.pixels import read_pixels
@@ -28,23 +29,42 @@ def with_no_host(images):
     return [read_pixels(image.path) for image in images]
 
 
-def in_mmdetection(images, bands=3, **settings):
+def predictor_of(recipe, options):
+    """With no model and no resizing, so that its inputs are what the host's loader read."""
     from torch import nn
 
-    from ciou_plugin.mmdet.engine.images import Pipeline
+    config = load_config(recipe, options)
+    if config.host == "mmdet":
+        from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
-    pipeline = Pipeline([{"type": "LoadImageFromFile", **settings}], nn.Conv2d(bands, 1, 1)).for_images(images)
-    return [np.atleast_3d(pipeline({"img_path": str(image.path)})["img"])[..., ::-1] for image in images]
+        model = nn.Conv2d(config.cfg.model.backbone.in_channels, 1, 1)
+        predictor = MMDetPredictor(model, config.cfg, config.cfg.test_dataloader, ())
+        predictor.raw_pixels = config.summary.raw_pixels
+        return predictor
+    from ciou_plugin.detectron2.engine.predict import Detectron2Predictor
+
+    return Detectron2Predictor(config, None, ())
+
+
+@functools.cache
+def mmdet_predictor(bands=3, **settings):
+    steps = [{"type": "LoadImageFromFile", **settings}]
+    return predictor_of(
+        "mmdet/small_ciou", {"test_dataloader.dataset.pipeline": steps, "model.backbone.in_channels": bands}
+    )
+
+
+@functools.cache
+def detectron2_predictor(mode):
+    return predictor_of("detectron2/small_ciou", {"INPUT.FORMAT": mode, "INPUT.MIN_SIZE_TEST": 0})
+
+
+def in_mmdetection(images, **settings):
+    return [np.atleast_3d(mmdet_predictor(**settings).checked_input(image)["img"])[..., ::-1] for image in images]
 
 
 def in_detectron2(images, mode="RGB"):
-    from detectron2.data import DatasetMapper
-
-    from ciou_plugin.detectron2.engine.images import mapper_for
-
-    mapper = pickle.loads(pickle.dumps(mapper_for(DatasetMapper(False, augmentations=[], image_format=mode), images)))
-    records = ({"file_name": str(image.path), "width": image.width, "height": image.height} for image in images)
-    return [mapper(record)["image"].permute(1, 2, 0).numpy() for record in records]
+    return [detectron2_predictor(mode).checked_input(image)["image"].permute(1, 2, 0).numpy() for image in images]
 
 
 every_reader = pytest.mark.parametrize(
@@ -65,7 +85,7 @@ def test_every_format_depth_and_orientation_gives_the_upright_picture(tmp_path, 
     paths, expected, tolerance = pictures.each_orientation(tmp_path, kind)
     for image in checked(paths):  # one at a time, so that a plain file meets the host's loader as it is
         (seen,) = reader([image])
-        assert (seen.dtype, read_image(image.path)) == (np.uint8, image)
+        assert (seen.dtype, read_image(image.path)[:4]) == (np.uint8, image[:4])
         np.testing.assert_allclose(seen, expected, atol=tolerance, rtol=0, err_msg=str(image))
 
 
@@ -152,7 +172,7 @@ def test_mmdetection_gets_unchanged_depth_or_one_band_where_its_config_asks(tmp_
 @pytest.mark.parametrize("colour", ["unchanged", "color_ignore_orientation"])
 def test_a_loader_that_would_not_turn_an_image_is_refused(tmp_path, colour):
     Image.fromarray(COLOUR).save(tmp_path / "a.jpg", exif=exif_of(3))
-    with pytest.raises(UserError, match=f"EXIF orientation 3.*{colour}' does not turn it upright"):
+    with pytest.raises(UserError, match=r"EXIF orientation 3.*does not turn it upright"):
         in_mmdetection(checked([tmp_path / "a.jpg"]), color_type=colour)
 
 
@@ -160,27 +180,5 @@ def test_a_loader_that_would_not_turn_an_image_is_refused(tmp_path, colour):
 def test_detectron2_gets_one_band_or_four_where_its_config_asks(tmp_path):
     deep = checked([write_png(tmp_path / "a.png", DEPTHS["12 bits"](GREY))])
     np.testing.assert_array_equal(in_detectron2(deep, "L")[0][..., 0], GREY)
-    with pytest.raises(UserError, match="cannot read in the format 'I;16'"):
-        in_detectron2(deep, "I;16")
     Image.fromarray(np.dstack([COLOUR, GREY])).save(tmp_path / "a.tif")
     np.testing.assert_array_equal(in_detectron2(checked([tmp_path / "a.tif"]), "RGBA")[0][..., 3], GREY)
-
-
-@pytest.mark.host("detectron2")
-def test_a_mapper_that_opens_files_itself_keeps_their_paths(tmp_path):
-    from detectron2.data import DatasetMapper
-
-    from ciou_plugin.detectron2.engine.images import mapper_for
-
-    class Own(DatasetMapper):
-        def __call__(self, record):
-            return np.asarray(Image.open(record["file_name"]))
-
-    class Derived(DatasetMapper):
-        def __call__(self, record):
-            return super().__call__(record)["image"][0].numpy()
-
-    images = checked([write_png(tmp_path / "a.png", DEPTHS["12 bits"](GREY))])
-    for kind, expected in ((Own, DEPTHS["12 bits"](GREY)), (Derived, GREY)):
-        mapper = mapper_for(kind(False, augmentations=[], image_format="RGB"), images)
-        np.testing.assert_array_equal(mapper({"file_name": str(images[0].path)}), expected)

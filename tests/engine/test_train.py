@@ -81,7 +81,7 @@ def test_a_flag_and_an_option_for_one_setting_are_refused(flag, small, command):
 def test_weights_of_another_architecture_are_refused(small, trained, tmp_path, command):
     flags = ["--data", small.folder, "--weights", trained.checkpoint, "--work-dir", tmp_path]
     sentence = command("train", f"{small.host}/small_mask_ciou", *flags, refused=True)
-    assert "another architecture" in sentence and len(sentence) < 300
+    assert "another model" in sentence and len(sentence) < 300
 
 
 def test_a_new_class_count_is_one_line(small, trained, tmp_path, capfd):

@@ -9,9 +9,9 @@ from ciou_plugin.data.records import Source
 from ciou_plugin.evaluation import overlaps
 from ciou_plugin.evaluation.bootstrap import class_scores, resample_counts
 from ciou_plugin.evaluation.matches import detection_cap, match
-from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import read_results
-from tests.data.samples import save, with_polygons
+from tests.data.samples import evaluate_files, save, with_polygons
 
 
 def grid_of_cells(folder, count):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import collect, read_results, write_results
-from tests.data.samples import pycocotools_scores, read, sample, save, with_polygons
+from tests.data.samples import evaluate_files, pycocotools_scores, read, sample, save, with_polygons
 
 NOTHING = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
 FOUND = {"image_id": 1, "category_id": 1, "bbox": [4, 4, 20, 10], "score": 0.5}

@@ -9,7 +9,7 @@ from ciou_plugin.data.records import Detections, Source
 from ciou_plugin.evaluation.bootstrap import resample_counts
 from ciou_plugin.evaluation.confusion import confusion_matrix
 from ciou_plugin.evaluation.matches import match
-from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.operating_point import (
     FEWEST_OBJECTS,
     OperatingPoint,
@@ -19,7 +19,7 @@ from ciou_plugin.evaluation.operating_point import (
     tally,
 )
 from ciou_plugin.evaluation.results import collect, read_results
-from tests.data.samples import save
+from tests.data.samples import evaluate_files, save
 from tests.evaluation.simulated import noisy_detections, results_file
 
 

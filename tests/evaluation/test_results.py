@@ -12,9 +12,9 @@ from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import COCO_IDS
 from ciou_plugin.evaluation.error_types import error_types
-from ciou_plugin.evaluation.metrics import evaluate, evaluate_files
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import read_results, write_results
-from tests.data.samples import paint, read, sample, save
+from tests.data.samples import evaluate_files, paint, read, sample, save
 from tests.data.writers import write
 
 SIZE = np.array([640, 480])
@@ -288,3 +288,17 @@ def test_results_may_be_a_list_of_records_with_numpy_values(tmp_path):
     found = [{"image_id": np.int64(2), "category_id": 1, "bbox": np.float32([4, 4, 20, 10]), "score": np.float32(0.5)}]
     results = read_results(found, read(tmp_path, sample()))
     assert (results.image.tolist(), results.boxes.tolist()) == ([1], [[4, 4, 20, 10]])
+
+
+def test_eval_and_compare_name_and_take_the_options(command, tmp_path):
+    truth, contents = save(tmp_path / "truth.json", sample()), sample()
+    found = perfect(
+        contents,
+        category_id=lambda row: row["category_id"] - 1,
+        bbox=lambda row: np.divide(row["bbox"], [64, 48] * 2).tolist(),
+    )
+    files = [save(tmp_path / f"{name}.json", found) for name in "ab"]
+    options = ["--category-ids", "from-0", "--box-format", "xywhn", "--json"]
+    assert "--category-ids" in command("eval", truth, files[0], refused=True)
+    assert "--box-format" in command("eval", truth, files[0], *options[:2], refused=True)
+    assert json.loads(command("eval", truth, files[0], *options))["bbox"]["AP"] == pytest.approx(1)

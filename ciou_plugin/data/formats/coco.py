@@ -81,6 +81,7 @@ class Labels(NamedTuple):
     contents: AnnotationFile
     images: Path | None  # their folder, where that is known
     files: list[str]  # the label files that were read
+    origin: int = 0  # 1 where Roboflow's corners were moved by a pixel. Fingerprints are of those that are written
 
 
 def find_splits(folder: Path) -> folders.Splits:

@@ -69,10 +69,10 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
     place, files = _xml_files(source.annotations, faults)
     stated, sizes, labels, annotations = {}, [], [], []
     broken: list[str] = []
-    image_ids = folders.ids_from_names([f"{stem}.xml" for stem in files])
+    origin, image_ids = 0, folders.ids_from_names([f"{stem}.xml" for stem in files])
     for (stem, path), id_ in zip(files.items(), image_ids, strict=True):
         root = _parse(path, broken) if path else Element("annotation")
-        stated[stem] = _file_name(root)
+        stated[stem], origin = _file_name(root), int(_is_roboflows(root))
         sizes.append(_size(root))
         for label, record in _objects(root, id_, path, broken):
             labels.append(label)
@@ -90,7 +90,7 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
         record.category_id = ids[label]
     categories = [coco.CategoryRecord(id_, name) for name, id_ in ids.items()]
     contents = coco.AnnotationFile(images, annotations, categories, "xywh")
-    return coco.Labels(contents, folder, list(filter(None, files.values())))
+    return coco.Labels(contents, folder, list(filter(None, files.values())), origin)
 
 
 def _xml_files(annotations: Path, faults: Faults) -> tuple[Path, dict[str, str | None]]:
@@ -113,6 +113,10 @@ def _stem(line: str, stems: Collection[str]) -> str:
     name = re.sub(r"\s+(-1|0|1)$", "", line).replace("\\", "/")
     spellings = (name, without_suffix(name), without_suffix(name.rpartition("/")[2]))
     return next((each for each in spellings if each in stems), name)
+
+
+def _is_roboflows(root: Element) -> bool:
+    return "roboflow" in _text(root, "source/database").lower()
 
 
 def _file_name(root: Element) -> str:
@@ -182,14 +186,14 @@ def _parse(path: str, broken: list[str]) -> Element:
     return Element("annotation")
 
 
-def _text(parent: Element | None, tag: str) -> str:
-    return "" if parent is None else parent.findtext(tag, "").strip()
+def _text(parent: Element, tag: str) -> str:
+    return parent.findtext(tag, "").strip()
 
 
 def _size(root: Element) -> tuple[float, float]:
     """0 where the file gives none, so that it is taken from the image."""
     try:
-        return float(_text(root.find("size"), "width")), float(_text(root.find("size"), "height"))
+        return float(_text(root, "size/width")), float(_text(root, "size/height"))
     except ValueError:
         return 0, 0
 
@@ -198,9 +202,8 @@ def _objects(
     root: Element, image_id: coco.Id, path: str | None, broken: list[str]
 ) -> Iterator[tuple[str, coco.AnnotationRecord]]:
     """Annotation tools count pixels from 0. Roboflow counts from 1, as does the challenge, which includes both ends."""
-    database = _text(root.find("source"), "database")
-    growth = 1 if CHALLENGE.search(database) else 0
-    shift = 1 if growth or "roboflow" in database.lower() else 0
+    growth = int(bool(CHALLENGE.search(_text(root, "source/database"))))
+    shift = int(growth or _is_roboflows(root))
     for number, element in enumerate(root.findall("object"), 1):
         place, box = coco.Place(f"object {number} of {path}"), element.find("bndbox")
         corners = [] if box is None else [box.findtext(corner, "") for corner in CORNERS]

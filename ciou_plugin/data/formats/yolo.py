@@ -95,7 +95,7 @@ def _splits(file: Path) -> list[str]:
     data = read_data_file(file)
     if not data.entries:
         by_split = _images_near(file.parent)
-        labelled = any(_label_files([image for images in by_split.values() for image in images])[0])
+        labelled = any(_label_files([image for images in by_split.values() for image in images]))
         return [split for split in by_split if labelled and (split != "all" or len(by_split) == 1)]
     found: dict[str, list[Path | None]] = {}
     for split, entries in data.entries.items():
@@ -119,8 +119,8 @@ def _images_near(folder: Path) -> dict[str, list[str]]:
     return found
 
 
-def _images(source: Source) -> tuple[DataFile, list[str], bool]:
-    """What is stated, the split's image files, and whether they are all that their folders hold."""
+def _images(source: Source) -> tuple[DataFile, list[str]]:
+    """What is stated, and the split's image files."""
     file, split = folders.file_and_split(source.annotations)
     places: dict[str, Path | None]
     if is_data_file(file):
@@ -135,14 +135,11 @@ def _images(source: Source) -> tuple[DataFile, list[str], bool]:
     if source.images is not None:  # it takes the place of the split's folders, and of those that its lists name
         listed = {os.path.basename(image) for place in lists for image in _images_in(place, file, data)}
         images = _images_in(source.images, file, data)
-        return data, [image for image in images if not lists or os.path.basename(image) in listed], not lists
+        return data, [image for image in images if not lists or os.path.basename(image) in listed]
     if not data.entries and not places:
         by_split = _images_near(folder)
-        return (
-            data,
-            by_split.get(split) or [name for each in by_split.values() for name in each if split == "val"],
-            True,
-        )
+        whole = [name for each in by_split.values() for name in each if split == "val"]
+        return data, by_split.get(split, whole)
     if not places:
         raise UserError(f"{file} names no {split} split: add `{split}:`, or make one with `ciou data split`.")
     found: list[str] = []
@@ -150,7 +147,7 @@ def _images(source: Source) -> tuple[DataFile, list[str], bool]:
         if place is None:
             raise UserError(f"{file} has `{split}: {entry}`, which is not there: put it there, or correct the path.")
         found += _images_in(place, file, data)
-    return data, list(dict.fromkeys(found)), not lists
+    return data, list(dict.fromkeys(found))
 
 
 def _images_in(place: Path, file: Path, data: DataFile) -> Iterator[str]:
@@ -175,8 +172,8 @@ def _images_in(place: Path, file: Path, data: DataFile) -> Iterator[str]:
             yield f"{found[folder]}/{name}"
 
 
-def _label_files(images: Sequence[str]) -> tuple[list[str | None], list[str]]:
-    """Each image's label file, if it has one, and the label files in the same folders that belong to no image.
+def _label_files(images: Sequence[str]) -> list[str | None]:
+    """Each image's label file, if it has one.
 
     Labels lie where `labels` stands for the last `images` in the path, or else beside the images.
     """
@@ -184,7 +181,7 @@ def _label_files(images: Sequence[str]) -> tuple[list[str | None], list[str]]:
     parted = [(folder, without_suffix(name)) for folder, _, name in (image.rpartition("/") for image in images)]
     for folder, stem in parted:
         stems[folder].add(stem)
-    tables, spare = {}, []
+    tables = {}
     for folder, wanted in stems.items():
         places = [*_label_folders(folder), *_label_folders(os.path.realpath(folder)), folder]
         listings = (
@@ -192,9 +189,8 @@ def _label_files(images: Sequence[str]) -> tuple[list[str | None], list[str]]:
             for place in places
             if os.access(place, os.R_OK)
         )
-        table = tables[folder] = next((listing for listing in listings if not wanted.isdisjoint(listing)), {})
-        spare += [path for stem, path in table.items() if stem not in wanted and not _is_no_label(stem)]
-    return [tables[folder].get(stem) for folder, stem in parted], sorted(spare)
+        tables[folder] = next((listing for listing in listings if not wanted.isdisjoint(listing)), {})
+    return [tables[folder].get(stem) for folder, stem in parted]
 
 
 def _label_folders(images: str) -> list[str]:
@@ -202,26 +198,26 @@ def _label_folders(images: str) -> list[str]:
     return [f"{found[1]}/{name}{found[2] or ''}" for name in ("labels", "Labels")] if found else []
 
 
-def _is_no_label(stem: str) -> bool:
-    return stem.startswith((".", "README")) or stem == "classes" or stem in folders.SPLIT_WORDS
-
-
 def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
     """Category ids count from 1, as in the results files of Ultralytics."""
-    data, paths, whole_folders = _images(source)
+    data, paths = _images(source)
     if not paths:
         raise UserError(f"{source.annotations} leads to no image: add the split's images, or correct their path.")
     root = os.path.dirname(os.path.commonprefix(paths)).rstrip("/")
     names = [path[len(root) + 1 :] for path in paths]
-    ids, (labels, spare) = folders.ids_from_names(names), _label_files(paths)
+    ids, labels = folders.ids_from_names(names), _label_files(paths)
     folder = Path(root or "/").resolve()
     examined = cache.examine([f"{folder}/{name}" for name in names])
     sizes = [(facts.width, facts.height) if isinstance(facts, Facts) else (0, 0) for facts in examined]
 
     if any(labels):
         unlabelled = [name for name, label in zip(names, labels, strict=True) if label is None]
-        faults.add_each(unlabelled, lambda name: f"{name!r} has no label file", "it counts as background", fatal=False)
-    faults.add_each(spare if whole_folders else [], lambda path: f"{path} has no image", "it is left out", fatal=False)
+        faults.add_each(
+            unlabelled,
+            lambda name: f"{name!r} has no label file",
+            "it counts as background, and `ciou data check` names the label files that are not used",
+            fatal=False,
+        )
     files = [(label, id_, size) for label, id_, size in zip(labels, ids, sizes, strict=True) if label and size[0]]
     images = [coco.ImageRecord(id_, name, None, *size) for id_, name, size in zip(ids, names, sizes, strict=True)]
     categories = [coco.CategoryRecord(index + 1, name) for index, name in data.names.items()]

@@ -38,7 +38,7 @@ def is_data_file(path: Path) -> bool:
 
 
 def read_data_file(file: Path) -> DataFile:
-    """Darknet's own key for a second list, `valid`, and Ultralytics' `val` come before other words for a split."""
+    """A file of class names has entries only where lists such as train.txt and valid.txt lie beside it."""
     if file.suffix.lower() in (".yaml", ".yml"):
         stated = _read_yaml(file)
     elif file.suffix == ".data":

@@ -47,15 +47,16 @@ def read_objects(
     boxes = to_xywh(given, (data.box_format or "cxcywh").removesuffix("n"), sizes)
     for row, points in polygons.items():
         points = points.reshape(-1, 2) if _may_be_polygon(points) else np.full((1, 2), math.nan)
-        boxes[row] = *points.min(axis=0), *np.ptp(points, axis=0)
+        low, high = points.min(axis=0), points.max(axis=0)
+        boxes[row] = *((low + high) / 2 - (high - low) / 2), *(high - low)  # rounded as in stored fingerprints
         pixels = (points * sizes[row]).round(DECIMALS).ravel().tolist()
         records[row].segmentation = msgspec.Raw(msgspec.json.encode([pixels]))
 
     sound = ((boxes >= (-2, -2, 0, 0)) & (boxes <= 2)).all(axis=1) & np.isfinite(labels)  # an object may overhang
     named = np.isin(labels, list(data.names))
-    faults.add_each(np.flatnonzero(~sound), lambda row: f"{records[row].id} is {lines[row].strip()[:80]!r}", LINE)
+    faults.add_each(~sound, lambda row: f"{records[row].id} is {lines[row].strip()[:80]!r}", LINE)
     faults.add_each(
-        np.flatnonzero(sound & ~named),
+        sound & ~named,
         lambda row: f"{records[row].id} has the class {labels[row]:g}, which has no name",
         f"add it to the {len(data.names)} names, which are counted from 0",
     )

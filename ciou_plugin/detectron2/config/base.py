@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from ciou_plugin.hosts.protocol import Training
 
 Role = Literal["rpn", "roi", "dense"]
+IMAGE_FORMAT = re.compile(r"^INPUT\.FORMAT$|mapper\.image_format$")
+RAW_FORMATS = ("None", "'RGBA'", "'RGBX'", "'CMYK'", "'I'", "'I;16'", "'F'")  # which 8-bit RGB cannot give
 NOT_FOR_TRAINING = re.compile(
     r"MODEL\.CIOU\.NMS\.|MODEL\.\S*_TEST |TEST\.(AUG|DETECTIONS)"  # of a YAML config, and then of a LazyConfig
     r"|model\.(\S*\.)?(nms[. ]|test_\w+ |max_detections_per_image )"
@@ -195,6 +197,7 @@ class Detectron2Config(Config):
             train=catalog_sources(settings.train_sets),
             val=val[0] if len(val) == 1 else None,
             classes=catalog_classes(settings.test_sets),
+            raw_pixels=any(value in RAW_FORMATS for key, value in self.values().items() if IMAGE_FORMAT.search(key)),
             seed=settings.seed if settings.seed >= 0 else None,
             work_dir=None if settings.output_dir == "./output" else Path(settings.output_dir),
             device="cpu" if settings.device.startswith("cuda") and lacks_gpu else settings.device,

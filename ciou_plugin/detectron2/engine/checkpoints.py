@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +13,20 @@ from torch import nn
 
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import replacing
-from ciou_plugin.hosts.checkpoints import BEST, Fit, check_initial_weights, mark_last
-from ciou_plugin.ops.loss_table import RUNNING_MEAN
+from ciou_plugin.hosts.checkpoints import BEST, Fit, check_initial_weights, check_whole, mark_last
+from ciou_plugin.hosts.protocol import Training
 
 FORMAT = 1
 OURS = "ciou_plugin"  # the entry that we add to Detectron2's checkpoints
-OPTIONAL_HEADS = ("roi_heads.mask_head.", "roi_heads.keypoint_head.")  # boxes are right without them
 BY_ENDINGS = "?matching_heuristics=True"  # after a name of weights: match their keys to the model's by their endings
 
 
 class WholeCheckpointer(DetectionCheckpointer):
-    """Saves what Detectron2's does, and the class names."""
+    """Saves what Detectron2's does, the class names and the range of pixel values."""
 
-    def __init__(self, model: nn.Module, work_dir: Path, classes: Sequence[str], **checkpointables: Any) -> None:
-        super().__init__(model, str(work_dir), **checkpointables)
-        self._ours = {"format": FORMAT, "classes": list(classes)}
+    def __init__(self, model: nn.Module, training: Training, **checkpointables: Any) -> None:
+        super().__init__(model, str(training.work_dir), **checkpointables)
+        self._ours = {"format": FORMAT, "classes": list(training.classes), "pixel_range": training.pixel_range}
 
     def save(self, name: str, **extra: Any) -> None:
         if not self.save_to_disk:
@@ -67,35 +65,15 @@ class Checkpoint:
         if ours["format"] != FORMAT:
             raise UserError(f"{path} was written by a newer ciou-plugin: upgrade this one.")
         self.classes: tuple[str, ...] = tuple(ours["classes"])
+        self.pixel_range = ours.get("pixel_range")
 
-    def _load(self, model: nn.Module) -> Any:
-        return DetectionCheckpointer(model)._load_model(self.content)
-
-    def _misfit(self, cause: str) -> UserError:
-        return UserError(
-            f"{self.path} does not fit the model, as {cause}: give the config and the classes it was made for."
-        )
+    def load_into(self, model: nn.Module) -> Fit:
+        report = DetectionCheckpointer(model)._load_model(self.content)
+        reshaped = [key for key, *_ in report.incorrect_shapes]
+        return Fit(dict(model.named_parameters()), report.missing_keys, report.unexpected_keys, reshaped)
 
     def load_exactly(self, model: nn.Module) -> None:
-        """For predicting and resuming, where a layer that is missing or left over would give wrong results."""
-        report = self._load(model)
-        parts = tuple(f"{name}." for name, _ in model.named_children())
-        extra = [key for key in report.unexpected_keys if key.startswith(parts) and not key.startswith(OPTIONAL_HEADS)]
-        extra = [key for key in extra if not key.endswith(RUNNING_MEAN)]
-        if report.incorrect_shapes:
-            key, theirs, ours = report.incorrect_shapes[0]
-            raise self._misfit(f"its {key} has the shape {theirs} and the model's {ours}")
-        if report.missing_keys:
-            raise self._misfit(f"it lacks {len(report.missing_keys)} of its tensors, such as {report.missing_keys[0]}")
-        if extra:
-            raise self._misfit(f"it has {len(extra)} tensors too many, such as {extra[0]}")
-
-    def load_as_start(self, model: nn.Module) -> None:
-        report, parameters = self._load(model), dict(model.named_parameters())
-        fit = Fit(parameters, report.missing_keys, report.unexpected_keys, [key for key, *_ in report.incorrect_shapes])
-        inner = ("backbone.bottom_up.", "backbone.net.")  # under a feature pyramid, which ImageNet's weights lack
-        backbone = next((name for name in inner if any(key.startswith(name) for key in parameters)), "backbone.")
-        check_initial_weights(self.path.name, fit, backbone)
+        check_whole(self.path, self.load_into(model), tuple(f"{name}." for name, _ in model.named_children()))
 
 
 def load_initial_weights(model: nn.Module, weights: str, key: str) -> None:
@@ -108,4 +86,7 @@ def load_initial_weights(model: nn.Module, weights: str, key: str) -> None:
     checkpoint = Checkpoint(path)
     if weights.endswith(BY_ENDINGS):
         checkpoint.content["matching_heuristics"] = True
-    checkpoint.load_as_start(model)
+    fit = checkpoint.load_into(model)
+    inner = ("backbone.bottom_up.", "backbone.net.")  # under a feature pyramid, which ImageNet's weights lack
+    backbone = next((name for name in inner if any(key.startswith(name) for key in fit.parameters)), "backbone.")
+    check_initial_weights(path.name, fit, backbone)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from detectron2.data.datasets import load_coco_json
 from detectron2.structures import PolygonMasks
 from pycocotools import mask as mask_codec
 
-from ciou_plugin.data.records import Image, Source
-from ciou_plugin.detectron2.engine.images import Mapper, mapper_for
+from ciou_plugin.data.records import Source
 
 Record = dict[str, Any]
+Mapper = Callable[[Record], Any]
 
 
 def catalog_sources(names: Sequence[str]) -> tuple[Source, ...]:
@@ -52,14 +52,14 @@ class _EitherMapper:
         return (self.for_objects if _has_objects(record) else self.for_none)(record)
 
 
-def training_mapper(mapper: Any, records: list[Record], images: Sequence[Image]) -> Mapper:
+def training_mapper(mapper: Any, records: list[Record]) -> Mapper:
     """After a crop, Detectron2's mapper takes the boxes from the masks, and fails on an image that has none."""
     _choose_mask_format(mapper, records)
     if not getattr(mapper, "recompute_boxes", False):
-        return mapper_for(mapper, images)
+        return mapper
     for_none = copy.copy(mapper)
     for_none.recompute_boxes = False
-    return _EitherMapper(mapper_for(mapper, images), mapper_for(for_none, images))
+    return _EitherMapper(mapper, for_none)
 
 
 def _choose_mask_format(mapper: Any, records: list[Record]) -> None:

@@ -24,7 +24,6 @@ from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.detectron2.config.base import Detectron2Config, derives
 from ciou_plugin.detectron2.config.yacs import YamlConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
-from ciou_plugin.detectron2.engine.images import mapper_for
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.errors import UserError, as_user_error
@@ -49,7 +48,9 @@ def load(config: Detectron2Config, path: Path, classes: Sequence[str] | None, de
     names = checkpoint.classes or classes_of_unnamed(path, own, settings.num_classes, classes or ())
     model = build_model(config, names, device).eval()
     checkpoint.load_exactly(model)
-    return Detectron2Predictor(config, model, tuple(names), config.tta or settings.tta)
+    predictor = Detectron2Predictor(config, model, tuple(names), config.tta or settings.tta)
+    predictor.pixel_range = checkpoint.pixel_range
+    return predictor
 
 
 class Detectron2Predictor(Predictor):
@@ -58,6 +59,7 @@ class Detectron2Predictor(Predictor):
     def __init__(self, config: Detectron2Config, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
         self.model, self.classes, self.iou_types = model, classes, config.summary.iou_types
         self._mapper, self.readers = config.build_mapper(training=False), max(config.settings().workers, 1)
+        self.raw_pixels = config.summary.raw_pixels
         self._lock = threading.Lock()  # some layers count their calls, such as the batch norm of a dense head
         if tta and not (isinstance(config, YamlConfig) and isinstance(model, GeneralizedRCNN)):
             raise UserError("Detectron2 has test-time augmentation only for R-CNNs in YAML configs: test without it.")
@@ -66,7 +68,7 @@ class Detectron2Predictor(Predictor):
 
     def prepare(self, image: Pixels) -> dict[str, Any]:
         if isinstance(image, Image):
-            inputs = mapper_for(self._mapper, [image])({"file_name": str(image.path)})
+            inputs = self._mapper({"file_name": str(image.path)})
             return inputs | {"width": image.width, "height": image.height}
         if type(self._mapper).__call__ is not DatasetMapper.__call__:
             raise UserError("The config's test mapper reads files in a way of its own: pass paths.")

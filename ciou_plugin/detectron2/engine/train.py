@@ -71,7 +71,7 @@ def _train(config: Detectron2Config, training: Training) -> Path:
     with closing(_batches(config, records, training)) as batches:
         trainer = (MonitoredAMPTrainer if amp else MonitoredTrainer)(wrapped, batches, optimizer)
         trainer.monitor = training.monitor
-        checkpointer = WholeCheckpointer(model, training.work_dir, training.classes, trainer=weakref.proxy(trainer))
+        checkpointer = WholeCheckpointer(model, training, trainer=weakref.proxy(trainer))
 
         def validate(iteration: int) -> None:
             _share_statistics(model)
@@ -168,7 +168,7 @@ def _save_config(config: Detectron2Config, work_dir: Path) -> None:
 def _batches(config: Detectron2Config, records: list[Record], training: Training) -> Generator[Any, None, None]:
     """A generator, so that closing it ends the loader's processes."""
     with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
-        mapper = training_mapper(config.build_mapper(training=True), records, training.images)
+        mapper = training_mapper(config.build_mapper(training=True), records)
         loader = config.build_train_loader(list(records), mapper)
     records.clear()  # the loader has a packed copy, which its processes share
     with as_user_error("Detectron2 cannot prepare a training image", "fix the mapper, or remove a very thin image"):

@@ -27,7 +27,7 @@ from ciou_plugin.mmdet.config.reading import ZOO, config_path, read_file, settin
 from ciou_plugin.mmdet.config.report import check, names_ours, nms_holders, report, stock_nms
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import short_text
-from ciou_plugin.mmdet.engine import checkpoints, data, predict, train
+from ciou_plugin.mmdet.engine import checkpoints, data, images, predict, train
 from ciou_plugin.mmdet.nms import is_ours
 
 
@@ -65,10 +65,13 @@ class MMDetConfig(Config):
         return {line for line in text.splitlines() if not line.startswith(others)}
 
     def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
-        return tuple(checkpoints.read(str(checkpoint))[1] or ())
+        return checkpoints.read(str(checkpoint))[1]
 
     def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
-        return predict.load(copy.deepcopy(self.cfg), checkpoint, classes, device, self.tta)
+        predictor = predict.load(copy.deepcopy(self.cfg), checkpoint, classes, device, self.tta)
+        predictor.pixel_range = (predictor.model.module if self.tta else predictor.model).pixel_range
+        predictor.raw_pixels = self.summary.raw_pixels
+        return predictor
 
     def train(self, training: Training) -> Path:
         return train.train(self.copy(), training)
@@ -96,6 +99,7 @@ class MMDetConfig(Config):
             initial_weights=checkpoints.initial_weights(cfg),
             imports=tuple(custom_imports(cfg)),
             trains_on_masks=bool(data.mask_loaders(cfg)),
+            raw_pixels=bool(images.Loading(images.pipelines_of(cfg)).raw_steps),
             remarks=tuple(_unused_settings(cfg)),
         )
 
@@ -136,9 +140,8 @@ class MMDetConfig(Config):
         yield from relative_imports(path) if path.suffix == ".py" else ()
 
     def _listed_weights(self, path: Path) -> str | None:
-        listed = [
-            model for file in path.parent.glob("metafile.y*ml") for model in mmengine.load(file).get("Models", ())
-        ]
+        files = map(mmengine.load, path.parent.glob("metafile.y*ml"))
+        listed = [model for each in files for model in (each if isinstance(each, list) else each.get("Models", ()))]
         return next((model.get("Weights") for model in listed if Path(model.get("Config", "")).name == path.name), None)
 
 

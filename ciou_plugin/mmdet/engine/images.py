@@ -1,107 +1,108 @@
-"""Giving MMDetection the pixels of `data.pixels`, through a file backend of its own `LoadImageFromFile`.
+"""How a config's pipelines read image files.
 
 Saved configs import this module by name, so that they read the same pixels in MMDetection's own tools.
 """
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
-from mmcv.transforms import Compose, LoadImageFromFile
+from mmcv.transforms import Compose
 from mmdet.registry import TRANSFORMS
 from mmengine import Config
 from mmengine.fileio import LocalBackend, register_backend
 from torch import nn
 
+from ciou_plugin.data.images import read_image
 from ciou_plugin.data.pixels import plain_bytes
-from ciou_plugin.data.records import Image, Storage
+from ciou_plugin.data.records import Image, PixelRange
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.config.parts import add_import, lookup
-from ciou_plugin.mmdet.engine.data import nested_dicts
+from ciou_plugin.mmdet.engine.data import nested_dicts, type_name
 
 BACKEND = "ciou"
-EIGHT_BITS = ("color", "grayscale", "color_ignore_orientation", "grayscale_ignore_orientation")
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader", "custom_hooks", "tta_pipeline")
 
 
 @register_backend(BACKEND, force=True)
+@dataclass
 class PlainImages(LocalBackend):
+    pixel_range: PixelRange | None = None
+
     def get(self, filepath: str | Path) -> bytes:
-        return plain_bytes(filepath)
+        is_plain = read_image(Path(filepath)).storage.plain
+        return super().get(filepath) if is_plain else plain_bytes(filepath, self.pixel_range)
 
 
-def set_images(cfg: Config, images: Sequence[Image]) -> None:
-    """Make the config's pipelines read these images rightly. For ordinary JPEG and PNG files nothing changes."""
-    bands = (cfg.model.get("backbone") or {}).get("in_channels", 3)
-    if _adapt([cfg.get(key) for key in LOADERS], _examples(images), bands):
-        add_import(cfg, __name__)
+class Loading:
+    """What a config's loading steps ask for. By default that is upright 8-bit colour."""
+
+    def __init__(self, pipelines: Any, bands: int = 3) -> None:
+        steps = list(nested_dicts(pipelines))
+        self.raw_steps = [
+            step
+            for step in steps
+            if step.get("color_type") == "unchanged" or step.get("imdecode_backend") == "tifffile"
+        ]
+        self._turns = not self.raw_steps and not any("ignore" in str(step.get("color_type")) for step in steps)
+        classes = (lookup(step.get("type"), TRANSFORMS) for step in steps)
+        stock = all(cls.__module__.startswith("mm") for cls in classes if cls)  # a user's own step may add bands
+        unusual = any(step.get("color_type", "color") != "color" for step in steps)
+        self._bands = bands if stock and unusual else None
+
+    def check_upright(self, image: Image) -> None:
+        if image.storage.orientation > 1 and not self._turns:
+            raise _refusal(image, "does not turn it upright")
+
+    def checked(self, record: dict[str, Any], image: Image) -> dict[str, Any]:
+        """`record` is what a pipeline's first step has made of `image`."""
+        self.check_upright(image)
+        if (pixels := record.get("img")) is not None:
+            if self._bands not in (None, bands := np.atleast_3d(pixels).shape[2]):
+                raise _refusal(image, f"gives {bands} band{'s' * (bands > 1)} to a model that takes {self._bands}")
+            record["img"] = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+        return record
+
+
+def pipelines_of(cfg: Config) -> list[Any]:
+    return [cfg.get(key) for key in LOADERS]
 
 
 class Pipeline:
-    """A test pipeline, built as the images at hand need it."""
+    """A test pipeline that checks what its first step has loaded."""
 
-    def __init__(
-        self, steps: Sequence[Any], model: nn.Module, finish: Callable[[Compose], Compose] = lambda same: same
-    ) -> None:
-        self._steps, self._finish = steps, finish
-        self._bands = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
-        self._built: dict[frozenset[Storage], Compose] = {frozenset(): finish(Compose(steps))}
+    def __init__(self, steps: Sequence[Any], model: nn.Module, finish: Callable[[Compose], Compose]) -> None:
+        bands = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
+        self._loading, self._steps = Loading(steps, bands), finish(Compose(steps)).transforms
 
     def for_images(self, images: Sequence[Image]) -> Compose:
-        examples = _examples(images)
-        if (key := frozenset(examples)) not in self._built:
-            steps = copy.deepcopy(self._steps)
-            _adapt(steps, examples, self._bands)
-            self._built[key] = self._built[frozenset()] if steps == self._steps else self._finish(Compose(steps))
-        return self._built[key]
+        checks = [partial(self._loading.checked, image=image) for image in images]
+        return Compose([self._steps[0], *checks, *self._steps[1:]])
 
 
-def _examples(images: Sequence[Image]) -> Mapping[Storage, Image]:
-    return {image.storage: image for image in reversed(images)}
+def _refusal(image: Image, outcome: str) -> UserError:
+    return UserError(
+        f"{image.path} is {image.storage}, and the config's loading step {outcome}: "
+        "drop color_type from every pipeline, and the image is read as upright 8-bit colour."
+    )
 
 
-def _adapt(pipelines: Any, examples: Mapping[Storage, Image], bands: int) -> bool:
-    """Returns whether our backend went in. A loader of the user's own class reads the files as it sees fit."""
-    classes = [(step, lookup(step.get("type"), TRANSFORMS)) for step in nested_dicts(pipelines)]
-    packages = {cls.__module__.partition(".")[0] for _, cls in classes if isinstance(cls, type)}
-    own_steps = not packages <= {"mmdet", "mmcv", "mmengine"}
-    converted = False
-    for step in (step for step, cls in classes if cls is LoadImageFromFile):
-        colour, decoder = step.get("color_type", "color"), step.get("imdecode_backend", "cv2")
-        if colour in EIGHT_BITS and decoder != "tifffile" and not all(storage.plain for storage in examples):
-            step.pop("file_client_args", None)
-            step["backend_args"], converted = {"backend": BACKEND}, True
-        if colour != "color" or decoder == "tifffile":
-            for image in examples.values():
-                _try_loader(step, image, None if own_steps else bands)  # a step of the user's own may add bands
-    return converted
-
-
-def _try_loader(step: dict[str, Any], image: Image, bands: int | None) -> None:
-    """The config asks for something else than upright 8-bit colour. It gets that, if its model can take it."""
-    asked = ", ".join(f"{key}={step[key]!r}" for key in ("color_type", "imdecode_backend") if key in step)
-
-    def refusal(outcome: str) -> UserError:
-        return UserError(
-            f"{image.path} is {image.storage}, and LoadImageFromFile with {asked} {outcome}: "
-            "drop that setting from every pipeline, and the image is read as upright 8-bit colour."
-        )
-
-    if image.storage.orientation > 1 and step.get("color_type") != "grayscale":
-        raise refusal("does not turn it upright")
-    try:
-        loader = LoadImageFromFile(**{key: value for key, value in step.items() if key not in ("type", "_scope_")})
-        pixels = loader({"img_path": str(image.path)})["img"]
-    except (AssertionError, KeyError, OSError, TypeError, ValueError, cv2.error):
-        raise refusal("cannot read it") from None
-    if pixels.shape[:2] != (image.height, image.width):
-        raise refusal(f"reads it in the shape {pixels.shape}")
-    if bands not in (None, found := np.atleast_3d(pixels).shape[2]):
-        raise refusal(f"gives {found} band{'s' * (found > 1)} to a model that takes {bands}")
-    if pixels.dtype not in (np.uint8, np.float32):  # torch has no 16-bit unsigned numbers to compute with
-        step["to_float32"] = True
+def set_images(cfg: Config, images: Sequence[Image], pixel_range: PixelRange | None) -> None:
+    """Before training. For ordinary JPEG and PNG files nothing changes."""
+    loading = Loading(pipelines_of(cfg))
+    for image in images:
+        loading.check_upright(image)
+    for step in loading.raw_steps if any(image.storage.bits > 8 for image in images) else ():
+        if type_name(step) == "LoadImageFromFile":
+            step["to_float32"] = True  # torch has no 16-bit unsigned numbers to compute with
+    if not loading.raw_steps and not all(image.storage.plain for image in images):
+        add_import(cfg, __name__)
+        for step in nested_dicts(cfg.get("test_dataloader")):
+            if type_name(step) == "LoadImageFromFile":
+                step.pop("file_client_args", None)
+                step["backend_args"] = {"backend": BACKEND, "pixel_range": pixel_range}

@@ -20,6 +20,7 @@ from ciou_plugin.mmdet.engine.data import type_name
 
 TIMES = ("begin", "end", "milestones", "T_max", "step_size", "periods", "total_steps", "by_epoch")  # of a scheduler
 LONGEST_AVERAGE = 1 / 50  # of the run, as in YOLOX on COCO. Averaged weights would otherwise stay near the initial ones
+OWN_WARM_UPS = {"BoxInstMaskHead": 10_000, "DropBlock": 2000}  # their defaults
 
 Edit = tuple[str, ConfigDict, dict[str, Any]]  # a section's key, the section, and its new values
 
@@ -44,7 +45,15 @@ def fit_schedule(config: LoadedConfig) -> list[str]:
         scale = _with_closing_stage(cfg, scale)
         lines += [
             str(scale),
-            *_apply(config, [*_loop(cfg, scale), *_schedulers(cfg, config, scale), *_hooks(cfg, scale)]),
+            *_apply(
+                config,
+                [
+                    *_loop(cfg, scale),
+                    *_schedulers(cfg, config, scale),
+                    *_hooks(cfg, scale),
+                    *_warm_ups(cfg.model, "model", scale),
+                ],
+            ),
         ]
     return lines
 
@@ -209,6 +218,15 @@ def _hooks(cfg: Config, scale: Rescaling) -> Iterator[Edit]:
         if type_name(hook) == "EMAHook" and hook.get("ema_type") != "StochasticWeightAverage":
             values |= _shorter_average(hook, scale)
         yield path, hook, values
+
+
+def _warm_ups(node: Any, path: str, scale: Rescaling) -> Iterator[Edit]:
+    """Parts of a model that count iterations themselves, such as BoxInst's mask head and DropBlock."""
+    if isinstance(node, Mapping) and (old := node.get("warmup_iters", OWN_WARM_UPS.get(type_name(node)))):
+        yield path, node, {"warmup_iters": max(round(min(old / scale.old, 1) * scale.new), 1)}
+    if isinstance(node, Mapping | list):
+        for name, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _warm_ups(item, f"{path}.{name}", scale)
 
 
 def _shorter_average(hook: Mapping[str, Any], scale: Rescaling) -> dict[str, Any]:

@@ -126,7 +126,9 @@ def _configure(config: LoadedConfig, training: Training) -> Config:
             f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
         )
     data.set_data(cfg, training.train, training.val, training.classes)
-    set_images(cfg, training.images)
+    for leaf in data.leaves(cfg.train_dataloader.dataset) if training.pixel_range else ():
+        leaf.metainfo["pixel_range"] = training.pixel_range  # which goes into every checkpoint
+    set_images(cfg, training.images, training.pixel_range)
     for step in () if training.polygons else data.mask_loaders(cfg):
         step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
     cfg.default_scope = cfg.get("default_scope") or "mmdet"  # a config that imports its classes has none

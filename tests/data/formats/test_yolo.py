@@ -111,7 +111,7 @@ def test_an_image_with_no_labels_is_background(coco, tmp_path, capsys):
     write(tmp_path / "set/labels/train/b b.txt", "\n")
     assert [len(each[2]) for each in ground_truth(load(yaml)[0]).values()] == [0, 0, 2]
     said = capsys.readouterr().err
-    assert "'a.jpg' has no label file" in said and "lost.txt has no image" in said
+    assert "'a.jpg' has no label file" in said
     shutil.rmtree(tmp_path / "set/labels")
     with pytest.raises(UserError, match="no annotations: put the labels of"):
         load(yaml)

@@ -320,7 +320,7 @@ def test_a_stock_checkpoint_in_the_model_zoos_format_loads_with_the_configs_clas
     (tmp_path / "zoo.pkl").write_bytes(pickle.dumps({"model": state, "__author__": "a test"}))
     for given in (None, ["dog", "person"]):
         assert models.config(name, ADAPT).load(tmp_path / "zoo.pkl", given, "cpu").classes[:2] == ("person", "bicycle")
-    with pytest.raises(UserError, match=r"does not fit the model, as its .*cls_score.weight has the shape"):
+    with pytest.raises(UserError, match=r"another number of classes .its .*cls_score.weight"):
         models.config(name, ADAPT).load(tmp_path / "zoo.pkl", ["cell", "dog"], "cpu")
 
 
@@ -336,13 +336,13 @@ def test_weights_that_do_not_fit_are_refused(learned, scenes, tmp_path):
         (config, tmp_path / "mmdet.pth", "not a whole Detectron2 checkpoint"),
         (config, tmp_path / "other.pth", "it lacks"),
         (config, tmp_path / "newer.pth", "newer ciou-plugin"),
-        (shallower, outcome.checkpoint, "tensors too many, such as roi_heads.box_head.fc2"),
+        (shallower, outcome.checkpoint, "no place for roi_heads.box_head.fc2"),
     ]:
         with pytest.raises(UserError, match=message):
             own.load(path, "abc", "cpu")
     for path, message in [
         (tmp_path / "other.pth", "none of its tensors"),
-        (outcome.checkpoint, "another architecture"),
+        (outcome.checkpoint, "another model"),
     ]:
         with pytest.raises(UserError, match=message):
             train(small(f"MODEL.WEIGHTS={path}"), scenes, tmp_path / "run")

@@ -183,7 +183,7 @@ def test_a_model_that_the_checkpoint_does_not_fit_is_refused(option, words, trai
 
 def test_bare_weights_for_another_number_of_classes_are_refused(trained, data, tmp_path):
     torch.save(torch.load(trained.checkpoint)["state_dict"], tmp_path / "bare.pth")
-    with pytest.raises(UserError, match="other classes than these 80"):
+    with pytest.raises(UserError, match="another number of classes"):
         score(changed(resolve("mmdet/small_ciou")), tmp_path / "bare.pth", data / "coco")
 
 

@@ -75,3 +75,10 @@ def test_the_rate_follows_the_batch_unless_it_is_set_otherwise(options, batch, r
 def test_a_rate_that_was_published_for_another_batch_is_not_used_in_silence(shapes):
     assert "for 16 images in a step, not 2" in fitted("faster_rcnn_ciou", shapes)[1][0]
     assert fitted("faster_rcnn_ciou", shapes, "auto_scale_lr.enable=True")[1] == fitted("small_ciou", shapes)[1] == []
+
+
+def test_boxinsts_own_warm_up_is_rescaled(shapes):
+    config = changed("mmdet::boxinst/boxinst_r50_fpn_ms-90k_coco.py").fine_tuned(None, 15, 2)
+    set_data(config.cfg, shapes / "train.json", shapes / "val.json", CLASSES)
+    fit_schedule(config)
+    assert (config.cfg.train_cfg.max_iters, config.cfg.model.mask_head.warmup_iters) == (180, 20)
