@@ -11,7 +11,6 @@ from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.files import write_json
 
 FILE_NAME = "comparison.json"
 
@@ -91,10 +90,6 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     scoring: Scoring = Scoring()
     remarks: tuple[str, ...] = ()  # what a reader must know to weigh the verdicts
     precision: float | None = None  # the half-width in AP, as a fraction, for which seeds were added
-
-
-def write_comparison(comparison: Comparison, folder: Path) -> None:
-    write_json(folder / FILE_NAME, msgspec.to_builtins(comparison))
 
 
 def read_comparison(folder: Path) -> Comparison:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ from ciou_plugin.files import read_stored
 from ciou_plugin.progress import track
 
 ROW_TOPICS = ("Loss", "Results")  # in which rows are set against a baseline, with all else equal
+Metric = str | int  # a name such as "AP75", or a label, which stands for that class's AP
+Differences = dict[Metric, Difference | None]  # of one contrast, for boxes or masks. None cannot be judged
 
 
 @dataclass(frozen=True)
@@ -33,24 +35,15 @@ class Scored:
     """One run's boxes or masks, scored on the data set and on each resample of it."""
 
     scores: Scores
-    resampled: dict[str, np.ndarray]  # metric -> its value on each resample
-    class_ap: np.ndarray  # resamples x classes
-    units: dict[str, int]  # metric -> how many images, or groups of them, hold an object that it counts
-    class_units: list[int]
+    summary: dict[str, float | None]  # that of `scores`, and the AP at each IoU
+    resampled: dict[Metric, np.ndarray]  # its value on each resample
+    units: dict[Metric, int]  # how many images, or groups of them, hold an object that it counts
     curves: np.ndarray  # IoU thresholds x recall levels
     mistakes: Mistakes
     error_types: dict[str, float] | None
     detections: np.ndarray  # how many each image has
     history: Curve  # the AP at each validation
     steps: list[dict[str, Any]]  # the training loss and the seconds of a step, up to each "iteration"
-
-
-@dataclass(frozen=True)
-class Differences:
-    """What one contrast shows, for boxes or for masks. None where it cannot be judged."""
-
-    metrics: dict[str, Difference | None]
-    classes: dict[str, Difference | None]  # in AP
 
 
 @dataclass(frozen=True)
@@ -80,18 +73,18 @@ class Findings:
 
     def over_seeds(self, arm: Arm, iou_type: IouType, metric: str) -> list[float]:
         """Empty where the metric is undefined. A run that diverged counts as 0."""
-        runs = self.scored[arm][iou_type]
-        values = [
-            run.scores.summary[metric] if metric in run.scores.summary else run.resampled[metric][0] for run in runs
-        ]
-        return [float(value) for value in values if value is not None]
+        return [value for run in self.scored[arm][iou_type] if (value := run.summary[metric]) is not None]
+
+    def first_scored(self, arm: Arm) -> list[Scored]:
+        """For what boxes and masks have in common."""
+        return self.scored[arm][self.comparison.iou_types[0]]
 
     def finished(self, arm: Arm, iou_type: IouType) -> list[Scored]:
         return [each for run, each in zip(arm.runs, self.scored[arm][iou_type], strict=True) if not run.diverged]
 
     def arrivals(self, iou_type: IouType) -> dict[float, tuple[float, dict[Arm, Arrival]]]:
         """For each share of the first row's final AP: that AP, and how soon each trained row reaches it."""
-        finals = [run.scores.summary["AP"] or 0.0 for run in self.finished(self.comparison.arms[0], iou_type)]
+        finals = [run.summary["AP"] or 0.0 for run in self.finished(self.comparison.arms[0], iou_type)]
         curves = {
             arm: [run.history for run in scored[iou_type]]
             for arm, scored in self.scored.items()
@@ -122,24 +115,25 @@ def _score(
 ) -> Scored:
     matches, *of_sizes = match(dataset, results, iou_type, [ALL, *SIZES.values()], max_dets=how.max_dets)
     by_class = class_scores(matches, counts, AP_AT_EACH_IOU)
-    resampled = {metric: mean_of_classes(values) for metric, values in by_class.items()}
-    independent = dict.fromkeys(by_class, units(dataset, matches))
+    resampled: dict[Metric, np.ndarray] = {metric: mean_of_classes(values) for metric, values in by_class.items()}
+    independent = dict.fromkeys(resampled, units(dataset, matches))
     for size, of_size in zip(SIZES, of_sizes, strict=True):
         resampled[f"AP{size}"] = mean_of_classes(class_scores(of_size, counts)["AP"])
         independent[f"AP{size}"] = units(dataset, of_size)
+    for label, values in enumerate(by_class["AP"].T):
+        resampled[label], independent[label] = values, units(dataset, matches, label)
+    scores = evaluate(dataset, results, iou_type, max_dets=how.max_dets, score_threshold=how.score_threshold)
+    validations = [each for each in log.get("validations", ()) if iou_type in each]
     return Scored(
-        scores=evaluate(dataset, results, iou_type, max_dets=how.max_dets, score_threshold=how.score_threshold),
+        scores=scores,
+        summary={name: float(resampled[name][0]) for name in AP_AT_EACH_IOU} | scores.summary,
         resampled=resampled,
-        class_ap=by_class["AP"],
         units=independent,
-        class_units=[units(dataset, matches, label) for label in range(len(dataset.classes))],
         curves=bootstrap.precision_curves(matches),
         mistakes=mistakes(matches),
         error_types=error_types(dataset, results, iou_type, matches.max_dets),
         detections=np.bincount(results.image, minlength=len(dataset.image_ids)),
-        history={
-            each["iteration"]: each[iou_type]["AP"] or 0.0 for each in log.get("validations", ()) if iou_type in each
-        },
+        history={each["iteration"]: each[iou_type]["AP"] or 0.0 for each in validations},
         steps=log.get("steps", []),
     )
 
@@ -158,54 +152,40 @@ def _why_withheld(findings: Findings, contrast: Contrast) -> str | None:
     sides = findings.sides(contrast)
     if all(arm.diverged == len(arm.runs) for arm in sides):
         return "every run diverged"
-    counts = {arm: [run.detections for run in next(iter(findings.scored[arm].values()))] for arm in sides}
-    for arm, other in (sides, sides[::-1]):
-        for run, own, others in zip(arm.runs, counts[arm], counts[other], strict=True):
-            if run.foreign and not findings.comparison.scoring.whole_split and _lacks_images(own, others):
+    for arm, other in () if findings.comparison.scoring.whole_split else (sides, sides[::-1]):
+        for run, own, partner in zip(arm.runs, findings.first_scored(arm), findings.first_scored(other), strict=True):
+            if run.foreign and _lacks_images(own.detections, partner.detections):
                 return (
-                    f"{run.results} has no detection on {np.count_nonzero(own == 0):,} of {len(own):,} images, and "
-                    f"its partner on {np.count_nonzero(others == 0):,}. Run both on the same images, or add "
-                    "`whole_split` if they were"
+                    f"{run.results} has no detection on {own.scores.images_without_detections:,} of "
+                    f"{own.scores.images:,} images, and its partner on {partner.scores.images_without_detections:,}. "
+                    "Run both on the same images, or add `whole_split` if they were"
                 )
     return None
 
 
 def _differences(findings: Findings, contrast: Contrast, iou_type: IouType) -> Differences:
-    arms, classes = findings.sides(contrast), findings.dataset.classes
-    if contrast in findings.withheld:
-        return Differences(dict.fromkeys(findings.scored[arms[0]][iou_type][0].units), dict.fromkeys(classes))
-    # A model that diverged is so under either NMS, and says nothing of them.
-    sides = [
-        findings.finished(arm, iou_type) if contrast.topic == "NMS" else findings.scored[arm][iou_type] for arm in arms
-    ]
-
-    def between(values: Callable[[Scored], np.ndarray], images: int) -> Difference | None:
-        before, after = (np.stack([values(run) for run in side]) for side in sides)
-        found = difference(before, after, images, sequential=findings.comparison.precision is not None)
-        return found and replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))  # as they are fractions
-
-    first = sides[0][0]
-    return Differences(
-        {name: between(lambda run: run.resampled[name], images) for name, images in first.units.items()},  # noqa: B023
-        {name: between(lambda run: run.class_ap[:, at], first.class_units[at]) for at, name in enumerate(classes)},  # noqa: B023
-    )
+    arms = findings.sides(contrast)
+    sides = [findings.scored[arm][iou_type] for arm in arms]
+    units, sequential = sides[0][0].units, findings.comparison.precision is not None
+    if contrast.topic == "NMS":  # a model that diverged is so under either NMS, and says nothing of them
+        sides = [findings.finished(arm, iou_type) for arm in arms]
+    differences: Differences = dict.fromkeys(units)
+    for metric in () if contrast in findings.withheld else units:
+        before, after = (np.stack([run.resampled[metric] for run in side]) for side in sides)
+        if found := difference(before, after, units[metric], sequential):
+            differences[metric] = replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))
+    return differences
 
 
-def _correct(family: Sequence[Differences]) -> None:
-    for tables in ([each.metrics for each in family], [each.classes for each in family]):
-        for name in tables[0] if tables else ():
-            for table, corrected in zip(tables, holm([table[name] for table in tables]), strict=True):
-                table[name] = corrected
-
-
-def _count_divergences(found: Differences, baseline: Arm, candidate: Arm) -> None:
-    """The row that diverges more often is never the better one."""
-    if baseline.diverged != candidate.diverged:
-        barred = "better" if candidate.diverged > baseline.diverged else "worse"
-        for table in (found.metrics, found.classes):
-            for name, each in table.items():
-                if each and each.verdict == barred:
-                    table[name] = replace(each, verdict="no clear difference")
+def _correct(findings: Findings, contrasts: list[Contrast], iou_type: IouType) -> None:
+    """For their number. And the row that diverges more often is never the better one."""
+    family = [findings.differences[contrast][iou_type] for contrast in contrasts]
+    for metric in family[0] if family else ():
+        for contrast, table, found in zip(contrasts, family, holm([each[metric] for each in family]), strict=True):
+            baseline, candidate = findings.sides(contrast)
+            if found and found.mean * (candidate.diverged - baseline.diverged) > 0:
+                found = replace(found, verdict="no clear difference")
+            table[metric] = found
 
 
 def analyse(comparison: Comparison, folder: Path, dataset: Dataset, earlier: Findings | None = None) -> Findings:
@@ -224,10 +204,6 @@ def analyse(comparison: Comparison, folder: Path, dataset: Dataset, earlier: Fin
         if reason := _why_withheld(findings, contrast):
             findings.withheld[contrast] = reason
         findings.differences[contrast] = {each: _differences(findings, contrast, each) for each in iou_types}
-    for iou_type in iou_types:
-        by_contrast = {contrast: found[iou_type] for contrast, found in findings.differences.items()}
-        for topics in (ROW_TOPICS, ["Loss and NMS"]):
-            _correct([found for contrast, found in by_contrast.items() if contrast.topic in topics])
-        for contrast, found in by_contrast.items():
-            _count_divergences(found, *findings.sides(contrast))
+    for iou_type, topics in product(iou_types, (ROW_TOPICS, ["Loss and NMS"])):
+        _correct(findings, [each for each in comparison.contrasts if each.topic in topics], iou_type)
     return findings

@@ -80,11 +80,11 @@ LOSSES = {
 
 def parse_loss(text: str) -> NamedLoss:
     """[FILE.py:]NAME[(setting=value, ...)]. A name that is not in the table becomes the kind, as it is."""
-    source, name, brackets = re.findall(r"(?s)(.*?\.py:|)([^(]*)(.*)", text.strip())[0]
+    source, name, brackets = re.findall(r"(?s)(.*?\.py:|)([^(]*)(.*)", str(text).strip())[0]
     try:
         call: Any = ast.parse(f"loss{brackets or '()'}", mode="eval").body
         settings = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-        if call.args or None in settings or not isinstance(call.func, ast.Name):
+        if call.args or None in settings or not isinstance(call.func, ast.Name) or not re.match(r"\w", name):
             raise ValueError
     except (SyntaxError, ValueError, AttributeError):
         raise UserError(f"The loss {text!r} cannot be read: write it like 'ciou(aspect_gate=0)'.") from None

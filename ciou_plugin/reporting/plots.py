@@ -104,10 +104,12 @@ def _legend(axes: Axes, names: Sequence[str]) -> None:
     axes.grid(alpha=0.25)
 
 
-def training(curves: Mapping[str, tuple[Sequence[int], np.ndarray]], metric: str) -> str:
-    """For each model, the iterations and the values as seeds x iterations. The band spans the seeds."""
+def training(curves: Mapping[str, Sequence[Mapping[int, float]]], metric: str) -> str:
+    """For each model, each seed's values by iteration. The band spans the seeds."""
     axes = new_axes()
-    for index, (iterations, values) in enumerate(curves.values()):
+    for index, seeds in enumerate(curves.values()):
+        iterations = sorted(set.intersection(*map(set, seeds)))
+        values = np.array([[each[at] for at in iterations] for each in seeds])
         colour = COLOURS[index % len(COLOURS)]
         dashes = "-" if index < len(COLOURS) else "--"
         axes.plot(

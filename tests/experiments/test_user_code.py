@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from ciou_plugin.experiments.compare.user_code import code_digests, files_of
+from ciou_plugin.experiments.compare.user_code import file_digests, files_of
 
 FILES = {
     "lab/__init__.py": "from .losses import *\nfrom . import transforms\nimport numpy\n",
@@ -36,7 +36,7 @@ def test_any_edit_of_the_code_in_an_imported_file_counts(tmp_path, monkeypatch, 
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(edit(text))
         importlib.invalidate_caches()
-        return code_digests(files_of("lab"))
+        return file_digests(files_of("lab"))
 
     monkeypatch.syspath_prepend(tmp_path)
     before, after = digests(str), digests(lambda text: text.replace(old, "0"))
@@ -47,4 +47,4 @@ def test_any_edit_of_the_code_in_an_imported_file_counts(tmp_path, monkeypatch, 
 def test_a_config_that_is_code_counts_with_its_neighbours(tmp_path):
     (tmp_path / "config.py").write_text("from .common import model\nimport numpy\nmodel.size = numpy.pi\n")
     (tmp_path / "common.py").write_text("model = lambda: 1\n")
-    assert {path.name for path in code_digests([tmp_path / "config.py"])} == {"config.py", "common.py"}
+    assert {path.name for path in file_digests([tmp_path / "config.py"])} == {"config.py", "common.py"}

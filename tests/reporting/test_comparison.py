@@ -19,7 +19,6 @@ from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.fingerprints import first_version
 from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders
-from ciou_plugin.evaluation.findings import Differences
 from ciou_plugin.evaluation.interval import difference
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import read_results
@@ -195,7 +194,7 @@ def test_finished_comparisons_make_one_table_and_one_plot(runs, report, command,
 def test_a_verdict_says_what_is_ruled_out_and_what_sets_the_width(compared, seed_deviation, image_deviation, words):
     signs = np.resize([1, -1], 200)
     gaps = seed_deviation * signs[:10, None] + np.r_[0, image_deviation * signs]
-    found = {"bbox": Differences({"AP": difference(0 * gaps, gaps, 1000)}, {})}
+    found = {"bbox": {"AP": difference(0 * gaps, gaps, 1000)}}
     assert words in wording.verdicts(replace(compared, differences=dict.fromkeys(compared.differences, found)))[0]
 
 
@@ -267,14 +266,14 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare report report", "named twice"),
         ("compare report data", "no finished comparison"),
         ("compare report data --work-dir report", "choose another --work-dir"),
-        ("compare small_ciou --also eiou,", "empty name"),
+        ("compare small_ciou --also eiou,", "'' cannot be read"),
         ("compare rough0.json fine0.json", "not a config"),
         ("compare small_ciou small_ciou", "named twice"),
         ("compare small_ciou small_giou --loss-weight 2", "no effect with several configs"),
         ("compare --baseline a=rough0.json --baseline b=rough1.json --candidate fine0.json", "one baseline"),
         ("compare --baseline a=rough0.json --candidate a=fine0.json", "a name of its own"),
         ("compare --baseline rough0.json --candidate fine0.json --data data --group-by (", "--group-by"),
-        ("compare small_ciou --loss-weight 1,nan", "positive number"),
+        ("compare small_ciou --loss-weight 1,nan", "above 0"),
         ("compare small_ciou --loss-weight big", "give numbers"),
         ("compare small_ciou --baseline rough0.json --candidate fine0.json", "config has no effect"),
         ("compare --baseline rough* --candidate fine0.json --data data", "as many of each"),

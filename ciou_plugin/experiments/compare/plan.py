@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +10,11 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.hosts.config import Config
 from ciou_plugin.hosts.swap import BASELINE_LOSS, DEFAULT_LOSS
-from ciou_plugin.ops.loss_table import LOSSES, parse_loss
+from ciou_plugin.ops.loss_table import parse_loss
 
 MAX_SEEDS = 1000
 MAX_SEEDS_FOR_PRECISION = 50  # by default
+_OTHER_LIMITS = ("first_seed", 0, 10**9), ("threads", 1, 1000)
 ORIGINAL = "original"  # the loss that the config has
 
 
@@ -38,20 +38,9 @@ class Design:
             raise UserError("`max_seeds` has no effect without `precision`: add that, or give `seeds`.")
         if self.precision is not None and not 0 < self.precision < 100:
             raise UserError(f"`precision` is {self.precision}: give a half-width in points of AP, such as 0.5.")
-        limits = {
-            "seeds": (1, MAX_SEEDS),
-            "max_seeds": (self.seeds, MAX_SEEDS),
-            "first_seed": (0, 10**9),
-            "threads": (1, 1000),
-        }
-        for name, (least, most) in limits.items():
+        for name, least, most in ("seeds", 1, MAX_SEEDS), ("max_seeds", self.seeds, MAX_SEEDS), *_OTHER_LIMITS:
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and least <= value <= most):
                 raise UserError(f"`{name}` is {value}: give a number from {least} to {most}.")
-        if "" in self.also:
-            raise UserError(f"`also` has an empty name: choose from {', '.join(LOSSES)}, or name a registered loss.")
-        for weight in self.weights:
-            if not 0 < weight < math.inf:
-                raise UserError(f"`loss_weight` is {weight}: give a positive number.")
 
     @property
     def most_seeds(self) -> int:
@@ -96,22 +85,13 @@ def _loss_models(config: Config, losses: Sequence[str], weight: float | None = N
     """One for each loss that gives another config. Its title has the settings that are not its name's own."""
     models: dict[str, Model] = {}
     for loss in losses:
-        own, named, usual = (
-            config.swapped(loss=loss, loss_weight=weight),
-            parse_loss(loss),
-            parse_loss(loss.split("(")[0]),
-        )
-        found = [
-            each for head in own.detector.losses if head.loss and not head.rpn for each in head.loss.settings.items()
-        ]
-        kept = [
-            f"{key}={value}"
-            for key, value in (dict(found) | dict(named.settings)).items()
-            if (key, value) not in usual.settings.items()
-        ]
+        own, named = config.swapped(loss=loss, loss_weight=weight), parse_loss(loss)
+        last, usual = own.detector.losses[-1].loss, parse_loss(loss.split("(")[0]).settings
+        settings = {**(last.settings if last else {}), **named.settings}
+        kept = [f"{key}={value}" for key, value in settings.items() if (key, value) not in usual.items()]
         title = f"{named.title} ({', '.join(kept)})" if kept else named.title
         title = loss if title in (model.title for model in models.values()) else title
-        name = loss.lower() if loss.lower() in LOSSES else loss.rpartition(":")[2]
+        name = loss.rpartition(":")[2]
         title, name = (title, name) if weight is None else (f"{title} ×{weight:g}", f"{name}-x{weight:g}")
         models.setdefault(own.text, Model(title, name, own))
     return list(models.values())

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import asdict, replace
 
 from ciou_plugin.data.dataset import Dataset, read_dataset, with_groups
@@ -20,14 +21,7 @@ from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.folders import create_new
 from ciou_plugin.engine.train import fine_tuned
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import (
-    FILE_NAME,
-    Comparison,
-    Scoring,
-    read_comparison,
-    validation_of,
-    write_comparison,
-)
+from ciou_plugin.evaluation.comparison import FILE_NAME, Comparison, Scoring, read_comparison, validation_of
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.evaluation.interval import next_seed_count, seeds_needed
 from ciou_plugin.evaluation.metrics import check_settings
@@ -35,13 +29,14 @@ from ciou_plugin.experiments.compare import workers
 from ciou_plugin.experiments.compare.finished import describe_finished
 from ciou_plugin.experiments.compare.plan import Design, make_plan, short_names
 from ciou_plugin.experiments.compare.tasks import arms_of, model_tasks, script_facts
-from ciou_plugin.files import check_writable
+from ciou_plugin.files import check_writable, write_json
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.progress import note
 from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, write_report
 
 Splits = tuple[Dataset, Dataset]
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*(?:\([^()]*\)[^()]*)*\))")
 _FOR_ANY = {"group_by", "max_dets", "score_thr", "whole_split"}
 _FOR_FINISHED = {"baseline", "candidate", "data", "split", "val_annotations", "val_images", "work_dir", *_FOR_ANY}
 
@@ -126,17 +121,13 @@ def compare(
         max_dets=max_dets,
         **{name: count for name, count in counts.items() if count is not None},
     )
-    loaded = [
-        fine_tuned(load_config(each, cfg_options, imports).checked(), weights, epochs, batch_size) for each in named
-    ]
+    loaded = [load_config(each, cfg_options, imports).checked() for each in named]
+    loaded = [fine_tuned(config, weights, epochs, batch_size) for config in loaded]
     return _train_and_compare(loaded, spec, design, folder, jobs, scoring, split or "val")
 
 
 def _words(items: Any) -> tuple[str, ...]:
-    """Split at the commas that are in no brackets."""
-    return tuple(
-        word.strip() for each in _listed(items) for word in re.split(r",(?![^()]*(?:\([^()]*\)[^()]*)*\))", str(each))
-    )
+    return tuple(word.strip() for each in _listed(items) for word in _COMMA_OUTSIDE_BRACKETS.split(str(each)))
 
 
 def _listed(items: Any) -> list[Any]:
@@ -208,7 +199,7 @@ def _train_and_compare(
 def _next_seeds(findings: Findings, most: int, seconds_each: float) -> int:
     """How many seeds to have at the next look. It tells the user what the wanted precision will take."""
     seeds, precision = findings.seeds, findings.comparison.precision
-    aps = [ap for found in findings.differences.values() for each in found.values() if (ap := each.metrics["AP"])]
+    aps = [ap for found in findings.differences.values() for each in found.values() if (ap := each["AP"])]
     if not (precision and aps) or (needed := seeds_needed(aps, seeds, precision)) == seeds:
         return seeds
     forecast = f"about {needed:,} are needed" + f", and `max_seeds` allows {most}" * (needed > most)
@@ -308,6 +299,6 @@ def _report(findings: Findings) -> Findings:
             path.rename(earlier / path.name)
         note(f"This folder's last report was of another comparison, and is now in {earlier}")
     if not (folder / FILE_NAME).exists():
-        write_comparison(comparison, folder)
+        write_json(folder / FILE_NAME, to_builtins(comparison))
     write_report(findings)
     return findings

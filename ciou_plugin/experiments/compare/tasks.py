@@ -18,7 +18,7 @@ from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS
 from ciou_plugin.evaluation.comparison import Arm, Run
 from ciou_plugin.experiments.compare.plan import Design, Model
-from ciou_plugin.experiments.compare.user_code import code_digests, files_of, is_library
+from ciou_plugin.experiments.compare.user_code import file_digests, files_of, is_library
 from ciou_plugin.files import read_stored
 from ciou_plugin.hosts.config import Config
 from ciou_plugin.ops.registry import REGISTERED, find_kind
@@ -45,7 +45,7 @@ class Task:
     @property
     def code(self) -> set[str]:
         """Tasks with the same can share a process. Other code may change the host."""
-        return {self.model.config.host, *(name for name in self.inputs if name.startswith("Code"))}
+        return {self.model.config.host, *(name for name in self.inputs if name.endswith(".py"))}
 
     def divergence(self, root: Path) -> str | None:
         return divergence_in(root / self.folders[0])
@@ -62,14 +62,6 @@ def is_scored(folder: Path) -> bool:
     return (folder / METRICS).exists() and (folder / RESULTS).exists()
 
 
-def _digest_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for block in iter(lambda: file.read(1 << 20), b""):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def _loss_kinds(config: Config) -> set[str]:
     return {kind for head in config.detector.losses if head.loss and (kind := find_kind(head.loss.name))}
 
@@ -80,19 +72,16 @@ def inputs_of(config: Config) -> dict[str, str]:
     values = [value for key, value in config.values().items() if "ann_file" not in key]
     strings = {*values, *(text for value in values for _, text in re.findall(r"(['\"])(.*?)\1", value))}
     paths = map(os.path.expanduser, (*config.summary.initial_weights, *strings))
-    files = {Path(path).resolve() for path in paths if os.path.isfile(path)}  # noqa: PTH113  (it takes any string)
+    files = [Path(path).resolve() for path in paths if os.path.isfile(path)]  # noqa: PTH113  (it takes any string)
 
     sources = [*config.imports, *config.summary.imports, *(kind.rpartition(":")[0] for kind in _loss_kinds(config))]
-    code = [path for each in sources for path in ([Path(each)] if each.endswith(".py") else files_of(each))]
+    files += [path for each in sources for path in ([Path(each)] if each.endswith(".py") else files_of(each))]
     dotted = [text for text in strings if re.fullmatch(r"\w+(\.\w+)+", text)]
-    code += [path for name in dotted for path in files_of(name) if not is_library(path)]
-    code += [config.path] * (config.host == "detectron2" and config.path.suffix == ".py" and "::" not in config.source)
+    files += [path for name in dotted for path in files_of(name) if not is_library(path)]
+    files += [config.path] * (config.host == "detectron2" and config.path.suffix == ".py" and "::" not in config.source)
     for start in (path for path in files_of(config.host) if not is_library(path)):  # users add losses to a checkout
-        code += [path for path in start.parent.rglob("*.py") if "configs" not in path.parts]
-    return {
-        **{f"Contents of {path}": _digest_file(path) for path in sorted(files)},
-        **{f"Code in {path}": digest for path, digest in sorted(code_digests(code).items())},
-    }
+        files += [path for path in start.parent.rglob("*.py") if "configs" not in path.parts]
+    return {f"Contents of {path}": digest for path, digest in sorted(file_digests(files).items())}
 
 
 def script_facts(config: Config) -> dict[str, str]:
@@ -102,7 +91,7 @@ def script_facts(config: Config) -> dict[str, str]:
         sent = bytes(dumps(REGISTERED[kind]))
         modules = [name for _, name, _ in pickletools.genops(sent) if isinstance(name, str) and name in sys.modules]
         files = [path for name in modules for path in files_of(name) if not is_library(path)]
-        facts[f"Code of {kind}"] = _digest(sent.hex(), sorted(code_digests(files).values()))
+        facts[f"Code of {kind}"] = _digest(sent.hex(), sorted(file_digests(files).values()))
     return facts
 
 

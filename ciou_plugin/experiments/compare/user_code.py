@@ -52,7 +52,7 @@ def _read(path: Path, source: bytes) -> tuple[bytes, list[str]]:
     return ast.dump(module).encode(), names
 
 
-def code_digests(files: Iterable[Path]) -> dict[Path, str]:
+def file_digests(files: Iterable[Path]) -> dict[Path, str]:
     """Of these files and all that they import. An installed library counts only if it is among them."""
     digests, waiting = {}, list(files)
     packages = {path.parent for path in waiting if path.stem == "__init__"}

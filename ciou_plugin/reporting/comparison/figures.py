@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.bootstrap import RECALLS
 from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.evaluation.convergence import Curve
-from ciou_plugin.evaluation.findings import Findings, Scored, results_of
+from ciou_plugin.evaluation.findings import Findings, results_of
 from ciou_plugin.evaluation.matches import AT_50, AT_75
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.reporting import drawing, plots
@@ -32,46 +34,26 @@ class Shown(NamedTuple):
 
 
 def overview(named: dict[str, Findings]) -> list[Shown]:
-    found = [
-        (label, each.differences[contrast][iou_type].metrics["AP"])
-        for label, each, contrast, iou_type in summary.leading_differences(named)
+    rows = [
+        (label, found)
+        for label, findings, contrast, iou_type in summary.leading_differences(named)
+        if (found := findings.differences[contrast][iou_type]["AP"])
     ]
-    rows = [(label, difference) for label, difference in found if difference]
-    return (
-        [Shown("Differences in AP, with 95% intervals. Rings are single seeds.", plots.intervals(rows, "AP"))]
-        if rows
-        else []
-    )
+    caption = "Differences in AP, with 95% intervals. Rings are single seeds."
+    return [Shown(caption, plots.intervals(rows, "AP"))] if rows else []
 
 
-def _over_time(
-    findings: Findings, iou_type: IouType, read: Callable[[Scored], Curve], name: str, when: str
-) -> list[Shown]:
-    curves = {}
-    for arm in findings.comparison.arms:
-        seeds = list(filter(None, map(read, findings.scored[arm][iou_type])))
-        if seeds and (iterations := sorted(set.intersection(*map(set, seeds)))):
-            curves[arm.model] = iterations, np.array([[each[at] for at in iterations] for each in seeds], np.float64)
-    spans = ", and the band spans them" if len(curves) <= plots.MOST_BANDS else ""
-    band = f" The line is the mean of the seeds{spans}." if findings.seeds > 1 else ""
-    return [Shown(f"{name} {when}.{band}", plots.training(curves, name))] if curves else []
-
-
-def training(findings: Findings, iou_type: IouType) -> list[Shown]:
-    """The AP, and after the last kind of AP the loss."""
-    name = f"{wording.IOU_TYPES[iou_type]} AP"
-    shown = _over_time(
-        findings, iou_type, lambda run: {at: 100 * ap for at, ap in run.history.items()}, name, "at each validation"
-    )
-    if iou_type == findings.comparison.iou_types[-1]:
-        shown += _over_time(
-            findings,
-            iou_type,
-            lambda run: {each["iteration"]: each["loss"] for each in run.steps},
-            "Training loss",
-            "of all terms",
-        )
-    return shown
+def training(findings: Findings) -> list[Shown]:
+    """Each kind of AP at each validation, and the loss."""
+    curves: dict[str, dict[str, list[Curve]]] = defaultdict(dict)
+    for arm, scored in findings.scored.items():
+        for iou_type, runs in scored.items():
+            if seeds := [{at: 100 * ap for at, ap in run.history.items()} for run in runs if run.history]:
+                curves[f"{wording.IOU_TYPES[iou_type]} AP at each validation"][arm.model] = seeds
+        if seeds := [{each["iteration"]: each["loss"] for each in run.steps} for run in runs if run.steps]:
+            curves["Training loss of all terms"][arm.model] = seeds
+    seeds_note = " A line is the mean of the seeds, and a band spans them." * (findings.seeds > 1)
+    return [Shown(f"{name}.{seeds_note}", plots.training(each, name)) for name, each in curves.items()]
 
 
 def precision_recall(findings: Findings, iou_type: IouType) -> list[Shown]:
@@ -104,22 +86,12 @@ def breakdown(findings: Findings, contrast: Contrast, iou_type: IouType) -> list
     return shown
 
 
-class Example(NamedTuple):
-    file_name: str
-    panels: list[Shown]
-    key: dict[str, str]  # each drawn class's colour. Captions in the picture would cover the objects
-
-
 def _corners(boxes: np.ndarray) -> np.ndarray:
     return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
 
 
-def _picture(findings: Findings, results: Results, image: int, cut: float) -> str:
-    dataset, found = (
-        findings.dataset,
-        Detections(_corners(results.boxes), results.scores, results.labels, results.masks),
-    )
-    found = found.select((results.image == image) & (results.scores >= cut))
+def _picture(dataset: Dataset, image: int, results: Results, drawn: np.ndarray) -> str:
+    found = Detections(_corners(results.boxes), results.scores, results.labels, results.masks).select(drawn)
     truth = _corners(dataset.objects.boxes[(dataset.objects.image == image) & ~dataset.objects.crowd])
     picture = drawing.draw(
         dataset.images[image], found, dataset.classes, truth=truth, side=PICTURE_SIDE, captions=False
@@ -129,38 +101,25 @@ def _picture(findings: Findings, results: Results, image: int, cut: float) -> st
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def examples(findings: Findings, contrast: Contrast) -> list[Example]:
-    """The images on which the first pair of finished runs differ most, as many in favour of either."""
-    arms = findings.sides(contrast)
+def examples(findings: Findings, contrast: Contrast) -> Iterator[tuple[str, list[Shown], dict[str, str]]]:
+    """The images on which the first pair of finished runs differ most, as many in favour of either.
+
+    Each has its name, a panel for each side, and each drawn class's colour: captions would cover the objects.
+    """
+    arms, dataset = findings.sides(contrast), findings.dataset
     pair = next((at for at in range(findings.seeds) if not any(arm.runs[at].diverged for arm in arms)), None)
     if pair is None:
-        return []
-    runs = [findings.scored[arm][findings.comparison.iou_types[0]][pair].mistakes for arm in arms]
-    results = [results_of(arm.runs[pair], findings.folder, findings.dataset) for arm in arms]
+        return
+    runs = [findings.first_scored(arm)[pair].mistakes for arm in arms]
+    results = [results_of(arm.runs[pair], findings.folder, dataset) for arm in arms]
     gain = (runs[0].per_image - runs[1].per_image).round(6)
-    order = np.argsort(-gain, kind="stable")
-    count = max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)
-    chosen = [image for image in order[:count] if gain[image] > 0]
-    chosen += [image for image in order[::-1][:count] if gain[image] < 0]
-
-    def key(image: int) -> dict[str, str]:
-        drawn = [
-            each.labels[(each.image == image) & (each.scores >= run.cut)]
-            for each, run in zip(results, runs, strict=True)
-        ]
-        return {findings.dataset.classes[label]: drawing.colour(label) for label in np.unique(np.concatenate(drawn))}
-
-    return [
-        Example(
-            findings.dataset.images[image].path.name,
-            [
-                Shown(
-                    f"{arm.name}: {run.per_image[image]:.1f} mistakes at scores from {run.cut:.2f}",
-                    _picture(findings, found, image, run.cut),
-                )
-                for arm, run, found in zip(arms, runs, results, strict=True)
-            ],
-            key(image),
-        )
-        for image in chosen
-    ]
+    order, count = np.argsort(-gain, kind="stable"), max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)
+    for image in (*order[gain[order] > 0][:count], *order[gain[order] < 0][::-1][:count]):
+        panels, labels = [], set()
+        for arm, run, found in zip(arms, runs, results, strict=True):
+            drawn = (found.image == image) & (found.scores >= run.cut)
+            caption = f"{arm.name}: {run.per_image[image]:.1f} mistakes at scores from {run.cut:.2f}"
+            panels.append(Shown(caption, _picture(dataset, image, found, drawn)))
+            labels.update(found.labels[drawn])
+        key = {dataset.classes[label]: drawing.colour(label) for label in sorted(labels)}
+        yield dataset.images[image].path.name, panels, key

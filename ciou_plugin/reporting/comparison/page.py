@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from ciou_plugin.evaluation.findings import Findings
 from ciou_plugin.files import write_json, write_text
 from ciou_plugin.reporting import plots, tables
 from ciou_plugin.reporting.comparison import figures, record, summary, wording
+from ciou_plugin.reporting.tables import Table
 
 PAGE, PAPER_TABLE = "report.html", "table.tex"
 LATEX_NEEDS = r"Needs \usepackage{booktabs,graphicx}."
@@ -38,20 +38,11 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals.update(summary=summary, wording=wording, figures=figures, config_difference=_config_difference)
 
 
-def _write(
-    folder: Path,
-    template: str,
-    title: str,
-    sentences: list[str],
-    notes: list[str],
-    for_paper: list[tables.Table],
-    further: Sequence[tables.Table] = (),
-    **values: Any,
-) -> None:
-    """The page, and the same tables in Markdown and LaTeX. The template also gets the `values`."""
-    every = [*for_paper, *further]
+def _write(folder: Path, template: str, for_paper: list[Table], further: list[Table], **values: Any) -> None:
+    """The page, and the same tables in Markdown and LaTeX. `values` has a title, sentences and notes."""
+    every, sentences, notes = for_paper + further, values["sentences"], values["notes"]
     markdown = [
-        f"# {tables.markdown_text(title)}",
+        f"# {tables.markdown_text(values['title'])}",
         "\n".join(f"- {tables.markdown_text(sentence)}" for sentence in sentences),
         *map(tables.markdown_text, notes),
         *map(tables.markdown, every),
@@ -61,8 +52,7 @@ def _write(
     for name, shown in (("report.tex", every), (PAPER_TABLE, for_paper)):
         write_text(folder / name, "\n\n".join([comments, *map(tables.latex, shown)]) + "\n")
     with plots.styled():
-        page = _TEMPLATES.get_template(template).render(title=title, sentences=sentences, notes=notes, **values)
-    write_text(folder / PAGE, page)
+        write_text(folder / PAGE, _TEMPLATES.get_template(template).render(values))
 
 
 def write_report(findings: Findings) -> None:
@@ -70,11 +60,10 @@ def write_report(findings: Findings) -> None:
     write_json(findings.folder / "report.json", record.as_json(findings))
     for_paper = [table for iou_type in comparison.iou_types for table in summary.scores_tables(findings, iou_type)]
     further = [table for iou_type in comparison.iou_types for table in summary.further_tables(findings, iou_type)]
-    sentences, notes = wording.verdicts(findings), [*wording.warnings(findings), wording.method(findings)]
     further += summary.training_tables(findings)
-    _write(
-        findings.folder, "page.html.jinja", comparison.title, sentences, notes, for_paper, further, findings=findings
-    )
+    notes = [*wording.warnings(findings), wording.method(findings)]
+    words = {"title": comparison.title, "sentences": wording.verdicts(findings), "notes": notes}
+    _write(findings.folder, "page.html.jinja", for_paper, further, findings=findings, **words)
 
 
 def write_overview(named: dict[str, Findings], folder: Path) -> None:
@@ -83,5 +72,5 @@ def write_overview(named: dict[str, Findings], folder: Path) -> None:
     sentences = [f"{name} is {each.comparison.title}." for name, each in named.items()]
     notes = [f"{name}: {text}" for name, each in named.items() for text in wording.warnings(each)]
     notes.append("Each comparison has its own seeds and images. The verdicts are not corrected across them.")
-    title = f"{len(named)} comparisons"
-    _write(folder, "overview.html.jinja", title, sentences, notes, [summary.overview_table(named)], named=named)
+    words = {"title": f"{len(named)} comparisons", "sentences": sentences, "notes": notes}
+    _write(folder, "overview.html.jinja", [summary.overview_table(named)], [], named=named, **words)

@@ -6,34 +6,28 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
-from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU
 from ciou_plugin.evaluation.comparison import Arm
-from ciou_plugin.evaluation.findings import Findings, Scored
+from ciou_plugin.evaluation.findings import Differences, Findings
 from ciou_plugin.reporting.comparison import wording
 
 
 def _arm(findings: Findings, arm: Arm) -> dict[str, Any]:
-    scored = findings.scored[arm]
-    means: dict[str, Any] = {}
-    for iou_type, runs in scored.items():
-        values = {name: findings.over_seeds(arm, iou_type, name) for name in (*runs[0].scores.summary, *AP_AT_EACH_IOU)}
-        means[iou_type] = {name: statistics.mean(each) if each else None for name, each in values.items()}
-    each_run = []
-    for index, run in enumerate(arm.runs):
-        own: dict[str, Scored] = {iou_type: runs[index] for iou_type, runs in scored.items()}
-        each_run.append(
-            {
-                "seed": run.seed,
-                "results": run.results,
-                "diverged": run.diverged,
-                **{iou_type: each.scores.summary for iou_type, each in own.items()},
-                "operating_point": {iou_type: asdict(each.scores.operating_point) for iou_type, each in own.items()},
-                "error_types": {iou_type: each.error_types for iou_type, each in own.items()},
-                "images_without_detections": next(iter(own.values())).scores.images_without_detections,
-                "steps": next(iter(own.values())).steps,
-            }
-        )
-    return {"name": arm.name, "model": arm.model, "nms": arm.nms, **means, "diverged": arm.diverged, "runs": each_run}
+    found: dict[str, Any] = {"name": arm.name, "model": arm.model, "nms": arm.nms, "diverged": arm.diverged}
+    found["runs"] = [{"seed": run.seed, "results": run.results, "diverged": run.diverged} for run in arm.runs]
+    for iou_type, scored in findings.scored[arm].items():
+        values = {name: findings.over_seeds(arm, iou_type, name) for name in scored[0].summary}
+        found[iou_type] = {name: statistics.mean(each) if each else None for name, each in values.items()}
+        for run, each in zip(found["runs"], scored, strict=True):
+            run[iou_type], run["steps"] = each.scores.summary, each.steps
+            run["images_without_detections"] = each.scores.images_without_detections
+            run.setdefault("operating_point", {})[iou_type] = asdict(each.scores.operating_point)
+            run.setdefault("error_types", {})[iou_type] = each.error_types
+    return found
+
+
+def _differences(found: Differences, classes: tuple[str, ...]) -> dict[str, Any]:
+    metrics = {metric: each and asdict(each) for metric, each in found.items()}
+    return {"metrics": metrics, "classes": {name: metrics.pop(label) for label, name in enumerate(classes)}}
 
 
 def as_json(findings: Findings) -> dict[str, Any]:
@@ -44,7 +38,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
             "baseline": findings.sides(contrast)[0].name,
             "candidate": findings.sides(contrast)[1].name,
             "withheld": findings.withheld.get(contrast),
-            **{iou_type: asdict(each) for iou_type, each in found.items()},
+            **{key: _differences(each, findings.dataset.classes) for key, each in found.items()},
         }
         for contrast, found in findings.differences.items()
     ]

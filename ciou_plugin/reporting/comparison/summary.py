@@ -25,7 +25,8 @@ def _mean(values: Sequence[float | None], write: Callable[[float], str] = points
     return write(statistics.mean(known)) if known else NOT_DEFINED
 
 
-def _mean_and_deviation(values: list[float], mark: str = "") -> str:
+def _spread(values: list[float], found: Difference | None) -> str:
+    mark = MARKS.get(found.verdict, "") if found else ""
     return _mean(values) + mark + (f" ± {points(statistics.stdev(values))}" if len(values) > 1 else "")
 
 
@@ -45,11 +46,8 @@ def scores_tables(
     for nms in dict.fromkeys(arm.nms for arm in arms):
         rows, baselines = [], []
         for arm in (arm for arm in arms if arm.nms == nms):
-            found = findings.differences[contrasts[arm]][iou_type].metrics if arm in contrasts else {}
-            marks = {metric: MARKS.get(each.verdict, "") for metric, each in found.items() if each}
-            figures = [
-                _mean_and_deviation(findings.over_seeds(arm, iou_type, each), marks.get(each, "")) for each in columns
-            ]
+            found = findings.differences[contrasts[arm]][iou_type] if arm in contrasts else {}
+            figures = [_spread(findings.over_seeds(arm, iou_type, each), found.get(each)) for each in columns]
             if columns is PAPER_COLUMNS:
                 figures.append(f"{signed(ap.mean)} ({interval(ap)})" if (ap := found.get("AP")) else "")
             rows.append([arm.model + (f" ({arm.diverged} diverged)" if arm.diverged else ""), *figures])
@@ -63,13 +61,10 @@ def scores_tables(
     return tables
 
 
-def iou_tables(findings: Findings, iou_type: IouType) -> list[Table]:
-    return scores_tables(findings, iou_type, AP_AT_EACH_IOU, "AP at each IoU")
-
-
-def recall_tables(findings: Findings, iou_type: IouType) -> list[Table]:
-    columns = dict.fromkeys(["AR1", "AR10", "AR100", f"AR{findings.max_dets}", "ARs", "ARm", "ARl"])
-    return scores_tables(findings, iou_type, list(columns), "AR")
+def other_scores_tables(findings: Findings, iou_type: IouType) -> list[Table]:
+    recalls = [name for name in findings.scored[findings.comparison.arms[0]][iou_type][0].summary if "AR" in name]
+    tables = scores_tables(findings, iou_type, AP_AT_EACH_IOU, "AP at each IoU")
+    return tables + scores_tables(findings, iou_type, recalls, "AR")
 
 
 def training_tables(findings: Findings) -> list[Table]:
@@ -97,7 +92,7 @@ def _cells(findings: Findings, contrast: Contrast, difference: Difference | None
 
 def differences_table(findings: Findings, iou_type: IouType, metric: str = "AP") -> Table:
     rows = [
-        [question(findings, contrast), *_cells(findings, contrast, found[iou_type].metrics[metric])]
+        [question(findings, contrast), *_cells(findings, contrast, found[iou_type][metric])]
         for contrast, found in findings.differences.items()
     ]
     return Table(f"{IOU_TYPES[iou_type]} differences in {metric}", ["Comparison", *COLUMNS], rows, "lrrrl")
@@ -105,14 +100,12 @@ def differences_table(findings: Findings, iou_type: IouType, metric: str = "AP")
 
 def seeds_table(findings: Findings, iou_type: IouType) -> Table:
     arms, paired = findings.comparison.arms, paired_by_seed(findings)
-    names = [f"Seed {run.seed}" if paired else f"Run {number}" for number, run in enumerate(arms[0].runs, start=1)]
-    rows = []
-    for arm in arms:
-        runs = zip(arm.runs, findings.scored[arm][iou_type], strict=True)
-        rows.append(
-            [arm.name, *("diverged" if run.diverged else points(each.scores.summary["AP"]) for run, each in runs)]
-        )
-    return _figures(f"{IOU_TYPES[iou_type]} AP of each run", ["Model", *names], rows)
+    columns = [findings.over_seeds(arm, iou_type, "AP") for arm in arms]
+    rows = [
+        [f"Seed {run.seed}" if paired else f"Run {at + 1}", *(points(column[at]) for column in columns)]
+        for at, run in enumerate(arms[0].runs)
+    ]
+    return _figures(f"{IOU_TYPES[iou_type]} AP of each run", ["", *(arm.name for arm in arms)], rows)
 
 
 def _iterations(arrival: Arrival | None, sign: str = "") -> list[str]:
@@ -129,13 +122,12 @@ def _iterations(arrival: Arrival | None, sign: str = "") -> list[str]:
 def convergence_tables(findings: Findings, iou_type: IouType) -> list[Table]:
     first, tables = findings.comparison.arms[0], []
     for share, (target, arrivals) in findings.arrivals(iou_type).items():
-        delays = {
-            arm: delay(arrivals[first], each) for arm, each in arrivals.items() if arm != first and first in arrivals
-        }
-        rows = [[arm.model, *_iterations(each), *_iterations(delays.get(arm), "+")] for arm, each in arrivals.items()]
-        title = (
-            f"Iterations to {share:.0%} of {first.model}'s final {IOU_TYPES[iou_type].lower()} AP ({points(target)})"
-        )
+        rows = []
+        for arm, each in arrivals.items():
+            later = delay(arrivals[first], each) if arm != first and first in arrivals else None
+            rows.append([arm.model, *_iterations(each), *_iterations(later, "+")])
+        name = IOU_TYPES[iou_type].lower()
+        title = f"Iterations to {share:.0%} of {first.model}'s final {name} AP ({points(target)})"
         note = "Each run is read off the straight line between two validations. "
         note += "The intervals cover the seeds alone, and are not corrected for the number of rows."
         if any(each.at_most for each in arrivals.values()):
@@ -168,9 +160,8 @@ def operating_table(findings: Findings, iou_type: IouType) -> Table:
     rows = []
     for arm in findings.comparison.arms:
         runs = [run.scores.operating_point for run in findings.finished(arm, iou_type)]
-        rows.append(
-            [arm.name, *(_mean([getattr(run, name) for run in runs], write) for name, write in columns.values())]
-        )
+        cells = [_mean([getattr(run, name) for run in runs], write) for name, write in columns.values()]
+        rows.append([arm.name, *cells])
     given = findings.comparison.scoring.score_threshold
     note = (
         f"Each run is cut at {'the score of its best F1' if given is None else f'the score {given}'}, and judged at "
@@ -182,7 +173,8 @@ def operating_table(findings: Findings, iou_type: IouType) -> Table:
 def breakdown(findings: Findings, contrast: Contrast, iou_type: IouType) -> dict[str, dict[str, Difference | None]]:
     """Differences in AP, by "size" and by "class"."""
     found = findings.differences[contrast][iou_type]
-    return {"size": {size: found.metrics[metric] for metric, size in SIZES.items()}, "class": found.classes}
+    by_class = {name: found[label] for label, name in enumerate(findings.dataset.classes)}
+    return {"size": {size: found[metric] for metric, size in SIZES.items()}, "class": by_class}
 
 
 def breakdown_tables(findings: Findings, contrast: Contrast, iou_type: IouType) -> list[Table]:
@@ -201,8 +193,7 @@ def further_tables(findings: Findings, iou_type: IouType) -> list[Table]:
     """All but those of `scores_tables`, for the files beside the page."""
     return [
         *(differences_table(findings, iou_type, metric) for metric in findings.headline_metrics),
-        *iou_tables(findings, iou_type),
-        *recall_tables(findings, iou_type),
+        *other_scores_tables(findings, iou_type),
         seeds_table(findings, iou_type),
         *convergence_tables(findings, iou_type),
         errors_table(findings, iou_type),
@@ -224,6 +215,6 @@ def overview_table(named: dict[str, Findings]) -> Table:
     rows = []
     for label, findings, contrast, iou_type in leading_differences(named):
         aps = [_mean(findings.over_seeds(arm, iou_type, "AP")) for arm in findings.sides(contrast)]
-        found = findings.differences[contrast][iou_type].metrics["AP"]
+        found = findings.differences[contrast][iou_type]["AP"]
         rows.append([label, str(findings.seeds), *aps, *_cells(findings, contrast, found)])
     return Table("Differences in AP", ["Comparison", "Seeds", "Baseline", "AP", *COLUMNS], rows, "lrrrrrrl")

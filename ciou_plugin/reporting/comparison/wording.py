@@ -61,7 +61,7 @@ def _width(found: Difference, precision: float | None) -> str:
 def _verdict(findings: Findings, contrast: Contrast) -> str:
     if reason := findings.withheld.get(contrast):
         return f"{question(findings, contrast)}: no verdict, as {reason}."
-    aps = {f"{IOU_TYPES[key].lower()} AP": each.metrics["AP"] for key, each in findings.differences[contrast].items()}
+    aps = {f"{IOU_TYPES[key].lower()} AP": each["AP"] for key, each in findings.differences[contrast].items()}
     sentences = [f"{question(findings, contrast)}: {'; '.join(map(in_words, aps.values(), aps))}."]
     if contrast.topic in ROW_TOPICS and (known := {name: each for name, each in aps.items() if each}):
         for name, each in known.items():
@@ -77,7 +77,7 @@ def verdicts(findings: Findings) -> list[str]:
 
 def _divergence(findings: Findings, arm: Arm) -> str:
     seeds = ", ".join(str(run.seed) for run in arm.runs if run.diverged)
-    rest = [run.scores.summary["AP"] or 0.0 for run in findings.finished(arm, findings.comparison.iou_types[0])]
+    rest = [run.summary["AP"] or 0.0 for run in findings.finished(arm, findings.comparison.iou_types[0])]
     return (
         f"{arm.model} diverged in {arm.diverged} of {len(arm.runs)} runs (seed {seeds}). Such a run counts as AP 0"
         + (f"; without it, the mean AP is {points(statistics.mean(rest))}." if rest else ".")
@@ -88,8 +88,8 @@ def warnings(findings: Findings) -> list[str]:
     """What a reader must know before the verdicts are believed."""
     diverged = {arm.model: arm for arm in reversed(findings.comparison.arms) if arm.diverged}
     sentences = [_divergence(findings, arm) for arm in reversed(diverged.values())]
-    for arm, scored in findings.scored.items():
-        runs = zip(arm.runs, next(iter(scored.values())), strict=True)
+    for arm in findings.comparison.arms:
+        runs = zip(arm.runs, findings.first_scored(arm), strict=True)
         if empty := max((each.scores.images_without_detections for run, each in runs if run.foreign), default=0):
             sentences.append(
                 f"{arm.name} has no detection on up to {empty:,} of {len(findings.dataset.groups):,} images."
@@ -106,7 +106,6 @@ def method(findings: Findings) -> str:
     """What the intervals cover, how the verdicts are corrected, and the cap."""
     count, groups = len(findings.dataset.groups), findings.dataset.group_count
     images = f"{count:,} images" + (f", which are drawn by group and form {groups:,}" if groups < count else "")
-    arms = findings.comparison.arms
     if findings.seeds == 1:
         text = (
             f"With one seed, the intervals cover only the choice of the {images}. They leave out the variation "
@@ -122,7 +121,7 @@ def method(findings: Findings) -> str:
             f" The verdicts and p-values of the {family} comparisons between rows are corrected for their number "
             "(Holm), so the chance that any is false is 5% for each metric. The intervals are not corrected."
         )
-    return f"{text} {next(iter(findings.scored[arms[0]].values()))[0].scores.rules}"
+    return f"{text} {findings.first_scored(findings.comparison.arms[0])[0].scores.rules}"
 
 
 def paired_by_seed(findings: Findings) -> bool:
