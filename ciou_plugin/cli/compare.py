@@ -31,6 +31,7 @@ def print_findings(findings: Findings | Overview, as_json: bool) -> None:
         for iou_type in findings.comparison.iou_types:
             for table in summary.scores_tables(findings, iou_type, findings.headline_metrics, "AP and AR"):
                 printing.print_report_table(table)
+                printing.print_line(table.note)
             printing.print_report_table(summary.differences_table(findings, iou_type))
         sentences = [*wording.verdicts(findings), *wording.warnings(findings), wording.method(findings)]
         printing.print_line("\n".join(["", *sentences]))

@@ -15,7 +15,7 @@ from ciou_plugin.errors import UserError
 FILE_NAME = "comparison.json"
 
 
-class Run(msgspec.Struct, frozen=True):
+class RunFiles(msgspec.Struct, frozen=True):
     """One set of detections. Paths are relative to the comparison's folder, or absolute."""
 
     seed: int | None
@@ -29,12 +29,12 @@ class Run(msgspec.Struct, frozen=True):
             msgspec.structs.force_setattr(self, "foreign", self.seed is None)
 
 
-class Arm(msgspec.Struct, frozen=True):
-    """One model under one NMS, over all seeds. Runs at the same position in two arms are a pair."""
+class Setup(msgspec.Struct, frozen=True):
+    """One model under one NMS, over all seeds. Runs at the same position in two setups are a pair."""
 
     model: str
     nms: str | None
-    runs: tuple[Run, ...]
+    runs: tuple[RunFiles, ...]
     config: str | None = None
 
     @property
@@ -47,7 +47,7 @@ class Arm(msgspec.Struct, frozen=True):
 
 
 class Contrast(msgspec.Struct, frozen=True):
-    """A question: is the candidate better than the baseline? Both are positions among the arms."""
+    """A question: is the candidate better than the baseline? Both are positions among the setups."""
 
     topic: Literal["Loss", "NMS", "Loss and NMS", "Results"]
     baseline: int
@@ -84,7 +84,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     title: str
     validation: Validation
     iou_types: tuple[IouType, ...]
-    arms: tuple[Arm, ...]
+    setups: tuple[Setup, ...] = msgspec.field(name="arms")
     contrasts: tuple[Contrast, ...]
     facts: dict[str, str]  # versions and whatever else fixes the results
     scoring: Scoring = Scoring()

@@ -1,4 +1,4 @@
-"""From a comparison's results files to its figures: each arm's scores and each contrast's differences."""
+"""From a comparison's results files to its figures: each setup's scores and each contrast's differences."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation import bootstrap
 from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU, class_scores, mean_of_classes, units
-from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Scoring
+from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
 from ciou_plugin.evaluation.error_types import error_types
 from ciou_plugin.evaluation.interval import Difference, difference, holm
@@ -51,13 +51,13 @@ class Findings:
     comparison: Comparison
     folder: Path
     dataset: Dataset
-    scored: dict[Arm, dict[IouType, list[Scored]]]  # a list has one for each seed
+    scored: dict[Setup, dict[IouType, list[Scored]]]  # a list has one for each seed
     differences: dict[Contrast, dict[IouType, Differences]]
     withheld: dict[Contrast, str]  # why these have no verdict
 
     @property
     def seeds(self) -> int:
-        return len(self.comparison.arms[0].runs)
+        return len(self.comparison.setups[0].runs)
 
     @property
     def max_dets(self) -> int:
@@ -67,34 +67,34 @@ class Findings:
     def headline_metrics(self) -> tuple[str, ...]:
         return "AP", "AP75", f"AR{self.max_dets}"
 
-    def sides(self, contrast: Contrast) -> tuple[Arm, Arm]:
+    def sides(self, contrast: Contrast) -> tuple[Setup, Setup]:
         """The baseline and the candidate."""
-        return self.comparison.arms[contrast.baseline], self.comparison.arms[contrast.candidate]
+        return self.comparison.setups[contrast.baseline], self.comparison.setups[contrast.candidate]
 
-    def over_seeds(self, arm: Arm, iou_type: IouType, metric: str) -> list[float]:
+    def over_seeds(self, setup: Setup, iou_type: IouType, metric: str) -> list[float]:
         """Empty where the metric is undefined. A run that diverged counts as 0."""
-        return [value for run in self.scored[arm][iou_type] if (value := run.summary[metric]) is not None]
+        return [value for run in self.scored[setup][iou_type] if (value := run.summary[metric]) is not None]
 
-    def first_scored(self, arm: Arm) -> list[Scored]:
+    def first_scored(self, setup: Setup) -> list[Scored]:
         """For what boxes and masks have in common."""
-        return self.scored[arm][self.comparison.iou_types[0]]
+        return self.scored[setup][self.comparison.iou_types[0]]
 
-    def finished(self, arm: Arm, iou_type: IouType) -> list[Scored]:
-        return [each for run, each in zip(arm.runs, self.scored[arm][iou_type], strict=True) if not run.diverged]
+    def finished(self, setup: Setup, iou_type: IouType) -> list[Scored]:
+        return [each for run, each in zip(setup.runs, self.scored[setup][iou_type], strict=True) if not run.diverged]
 
-    def arrivals(self, iou_type: IouType) -> dict[float, tuple[float, dict[Arm, Arrival]]]:
+    def arrivals(self, iou_type: IouType) -> dict[float, tuple[float, dict[Setup, Arrival]]]:
         """For each share of the first row's final AP: that AP, and how soon each trained row reaches it."""
-        finals = [run.summary["AP"] or 0.0 for run in self.finished(self.comparison.arms[0], iou_type)]
+        finals = [run.summary["AP"] or 0.0 for run in self.finished(self.comparison.setups[0], iou_type)]
         curves = {
-            arm: [run.history for run in scored[iou_type]]
-            for arm, scored in self.scored.items()
+            setup: [run.history for run in scored[iou_type]]
+            for setup, scored in self.scored.items()
             if any(run.history for run in scored[iou_type])
         }
         if not (curves and any(finals)):
             return {}
         targets = {share: share * statistics.mean(finals) for share in SHARES}
         return {
-            share: (target, {arm: arrival(each, target) for arm, each in curves.items()})
+            share: (target, {setup: arrival(each, target) for setup, each in curves.items()})
             for share, target in targets.items()
         }
 
@@ -106,7 +106,7 @@ class Overview(NamedTuple):
     comparisons: dict[str, Findings]
 
 
-def results_of(run: Run, folder: Path, dataset: Dataset) -> Results:
+def results_of(run: RunFiles, folder: Path, dataset: Dataset) -> Results:
     return no_results(dataset) if run.diverged else read_results(folder / run.results, dataset, ours=not run.foreign)
 
 
@@ -126,7 +126,7 @@ def _score(
     validations = [each for each in log.get("validations", ()) if iou_type in each]
     return Scored(
         scores=scores,
-        summary={name: float(resampled[name][0]) for name in AP_AT_EACH_IOU} | scores.summary,
+        summary={**{name: float(resampled[name][0]) for name in AP_AT_EACH_IOU}, **scores.summary},
         resampled=resampled,
         units=independent,
         curves=bootstrap.precision_curves(matches),
@@ -150,10 +150,12 @@ def _lacks_images(own: np.ndarray, other: np.ndarray) -> bool:
 
 def _why_withheld(findings: Findings, contrast: Contrast) -> str | None:
     sides = findings.sides(contrast)
-    if all(arm.diverged == len(arm.runs) for arm in sides):
+    if all(setup.diverged == len(setup.runs) for setup in sides):
         return "every run diverged"
-    for arm, other in () if findings.comparison.scoring.whole_split else (sides, sides[::-1]):
-        for run, own, partner in zip(arm.runs, findings.first_scored(arm), findings.first_scored(other), strict=True):
+    for setup, other in () if findings.comparison.scoring.whole_split else (sides, sides[::-1]):
+        for run, own, partner in zip(
+            setup.runs, findings.first_scored(setup), findings.first_scored(other), strict=True
+        ):
             if run.foreign and _lacks_images(own.detections, partner.detections):
                 return (
                     f"{run.results} has no detection on {own.scores.images_without_detections:,} of "
@@ -164,11 +166,11 @@ def _why_withheld(findings: Findings, contrast: Contrast) -> str | None:
 
 
 def _differences(findings: Findings, contrast: Contrast, iou_type: IouType) -> Differences:
-    arms = findings.sides(contrast)
-    sides = [findings.scored[arm][iou_type] for arm in arms]
+    setups = findings.sides(contrast)
+    sides = [findings.scored[setup][iou_type] for setup in setups]
     units, sequential = sides[0][0].units, findings.comparison.precision is not None
     if contrast.topic == "NMS":  # a model that diverged is so under either NMS, and says nothing of them
-        sides = [findings.finished(arm, iou_type) for arm in arms]
+        sides = [findings.finished(setup, iou_type) for setup in setups]
     differences: Differences = dict.fromkeys(units)
     for metric in () if contrast in findings.withheld else units:
         before, after = (np.stack([run.resampled[metric] for run in side]) for side in sides)
@@ -191,13 +193,13 @@ def _correct(findings: Findings, contrasts: list[Contrast], iou_type: IouType) -
 def analyse(comparison: Comparison, folder: Path, dataset: Dataset, earlier: Findings | None = None) -> Findings:
     """`earlier` is the same comparison on its first seeds, whose runs are not scored again."""
     counts, iou_types = bootstrap.resample_dataset(dataset), comparison.iou_types
-    kept: Any = earlier.scored.values() if earlier else [{each: [] for each in iou_types} for _ in comparison.arms]
-    findings = Findings(comparison, folder, dataset, dict(zip(comparison.arms, kept, strict=True)), {}, {})
-    runs = [(arm, run) for arm in comparison.arms for run in arm.runs[earlier.seeds if earlier else 0 :]]
-    for arm, run in track(runs, len(runs), "Resampling the images"):
+    kept: Any = earlier.scored.values() if earlier else [{each: [] for each in iou_types} for _ in comparison.setups]
+    findings = Findings(comparison, folder, dataset, dict(zip(comparison.setups, kept, strict=True)), {}, {})
+    runs = [(setup, run) for setup in comparison.setups for run in setup.runs[earlier.seeds if earlier else 0 :]]
+    for setup, run in track(runs, len(runs), "Resampling the images"):
         results = results_of(run, folder, dataset)
         log = read_stored(folder / run.history) if run.history and not run.diverged else {}
-        for iou_type, scored in findings.scored[arm].items():
+        for iou_type, scored in findings.scored[setup].items():
             scored.append(_score(dataset, results, iou_type, counts, comparison.scoring, log))
 
     for contrast in comparison.contrasts:

@@ -123,7 +123,7 @@ def training(curves: Mapping[str, Sequence[Mapping[int, float]]], metric: str) -
 
 
 def precision_recall(recalls: np.ndarray, curves: Mapping[str, tuple[int, bool, np.ndarray]]) -> str:
-    """For each arm: its model's colour, whether it is dashed, and the precisions."""
+    """For each setup: its model's colour, whether it is dashed, and the precisions."""
     axes = new_axes()
     for colour, dashed, precision in curves.values():
         axes.plot(recalls, precision, "--" if dashed else "-", color=COLOURS[colour % len(COLOURS)], linewidth=1.3)

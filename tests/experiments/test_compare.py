@@ -30,7 +30,7 @@ def differing(first, second):
 
 
 def test_the_arms_differ_in_the_loss_alone_or_in_the_nms_alone(compared):
-    giou, giou_ours, ciou, ciou_ours = compared.comparison.arms
+    giou, giou_ours, ciou, ciou_ours = compared.comparison.setups
     assert [giou.name, ciou_ours.name] == ["GIoU, stock NMS", "CIoU, Cluster-NMS"]
     assert differing(giou.config, ciou.config)
     assert all("loss" in line.lower() and "weight" not in line.lower() for line in differing(giou.config, ciou.config))
@@ -46,7 +46,7 @@ def test_the_report_gives_each_runs_own_ap_and_every_section(compared):
     page = (compared.folder / "report.html").read_text()
     assert all(words in page for words in ("AP at each validation", "Config difference", "<dd>0, 1</dd>", "<dt>torch"))
     assert all(words in page for words in ("Training loss of all terms", "Step (ms)", "AP at each IoU"))
-    steps = compared.scored[compared.comparison.arms[0]]["bbox"][0].steps
+    steps = compared.scored[compared.comparison.setups[0]]["bbox"][0].steps
     assert [each["iteration"] for each in steps] == list(range(1, 13))
     assert all(each["loss"] > 0 < each["seconds"] for each in steps)
 
@@ -231,7 +231,7 @@ def test_each_side_shows_what_the_comparison_scored_with_that_nms(small, compare
     config, _, _, *options = small.arguments()
     flags = ["--score-thr", 0.001, "--work-dir", tmp_path / "out", "--json", *options]
     first, namesake = json.loads(command("detect", config, checkpoint, image, tmp_path / "more", *flags))["images"]
-    for side, arm in zip(("stock", "ours"), compared.comparison.arms[2:], strict=True):
+    for side, arm in zip(("stock", "ours"), compared.comparison.setups[2:], strict=True):
         scored = json.loads((compared.folder / arm.runs[0].results).read_text())
         expected = [each["score"] for each in scored if each["image_id"] == compared.dataset.image_ids[0]]
         assert [each["score"] for each in first[side]] == pytest.approx(expected, abs=1e-4)

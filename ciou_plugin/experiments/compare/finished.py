@@ -16,7 +16,7 @@ from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, RunRecord, read_record
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import Arm, Comparison, Contrast, Run, Scoring, validation_of
+from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup, validation_of
 from ciou_plugin.evaluation.results import read_results
 from ciou_plugin.experiments.compare.tasks import divergence_in
 from ciou_plugin.files import read_stored
@@ -25,7 +25,7 @@ from ciou_plugin.files import read_stored
 _OF_ONE_RUN = re.compile(r"([\w.]*\.)?(seed|output_dir|experiment_name)\b", re.IGNORECASE)
 
 
-class _Found(NamedTuple):
+class _Finished(NamedTuple):
     path: Path
     record: RunRecord | None  # of a training folder
     metrics: dict | None  # of a work folder
@@ -68,17 +68,17 @@ def _matching(pattern: str) -> list[Path]:
     return [Path(each).resolve() for each in found]
 
 
-def _open(path: Path) -> _Found:
+def _open(path: Path) -> _Finished:
     if not path.is_dir():
-        return _Found(path, None, None)
+        return _Finished(path, None, None)
     if reason := divergence_in(path):
-        return _Found(path, read_record(path), None, reason)
+        return _Finished(path, read_record(path), None, reason)
     if not (path / METRICS).exists():
         raise UserError(f"{path} holds no finished run: name a folder with {METRICS}, or a COCO results file.")
-    return _Found(path, read_record(path), read_stored(path / METRICS))
+    return _Finished(path, read_record(path), read_stored(path / METRICS))
 
 
-def _check_one_model(name: str, runs: Sequence[_Found]) -> None:
+def _check_one_model(name: str, runs: Sequence[_Finished]) -> None:
     trained = [(run.path, run.record) for run in runs if run.record]
     if len({record.seed for _, record in trained}) < len(trained):
         raise UserError(
@@ -99,7 +99,7 @@ def _check_one_model(name: str, runs: Sequence[_Found]) -> None:
             )
 
 
-def _pair(rows: dict[str, list[_Found]]) -> tuple[dict[str, list[_Found]], list[str]]:
+def _pair(rows: dict[str, list[_Finished]]) -> tuple[dict[str, list[_Finished]], list[str]]:
     """By seed where the folders tell it, and otherwise in the order given. The remarks say what did not fit."""
     seeds = {name: {run.seed for run in runs} for name, runs in rows.items()}
     known = {name: own for name, own in seeds.items() if None not in own}
@@ -117,7 +117,7 @@ def _pair(rows: dict[str, list[_Found]]) -> tuple[dict[str, list[_Found]], list[
     return rows, ["The rows have no seed in common, so their runs are paired in order."] * (len(known) == len(rows))
 
 
-def _validation_data(spec: DataSpec, split: str, runs: Sequence[_Found]) -> tuple[Source, tuple[str, ...] | None]:
+def _validation_data(spec: DataSpec, split: str, runs: Sequence[_Finished]) -> tuple[Source, tuple[str, ...] | None]:
     """What `spec` names, or else the annotations and classes on which the work folders were scored."""
     if spec.folder or spec.val_annotations or split != "val":
         return find_split(spec, split), None
@@ -128,9 +128,9 @@ def _validation_data(spec: DataSpec, split: str, runs: Sequence[_Found]) -> tupl
     return source, tuple(next(iter(stored[0]["per_class"].values())))
 
 
-def _arm(name: str, found: Sequence[_Found], dataset: Dataset) -> Arm:
+def _setup(name: str, found: Sequence[_Finished], dataset: Dataset) -> Setup:
     runs = [
-        Run(
+        RunFiles(
             run.seed,
             str(run.path / RESULTS if run.metrics else run.path),
             str(run.path / HISTORY) if run.record else None,
@@ -140,12 +140,12 @@ def _arm(name: str, found: Sequence[_Found], dataset: Dataset) -> Arm:
         for run in found
     ]
     configs = [run.record.config if run.record else None for run in found]
-    return Arm(name, None, tuple(runs), configs[0] if all(configs) else None)
+    return Setup(name, None, tuple(runs), configs[0] if all(configs) else None)
 
 
-def _shared_iou_types(arms: Sequence[Arm], dataset: Dataset) -> tuple[IouType, ...]:
+def _shared_iou_types(setups: Sequence[Setup], dataset: Dataset) -> tuple[IouType, ...]:
     boxes = masks = True
-    for run in (run for arm in arms for run in arm.runs if not run.diverged):
+    for run in (run for setup in setups for run in setup.runs if not run.diverged):
         results = read_results(Path(run.results), dataset, masks=True, ours=not run.foreign)
         boxes &= not results.sized_by_masks
         masks &= results.masks is not None
@@ -162,17 +162,17 @@ def describe_finished(
     source, classes = _validation_data(spec, split, [run for runs in rows.values() for run in runs])
     pictures = bool(spec.folder or spec.val_images)
     dataset = read_dataset(source, classes=classes, check_images=pictures, digests=pictures)
-    arms = tuple(_arm(name, runs, dataset) for name, runs in rows.items())
-    iou_types = _shared_iou_types(arms, dataset)
+    setups = tuple(_setup(name, runs, dataset) for name, runs in rows.items())
+    iou_types = _shared_iou_types(setups, dataset)
     if "segm" in iou_types:
         dataset = read_dataset(source, classes=classes, masks=True, check_images=pictures, digests=pictures)
-    others = arms[1].name if len(arms) == 2 else f"{len(arms) - 1} models"
+    others = setups[1].name if len(setups) == 2 else f"{len(setups) - 1} models"
     comparison = Comparison(
-        title=f"{others} against {arms[0].name} on {source.annotations.name}",
+        title=f"{others} against {setups[0].name} on {source.annotations.name}",
         validation=validation_of(dataset, source.images, pictures),
         iou_types=iou_types,
-        arms=arms,
-        contrasts=tuple(Contrast("Results", 0, at) for at in range(1, len(arms))),
+        setups=setups,
+        contrasts=tuple(Contrast("Results", 0, at) for at in range(1, len(setups))),
         facts={"ciou-plugin": version("ciou-plugin")},
         scoring=scoring,
         remarks=tuple(remarks),

@@ -28,7 +28,7 @@ from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.experiments.compare import workers
 from ciou_plugin.experiments.compare.finished import describe_finished
 from ciou_plugin.experiments.compare.plan import Design, make_plan, short_names
-from ciou_plugin.experiments.compare.tasks import arms_of, model_tasks, script_facts
+from ciou_plugin.experiments.compare.tasks import model_tasks, script_facts, setups_of
 from ciou_plugin.files import check_writable, write_json
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config
@@ -176,7 +176,7 @@ def _train_and_compare(
         title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
         validation=validation_of(val, spec.val_images or (own_val or find_split(spec, split)).images),
         iou_types=tuple(each for each in abouts[0].iou_types if all(each in about.iou_types for about in abouts)),
-        arms=(),
+        setups=(),
         contrasts=tuple(plan.contrasts),
         facts=_merged(facts),
         scoring=scoring,
@@ -190,8 +190,8 @@ def _train_and_compare(
             pace = workers.run_tasks(tasks, folder, design, jobs)
             if not done and all(task.divergence(folder) for task in tasks):
                 raise UserError(f"Every run diverged. {tasks[0].title}: {tasks[0].divergence(folder)}")
-            arms = tuple(arm for row in rows for arm in arms_of(row[:seeds], folder))
-            findings = analyse(replace(comparison, arms=arms), folder, val, findings)
+            setups = tuple(setup for row in rows for setup in setups_of(row[:seeds], folder))
+            findings = analyse(replace(comparison, setups=setups), folder, val, findings)
             done, seeds = seeds, _next_seeds(findings, design.most_seeds, pace * len(rows))
         return _report(findings)
 

@@ -16,7 +16,7 @@ from loky.backend.reduction import dumps
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS
-from ciou_plugin.evaluation.comparison import Arm, Run
+from ciou_plugin.evaluation.comparison import RunFiles, Setup
 from ciou_plugin.experiments.compare.plan import Design, Model
 from ciou_plugin.experiments.compare.user_code import file_digests, files_of, is_library
 from ciou_plugin.files import read_stored
@@ -113,12 +113,12 @@ def model_tasks(model: Model, design: Design, splits: tuple[Dataset, Dataset], f
     ]
 
 
-def arms_of(tasks: Sequence[Task], root: Path) -> list[Arm]:
+def setups_of(tasks: Sequence[Task], root: Path) -> list[Setup]:
     """Those of one model's finished tasks."""
-    model, arms = tasks[0].model, []
+    model, setups = tasks[0].model, []
     for at, (text, nms) in enumerate(zip(tasks[0].texts, (STOCK, OURS) if model.ours else (None,), strict=True)):
         runs = [
-            Run(
+            RunFiles(
                 task.seed,
                 (task.folders[at] / RESULTS).as_posix(),
                 None if at else (task.folders[0] / HISTORY).as_posix(),
@@ -126,5 +126,5 @@ def arms_of(tasks: Sequence[Task], root: Path) -> list[Arm]:
             )
             for task in tasks
         ]
-        arms.append(Arm(model.title, nms, tuple(runs), text))
-    return arms
+        setups.append(Setup(model.title, nms, tuple(runs), text))
+    return setups

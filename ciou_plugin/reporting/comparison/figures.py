@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,26 +45,27 @@ def overview(named: dict[str, Findings]) -> list[Shown]:
 
 def training(findings: Findings) -> list[Shown]:
     """Each kind of AP at each validation, and the loss."""
-    curves: dict[str, dict[str, list[Curve]]] = defaultdict(dict)
-    for arm, scored in findings.scored.items():
+    curves: dict[str, dict[str, Sequence[Curve]]] = defaultdict(dict)
+    for setup, scored in findings.scored.items():
         for iou_type, runs in scored.items():
             if seeds := [{at: 100 * ap for at, ap in run.history.items()} for run in runs if run.history]:
-                curves[f"{wording.IOU_TYPES[iou_type]} AP at each validation"][arm.model] = seeds
+                curves[f"{wording.IOU_TYPES[iou_type]} AP at each validation"][setup.model] = seeds
         if seeds := [{each["iteration"]: each["loss"] for each in run.steps} for run in runs if run.steps]:
-            curves["Training loss of all terms"][arm.model] = seeds
+            curves["Training loss of all terms"][setup.model] = seeds
     seeds_note = " A line is the mean of the seeds, and a band spans them." * (findings.seeds > 1)
     return [Shown(f"{name}.{seeds_note}", plots.training(each, name)) for name, each in curves.items()]
 
 
 def precision_recall(findings: Findings, iou_type: IouType) -> list[Shown]:
-    models = list(dict.fromkeys(arm.model for arm in findings.comparison.arms))
-    arms = [arm for arm in findings.comparison.arms if len(models) <= MOST_WITH_BOTH_NMS or arm.nms != OURS]
-    means = {arm: np.mean([run.curves for run in findings.scored[arm][iou_type]], axis=0) for arm in arms}
+    models = list(dict.fromkeys(setup.model for setup in findings.comparison.setups))
+    setups = [setup for setup in findings.comparison.setups if len(models) <= MOST_WITH_BOTH_NMS or setup.nms != OURS]
+    means = {setup: np.mean([run.curves for run in findings.scored[setup][iou_type]], axis=0) for setup in setups}
     return [
         Shown(
             f"{wording.IOU_TYPES[iou_type]} precision and recall at IoU {iou}, averaged over classes and seeds.",
             plots.precision_recall(
-                RECALLS, {arm.name: (models.index(arm.model), arm.nms == OURS, mean[at]) for arm, mean in means.items()}
+                RECALLS,
+                {setup.name: (models.index(setup.model), setup.nms == OURS, mean[at]) for setup, mean in means.items()},
             ),
         )
         for iou, at in (("0.5", AT_50), ("0.75", AT_75))
@@ -106,19 +107,19 @@ def examples(findings: Findings, contrast: Contrast) -> Iterator[tuple[str, list
 
     Each has its name, a panel for each side, and each drawn class's colour: captions would cover the objects.
     """
-    arms, dataset = findings.sides(contrast), findings.dataset
-    pair = next((at for at in range(findings.seeds) if not any(arm.runs[at].diverged for arm in arms)), None)
+    setups, dataset = findings.sides(contrast), findings.dataset
+    pair = next((at for at in range(findings.seeds) if not any(setup.runs[at].diverged for setup in setups)), None)
     if pair is None:
         return
-    runs = [findings.first_scored(arm)[pair].mistakes for arm in arms]
-    results = [results_of(arm.runs[pair], findings.folder, dataset) for arm in arms]
+    runs = [findings.first_scored(setup)[pair].mistakes for setup in setups]
+    results = [results_of(setup.runs[pair], findings.folder, dataset) for setup in setups]
     gain = (runs[0].per_image - runs[1].per_image).round(6)
     order, count = np.argsort(-gain, kind="stable"), max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)
     for image in (*order[gain[order] > 0][:count], *order[gain[order] < 0][::-1][:count]):
         panels, labels = [], set()
-        for arm, run, found in zip(arms, runs, results, strict=True):
+        for setup, run, found in zip(setups, runs, results, strict=True):
             drawn = (found.image == image) & (found.scores >= run.cut)
-            caption = f"{arm.name}: {run.per_image[image]:.1f} mistakes at scores from {run.cut:.2f}"
+            caption = f"{setup.name}: {run.per_image[image]:.1f} mistakes at scores from {run.cut:.2f}"
             panels.append(Shown(caption, _picture(dataset, image, found, drawn)))
             labels.update(found.labels[drawn])
         key = {dataset.classes[label]: drawing.colour(label) for label in sorted(labels)}

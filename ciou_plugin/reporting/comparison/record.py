@@ -6,16 +6,16 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
-from ciou_plugin.evaluation.comparison import Arm
+from ciou_plugin.evaluation.comparison import Setup
 from ciou_plugin.evaluation.findings import Differences, Findings
 from ciou_plugin.reporting.comparison import wording
 
 
-def _arm(findings: Findings, arm: Arm) -> dict[str, Any]:
-    found: dict[str, Any] = {"name": arm.name, "model": arm.model, "nms": arm.nms, "diverged": arm.diverged}
-    found["runs"] = [{"seed": run.seed, "results": run.results, "diverged": run.diverged} for run in arm.runs]
-    for iou_type, scored in findings.scored[arm].items():
-        values = {name: findings.over_seeds(arm, iou_type, name) for name in scored[0].summary}
+def _setup(findings: Findings, setup: Setup) -> dict[str, Any]:
+    found: dict[str, Any] = {"name": setup.name, "model": setup.model, "nms": setup.nms, "diverged": setup.diverged}
+    found["runs"] = [{"seed": run.seed, "results": run.results, "diverged": run.diverged} for run in setup.runs]
+    for iou_type, scored in findings.scored[setup].items():
+        values = {name: findings.over_seeds(setup, iou_type, name) for name in scored[0].summary}
         found[iou_type] = {name: statistics.mean(each) if each else None for name, each in values.items()}
         for run, each in zip(found["runs"], scored, strict=True):
             run[iou_type], run["steps"] = each.scores.summary, each.steps
@@ -44,7 +44,11 @@ def as_json(findings: Findings) -> dict[str, Any]:
     ]
     convergence = {
         iou_type: [
-            {"share": share, "AP": target, "iterations": {arm.model: asdict(each) for arm, each in arrivals.items()}}
+            {
+                "share": share,
+                "AP": target,
+                "iterations": {setup.model: asdict(each) for setup, each in arrivals.items()},
+            }
             for share, (target, arrivals) in findings.arrivals(iou_type).items()
         ]
         for iou_type in comparison.iou_types
@@ -61,7 +65,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "images": len(findings.dataset.groups),
         "groups": findings.dataset.group_count,
         "max_dets": findings.max_dets,
-        "arms": [_arm(findings, arm) for arm in comparison.arms],
+        "arms": [_setup(findings, setup) for setup in comparison.setups],
         "differences": differences,
         "convergence": convergence,
         "facts": comparison.facts,

@@ -39,20 +39,20 @@ def scores_tables(
 ) -> list[Table]:
     """One for each NMS. Each row is set against its baseline, where all the columns have verdicts."""
     spread = f", mean ± standard deviation of {findings.seeds} seeds" if findings.seeds > 1 else ""
-    arms, tables = findings.comparison.arms, []
-    judged = set(columns) <= findings.scored[arms[0]][iou_type][0].units.keys()
+    setups, tables = findings.comparison.setups, []
+    judged = set(columns) <= findings.scored[setups[0]][iou_type][0].units.keys()
     own = [each for each in findings.comparison.contrasts if each.topic != "Loss and NMS"]
-    contrasts = {arms[each.candidate]: each for each in reversed(own) if judged}
-    for nms in dict.fromkeys(arm.nms for arm in arms):
+    contrasts = {setups[each.candidate]: each for each in reversed(own) if judged}
+    for nms in dict.fromkeys(setup.nms for setup in setups):
         rows, baselines = [], []
-        for arm in (arm for arm in arms if arm.nms == nms):
-            found = findings.differences[contrasts[arm]][iou_type] if arm in contrasts else {}
-            figures = [_spread(findings.over_seeds(arm, iou_type, each), found.get(each)) for each in columns]
+        for setup in (setup for setup in setups if setup.nms == nms):
+            found = findings.differences[contrasts[setup]][iou_type] if setup in contrasts else {}
+            figures = [_spread(findings.over_seeds(setup, iou_type, each), found.get(each)) for each in columns]
             if columns is PAPER_COLUMNS:
                 figures.append(f"{signed(ap.mean)} ({interval(ap)})" if (ap := found.get("AP")) else "")
-            rows.append([arm.model + (f" ({arm.diverged} diverged)" if arm.diverged else ""), *figures])
+            rows.append([setup.model + (f" ({setup.diverged} diverged)" if setup.diverged else ""), *figures])
             if found:
-                baseline = arms[contrasts[arm].baseline]
+                baseline = setups[contrasts[setup].baseline]
                 baselines.append(baseline.model if baseline.nms == nms else f"the same row with {baseline.nms}")
         title = f"{IOU_TYPES[iou_type]} {measure}" + (f" with {nms}" if nms else "") + spread
         header = ["Model", *columns, *["ΔAP (95% interval)"] * (columns is PAPER_COLUMNS)]
@@ -62,7 +62,7 @@ def scores_tables(
 
 
 def other_scores_tables(findings: Findings, iou_type: IouType) -> list[Table]:
-    recalls = [name for name in findings.scored[findings.comparison.arms[0]][iou_type][0].summary if "AR" in name]
+    recalls = [name for name in findings.scored[findings.comparison.setups[0]][iou_type][0].summary if "AR" in name]
     tables = scores_tables(findings, iou_type, AP_AT_EACH_IOU, "AP at each IoU")
     return tables + scores_tables(findings, iou_type, recalls, "AR")
 
@@ -70,11 +70,11 @@ def other_scores_tables(findings: Findings, iou_type: IouType) -> list[Table]:
 def training_tables(findings: Findings) -> list[Table]:
     """None for runs that kept no record of their steps."""
     rows = []
-    for arm in findings.comparison.arms:
-        if runs := [run.steps for run in findings.finished(arm, findings.comparison.iou_types[0]) if run.steps]:
+    for setup in findings.comparison.setups:
+        if runs := [run.steps for run in findings.finished(setup, findings.comparison.iou_types[0]) if run.steps]:
             losses = [step["loss"] for steps in runs for step in steps[len(steps) * 9 // 10 :]]
             seconds = statistics.median(step["seconds"] for steps in runs for step in steps)
-            rows.append([arm.model, _mean(losses, "{:.4f}".format), f"{1000 * seconds:,.1f}"])
+            rows.append([setup.model, _mean(losses, "{:.4f}".format), f"{1000 * seconds:,.1f}"])
     note = (
         "The loss is the sum of all terms, over the last tenth of training. Box losses have different scales, so a "
         "lower one is no better. The time is the median, with data loading, beside whatever else was running."
@@ -99,13 +99,13 @@ def differences_table(findings: Findings, iou_type: IouType, metric: str = "AP")
 
 
 def seeds_table(findings: Findings, iou_type: IouType) -> Table:
-    arms, paired = findings.comparison.arms, paired_by_seed(findings)
-    columns = [findings.over_seeds(arm, iou_type, "AP") for arm in arms]
+    setups, paired = findings.comparison.setups, paired_by_seed(findings)
+    columns = [findings.over_seeds(setup, iou_type, "AP") for setup in setups]
     rows = [
         [f"Seed {run.seed}" if paired else f"Run {at + 1}", *(points(column[at]) for column in columns)]
-        for at, run in enumerate(arms[0].runs)
+        for at, run in enumerate(setups[0].runs)
     ]
-    return _figures(f"{IOU_TYPES[iou_type]} AP of each run", ["", *(arm.name for arm in arms)], rows)
+    return _figures(f"{IOU_TYPES[iou_type]} AP of each run", ["", *(setup.name for setup in setups)], rows)
 
 
 def _iterations(arrival: Arrival | None, sign: str = "") -> list[str]:
@@ -120,12 +120,12 @@ def _iterations(arrival: Arrival | None, sign: str = "") -> list[str]:
 
 
 def convergence_tables(findings: Findings, iou_type: IouType) -> list[Table]:
-    first, tables = findings.comparison.arms[0], []
+    first, tables = findings.comparison.setups[0], []
     for share, (target, arrivals) in findings.arrivals(iou_type).items():
         rows = []
-        for arm, each in arrivals.items():
-            later = delay(arrivals[first], each) if arm != first and first in arrivals else None
-            rows.append([arm.model, *_iterations(each), *_iterations(later, "+")])
+        for setup, each in arrivals.items():
+            later = delay(arrivals[first], each) if setup != first and first in arrivals else None
+            rows.append([setup.model, *_iterations(each), *_iterations(later, "+")])
         name = IOU_TYPES[iou_type].lower()
         title = f"Iterations to {share:.0%} of {first.model}'s final {name} AP ({points(target)})"
         note = "Each run is read off the straight line between two validations. "
@@ -139,9 +139,9 @@ def convergence_tables(findings: Findings, iou_type: IouType) -> list[Table]:
 
 def errors_table(findings: Findings, iou_type: IouType) -> Table:
     rows = []
-    for arm in findings.comparison.arms:
-        runs = [run.error_types for run in findings.finished(arm, iou_type) if run.error_types]
-        rows.append([arm.name, *(_mean([run[name] for run in runs]) for name in ERROR_TYPES)])
+    for setup in findings.comparison.setups:
+        runs = [run.error_types for run in findings.finished(setup, iou_type) if run.error_types]
+        rows.append([setup.name, *(_mean([run[name] for run in runs]) for name in ERROR_TYPES)])
     note = "TIDE's error types: the AP50 that a row would gain if each were fixed, as the mean of its finished runs."
     if any(NOT_DEFINED in row[1:] for row in rows):
         note += " A row has none if it has no detections, or too many in each image to set against every object."
@@ -158,10 +158,10 @@ def operating_table(findings: Findings, iou_type: IouType) -> Table:
         "Count error": ("count_error", "{:.2f}".format),
     }
     rows = []
-    for arm in findings.comparison.arms:
-        runs = [run.scores.operating_point for run in findings.finished(arm, iou_type)]
+    for setup in findings.comparison.setups:
+        runs = [run.scores.operating_point for run in findings.finished(setup, iou_type)]
         cells = [_mean([getattr(run, name) for run in runs], write) for name, write in columns.values()]
-        rows.append([arm.name, *cells])
+        rows.append([setup.name, *cells])
     given = findings.comparison.scoring.score_threshold
     note = (
         f"Each run is cut at {'the score of its best F1' if given is None else f'the score {given}'}, and judged at "
@@ -214,7 +214,7 @@ def leading_differences(named: dict[str, Findings]) -> Iterator[tuple[str, Findi
 def overview_table(named: dict[str, Findings]) -> Table:
     rows = []
     for label, findings, contrast, iou_type in leading_differences(named):
-        aps = [_mean(findings.over_seeds(arm, iou_type, "AP")) for arm in findings.sides(contrast)]
+        ap = _mean(findings.over_seeds(findings.sides(contrast)[1], iou_type, "AP"))
         found = findings.differences[contrast][iou_type]["AP"]
-        rows.append([label, str(findings.seeds), *aps, *_cells(findings, contrast, found)])
-    return Table("Differences in AP", ["Comparison", "Seeds", "Baseline", "AP", *COLUMNS], rows, "lrrrrrrl")
+        rows.append([label, str(findings.seeds), ap, *_cells(findings, contrast, found)])
+    return Table("Differences in AP", ["Comparison", "Seeds", "AP", *COLUMNS], rows, "lrrrrrl")

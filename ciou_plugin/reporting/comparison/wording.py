@@ -6,7 +6,7 @@ import math
 import statistics
 
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation.comparison import Arm, Contrast
+from ciou_plugin.evaluation.comparison import Contrast, Setup
 from ciou_plugin.evaluation.findings import ROW_TOPICS, Findings
 from ciou_plugin.evaluation.interval import Difference, seeds_for
 from ciou_plugin.reporting.tables import in_words, points
@@ -75,24 +75,23 @@ def verdicts(findings: Findings) -> list[str]:
     return [_verdict(findings, contrast) for contrast in leading(findings)]
 
 
-def _divergence(findings: Findings, arm: Arm) -> str:
-    seeds = ", ".join(str(run.seed) for run in arm.runs if run.diverged)
-    rest = [run.summary["AP"] or 0.0 for run in findings.finished(arm, findings.comparison.iou_types[0])]
-    return (
-        f"{arm.model} diverged in {arm.diverged} of {len(arm.runs)} runs (seed {seeds}). Such a run counts as AP 0"
-        + (f"; without it, the mean AP is {points(statistics.mean(rest))}." if rest else ".")
-    )
+def _divergence(findings: Findings, setup: Setup) -> str:
+    seeds = ", ".join(str(run.seed) for run in setup.runs if run.diverged)
+    rest = [run.summary["AP"] or 0.0 for run in findings.finished(setup, findings.comparison.iou_types[0])]
+    without = f"; without it, the mean AP is {points(statistics.mean(rest))}" if rest else ""
+    count = f"{setup.diverged} of {len(setup.runs)} runs (seed {seeds})"
+    return f"{setup.model} diverged in {count}. Such a run counts as AP 0{without}."
 
 
 def warnings(findings: Findings) -> list[str]:
     """What a reader must know before the verdicts are believed."""
-    diverged = {arm.model: arm for arm in reversed(findings.comparison.arms) if arm.diverged}
-    sentences = [_divergence(findings, arm) for arm in reversed(diverged.values())]
-    for arm in findings.comparison.arms:
-        runs = zip(arm.runs, findings.first_scored(arm), strict=True)
+    diverged = {setup.model: setup for setup in reversed(findings.comparison.setups) if setup.diverged}
+    sentences = [_divergence(findings, setup) for setup in reversed(diverged.values())]
+    for setup in findings.comparison.setups:
+        runs = zip(setup.runs, findings.first_scored(setup), strict=True)
         if empty := max((each.scores.images_without_detections for run, each in runs if run.foreign), default=0):
             sentences.append(
-                f"{arm.name} has no detection on up to {empty:,} of {len(findings.dataset.groups):,} images."
+                f"{setup.name} has no detection on up to {empty:,} of {len(findings.dataset.groups):,} images."
             )
     return [*sentences, *findings.comparison.remarks]
 
@@ -121,9 +120,9 @@ def method(findings: Findings) -> str:
             f" The verdicts and p-values of the {family} comparisons between rows are corrected for their number "
             "(Holm), so the chance that any is false is 5% for each metric. The intervals are not corrected."
         )
-    return f"{text} {findings.first_scored(findings.comparison.arms[0])[0].scores.rules}"
+    return f"{text} {findings.first_scored(findings.comparison.setups[0])[0].scores.rules}"
 
 
 def paired_by_seed(findings: Findings) -> bool:
-    seeds = {tuple(run.seed for run in arm.runs) for arm in findings.comparison.arms}
+    seeds = {tuple(run.seed for run in setup.runs) for setup in findings.comparison.setups}
     return len(seeds) == 1 and None not in seeds.pop()
