@@ -13,6 +13,7 @@ os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
 
 if TYPE_CHECKING:
     from ciou_plugin.data.records import Detections as Detections
+    from ciou_plugin.engine.detect import detect as detect
     from ciou_plugin.engine.detector import Detector as Detector
     from ciou_plugin.engine.detector import load as load
     from ciou_plugin.engine.evaluate import evaluate as evaluate
@@ -49,6 +50,7 @@ _MODULES = {
     "Detections": "data.records",
     "Detector": "engine.detector",
     "load": "engine.detector",
+    "detect": "engine.detect",
     "train": "engine.train",
     "evaluate": "engine.evaluate",
     "export": "engine.export",

@@ -106,14 +106,14 @@ class Bar:
         if not self._bar.disable:
             self._bar.stop()
 
-    def update(self, done: int, total: int, detail: str = "") -> None:
+    def update(self, done: int, total: int | None, detail: str = "") -> None:
         self._bar.update(self._task, completed=done, total=total, detail=detail)
         if not console.is_terminal and time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES:
             self._last_line = time.monotonic()
-            note(f"{self._title} {done}/{total} {detail}".rstrip())
+            note(f"{self._title} {done}/{total or '?'} {detail}".rstrip())
 
 
-def track(items: Iterable[T], total: int, title: str) -> Iterator[T]:
+def track(items: Iterable[T], total: int | None, title: str) -> Iterator[T]:
     with Bar(title) as bar:
         for done, item in enumerate(items, start=1):
             yield item

@@ -2,96 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import shutil
+import sys
+import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+import ciou_plugin as ciou
 from ciou_plugin.cli import options, printing
 from ciou_plugin.errors import UserError
 
-if TYPE_CHECKING:
-    from ciou_plugin.data.records import Detections
-    from ciou_plugin.engine.detect import Detected, Request
-
 
 def detect(
-    config: options.Model,
+    context: Context,
+    model: options.Model,
     inputs: Annotated[
         list[str],
-        Argument(metavar="[CHECKPOINT] IMAGE...", help="The weights of a config, then image files or folders of them."),
+        Argument(metavar="[CHECKPOINT] IMAGE...", help="The weights of a config, then images, videos or folders."),
     ],
-    out: Annotated[
-        Path | None, Option(metavar="FILE", help="Save the detections as COCO results, and draw only if asked.")
-    ] = None,
-    pictures: Annotated[
+    out: Annotated[Path | None, Option(metavar="FILE", help="Save the detections: COCO .json, or .csv.")] = None,
+    counts: Annotated[Path | None, Option(metavar="FILE", help="Save each image's counts by class, as .csv.")] = None,
+    yolo: Annotated[Path | None, Option(metavar="DIR", help="Save the boxes as YOLO labels.")] = None,
+    show_dir: Annotated[
         Path | None,
-        Option(
-            "--show-dir", "--work-dir", metavar="DIR", help="Where to draw.", show_default="a new folder in work_dirs"
-        ),
+        Option("--show-dir", "--work-dir", metavar="DIR", help="Where to draw.", show_default="in work_dirs"),
     ] = None,
     score_thr: Annotated[
         float | None,
-        Option(help="Keep detections of at least this score.", show_default="0.3 in pictures, the model's in a file"),
+        Option(help="Keep detections of at least this score.", show_default="the config's cuts or 0.3; all in --out"),
     ] = None,
     max_dets: Annotated[
         int | None,
-        Option(
-            metavar="N", min=1, help="The cap on an image's detections.", show_default="the config's, raised as needed"
-        ),
+        Option(metavar="N", min=1, help="The cap for an image.", show_default="the config's, raised as needed"),
     ] = None,
+    tile: options.Tile = None,
     captions: Annotated[bool, Option(help="Write each box's class and score.")] = True,
     cfg_options: options.CfgOptions = None,
     imports: options.Imports = None,
+    pixel_range: options.PixelRange = None,
     as_json: options.Json = False,
     adapt: options.OurNms = False,
     stock_nms: options.StockNms = False,
     device: options.Device = None,
 ) -> None:
-    """Save what a model finds in images, or draw it with the stock NMS beside ours."""
-    from ciou_plugin.engine import detect
+    """Save what a model finds in images and videos. With no file to write, draw the stock NMS beside ours."""
     from ciou_plugin.engine.detector import is_exported
+    from ciou_plugin.engine.writers import TITLES
 
-    exported = is_exported(config)
-    request = detect.Request(
-        [Path(name) for name in inputs[0 if exported else 1 :]], out, pictures, score_thr, captions, max_dets
-    )
-    if not request.paths:
-        raise UserError(f"No image follows the checkpoint {inputs[0]}: give CONFIG CHECKPOINT IMAGE...")
-    with printing.working():
-        loading = {"cfg_options": cfg_options, "adapt": adapt, "stock_nms": stock_nms, "device": device}
-        detected = detect.detect(
-            config, request, checkpoint=None if exported else inputs[0], imports=imports, **loading
-        )
-    (_print_json if as_json else _print_text)(detected, request)
+    checkpoint, *paths = [None, *inputs] if is_exported(model) else inputs
+    if not paths:
+        raise UserError(f"No image follows the checkpoint {checkpoint}: give CONFIG CHECKPOINT IMAGE...")
+    with tempfile.TemporaryFile("w+") as entries:  # on disk, so that memory stays flat
 
+        def report(entry: dict[str, Any]) -> None:
+            entries.write(", " * bool(entries.tell()) + json.dumps(entry))
 
-def _listed(found: Detections, classes: Sequence[str]) -> list[dict[str, Any]]:
-    rows = zip(found.labels.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
-    return [{"class": classes[label], "score": score, "box": box} for label, score, box in rows]
-
-
-def _print_json(detected: Detected, request: Request) -> None:
-    from ciou_plugin.engine.detect import ALONE
-    from ciou_plugin.reporting.tables import OURS, STOCK
-
-    keys = {STOCK: "stock", OURS: "ours", ALONE: "detections"}
-    images = [
-        {"image": str(image), "picture": picture and str(picture)}
-        | {keys[name]: _listed(found, detected.classes) for name, found in passes.items()}
-        for image, picture, passes in detected.images
-    ]
-    printing.print_json({"images": images, **({"results": str(request.results)} if request.results else {})})
-
-
-def _print_text(detected: Detected, request: Request) -> None:
-    counts = [[len(found.scores) for found in each.detections.values()] for each in detected.images]
-    if request.results is None:
-        rows = [[str(each.picture), *map(str, row)] for each, row in zip(detected.images, counts, strict=True)]
-        header = ["Picture", *detected.images[0].detections]
-        printing.print_table(f"Detections with a score from {request.shown_from:g}", header, rows)
-        return
-    printing.print_line(f"{sum(map(sum, counts)):,} detections in {len(counts):,} images: {request.results}")
-    if request.pictures is not None:
-        printing.print_line(f"Pictures, with a score from {request.shown_from:g}: {request.pictures}")
+        with printing.working():
+            more = {"paths": paths, "checkpoint": checkpoint, "report": report if as_json else None}
+            done = ciou.detect(**options.keywords(context, "inputs") | more)
+        if as_json:
+            about = {name: str(path) for name, path in done.written.items()} | {"skipped": done.skipped}
+            print(json.dumps(about)[:-1], end=', "images": [')
+            entries.seek(0)
+            shutil.copyfileobj(entries, sys.stdout)
+            print("]}")
+    if not as_json:
+        columns = zip(done.classes, done.cuts, *done.totals.values(), strict=True)
+        rows = [[name, f"{cut:g}", *map("{:,}".format, found)] for name, cut, *found in columns if any(found)]
+        header = ["Class", "Score from", *map(TITLES.__getitem__, done.totals)]
+        printing.print_table(f"Found in {done.frames:,} images", header, rows)
+        printing.print_line("".join(f"\n{name.capitalize()}: {path}" for name, path in done.written.items()))
+    if done.skipped:
+        raise UserError(f"All else is written, but for {len(done.skipped):,} of the files. {done.skipped[0]}")

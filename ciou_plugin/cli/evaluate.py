@@ -31,6 +31,8 @@ def evaluate(
     category_ids: options.CategoryIds = None,
     max_dets: options.MaxDets = None,
     score_thr: options.ScoreThreshold = None,
+    plots: options.Plots = False,
+    work_dir: options.WorkDir = None,
     as_json: options.Json = False,
 ) -> None:
     """AP, AR and the operating point of a results file. It needs no host and no images."""

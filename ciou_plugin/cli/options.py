@@ -160,6 +160,8 @@ ValImages = Annotated[
 Split = Annotated[
     str | None, Option("--split", metavar="val|test|train", help="The split to score.", rich_help_panel=_DATA)
 ]
+Tile = Annotated[int | None, Option(metavar="SIZE", min=32, help="Slice large images into tiles of this many pixels.")]
+Plots = Annotated[bool, Option("--plots", help="Draw precision-recall curves and a confusion matrix.")]
 PixelRange = Annotated[
     tuple[float, float] | None,
     Option(

@@ -119,6 +119,8 @@ def _print_scores(metrics: Mapping[str, Any]) -> None:
         rows = [[name, run["checkpoint"], *(percent(run[key]["AP"]) for key in titles)] for name, run in runs.items()]
         header = ["", "File", *(f"{what}, AP" for what in titles.values())]
         print_table("Checkpoints (the tables above are the last one's)", header, rows, text_columns=2)
+    if "plots" in metrics:
+        print_line(f"\nPlots: {', '.join(metrics['plots'])}")
     if "work_dir" in metrics:
         print_line(f"\nCheckpoint: {metrics['checkpoint']}\nmetrics.json and results.json: {metrics['work_dir']}")
 

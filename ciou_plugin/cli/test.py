@@ -23,6 +23,8 @@ def test(
         Path | None, Option(metavar="DIR", help="Draw each image's detections into this folder.")
     ] = None,
     tta: Annotated[bool, Option("--tta", help="Use test-time augmentation.")] = False,
+    plots: options.Plots = False,
+    tile: options.Tile = None,
     max_dets: options.MaxDets = None,
     score_thr: options.ScoreThreshold = None,
     cfg_options: options.CfgOptions = None,

@@ -39,6 +39,7 @@ def tune_nms(
     val_images: options.ValImages = None,
     max_dets: options.MaxDets = None,
     group_by: options.GroupBy = None,
+    pixel_range: options.PixelRange = None,
     device: options.Device = None,
 ) -> None:
     """Find the NMS settings that serve you best, from one pass of the network, and write them as a config."""

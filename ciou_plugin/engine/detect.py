@@ -1,195 +1,218 @@
-"""Detecting in loose images: into a results file, or into pictures that set the stock NMS beside ours."""
+"""Detecting in loose images and videos: into files, or into pictures that set the stock NMS beside ours."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
-from ciou_plugin.data.images import read_image
-from ciou_plugin.data.records import Detections, Image
-from ciou_plugin.engine import folders, outputs
+from ciou_plugin.data.records import Detections
+from ciou_plugin.engine import folders, video, writers
+from ciou_plugin.engine.data import as_path
 from ciou_plugin.engine.detector import Detector, as_detector
+from ciou_plugin.engine.frames import Frame, Skip, find_files, read_frames
+from ciou_plugin.engine.outputs import SHOWN_FROM_SCORE, check_new_file, check_new_folder
+from ciou_plugin.engine.tiles import as_xywh, note_if_shrunk, predict_in_tiles
 from ciou_plugin.errors import UserError
-from ciou_plugin.files import check_writable, replacing
-from ciou_plugin.hosts.predictor import Predictor
+from ciou_plugin.evaluation.overlaps import box_pairs
+from ciou_plugin.files import check_writable
+from ciou_plugin.hosts.config import Config, PathLike
+from ciou_plugin.hosts.predictor import Pixels, Predictor, size_of
 from ciou_plugin.ops.checks import check_fraction
 from ciou_plugin.progress import note, track
-from ciou_plugin.reporting.tables import OURS, STOCK
 
-ALONE = "Detections"  # in place of the name of an NMS, where there is one pass
-HIGHER_CAP, LEAST_CONFIDENT = 10, 0.1  # times the config's cap, for an image that fills it with such scores
-
-
-@dataclass(frozen=True)
-class Request:
-    """What `ciou detect` is asked for, beside the model."""
-
-    paths: Sequence[Path]  # of images, or of folders of them
-    results: Path | None = None
-    pictures: Path | None = None  # where to draw. With no `results`, there is a default
-    score_threshold: float | None = None  # by default, a results file gets all that the model returns
-    captions: bool = True
-    max_dets: int | None = None  # by default the config's cap, and a higher one for an image that fills it
-
-    @property
-    def draws(self) -> bool:
-        return self.results is None or self.pictures is not None
-
-    @property
-    def shown_from(self) -> float:
-        return outputs.SHOWN_FROM_SCORE if self.score_threshold is None else self.score_threshold
-
-    @property
-    def kept_from(self) -> float:
-        return self.shown_from if self.results is None else self.score_threshold or 0.0
-
-    @property
-    def confident_from(self) -> float:
-        return max(self.kept_from, LEAST_CONFIDENT)
-
-
-class Found(NamedTuple):
-    image: Path
-    picture: Path | None
-    detections: Mapping[str, Detections]  # under STOCK and OURS, or under ALONE
+STOCK, OURS, ALONE = "stock", "ours", "detections"  # the passes over an image
+HIGHER_CAPS, LEAST_CONFIDENT = (3, 10), 0.1  # times the config's cap, for an image that fills it with such scores
+FILES_AT_ONCE, FRAMES_AT_ONCE = 64, 16
 
 
 class Detected(NamedTuple):
-    classes: Sequence[str]  # which the labels index
-    images: list[Found]
+    classes: Sequence[str]
+    cuts: np.ndarray  # for each class: the score from which it was drawn, counted and written as a label
+    totals: dict[str, np.ndarray]  # for each pass and class
+    frames: int
+    written: dict[str, Path]
+    skipped: list[str]  # a sentence for each file that could not be read
+
+
+def detect(
+    model: Detector | Config | PathLike,
+    paths: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    counts: PathLike | None = None,
+    yolo: PathLike | None = None,
+    show_dir: PathLike | None = None,
+    score_thr: float | None = None,
+    max_dets: int | None = None,
+    tile: int | None = None,
+    captions: bool = True,
+    report: Callable[[dict[str, Any]], object] | None = None,
+    **loading: Any,
+) -> Detected:
+    """Detect in images, videos and folders of them. Files that cannot be read are skipped, and named in the result.
+
+    Args:
+        model: A `Detector`, or what `load` takes, with its keywords in `loading`.
+        out, counts, yolo, show_dir: A .json or .csv file of detections, a .csv file of counts, a folder of YOLO
+            labels, and one of pictures. With none of the first three, each image is drawn with both NMS.
+        score_thr: The lowest score to keep. By default the config's cuts, or else 0.3, but `out` gets every score.
+        max_dets: The cap. By default the config's, and a higher one for an image that fills it.
+        tile: Slice large images into tiles of this many pixels.
+        captions: Whether pictures name each box's class and score.
+        report: Called for each frame with its entry of `ciou detect --json`.
+
+    >>> detect(detector, "slides", counts="counts.csv", tile=640).skipped
+    """
+    skipped: list[str] = []
+
+    def skip(error: UserError) -> None:
+        skipped.append(str(error))
+        note(f"Skipped: {error}")
+
+    out, counts, yolo, show_dir = map(as_path, (out, counts, yolo, show_dir))
+    check_fraction("`score_thr`", score_thr or 0)
+    check_new_file("out", out, ".json", ".csv")
+    check_new_file("counts", counts, ".csv")
+    check_new_folder("yolo", yolo)
+    check_new_folder("show_dir", show_dir)
+    if out and counts and out.resolve() == counts.resolve():
+        raise UserError(f"`out` and `counts` are both {out}: give each a file of its own.")
+    only_draws = not (out or counts or yolo)
+    check_writable(folders.WORK_DIRS if only_draws and not show_dir else None)
+    files = find_files([Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths)), skip)
+
+    has_video, detector = any(map(video.is_video, files)), as_detector(model, **loading).down_to(score_thr)
+    detector.announce()
+    cuts = np.array(detector.cuts or [SHOWN_FROM_SCORE] if score_thr is None else [score_thr])
+    lowest = (score_thr or 0) if out else cuts.min()
+    in_pairs = only_draws and not (has_video or loading.get("adapt") or loading.get("stock_nms"))
+    predictors: dict[str, Any] = {
+        name: each.predictor if max_dets else _Uncapped(each, max(lowest, LEAST_CONFIDENT))
+        for name, each in _passes(detector, in_pairs, max_dets).items()
+    }
+    *_, predictor = predictors.values()
+    classes, cuts = predictor.classes, np.resize(cuts, len(predictor.classes))
+    frames = read_frames(files, skip, predictor.pixel_range)
+    found = _predict(predictors, frames, tile, FRAMES_AT_ONCE if has_video else 1 if tile else FILES_AT_ONCE, skip)
+    if (first := next(found, None)) is None:
+        raise UserError(skipped[0] if skipped else f"{files[0]} holds no frame: name another video.")
+    if only_draws:
+        show_dir = folders.fresh(show_dir, folders.WORK_DIRS / f"detect_{detector.name}")
+        out = show_dir / "detections.csv" if has_video else None
+
+    totals, count, largest = {name: np.zeros(len(classes), int) for name in predictors}, 0, first[0]
+    with ExitStack() as stack:
+        results = writers.csv_results if out and out.suffix == ".csv" else writers.coco_results
+        write_all = stack.enter_context(results(out, classes)) if out else None
+        sorts = ((writers.class_counts, counts), (writers.yolo_labels, yolo))
+        write_shown = [stack.enter_context(writer(path, classes)) for writer, path in sorts if path]
+        draw = stack.enter_context(writers.pictures(show_dir, classes, captions)) if show_dir else None
+        for frame, passes in track(itertools.chain([first], found), None if has_video else len(files), "Detecting"):
+            kept = {name: _best(each, lowest, max_dets) for name, each in passes.items()}
+            shown = {name: _best(each, cuts[each.labels]) for name, each in kept.items()}
+            kept = shown if only_draws else kept
+            try:
+                picture = draw and str(draw(frame, shown))
+            except UserError as error:  # the host has read a file in which Pillow finds damage
+                skip(error)
+                continue
+            if write_all:
+                write_all(frame, kept[ALONE])
+            for write in write_shown:
+                write(frame, shown[ALONE])
+            if report:
+                report(writers.as_json(frame, picture, kept, classes))
+            for name, each in shown.items():
+                totals[name] += np.bincount(each.labels, minlength=len(classes))
+            count, largest = count + 1, max(largest, frame, key=lambda each: max(size_of(each.pixels)))
+    if tile is None:
+        note_if_shrunk(predictor, largest.pixels, largest.file)
+    written = {"results": out, "counts": counts, "labels": yolo, "pictures": show_dir}
+    return Detected(classes, cuts, totals, count, {name: path for name, path in written.items() if path}, skipped)
 
 
 def image_files(paths: Sequence[Path]) -> list[Path]:
-    """Each file, and the images in each folder. One that is named twice counts once."""
-    files = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(path)
-        elif found := [each for each in path.glob("[!.]*") if each.suffix.lower() in IMAGE_SUFFIXES]:
-            files += sorted(found)
+    return list(map(Path, find_files(paths, lambda error: note(str(error))))) if paths else []
+
+
+def _passes(detector: Detector, in_pairs: bool, max_dets: int | None) -> dict[str, Detector]:
+    if detector.config is None:
+        if max_dets and detector.cap and detector.cap < max_dets:
+            raise UserError(f"`max_dets` is {max_dets}, but {_capped(detector)}.")
+        return {ALONE: detector}
+    config = detector.config.swapped(max_dets=max_dets)
+    detector = detector.with_config(config)
+    if not (in_pairs and config.detector.final):
+        return {ALONE: detector}
+    stock, ours = (replace(detector, config=each) for each in config.nms_pair())
+    return {STOCK: stock, OURS: detector if config.detector.final.ours else ours}
+
+
+def _predict(
+    predictors: Mapping[str, Predictor], frames: Iterator[Frame], tile: int | None, at_once: int, skip: Skip
+) -> Iterator[tuple[Frame, dict[str, Detections]]]:
+    """Some damage shows only in decoding. Then the frames of that group are tried one by one."""
+    while group := list(itertools.islice(frames, at_once)):
+        pixels = [frame.pixels for frame in group]
+        pending = [predict_in_tiles(each, pixels, tile) for each in predictors.values()]
+        try:
+            found = list(zip(*pending, strict=True))
+        except UserError as error:
+            if len(group) == 1:
+                skip(error)
+            else:
+                yield from _predict(predictors, iter(group), tile, 1, skip)
         else:
-            raise UserError(f"{path} holds no image: name image files, or the folder that they lie in.")
-    return list(dict.fromkeys(files))
+            yield from zip(group, (dict(zip(predictors, each, strict=True)) for each in found), strict=True)
 
 
-def detect(model: Any, request: Request, **loading: Any) -> Detected:
-    """A results file takes one pass, with the model's own NMS. Pictures alone take one with each NMS."""
-    folder = _check(request, model)
-    detector = as_detector(model, **loading).down_to(request.score_threshold)
-    files, images = _read(request.paths)
-    detector.announce()
-    if (config := detector.config) is None:
-        return _detect_exported(detector, files, images, request, folder)
-    config, passes = config.swapped(max_dets=request.max_dets), {}
-    passes[ALONE] = detector.with_config(config)
-    if request.results is None and config.detector.final and not (loading.get("adapt") or loading.get("stock_nms")):
-        passes = {
-            name: replace(detector, config=each) for name, each in zip((STOCK, OURS), config.nms_pair(), strict=True)
-        }
-    predictors: dict[str, Predicting] = {
-        name: each.predictor if request.max_dets else _Uncapped(each, request) for name, each in passes.items()
-    }
-    return _run(predictors, files, images, request, folder)
-
-
-def _detect_exported(
-    detector: Detector, files: Sequence[Path], images: Sequence[Image], request: Request, folder: Path
-) -> Detected:
-    cap = detector.predictor.metadata.get("max_detections")
-    advice = f"{detector.checkpoint} returns at most {cap} detections: export it again with a higher cap"
-    if cap and cap < (request.max_dets or 0):
-        raise UserError(f"`max_dets` is {request.max_dets}, but {advice}.")
-    detected = _run({ALONE: detector.predictor}, files, images, request, folder)
-    if full := [each.image for each in detected.images if _is_cut(each.detections[ALONE], cap, request.confident_from)]:
-        note(f"Objects are likely missing in {len(full)} of the images, such as {full[0]}, since {advice}.")
-    return detected
-
-
-def _is_cut(found: Detections, cap: float | None, score: float) -> bool:
-    """Whether the cap has dropped detections of this score. A host may remove a few empty boxes after it."""
-    return bool(cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= score)
-
-
-class _Uncapped:
-    """A detector that looks again, under a higher cap, at an image whose confident detections fill the config's."""
-
-    def __init__(self, detector: Detector, request: Request) -> None:
-        assert detector.config is not None
-        self._detector, self._config, self._score = detector, detector.config, request.confident_from
-        self._usual, self._cap, self.classes = detector.predictor, detector.config.detector.cap, detector.classes
-
-    @cached_property
-    def _roomy(self) -> Predictor:
-        cap = HIGHER_CAP * (self._cap or 0)
-        note(f"Some images fill the cap of {self._cap} detections, so they get one of {cap}: `max_dets` sets another.")
-        return self._detector.with_config(self._config.swapped(max_dets=cap)).predictor
-
-    def predict(self, images: Sequence[Image]) -> Iterator[Detections]:
-        for image, found in zip(images, self._usual.predict(images), strict=True):
-            yield from self._roomy.predict([image]) if _is_cut(found, self._cap, self._score) else [found]
-
-
-Predicting = Predictor | _Uncapped
-
-
-def _check(request: Request, model: str | Path) -> Path:
-    """Returns the default folder for pictures."""
-    check_fraction("`score_thr`", request.shown_from)
-    if request.results is not None and request.results.suffix != ".json":
-        raise UserError(f"`out` is {request.results}: end it with .json, as it gets COCO results.")
-    outputs.check_destinations(request.results, None)
-    default = folders.WORK_DIRS / f"detect_{Path(model).stem}"
-    folders.refuse_if_used(request.pictures)
-    check_writable((request.pictures or default) if request.draws else None)
-    return default
-
-
-def _read(paths: Sequence[Path]) -> tuple[list[Path], list[Image]]:
-    files = image_files(paths)
-    return files, [read_image(file) for file in track(files, len(files), "Checking images")]
-
-
-def _run(
-    detectors: Mapping[str, Predicting], files: Sequence[Path], images: Sequence[Image], request: Request, default: Path
-) -> Detected:
-    folder = folders.fresh(request.pictures, default) if request.draws else None
-    classes = next(iter(detectors.values())).classes
-    found = []
-    predictions = zip(files, images, *(each.predict(images) for each in detectors.values()), strict=True)
-    for file, image, *passes in track(predictions, len(images), "Detecting"):
-        kept = {
-            name: _best(each, request.kept_from, request.max_dets) for name, each in zip(detectors, passes, strict=True)
-        }
-        found.append(Found(file, folder and _draw(file, image, kept, classes, request, folder), kept))
-    if request.results is not None:
-        outputs.write_loose_results({each.image: each.detections[ALONE] for each in found}, classes, request.results)
-    return Detected(classes, found)
-
-
-def _best(found: Detections, lowest: float, most: int | None) -> Detections:
+def _best(found: Detections, lowest: float | np.ndarray, most: int | None = None) -> Detections:
     ranks = np.argsort(np.argsort(-found.scores, kind="stable"))
     return found.select((found.scores >= lowest) & (ranks < (most or len(ranks))))
 
 
-def _draw(
-    file: Path, image: Image, passes: Mapping[str, Detections], classes: Sequence[str], request: Request, folder: Path
-) -> Path:
-    from ciou_plugin.reporting import drawing
+def _capped(exported: Detector) -> str:
+    return f"{exported.checkpoint} returns at most {exported.cap} detections: export it again with a higher cap"
 
-    shown = {name: each.select(each.scores >= request.shown_from) for name, each in passes.items()}
-    panels = {
-        f"{name}: {len(each.scores)} found": drawing.draw(image, each, classes, captions=request.captions)
-        for name, each in shown.items()
-    }
-    names = (folder / f"{stem}.jpg" for stem in folders.numbered(Path(file.stem)))  # two folders may share a name
-    picture = next(name for name in names if not name.exists())
-    with replacing(picture) as draft:
-        whole = panels.popitem()[1] if ALONE in passes else drawing.side_by_side(panels)
-        whole.save(draft, "JPEG", quality=92, subsampling=0)
-    return picture
+
+class _Uncapped:
+    """A predictor that looks again, under a higher cap, at an image whose confident detections fill the config's."""
+
+    def __init__(self, detector: Detector, confident: float) -> None:
+        self._usual, self._confident, self._roomier = detector, confident, cache(self._with_cap)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._usual.predictor, name)
+
+    def predict(self, images: Iterable[Pixels]) -> Iterator[Detections]:
+        images, usual = list(images), self._usual
+        for image, found in zip(images, usual.predictor.predict(images), strict=True):
+            detector = usual
+            for factor in HIGHER_CAPS if usual.config else HIGHER_CAPS[:1]:
+                if self._fills(found, detector.cap) and (detector := self._roomier(factor)) is not usual:
+                    [found] = detector.predictor.predict([image])
+            yield found
+
+    def _with_cap(self, factor: int) -> Detector:
+        usual, cap = self._usual, factor * (self._usual.cap or 0)
+        if usual.config is None:
+            note(f"Objects are likely missing in some images, since {_capped(usual)}.")
+            return usual
+        note(f"Some images fill the cap, so they get one of {cap}: `max_dets` sets another.")
+        return usual.with_config(usual.config.swapped(max_dets=cap))
+
+    def _fills(self, found: Detections, cap: int | None) -> bool:
+        """A host may remove a few empty boxes after the cap. Where half are duplicates, the objects have had room."""
+        if not (cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= self._confident):
+            return False
+        boxes = as_xywh(found.boxes)
+        pairs = box_pairs(found.labels, boxes, found.labels, boxes, np.zeros(len(boxes), bool))
+        return len(np.unique(pairs.detections[pairs.detections > pairs.objects])) < cap / 2

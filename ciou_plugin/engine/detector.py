@@ -17,10 +17,12 @@ from ciou_plugin.data.depth import checked_range, to_8_bits
 from ciou_plugin.data.images import read_image, with_one_range
 from ciou_plugin.data.records import Detections, Image, PixelRange
 from ciou_plugin.engine.devices import check_device, device_in_words
+from ciou_plugin.engine.tiles import predict_in_tiles
 from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
+from ciou_plugin.hosts.detector import cuts_of
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
 from ciou_plugin.hosts.export.predictor import OnnxPredictor
 from ciou_plugin.hosts.predictor import Pixels, Predictor
@@ -56,17 +58,18 @@ class Detector:
         return self.predictor.classes
 
     @overload
-    def predict(self, images: Picture) -> Prediction: ...
+    def predict(self, images: Picture, tile: int | None = None) -> Prediction: ...
 
     @overload
-    def predict(self, images: list[Any] | tuple[Any, ...]) -> list[Prediction]: ...
+    def predict(self, images: list[Any] | tuple[Any, ...], tile: int | None = None) -> list[Prediction]: ...
 
-    def predict(self, images: Any) -> Any:
+    def predict(self, images: Any, tile: int | None = None) -> Any:
         """Find the objects in one image, or in each of a list.
 
         An image is a path, a PIL image, or an H x W x 3 array of RGB bytes, or of deeper values if the detector has a
         `pixel_range`. The result has NumPy arrays: `boxes` as
         x1, y1, x2, y2 in the image's pixels, falling `scores`, `labels` that index `classes`, and `masks` or None.
+        `tile` slices a large image into tiles of that many pixels.
 
         >>> found = detector.predict("street.jpg")
         >>> [detector.classes[label] for label in found.labels[found.scores > 0.5]]
@@ -77,7 +80,7 @@ class Detector:
             given = list(given)
             files = iter(with_one_range([each for each in given if isinstance(each, Image)]))
             given = [next(files) if isinstance(each, Image) else each for each in given]
-        found = [Prediction(*each) for each in self.predictor.predict(given)]
+        found = [Prediction(*each) for each in predict_in_tiles(self.predictor, given, tile)]
         for each in found:
             each.classes = self.classes
         return found[0] if is_one else found
@@ -88,6 +91,11 @@ class Detector:
         predictor = self._build()
         if self.given_range and predictor.raw_pixels:
             raise UserError("`pixel_range` has no effect, as the config asks for each file's own values: drop it.")
+        if self.config and len(self.cuts) not in (0, 1, len(predictor.classes)):
+            raise UserError(
+                f"{self.config} has cuts for {len(self.cuts)} classes, and {self.checkpoint} has "
+                f"{len(predictor.classes)}: tune it again, or remove its class_min_scores."
+            )
         predictor.pixel_range = self.given_range or predictor.pixel_range
         return predictor
 
@@ -104,6 +112,21 @@ class Detector:
     def name(self) -> str:
         return (self.config.path if self.config else self.checkpoint).stem
 
+    @property
+    def cap(self) -> int | None:
+        """The most detections for one image."""
+        return self.config.detector.cap if self.config else self.predictor.metadata.get("max_detections")
+
+    @property
+    def cuts(self) -> list[float]:
+        """The scores at which it cuts on purpose: one for each class, one for all, or none."""
+        if self.config:
+            return self.config.detector.cuts
+        about = self.predictor.metadata
+        return cuts_of(
+            {"min_score": about.get("operating_threshold"), **about.get("nms", {})}, about["score_threshold"]
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "predictor"}
 
@@ -118,7 +141,9 @@ class Detector:
         """One that returns scores as low as this."""
         if self.config is not None:
             return self.with_config(self.config.down_to(score))
-        if score is not None and score < (lowest := self.predictor.metadata.get("score_threshold") or 0):
+        if score is not None and score < (
+            lowest := max(self.cuts or [self.predictor.metadata["score_threshold"] or 0])
+        ):
             raise UserError(
                 f"`score_thr` is {score:g}, but {self.checkpoint} returns scores from {lowest:g} only: "
                 "give a higher one, or export it again with a lower threshold."
@@ -128,7 +153,7 @@ class Detector:
     def for_data(self, classes: Sequence[str], cap: int) -> Detector:
         """One that returns as many detections as count on the data, whose classes serve where it has no names."""
         if self.config is None:
-            if cap > COCO_CAP and (own := self.predictor.metadata.get("max_detections") or cap) < cap:
+            if cap > COCO_CAP and (own := self.cap or cap) < cap:
                 note(
                     f"{self.checkpoint} returns at most {own} detections, and the data call for {cap}: export it again."
                 )

@@ -13,12 +13,12 @@ from ciou_plugin.data.layout import DataSpec, find_ground_truth, find_split
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine import outputs, processes, workdir
 from ciou_plugin.engine.data import as_path, data_spec, load_val
-from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new
+from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh
 from ciou_plugin.engine.scoring import Run, label_map, relabel, score, score_detector
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import find_by_name
 from ciou_plugin.evaluation.metrics import check_settings, scores_as_json
-from ciou_plugin.evaluation.results import collect, read_results, write_results
+from ciou_plugin.evaluation.results import Results, collect, read_results, write_results
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.config import PathLike
 
@@ -41,6 +41,8 @@ def evaluate(
     work_dir: PathLike | Literal[True] | None = None,
     out: PathLike | None = None,
     show_dir: PathLike | None = None,
+    plots: bool = False,
+    tile: int | None = None,
     gpus: int = 1,
     launcher: str | None = None,
     **loading: Any,
@@ -61,6 +63,8 @@ def evaluate(
         image_ids, category_ids: What their ids are: "ids" or "names"; for classes also "from-0", "from-1" or "coco".
         work_dir: Where to save metrics.json and results.json. True takes a new folder in work_dirs.
         out, show_dir: A file for the detections, and a folder for pictures of them.
+        plots: Also draw precision-recall curves and a confusion matrix into `work_dir`, by default a new one.
+        tile: Slice large images into tiles of this many pixels.
         gpus, launcher: How many processes to start here, and the launcher that must have started this one.
 
     >>> evaluate(detector, "my_data", split="test")["bbox"]["AP"]
@@ -70,16 +74,30 @@ def evaluate(
     conventions = {"box_format": box_format, "image_ids": image_ids, "category_ids": category_ids}
     is_file = isinstance(model, str | Path) and bool(iou_type or str(model).endswith(".json"))
     if is_file or isinstance(model, list | tuple | Mapping):
-        unused = {"work_dir": work_dir, "out": out, "show_dir": show_dir, "gpus": gpus > 1, **loading}
+        unused = {
+            "work_dir": not plots and work_dir,
+            "out": out,
+            "show_dir": show_dir,
+            "tile": tile,
+            "gpus": gpus > 1,
+            **loading,
+        }
         for name in filter(unused.get, unused):
             raise UserError(f"`{name}` has no effect on detections that are already made: drop it.")
-        return _score_detections(model, spec, split, iou_type or "bbox", max_dets, score_thr, conventions)
+        named = as_path(None if work_dir is True else work_dir)
+        outputs.check_new_folder("work_dir", named)
+        results = _read_detections(model, spec, split, iou_type or "bbox", conventions)
+        scores = score(results.dataset, results, [iou_type or "bbox"], max_dets, score_thr)
+        drawn = outputs.write_plots(results, scores, fresh(named, WORK_DIRS / "eval")) if plots else {}
+        return scores_as_json(scores) | drawn
     from ciou_plugin.engine.detector import as_detector, is_exported  # scoring a results file needs no Pillow
 
     for name in (name for name, value in {"iou_type": iou_type, **conventions}.items() if value):
         raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
     predictions, pictures = as_path(out), as_path(show_dir)
-    outputs.check_destinations(predictions, pictures)
+    outputs.check_new_file("out", predictions, ".json", *outputs.PICKLES)
+    outputs.check_new_folder("show_dir", pictures)
+    work_dir = work_dir or plots or None
     if is_exported(getattr(model, "checkpoint", model)) and (gpus > 1 or launcher):
         raise UserError("An ONNX file runs in one process, on the CPU: drop `gpus` and `launcher`.")
 
@@ -89,13 +107,14 @@ def evaluate(
         folder = (own / "test" if own else WORK_DIRS / detector.name) if work_dir is True else as_path(work_dir)
         check_folder(folder)
         val = distributed.first_then_others(lambda: _read_split(detector, spec, split))
-        run = score_detector(detector, val, max_dets, score_thr)
+        run = score_detector(detector, val, max_dets, score_thr, tile=tile)
         if folder:
             run = run.saved(
                 distributed.on_first(lambda: create_new(folder / "test") if workdir.in_use(folder) else folder)
             )
-        distributed.on_first(lambda: _write_extras(run, predictions, pictures))
-        return run.metrics | ({"results": str(predictions)} if predictions and not run.scores else {})
+        cut = min(detector.cuts, default=outputs.SHOWN_FROM_SCORE) if score_thr is None else score_thr
+        drawn = distributed.on_first(lambda: _write_extras(run, predictions, pictures, cut, plots))
+        return run.metrics | drawn | ({"results": str(predictions)} if predictions and not run.scores else {})
 
     return processes.in_each(work, gpus, launcher, loading.get("device") or getattr(model, "device", None))
 
@@ -107,24 +126,19 @@ def _read_split(detector: Any, spec: DataSpec, split: str) -> Dataset:
     return read_dataset(find_split(spec, split), masks="segm" in detector.predictor.iou_types, unlabelled=True)
 
 
-def _write_extras(run: Run, predictions: Path | None, pictures: Path | None) -> None:
+def _write_extras(run: Run, predictions: Path | None, pictures: Path | None, cut: float, plots: bool) -> dict[str, Any]:
     if predictions is not None and predictions.suffix == ".json":
         write_results(run.results, predictions)
     elif predictions is not None:
         outputs.write_pickle(run.detections, run.dataset, predictions)
     if pictures is not None:
-        outputs.write_pictures(run.detections, run.dataset, pictures)
+        outputs.write_pictures(run.detections, run.dataset, pictures, cut)
+    return outputs.write_plots(run.results, run.scores, run.work_dir) if plots and run.work_dir else {}
 
 
-def _score_detections(
-    found: PathLike | InMemory,
-    spec: DataSpec,
-    split: str,
-    iou_type: IouType,
-    cap: int | None,
-    cut: float | None,
-    conventions: dict[str, Any],
-) -> dict[str, Any]:
+def _read_detections(
+    found: PathLike | InMemory, spec: DataSpec, split: str, iou_type: IouType, conventions: dict[str, Any]
+) -> Results:
     source = (
         find_ground_truth(spec.folder, split) if spec.folder and not spec.val_annotations else find_split(spec, split)
     )
@@ -137,7 +151,7 @@ def _score_detections(
         raise UserError("`Detections` hold corners and labels: drop `box_format`, `image_ids` and `category_ids`.")
     else:
         results = collect(dataset, _in_order(found, dataset))
-    return scores_as_json(score(dataset, results, [iou_type], cap, cut))
+    return results
 
 
 def _in_order(found: Any, dataset: Dataset) -> list[Detections]:

@@ -39,7 +39,10 @@ class TrainingMonitor:
     ) -> None:
         self._work_dir, self._val, self._iou_types, self._bar, self._max_dets = work_dir, val, iou_types, bar, max_dets
         self._steps = self._in_a_row = self.skipped = 0
-        self._times, self._losses = [time.perf_counter()], list[float]()  # since the last entry of the log
+        self._times, self._losses = (
+            [time.perf_counter()],
+            list[Mapping[str, float]](),
+        )  # since the last entry of the log
         self._log: list[dict[str, float]] = []
         self.final_detections: Sequence[Detections] | None = None
 
@@ -58,10 +61,13 @@ class TrainingMonitor:
         loss = losses.get("loss", sum(losses.values()))
         self._bar.update(iteration, total, f"loss {loss:.3f}")
         self._times.append(time.perf_counter())
-        self._losses += [] if broken else [loss]
+        self._losses += [] if broken else [{"loss": loss, **losses}]
         if iteration % math.ceil(total / LOG_ENTRIES) == 0 and self._losses:
             seconds = median(after - before for before, after in pairwise(self._times))
-            self._log.append({"iteration": iteration, "loss": fmean(self._losses), "seconds": seconds})
+            means = {
+                name: fmean(each.get(name, 0) for each in self._losses) for name in self._losses[-1] if "loss" in name
+            }
+            self._log.append({"iteration": iteration, **means, "seconds": seconds})
             self._times, self._losses = self._times[-1:], []
         return not broken
 
@@ -70,7 +76,7 @@ class TrainingMonitor:
         self.final_detections = detections if final else None
         scores = score(self._val, collect(self._val, detections), self._iou_types, self._max_dets)
         metrics: dict[str, Any] = {iou_type: each.summary for iou_type, each in scores.items()}
-        distributed.on_first(lambda: self._record(iteration, metrics))
+        distributed.on_first(lambda: self._record({"iteration": iteration, **metrics}))
         shown = [
             f"{iou_type}/{name} {100 * (summary[name] or 0):.1f}"
             for iou_type, summary in metrics.items()
@@ -85,12 +91,19 @@ class TrainingMonitor:
     def is_best(self, iteration: int) -> bool:
         return max(read_history(self._work_dir), key=lambda entry: entry["bbox"]["AP"] or 0)["iteration"] == iteration
 
-    def _record(self, iteration: int, metrics: Mapping[str, Any]) -> None:
+    def draw(self) -> None:
+        """The picture of the run so far."""
+        from ciou_plugin.reporting.curves import training
+
+        training(self._work_dir / "training.png", **self._record())
+
+    def _record(self, *validations: Mapping[str, Any]) -> dict[str, Any]:
         stored, history = read_stored(self._work_dir / HISTORY), {}
-        for key, new in (("validations", [{"iteration": iteration, **metrics}]), ("steps", self._log)):
+        for key, new in (("validations", list(validations)), ("steps", self._log)):
             start = new[0]["iteration"] if new else math.inf  # after a resume, later entries are of the lost steps
             history[key] = [entry for entry in stored.get(key, ()) if entry["iteration"] < start] + new
         write_stored(self._work_dir / HISTORY, history)
+        return history
 
 
 def _likely_cause(updates: int, mixed_precision: bool) -> str:

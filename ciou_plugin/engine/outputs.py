@@ -6,53 +6,46 @@ import pickle
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.data.formats import coco
-from ciou_plugin.data.records import Detections
+from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.confusion import confusion_matrix
+from ciou_plugin.evaluation.conventions import COCO_IDS
+from ciou_plugin.evaluation.matches import match
+from ciou_plugin.evaluation.metrics import Scores
+from ciou_plugin.evaluation.operating_point import rank
+from ciou_plugin.evaluation.results import Results
 from ciou_plugin.files import check_writable, replacing
-from ciou_plugin.progress import track
+from ciou_plugin.progress import note, track
 
 SHOWN_FROM_SCORE = 0.3
-COCO_IDS = tuple(id_ for id_ in range(1, 91) if id_ not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83))
+PICKLES = ".pkl", ".pickle"
 
 
-def check_destinations(predictions: Path | None, pictures: Path | None) -> None:
-    """Call this before the test, so that a refusal costs nothing."""
-    if predictions is not None and predictions.suffix not in (".json", ".pkl", ".pickle"):
-        raise UserError(f"`out` is {predictions}: end it with .json for COCO results, or .pkl for MMDetection's tools.")
-    if predictions is not None and predictions.exists():
-        raise UserError(f"{predictions} exists: give `out` another name, or remove that file.")
-    if pictures is not None and pictures.exists() and (not pictures.is_dir() or any(pictures.iterdir())):
-        raise UserError(f"{pictures} is not empty: give `show_dir` a new folder.")
-    if predictions is not None and predictions.suffix != ".json" and not find_spec("torch"):
-        raise UserError(f"{predictions} would hold tensors, and torch is not installed: end its name with .json.")
-    check_writable(predictions, pictures)
+def check_new_file(keyword: str, path: Path | None, *suffixes: str) -> None:
+    """Call this before the work, so that a refusal costs nothing."""
+    if path is None:
+        return
+    if path.suffix not in suffixes:
+        raise UserError(f"`{keyword}` is {path}: end it with {' or '.join(suffixes)}.")
+    if path.exists():
+        raise UserError(f"{path} exists: give `{keyword}` another name, or remove that file.")
+    if path.suffix in PICKLES and not find_spec("torch"):
+        raise UserError(f"{path} would hold tensors, and torch is not installed: end its name with .json.")
+    check_writable(path)
+
+
+def check_new_folder(keyword: str, folder: Path | None) -> None:
+    if folder is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty: give `{keyword}` a new folder.")
+    check_writable(folder)
 
 
 def category_ids(classes: Sequence[str]) -> tuple[int, ...]:
     """Where no annotation file gives them: COCO's own for its 80 classes, and otherwise from 1."""
     is_coco = len(classes) == len(COCO_IDS) and (classes[0], classes[-1]) == ("person", "toothbrush")
-    return COCO_IDS if is_coco else tuple(range(1, len(classes) + 1))
-
-
-def write_loose_results(detections: Mapping[Path, Detections], classes: Sequence[str], path: Path) -> None:
-    """COCO results for images that have no ids. As in COCO and Ultralytics, a file's stem stands for its id."""
-    stems = [coco.canonical(file.stem) for file in detections]
-    image_ids = stems if len(set(stems)) == len(stems) else [str(file) for file in detections]
-    ids, rows = category_ids(classes), list[dict[str, Any]]()
-    for image_id, (file, found) in zip(image_ids, detections.items(), strict=True):
-        boxes = found.boxes.astype(float)
-        boxes[:, 2:] -= boxes[:, :2]
-        for at, (label, box, score) in enumerate(
-            zip(found.labels.tolist(), boxes.tolist(), found.scores.tolist(), strict=True)
-        ):
-            mask = {} if found.rles is None else {"segmentation": found.rles[at]}
-            about = {"image_id": image_id, "file_name": str(file), "category_id": ids[label], "class": classes[label]}
-            rows.append({**about, "bbox": box, "score": score, **mask})
-    coco.write(path, rows)
+    return tuple(COCO_IDS if is_coco else range(1, len(classes) + 1))
 
 
 def write_pickle(detections: Sequence[Detections], dataset: Dataset, path: Path) -> None:
@@ -69,13 +62,29 @@ def write_pickle(detections: Sequence[Detections], dataset: Dataset, path: Path)
         draft.write_bytes(pickle.dumps(samples))
 
 
-def write_pictures(detections: Sequence[Detections], dataset: Dataset, folder: Path) -> None:
+def write_pictures(detections: Sequence[Detections], dataset: Dataset, folder: Path, cut: float) -> None:
     """One picture an image, numbered, since images in different folders may share a name."""
     from ciou_plugin.reporting.drawing import draw
 
     folder.mkdir(parents=True, exist_ok=True)
     pairs = track(zip(dataset.images, detections, strict=True), len(dataset.images), "Drawing")
     for number, (image, found) in enumerate(pairs, start=1):
-        draw(image, found.select(found.scores >= SHOWN_FROM_SCORE), dataset.classes).save(
-            folder / f"{number}_{image.path.stem}.jpg"
-        )
+        picture = draw(image, found.select(found.scores >= cut), dataset.classes)
+        picture.save(folder / f"{number}_{image.path.stem}.jpg")
+
+
+def write_plots(results: Results, scores: Mapping[IouType, Scores], folder: Path) -> dict[str, list[str]]:
+    """Returns their entry among the metrics."""
+    from ciou_plugin.reporting import curves
+
+    if not scores:
+        note("The split has no labels, so `plots` has nothing to draw.")
+    dataset, paths = results.dataset, list[Path]()
+    for iou_type, each in scores.items():
+        [matches], cut = match(dataset, results, iou_type, max_dets=each.max_dets), each.operating_point.score_threshold
+        if not paths:
+            paths.append(folder / "confusion.png")
+            curves.confusion(paths[-1], confusion_matrix(dataset, results, cut), dataset.classes, cut)
+        paths.append(folder / f"precision_recall_{iou_type}.png")
+        curves.precision_recall(paths[-1], rank(matches), dataset.classes, cut)
+    return {"plots": list(map(str, paths))}

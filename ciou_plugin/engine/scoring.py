@@ -13,6 +13,7 @@ from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine.outputs import category_ids
+from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
 from ciou_plugin.engine.workdir import METRICS, RESULTS
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import detection_cap
@@ -66,6 +67,7 @@ def score_detector(
     max_dets: int | None = None,
     score_thr: float | None = None,
     detections: Sequence[Detections] | None = None,
+    tile: int | None = None,
 ) -> Run:
     """Give `detections` where the detector has already made them."""
     detector, config = detector.for_data(val.classes, max_dets or detection_cap(val)), detector.config
@@ -75,11 +77,13 @@ def score_detector(
             f"{val.path} lists no categories, so the model's classes get the ids from {ids[0]} to {ids[-1]}, in order."
         )
         val = replace(val, classes=detector.classes, category_ids=ids)
-    if score_thr is None and config:
-        score_thr = config.detector.operating_threshold
+    if score_thr is None:
+        score_thr = min(detector.cuts, default=None)
     if not detections:
         detector.predictor.note_range(val.images)
-        detections = detect_all(detector.predictor, val)
+        detections = detect_all(detector.predictor, val, tile)
+        if tile is None:
+            note_if_shrunk(detector.predictor, largest := val.images[val.sizes.max(axis=1).argmax()], largest.path)
     results, iou_types = collect(val, detections), (config.summary if config else detector.predictor).iou_types
     scores = score(val, results, iou_types, max_dets, score_thr) if val.labelled else {}
     return Run(detector.checkpoint, val, detections, results, scores)
@@ -110,13 +114,12 @@ def relabel(found: Detections, labels: np.ndarray) -> Detections:
     return found._replace(labels=labels).select(labels >= 0)
 
 
-def detect_all(predictor: Predictor, dataset: Dataset) -> list[Detections]:
+def detect_all(predictor: Predictor, dataset: Dataset, tile: int | None = None) -> list[Detections]:
     """Detections for each image, with the data set's labels. Processes share the images, and none is seen twice."""
     labels, count = label_map(predictor.classes, dataset), distributed.count()
     mine = dataset.images[distributed.rank() :: count]
-    shares = distributed.gather(
-        [relabel(found, labels) for found in track(predictor.predict(mine), len(mine), "Testing")]
-    )
+    found = track(predict_in_tiles(predictor, mine, tile), len(mine), "Testing")
+    shares = distributed.gather([relabel(each, labels) for each in found])
     return [shares[index % count][index // count] for index in range(len(dataset.images))]
 
 

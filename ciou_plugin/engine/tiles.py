@@ -7,34 +7,57 @@ object that a tile's border cuts, which an NMS over all boxes would keep apart.
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from hotcoco import mask as rle
-from scipy.optimize import linear_sum_assignment
-from scipy.sparse import coo_array, csgraph
 
 from ciou_plugin.data.masks import as_text
-from ciou_plugin.data.records import Detections
+from ciou_plugin.data.records import Detections, Image
+from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.predictor import Pixels, Predictor, size_of
+from ciou_plugin.progress import note
 
 OVERLAP = 0.2  # of a tile, at least
 SAME_OBJECT = 0.5  # the IoU above which two views agree
-MARGIN = 0.01  # of a view: a box that ends this close to its border is cut by it
-OUTWARDS = np.array([-1, -1, 1, 1])  # for x1, y1, x2, y2
+MARGIN = 0.01  # of a tile: a box that ends this close to its border is cut by it
+MOST_TILES, MOST_SHRINKING = 4000, 4
 
 
-def predict_in_tiles(
-    predict: Callable[[list[np.ndarray]], Iterable[Detections]], pixels: np.ndarray, size: int
-) -> Detections:
-    """The detections in `pixels`, best first, from square tiles of that `size` and from the whole image."""
-    height, width = pixels.shape[:2]
-    tiles = [(x1, y1, x2, y2) for y1, y2 in _spans(height, size) for x1, x2 in _spans(width, size)]
-    views = np.array(list(dict.fromkeys([(0, 0, width, height), *tiles])))
-    found = list(predict([pixels[y1:y2, x1:x2] for x1, y1, x2, y2 in views]))
-    return _joined(found, views) if len(views) > 1 else found[0]
+def predict_in_tiles(predictor: Predictor, images: Iterable[Pixels], tile: int | None) -> Iterator[Detections]:
+    """Each image's detections, best first, from square tiles of that size and the whole image. None takes no tiles."""
+    if tile is None:
+        return predictor.predict(images)
+    if not isinstance(tile, int | np.integer) or tile < 32:
+        raise UserError(f"`tile` is {tile!r}: give a side of 32 pixels or more, such as 640.")
+    return (_one_image(predictor, image, tile) for image in images)
+
+
+def note_if_shrunk(predictor: Predictor, image: Pixels, name: object) -> None:
+    about = predictor.metadata
+    sides = about.get("input_size") or predictor.shape(predictor.checked_input(image)) or [about.get("long_side")]
+    if max(sides) and (times := max(size_of(image)) / max(sides)) > MOST_SHRINKING:
+        note(f"{name} is shrunk {times:.1f} times for the detector, so small objects may vanish: `tile` slices it.")
+
+
+def _one_image(predictor: Predictor, image: Pixels, tile: int) -> Detections:
+    from ciou_plugin.data.pixels import read_pixels  # scoring a results file needs no Pillow
+
+    width, height = size_of(image)
+    tiles = [(x1, y1, x2, y2) for y1, y2 in _spans(height, tile) for x1, x2 in _spans(width, tile)]
+    if len(tiles) == 1:
+        return next(predictor.predict([image]))
+    if len(tiles) > MOST_TILES:
+        raise UserError(f"An image of {width} x {height} would take over {MOST_TILES:,} tiles: give a larger `tile`.")
+    if isinstance(image, Image):
+        if predictor.raw_pixels:
+            raise UserError("The config reads each file's own values, so it cannot take tiles: drop `tile`.")
+        image = read_pixels(image.path, predictor.pixel_range or image.pixel_range)
+    views = np.array([(0, 0, width, height), *tiles])
+    found = predictor.predict(np.ascontiguousarray(image[y1:y2, x1:x2]) for x1, y1, x2, y2 in views)
+    return _joined(list(found), views, MARGIN * tile)
 
 
 def _spans(length: int, size: int) -> list[tuple[int, int]]:
@@ -42,12 +65,12 @@ def _spans(length: int, size: int) -> list[tuple[int, int]]:
     return [(start, min(start + size, length)) for start in np.linspace(0, length - size, steps + 1, dtype=int)]
 
 
-def _joined(found: list[Detections], views: np.ndarray) -> Detections:
+def _joined(found: list[Detections], views: np.ndarray, margin: float) -> Detections:
     boxes, scores, labels = (np.concatenate(column) for column in zip(*(each[:3] for each in found), strict=True))
     view_of = np.repeat(np.arange(len(views)), [len(each.scores) for each in found])
     borders = views[view_of]
     boxes = boxes + borders[:, [0, 1, 0, 1]]
-    is_cut = (borders != views[0]) & ((borders - boxes) * OUTWARDS < MARGIN * (views[1, 2:] - views[1, :2]).max())
+    is_cut = (borders != views[0]) & ((borders - boxes) * [-1, -1, 1, 1] < margin)
     count, group = _groups(boxes, scores, labels, view_of, views)
 
     # Each edge of an object is the mean of those that no border cuts. With none, it is a fragment, and is dropped.
@@ -70,19 +93,26 @@ def _groups(
     boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, view_of: np.ndarray, views: np.ndarray
 ) -> tuple[int, np.ndarray]:
     """The number of objects, and each box's object. A box pairs with at most one of each other view."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.sparse import coo_array, csgraph
+
     rows_of = np.split(np.arange(len(boxes)), np.searchsorted(view_of, np.arange(1, len(views))))
+    starts_before = (views[:, None, :2] < views[None, :, 2:]).all(axis=2)
     pairs = [np.zeros((2, 0), int)]
-    for (first, a), (second, b) in itertools.combinations(zip(rows_of, views.tolist(), strict=True), 2):
-        low, high = [max(a[0], b[0]), max(a[1], b[1])], [min(a[2], b[2]), min(a[3], b[3])]
-        if low[0] < high[0] and low[1] < high[1] and len(first) and len(second):
-            seen = (boxes[rows].clip(low * 2, high * 2) for rows in (first, second))
-            sized = (np.hstack([each[:, :2], each[:, 2:] - each[:, :2]]) for each in seen)
-            iou = np.asarray(rle.iou(*sized, [False] * len(second)))
+    for a, b in np.argwhere(np.triu(starts_before & starts_before.T, 1)):
+        if len(first := rows_of[a]) and len(second := rows_of[b]):
+            low, high = np.tile(views[[a, b], :2].max(axis=0), 2), np.tile(views[[a, b], 2:].min(axis=0), 2)
+            seen = [as_xywh(boxes[rows].clip(low, high)) for rows in (first, second)]
+            iou = rle.iou(seen[0], seen[1], [False] * len(second))
             same = (iou > SAME_OBJECT) & (labels[first, None] == labels[second])
             i, j = linear_sum_assignment(same * iou * np.outer(scores[first], scores[second]), maximize=True)
             pairs.append(np.stack([first[i], second[j]])[:, same[i, j]])
     links = np.hstack(pairs)
     return csgraph.connected_components(coo_array((np.ones(links.shape[1]), links), (len(boxes),) * 2), False)
+
+
+def as_xywh(boxes: np.ndarray) -> np.ndarray:
+    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2].astype(float)])
 
 
 def _placed(mask: dict[str, Any], view: np.ndarray, whole: np.ndarray) -> dict[str, Any]:

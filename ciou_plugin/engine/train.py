@@ -180,8 +180,10 @@ def train_on(
             try:
                 checkpoint = distributed.gather((detector.config or config).train(training))[0]  # once it is written
             except Diverged as error:
+                distributed.on_first(monitor.draw)
                 best = checkpoints.find_best(folder)
                 raise Diverged(f"{error} The best checkpoint until then is {best}." if best else str(error)) from None
+        distributed.on_first(monitor.draw)
         if monitor.skipped:
             note(f"Mixed precision overflowed in {monitor.skipped} of the iterations, whose updates were skipped.")
         detector = replace(detector, checkpoint=checkpoint)

@@ -21,6 +21,10 @@ from ciou_plugin.hosts.protocol import Candidates
 Pixels = Image | np.ndarray  # a checked file, or H x W x 3 RGB bytes
 
 
+def size_of(image: Pixels) -> tuple[int, int]:
+    return (image.width, image.height) if isinstance(image, Image) else (image.shape[1], image.shape[0])
+
+
 class Predictor:
     """A model with its weights. It yields one item for each image, in order, and several threads may share it."""
 
@@ -60,7 +64,7 @@ class Predictor:
 
     def checked_input(self, image: Pixels) -> Any:
         """Any loader gets the same pixels: it is given a converted copy of a file that it might misread."""
-        name, width, height = image[:3] if isinstance(image, Image) else ("an array", *image.shape[1::-1])
+        name, (width, height) = getattr(image, "path", "an array"), size_of(image)
         with as_user_error(
             f"The config's test pipeline fails on {name}, of {width} x {height} pixels",
             "fix the pipeline, or pad an image that is too thin to be resized",

@@ -15,12 +15,12 @@ from ciou_plugin.reporting import plots
 MOST_CLASSES = 20  # that a confusion matrix names
 
 
-def training(path: Path, losses: Sequence[Mapping[str, float]], validations: Sequence[Mapping[str, Any]]) -> None:
-    """Each entry of either list has its "iteration"."""
+def training(path: Path, validations: Sequence[Any], steps: Sequence[Mapping[str, float]] = ()) -> None:
+    """From the lists of a run's history.json."""
     with plots.saved(path, 2 * plots.WIDTH, 3.6) as figure:
         left, right = figure.subplots(1, 2)
-        for name in dict.fromkeys(name for entry in losses for name in entry if name != "iteration"):
-            points = [(entry["iteration"], entry[name]) for entry in losses if name in entry]
+        for name in (name for name in (steps[-1] if steps else ()) if name not in ("iteration", "seconds")):
+            points = [(entry["iteration"], entry[name]) for entry in steps if name in entry]
             left.plot(*zip(*points, strict=True), ".-", markersize=2, linewidth=1, label=plots.label(name))
         iterations = [entry["iteration"] for entry in validations]
         for iou_type in ("bbox", "segm"):
@@ -36,7 +36,7 @@ def precision_recall(path: Path, ranking: Ranking, classes: Sequence[str], cut: 
     """The classes with the most objects are coloured and named, with a dot at `cut`. The others are grey."""
     objects = ranking.objects.sum(axis=1)
     with plots.saved(path, 1.5 * plots.WIDTH, 4) as figure:
-        axes, named = figure.subplots(), []
+        axes, named = figure.subplots(), list[Any]()
         for label in np.argsort(-objects, kind="stable")[: np.count_nonzero(objects)]:
             true = np.cumsum(ranking.true[rows := ranking.labels == label])
             curve = true / objects[label], true / np.arange(1, len(true) + 1)

@@ -46,10 +46,10 @@ def draw(
     `side` is the picture's longer side. By default a small image is enlarged, so that captions fit, and a huge one
     reduced.
     """
-    whole = Pillow.fromarray(read_pixels(image.path) if isinstance(image, Image) else image)
+    whole = Pillow.fromarray(read_pixels(image.path, image.pixel_range) if isinstance(image, Image) else image)
     side = side or min(max(*whole.size, SMALLEST_SIDE), LARGEST_SIDE)
-    width, height = (max(round(length * side / max(whole.size)), 1) for length in whole.size)
-    picture = whole.resize((width, height), Pillow.Resampling.BICUBIC)
+    size = max(round(whole.width * side / max(whole.size)), 1), max(round(whole.height * side / max(whole.size)), 1)
+    picture = whole.resize(size, Pillow.Resampling.BICUBIC)
     if truth is not None:
         picture = ImageEnhance.Brightness(picture).enhance(DIMMED)
     scale = np.tile(np.divide(picture.size, whole.size), 2)

@@ -1,12 +1,19 @@
+import csv
 import json
+import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+import ciou_plugin as ciou
+from ciou_plugin.engine import detect as detecting
 from ciou_plugin.engine.outputs import category_ids
+from tests.engine.videos import write_video
 
 
 @pytest.fixture
@@ -44,6 +51,123 @@ def test_the_cap_does_not_cut_confident_detections_unless_it_is_asked_for(small,
         return len(json.loads(out.read_text()))
 
     assert count() > 100 and count("--max-dets", 7) == 7
+
+
+def test_duplicates_that_fill_the_cap_do_not_raise_it(small, trained, monkeypatch):
+    """A decay keeps them at confident scores, and a higher cap would cost a mask model gigabytes."""
+    detector, caps = ciou.load(small.config(), trained.checkpoint), []
+
+    def run(predictor, batch):
+        caps.append(predictor is detector.predictor)
+        corners = np.arange(100)[:, None] % objects * 20.0
+        return [ciou.Detections(corners + np.array([0, 0, 9, 9]), np.linspace(1, 0.4, 100), np.zeros(100, int))]
+
+    monkeypatch.setattr(type(detector.predictor), "run", run)
+    for objects, passes in ((41, [True]), (100, [True, False])):  # noqa: B007
+        caps.clear()
+        list(detecting._Uncapped(detector, 0.1).predict([np.zeros((64, 64, 3), np.uint8)]))
+        assert caps == passes
+
+
+def rows(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_bad_files_are_named_and_all_others_written(small, trained, tmp_path, command):
+    shutil.copytree(
+        small.folder / "images", photos := tmp_path / "photos" / "day 1", ignore=shutil.ignore_patterns("tr*")
+    )
+    Image.open(photos / "val_00001.png").save(bad := photos.parent / "cut.jpg")
+    bad.write_bytes(bad.read_bytes()[:-200])
+    Image.new("RGB", (9000, 1)).save(photos / "a_thin.png")  # whole, but the host cannot resize it
+    outputs = ["--out", tmp_path / "found.csv", "--counts", tmp_path / "counts.csv", "--yolo", tmp_path / "labels"]
+    cut, (config, _, _, *options) = float(np.median(trained.results.scores)), small.arguments()
+    said = command(
+        "detect", config, trained.checkpoint, photos.parent, *outputs, "--score-thr", cut, *options, refused=True
+    )
+    counts = [row for row in rows(tmp_path / "counts.csv") if "val_" in row["file"]]
+    assert "cut.jpg" in said and len(counts) == 5
+    found = [row for row in rows(tmp_path / "found.csv") if "val_" in row["file"]]
+    labels = "".join(path.read_text() for path in (tmp_path / "labels" / "day 1").glob("val_*.txt")).splitlines()
+    total = sum(int(row[name]) for row in counts for name in trained.dataset.classes)
+    assert len(found) == len(labels) == total == (trained.results.scores >= cut).sum()
+
+
+def test_memory_does_not_grow_with_the_detections(small, trained, tmp_path, monkeypatch):
+    detector, random = ciou.load(small.config(), trained.checkpoint), np.random.default_rng(0)
+
+    def fake(_, images):
+        return (ciou.Detections(random.random((100, 4)), random.random(100) / 20, np.zeros(100, int)) for _ in images)
+
+    monkeypatch.setattr(type(detector.predictor), "predict", fake)
+
+    def peak(count):
+        (folder := tmp_path / str(count)).mkdir()
+        for number in range(count):
+            (folder / f"{number}.png").symlink_to(small.folder / "images" / "val_00001.png")
+        tracemalloc.start()
+        try:
+            assert ciou.detect(detector, folder, out=tmp_path / f"{count}.csv").frames == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(130) + 200 * 1500 > peak(330)  # an image's detections alone take 4,800 bytes
+
+
+def test_a_video_gives_a_drawn_copy_and_each_frames_detections(small, trained, tmp_path):
+    pytest.importorskip("av")
+    write_video(
+        tmp_path / "clip.mp4", [np.array(Image.open(image.path).convert("RGB")) for image in trained.dataset.images]
+    )
+    detector = ciou.load(small.config(), trained.checkpoint)
+    done = ciou.detect(detector, tmp_path / "clip.mp4", show_dir=tmp_path / "out", score_thr=0.001)
+    assert {row["frame"] for row in rows(tmp_path / "out" / "detections.csv")} == set("01234")
+    assert (done.frames, done.skipped) == (5, []) and (tmp_path / "out" / "clip.mp4").stat().st_size > 1000
+
+
+def test_a_shrunken_image_gets_a_line_and_tiles_find_what_its_parts_hold(small, trained, tmp_path, capfd):
+    detector, part = ciou.load(small.config(), trained.checkpoint), Image.open(trained.dataset.images[0].path)
+    part.resize((1344, 1344)).save(tmp_path / "large.png")
+    ciou.detect(detector, tmp_path / "large.png", counts=tmp_path / "counts.csv")
+    said = capfd.readouterr().err
+    assert f"large.png is shrunk {7 if small.host == 'mmdet' else 6}.0 times" in said and "`tile`" in said
+    wide = Image.new("RGB", (2 * part.width, part.height))
+    wide.paste(part, (part.width, 0))
+    tiled, alone = detector.predict(wide, tile=part.width), detector.predict(part)
+    assert np.isin(alone.scores.round(5), tiled.scores.round(5)).any() and tiled.boxes[:, 2].max() > part.width
+
+
+def test_the_cuts_of_a_config_hold_in_every_command_and_in_its_file(small, trained, tmp_path, command):
+    results, data = trained.results, ["--data", small.folder, "--json", "--work-dir", tmp_path / "test"]
+    cuts = [round(float(np.quantile(results.scores, share)), 5) for share in (0.9, 0.5, 0.7)]
+    config = small.config().with_nms(class_min_scores=cuts).with_classes(trained.dataset.classes)
+    config.save(path := tmp_path / f"cut{config.suffixes[0]}")
+    found = ciou.load(path, trained.checkpoint).predict([image.path for image in trained.dataset.images])
+    assert all((each.scores > np.array(cuts)[each.labels]).all() for each in found) and max(cuts) < 0.3
+    counts = np.bincount(np.concatenate([each.labels for each in found]), minlength=3).tolist()
+    images = [image.path for image in trained.dataset.images]
+    drawn = ciou.detect(path, images, checkpoint=trained.checkpoint, show_dir=tmp_path / "drawn")
+    assert drawn.totals["ours"].tolist() == counts and sum(counts) > 0
+    tested = json.loads(command("test", path, trained.checkpoint, *data, "--plots"))
+    assert [each["detections"] for each in tested["per_class"]["bbox"].values()] == counts
+    assert [Image.open(plot).format for plot in tested["plots"]] == ["PNG", "PNG"]
+
+    pytest.importorskip("onnxruntime")
+    command("export", path, trained.checkpoint, "-o", model := tmp_path / "model.onnx")
+    exported = json.loads(command("test", model, *data))["operating_point"]["bbox"]
+    assert exported == pytest.approx(tested["operating_point"]["bbox"], abs=0.03, rel=0.03)
+    assert exported["score_threshold"] == min(cuts)
+    assert ciou.detect(model, images, counts=tmp_path / "counts.csv").cuts.tolist() == cuts
+    assert f"from {max(cuts):g} only" in command("test", model, *data, "--score-thr", min(cuts), refused=True)
+
+
+def test_training_leaves_a_picture_and_eval_draws_on_request(small, trained, tmp_path, command):
+    assert Image.open(trained.work_dir / "training.png").width > 1000
+    files = small.folder / "val.json", trained.work_dir / "results.json"
+    assert "Recall" in command("eval", *files, "--plots", "--work-dir", tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"confusion.png", "precision_recall_bbox.png"}
 
 
 def test_with_no_results_file_both_nms_are_drawn(detect, tmp_path):

@@ -1,5 +1,7 @@
 """Tiles, with a predictor that finds each patch of one grey level exactly, as far as its view shows it."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hotcoco import mask as rle
@@ -16,7 +18,7 @@ def finder(largest_view):
         scores = np.random.default_rng(pixels.sum()).uniform(0.5, 1, len(masks))
         return Detections(np.reshape(boxes, (-1, 4)), scores, np.zeros(len(masks), int), list(map(rle.encode, masks)))
 
-    return lambda views: map(find, views)
+    return SimpleNamespace(predict=lambda views: map(find, views))
 
 
 @pytest.mark.parametrize("sees_whole_image", [False, True])
@@ -26,8 +28,8 @@ def test_each_object_is_found_once_and_whole_wherever_the_borders_cut_it(seed, s
     for level, (row, column) in enumerate(np.ndindex(2, 3), start=1):
         top, left, height, width = *random.integers(1, 20, 2), *random.integers(5, 130, 2)
         pixels[150 * row + top :][:height, 150 * column + left :][:, :width] = level
-    found = predict_in_tiles(finder(450 if sees_whole_image else 100), pixels, 100)
-    [right] = finder(450)([pixels])
+    [found] = predict_in_tiles(finder(450 if sees_whole_image else 100), [pixels], 100)
+    [right] = finder(450).predict([pixels])
     order, right_order = (np.lexsort(each.boxes.round().T) for each in (found, right))
     assert found.boxes[order] == pytest.approx(right.boxes[right_order])
     assert (found.masks[order] == right.masks[right_order]).all()
@@ -36,5 +38,5 @@ def test_each_object_is_found_once_and_whole_wherever_the_borders_cut_it(seed, s
 
 @pytest.mark.parametrize("shape", [(40, 50), (40, 500), (101, 100)])
 def test_an_empty_image_of_any_shape_gives_no_detections(shape):
-    found = predict_in_tiles(finder(500), np.zeros((*shape, 3), np.uint8), 100)
+    [found] = predict_in_tiles(finder(500), [np.zeros((*shape, 3), np.uint8)], 100)
     assert found.boxes.shape == (0, 4) and found.rles == []

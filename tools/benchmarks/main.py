@@ -26,6 +26,7 @@ GROUPS = {
     "in_mmdet": ("Through MMDetection", ["mmdet"]),
     "in_detectron2": ("Through Detectron2", ["detectron2"]),
     "export": ("The exported model", ["mmdet", "onnx", "onnxruntime"]),
+    "detect": ("Tiles and video", ["mmdet", "av", "sahi"]),
     "commands": ("Commands and start-up", ["typer"]),
     "data": ("Evaluation and data sets", ["pycocotools", "hotcoco"]),
 }

@@ -20,8 +20,10 @@ dependencies:
       - aenum
       - multiprocess
       - prettytable
+      - fire  # and what SAHI does
 pip-without-dependencies:  # for tests only. tools/run.py reads this list, and conda skips it.
   - mmdeploy==1.3.1  # it pins a protobuf that it does not need
+  - sahi==0.12.8  # the benchmark's peer for tiles. It asks for an OpenCV that would replace conda's
 variables:
   # Without this, OpenCV turns on OpenMP's dynamic teams and torch's convolution backward hangs on a busy machine.
   OPENCV_FOR_OPENMP_DYNAMIC_DISABLE: "1"

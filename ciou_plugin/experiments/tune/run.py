@@ -94,7 +94,7 @@ def tune_nms(
     def real_results(nms: Any) -> Results:
         """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
         predictor = replace(detector, config=config.swapped(nms=nms, score_threshold=threshold)).predictor
-        cuts = np.resize(np.float32(config.detector.cuts if metric == "ap" else []), len(labels))
+        cuts = np.resize(np.array(config.detector.cuts if metric == "ap" else [], np.float32), len(labels))
         found = track(predictor.predict(dataset.images), len(dataset.images), "Running the network")
         return collect(dataset, [relabel(each.select(each.scores >= cuts[each.labels]), labels) for each in found])
 

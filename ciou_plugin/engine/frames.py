@@ -1,0 +1,89 @@
+"""From the files and folders that a user names to the frames that a detector sees."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ciou_plugin.data.depth import find_range, note_range
+from ciou_plugin.data.formats.coco import Id, canonical
+from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
+from ciou_plugin.data.images import read_image
+from ciou_plugin.data.records import Image, PixelRange
+from ciou_plugin.engine import video
+from ciou_plugin.engine.folders import WORK_DIRS
+from ciou_plugin.errors import UserError
+
+Skip = Callable[[UserError], None]  # is told of each file that cannot be read
+
+
+class Frame(NamedTuple):
+    """An image file, or one frame of a video."""
+
+    file: str
+    number: int | None  # in its video, from 0
+    image_id: Id  # as in COCO and Ultralytics, the file's stem, or its path if any two share a stem
+    name: str  # of its file's picture and labels within their folders, with no suffix
+    pixels: Image | np.ndarray
+
+
+def find_files(paths: Sequence[Path], skip: Skip) -> list[str]:
+    """Each file, and the images and videos in and below each folder, but for hidden ones and our own work folders."""
+    files, visited = list[str](), set[Path]()
+
+    def unlisted(error: OSError) -> None:
+        skip(UserError(f"{error.filename} cannot be listed ({error.strerror}): check its permissions."))
+
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist: name images, videos, or folders of them.")
+        files += [] if path.is_dir() else [str(path)]
+        for folder, inner, names in os.walk(path, onerror=unlisted, followlinks=True) if path.is_dir() else ():
+            if (real := Path(folder).resolve()) in visited:  # links can lead in a circle
+                inner.clear()
+                continue
+            visited.add(real)
+            inner[:] = sorted(name for name in inner if name[0] != "." and name != WORK_DIRS.name)
+            wanted = (name for name in names if name.lower().endswith((*IMAGE_SUFFIXES, *video.SUFFIXES)))
+            files += (str(Path(folder, name)) for name in sorted(wanted) if name[0] != ".")
+    if not files:
+        raise UserError(f"{paths[0]} holds no image or video: name such files, or a folder that they lie in.")
+    return list(dict.fromkeys(files))
+
+
+def read_frames(files: Sequence[str], skip: Skip, pixel_range: PixelRange | None = None) -> Iterator[Frame]:
+    """A video gives the frames that come before any damage. Deep images share one range, unless one is given."""
+
+    @cache
+    def shared_range() -> PixelRange | None:
+        deep = []
+        for file in files:
+            with suppress(UserError):
+                deep += [image] if not video.is_video(file) and (image := read_image(Path(file))).extremes else []
+        shared = pixel_range or find_range(image.extremes for image in deep)
+        note_range(deep, shared)
+        return shared
+
+    stems_differ = len({canonical(Path(file).stem) for file in files}) == len(files)
+    root = os.path.commonpath({os.path.dirname(os.path.abspath(file)) for file in files})  # noqa: PTH100, PTH120
+    uses = Counter(str(Path(os.path.relpath(file, root)).with_suffix("")) for file in files if not stems_differ)
+    for file in files:
+        path, inner = Path(file), os.path.relpath(file, root)
+        image_id = canonical(path.stem) if stems_differ else file
+        name = inner if uses[bare := str(Path(inner).with_suffix(""))] > 1 else bare  # a.jpg may lie beside a.png
+        try:
+            if video.is_video(file):
+                for number, pixels in enumerate(video.read_frames(path)):
+                    yield Frame(file, number, f"{image_id}_{number:06}", name, pixels)
+            else:
+                image = read_image(path)
+                yield Frame(file, None, image_id, name, image._replace(pixel_range=image.extremes and shared_range()))
+        except UserError as error:
+            skip(error)
