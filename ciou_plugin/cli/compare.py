@@ -103,6 +103,9 @@ def compare(
             rich_help_panel=_FINISHED,
         ),
     ] = False,
+    box_format: options.BoxFormat = None,
+    image_ids: options.ImageIds = None,
+    category_ids: options.CategoryIds = None,
     group_by: options.GroupBy = None,
     max_dets: options.MaxDets = None,
     score_thr: options.ScoreThreshold = None,
@@ -121,6 +124,7 @@ def compare(
     train_images: options.TrainImages = None,
     val_annotations: options.ValAnnotations = None,
     val_images: options.ValImages = None,
+    pixel_range: options.PixelRange = None,
 ) -> None:
     """Train losses or configs on paired seeds, and say whether they differ."""
     with printing.working():

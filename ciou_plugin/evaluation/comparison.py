@@ -11,8 +11,10 @@ from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.results import Results, no_results, read_results
 
 FILE_NAME = "comparison.json"
+CONVENTIONS = ("box_format", "image_ids", "category_ids")
 
 
 class RunFiles(msgspec.Struct, frozen=True):
@@ -77,6 +79,15 @@ class Scoring(msgspec.Struct, frozen=True):
     max_dets: int | None = None  # None follows the data
     score_threshold: float | None = None  # of the operating point; None takes each run's best F1
     whole_split: bool = False  # the user vouches that every results file was made on all the images
+    box_format: str | None = None  # these three say how other programs' results files are written
+    image_ids: str | None = None
+    category_ids: str | None = None
+
+    def read(self, run: RunFiles, folder: Path, dataset: Dataset, masks: bool | None = None) -> Results:
+        if run.diverged:
+            return no_results(dataset)
+        conventions = {name: getattr(self, name) for name in CONVENTIONS}
+        return read_results(folder / run.results, dataset, masks=masks, ours=not run.foreign, **conventions)
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):

@@ -14,14 +14,14 @@ from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation import bootstrap
 from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU, class_scores, mean_of_classes, units
-from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup
+from ciou_plugin.evaluation.comparison import Comparison, Contrast, Scoring, Setup
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
 from ciou_plugin.evaluation.error_types import error_types
 from ciou_plugin.evaluation.interval import Difference, difference, holm
 from ciou_plugin.evaluation.matches import ALL, detection_cap, match
 from ciou_plugin.evaluation.metrics import SIZES, Scores, evaluate
 from ciou_plugin.evaluation.operating_point import Mistakes, mistakes
-from ciou_plugin.evaluation.results import Results, no_results, read_results
+from ciou_plugin.evaluation.results import Results
 from ciou_plugin.files import read_stored
 from ciou_plugin.progress import track
 
@@ -104,10 +104,6 @@ class Overview(NamedTuple):
 
     folder: Path
     comparisons: dict[str, Findings]
-
-
-def results_of(run: RunFiles, folder: Path, dataset: Dataset) -> Results:
-    return no_results(dataset) if run.diverged else read_results(folder / run.results, dataset, ours=not run.foreign)
 
 
 def _score(
@@ -197,7 +193,7 @@ def analyse(comparison: Comparison, folder: Path, dataset: Dataset, earlier: Fin
     findings = Findings(comparison, folder, dataset, dict(zip(comparison.setups, kept, strict=True)), {}, {})
     runs = [(setup, run) for setup in comparison.setups for run in setup.runs[earlier.seeds if earlier else 0 :]]
     for setup, run in track(runs, len(runs), "Resampling the images"):
-        results = results_of(run, folder, dataset)
+        results = comparison.scoring.read(run, folder, dataset)
         log = read_stored(folder / run.history) if run.history and not run.diverged else {}
         for iou_type, scored in findings.scored[setup].items():
             scored.append(_score(dataset, results, iou_type, counts, comparison.scoring, log))

@@ -302,3 +302,6 @@ def test_eval_and_compare_name_and_take_the_options(command, tmp_path):
     assert "--category-ids" in command("eval", truth, files[0], refused=True)
     assert "--box-format" in command("eval", truth, files[0], *options[:2], refused=True)
     assert json.loads(command("eval", truth, files[0], *options))["bbox"]["AP"] == pytest.approx(1)
+    sides = ["--baseline", files[0], "--candidate", files[1], "--val-annotations", truth]
+    first = command("compare", *sides, "--work-dir", tmp_path / "compared", *options)
+    assert command("compare", tmp_path / "compared", "--json") == first

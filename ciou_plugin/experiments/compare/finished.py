@@ -17,7 +17,6 @@ from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, RunRecord, read_record
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup, validation_of
-from ciou_plugin.evaluation.results import read_results
 from ciou_plugin.experiments.compare.tasks import divergence_in
 from ciou_plugin.files import read_stored
 
@@ -143,10 +142,10 @@ def _setup(name: str, found: Sequence[_Finished], dataset: Dataset) -> Setup:
     return Setup(name, None, tuple(runs), configs[0] if all(configs) else None)
 
 
-def _shared_iou_types(setups: Sequence[Setup], dataset: Dataset) -> tuple[IouType, ...]:
+def _shared_iou_types(setups: Sequence[Setup], dataset: Dataset, scoring: Scoring) -> tuple[IouType, ...]:
     boxes = masks = True
     for run in (run for setup in setups for run in setup.runs if not run.diverged):
-        results = read_results(Path(run.results), dataset, masks=True, ours=not run.foreign)
+        results = scoring.read(run, Path(), dataset, masks=True)
         boxes &= not results.sized_by_masks
         masks &= results.masks is not None
     return ("bbox",) if not masks else ("bbox", "segm") if boxes else ("segm",)
@@ -163,7 +162,7 @@ def describe_finished(
     pictures = bool(spec.folder or spec.val_images)
     dataset = read_dataset(source, classes=classes, check_images=pictures, digests=pictures)
     setups = tuple(_setup(name, runs, dataset) for name, runs in rows.items())
-    iou_types = _shared_iou_types(setups, dataset)
+    iou_types = _shared_iou_types(setups, dataset, scoring)
     if "segm" in iou_types:
         dataset = read_dataset(source, classes=classes, masks=True, check_images=pictures, digests=pictures)
     others = setups[1].name if len(setups) == 2 else f"{len(setups) - 1} models"

@@ -21,7 +21,14 @@ from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.folders import create_new
 from ciou_plugin.engine.train import fine_tuned
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import FILE_NAME, Comparison, Scoring, read_comparison, validation_of
+from ciou_plugin.evaluation.comparison import (
+    CONVENTIONS,
+    FILE_NAME,
+    Comparison,
+    Scoring,
+    read_comparison,
+    validation_of,
+)
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.evaluation.interval import next_seed_count, seeds_needed
 from ciou_plugin.evaluation.metrics import check_settings
@@ -37,7 +44,7 @@ from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, w
 
 Splits = tuple[Dataset, Dataset]
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*(?:\([^()]*\)[^()]*)*\))")
-_FOR_ANY = {"group_by", "max_dets", "score_thr", "whole_split"}
+_FOR_ANY = {"group_by", "max_dets", "score_thr", "whole_split", *CONVENTIONS}
 _FOR_FINISHED = {"baseline", "candidate", "data", "split", "val_annotations", "val_images", "work_dir", *_FOR_ANY}
 
 
@@ -63,6 +70,10 @@ def compare(
     baseline: PathLike | Sequence[PathLike] | None = None,
     candidate: PathLike | Sequence[PathLike] | None = None,
     whole_split: bool = False,
+    box_format: str | None = None,
+    image_ids: str | None = None,
+    category_ids: str | None = None,
+    pixel_range: tuple[float, float] | None = None,
     split: str | None = None,
     group_by: str | None = None,
     max_dets: int | None = None,
@@ -90,8 +101,8 @@ def compare(
     """
     given = [name for name, value in (locals() | data_files).items() if value and name != "data_files"]
     check_settings(max_dets, score_thr)
-    spec, folder, named = data_spec(data, group_by, **data_files), as_path(work_dir), _listed(configs)
-    scoring = Scoring(group_by, max_dets, score_thr, whole_split)
+    spec, folder, named = data_spec(data, group_by, pixel_range, **data_files), as_path(work_dir), _listed(configs)
+    scoring = Scoring(group_by, max_dets, score_thr, whole_split, box_format, image_ids, category_ids)
     if baseline or candidate:
         _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")
         sides = [list(map(str, _listed(side))) for side in (baseline, candidate)]
@@ -109,7 +120,7 @@ def compare(
         return _report_again(list(map(str, named)), folder, scoring)
     for run in (each for each in map(str, named) if Path(each).is_dir() or each.endswith(".json")):
         raise UserError(f"{run} is not a config: name finished runs in `baseline` and `candidate`.")
-    _allow_only(given, set(given) - {"whole_split"}, "on runs that are trained here")
+    _allow_only(given, set(given) - {"whole_split", *CONVENTIONS}, "on runs that are trained here")
     counts: dict[str, Any] = {"seeds": seeds, "first_seed": first_seed, "threads": threads}
     design = Design(
         precision=precision,

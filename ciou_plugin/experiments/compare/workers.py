@@ -50,7 +50,16 @@ def _run(task: Task, root: Path, design: Design) -> None:
         raise UserError("Its config, code or initial weights changed after the comparison began: start it again.")
     device, cap = trained.summary.device, design.max_dets
     try:
-        run = train_on(trained, task.splits, folder, seed=task.seed, resume=True, amp=design.amp, max_dets=cap)
+        run = train_on(
+            trained,
+            task.splits,
+            folder,
+            seed=task.seed,
+            resume=True,
+            amp=design.amp,
+            max_dets=cap,
+            copies=root / "clean_images",
+        )
         for config, other in zip(others, inner, strict=True):
             if not is_scored(other):
                 for name in (RESULTS, METRICS):  # left by a kill, either would pass for another run's

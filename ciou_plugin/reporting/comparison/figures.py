@@ -15,7 +15,7 @@ from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.bootstrap import RECALLS
 from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.evaluation.convergence import Curve
-from ciou_plugin.evaluation.findings import Findings, results_of
+from ciou_plugin.evaluation.findings import Findings
 from ciou_plugin.evaluation.matches import AT_50, AT_75
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.reporting import drawing, plots
@@ -112,7 +112,7 @@ def examples(findings: Findings, contrast: Contrast) -> Iterator[tuple[str, list
     if pair is None:
         return
     runs = [findings.first_scored(setup)[pair].mistakes for setup in setups]
-    results = [results_of(setup.runs[pair], findings.folder, dataset) for setup in setups]
+    results = [findings.comparison.scoring.read(setup.runs[pair], findings.folder, dataset) for setup in setups]
     gain = (runs[0].per_image - runs[1].per_image).round(6)
     order, count = np.argsort(-gain, kind="stable"), max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)
     for image in (*order[gain[order] > 0][:count], *order[gain[order] < 0][::-1][:count]):
