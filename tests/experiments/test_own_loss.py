@@ -126,3 +126,20 @@ def test_the_manuals_loss_and_a_scripts_are_compared_until_the_precision_is_reac
     ends = sorted((tmp_path / "out").glob("runs/*/metrics.json"), key=lambda path: path.stat().st_mtime)
     assert ["seed7" in str(path.parent.name) for path in ends] == [True] * 4 + [False] * 4
     assert json.loads(command("compare", tmp_path / "out", "--json")) == found
+
+
+@pytest.mark.host("mmdet")
+def test_a_detr_matches_by_the_registered_loss_too(example):
+    from ciou_plugin.mmdet import CompleteIoUCost
+
+    config = load_config("mmdet::detr/detr_r50_8xb2-150e_coco.py", imports=example).with_loss("nwd(constant=4)")
+    cost = dict(config.cfg.model.train_cfg.assigner.match_costs[-1])
+    assert cost.pop("type") == "CompleteIoUCost" and CompleteIoUCost(**cost).keywords == {"constant": 4}
+
+
+@pytest.mark.host("detectron2")
+@pytest.mark.parametrize("recipe", ["fcos_ciou", "cascade_rcnn_ciou"])
+def test_a_lazy_config_and_an_rcnn_keep_the_loss_when_written(example, recipe, tmp_path):
+    config = load_config(f"detectron2/{recipe}", imports=example).with_loss("nwd(constant=4)")
+    heads = load_config(config.save(tmp_path / f"mine{config.suffixes[0]}")).detector.losses
+    assert all((head.loss.name, head.loss.settings) == (f"{example}:nwd", {"constant": 4}) for head in heads)
