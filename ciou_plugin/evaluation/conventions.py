@@ -18,6 +18,13 @@ from ciou_plugin.data.formats.coco import Id, canonical, look_up
 from ciou_plugin.errors import UserError
 
 LEFT_OUT = -2  # the label of a detection whose class is not scored. An unknown id is at -1
+MEANINGS = {
+    "ids": "the annotations' own",
+    "names": "what the names say",
+    "from-0": "labels from 0",
+    "from-1": "labels from 1",
+    "coco": "COCO's 91",
+}
 COCO_IDS = [id_ for id_ in range(1, 91) if id_ not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
 
@@ -31,7 +38,7 @@ def find_images(dataset: Dataset, ids: list[Id], files: list[str], chosen: str |
         chosen = chosen or "names"
     elif files:
         readings["names"] = find_by_name(dataset, ids)
-    image = _choose(readings, chosen, "image_ids", "the annotations' ids or the names of their files", faults)
+    image = _choose(readings, chosen, "image_ids", faults)
     faults.add_each(
         image < 0,
         lambda row: f"detection [{row}] has the image id {ids[row]!r}, which stands for no one image of {dataset.path}",
@@ -64,8 +71,7 @@ def find_classes(dataset: Dataset, ids: list[Id], names: list[str], chosen: str 
         if known.any() or chosen == "names":
             readings["names"] = by_name
             chosen = chosen or ("names" if (by_name != by_id)[known].any() else None)
-    meanings = "the annotations' ids, or a model's labels from 0, COCO's 91 ids or what their class names say"
-    labels = _choose(readings, chosen, "category_ids", meanings, faults)
+    labels = _choose(readings, chosen, "category_ids", faults)
     faults.add_each(
         labels == -1,
         lambda row: f"detection [{row}] has the category id {ids[row]!r}, which {dataset.path} lacks",
@@ -81,9 +87,7 @@ def find_classes(dataset: Dataset, ids: list[Id], names: list[str], chosen: str 
     return labels
 
 
-def _choose(
-    readings: dict[str, np.ndarray], chosen: str | None, option: str, meanings: str, faults: Faults
-) -> np.ndarray:
+def _choose(readings: dict[str, np.ndarray], chosen: str | None, option: str, faults: Faults) -> np.ndarray:
     """The reading that the user chose, or else the only one in which every id stands for something."""
     if chosen is not None and chosen not in readings:
         raise UserError(f"{faults.file} cannot be read with `{option}` set to {chosen!r}: see `ciou eval --help`.")
@@ -92,9 +96,12 @@ def _choose(
         return min(readings.values(), key=lambda found: (found == -1).sum())
     noun, found = option.replace("_", " "), readings[possible[0]]
     if any((readings[way] != found).any() for way in possible):
-        faults.add(f"the {noun} may be {meanings}", f"set `{option}` to {' or '.join(possible)}")
+        faults.add(
+            f"the {noun} may be {' or '.join(map(MEANINGS.__getitem__, possible))}",
+            f"set `{option}` to {' or '.join(possible)}",
+        )
     elif (found != readings["ids"])[found >= 0].any():
-        faults.add(f"the {noun} are not the annotations'", f"they are read as {possible[0]!r}", fatal=False)
+        faults.add(f"the {noun} are not the annotations'", f"they are read as {MEANINGS[possible[0]]}", fatal=False)
     return found
 
 
