@@ -85,11 +85,12 @@ def print_metrics(metrics: Mapping[str, Any], as_json: bool) -> None:
 def print_classes(title: str, classes: Mapping[str, Mapping[str, Any]]) -> None:
     """Any AP and AR of each class, and its figures at the operating point."""
     shares = [*(key for key in next(iter(classes.values())) if key.startswith("A")), "precision", "recall"]
-    rows = [
-        [name, *(percent(each[key]) for key in shares), f"{each['detections']:,}", f"{each['objects']:,}"]
-        for name, each in classes.items()
-    ]
-    print_table(f"{title}, in percent", ["Class", *shares[:-2], "Precision", "Recall", "Found", "Objects"], rows)
+    columns = {key[0].upper() + key[1:]: [percent(each[key]) for each in classes.values()] for key in shares}
+    for header, key in (("Found", "detections"), ("Objects", "objects"), ("Cut", "score_threshold")):
+        columns[header] = [f"{each[key]:,}" for each in classes.values()]
+    if len(set(columns["Cut"])) == 1:
+        del columns["Cut"]
+    print_table(f"{title}, in percent", ["Class", *columns], zip(classes, *columns.values(), strict=True))
 
 
 def _print_scores(metrics: Mapping[str, Any]) -> None:

@@ -84,7 +84,7 @@ def write_plots(results: Results, scores: Mapping[IouType, Scores], folder: Path
         [matches], cut = match(dataset, results, iou_type, max_dets=each.max_dets), each.operating_point.score_threshold
         if not paths:
             paths.append(folder / "confusion.png")
-            curves.confusion(paths[-1], confusion_matrix(dataset, results, cut), dataset.classes, cut)
+            curves.confusion(paths[-1], confusion_matrix(dataset, results, cut), dataset.classes)
         paths.append(folder / f"precision_recall_{iou_type}.png")
         curves.precision_recall(paths[-1], rank(matches), dataset.classes, cut)
     return {"plots": list(map(str, paths))}

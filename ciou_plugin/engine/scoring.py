@@ -18,6 +18,7 @@ from ciou_plugin.engine.workdir import METRICS, RESULTS
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import detection_cap
 from ciou_plugin.evaluation.metrics import Scores, evaluate, scores_as_json
+from ciou_plugin.evaluation.operating_point import Cut
 from ciou_plugin.evaluation.results import Results, collect, write_results
 from ciou_plugin.files import write_stored
 from ciou_plugin.hosts import distributed
@@ -77,15 +78,16 @@ def score_detector(
             f"{val.path} lists no categories, so the model's classes get the ids from {ids[0]} to {ids[-1]}, in order."
         )
         val = replace(val, classes=detector.classes, category_ids=ids)
-    if score_thr is None:
-        score_thr = min(detector.cuts, default=None)
+    cut: Cut | None = score_thr
+    if score_thr is None and (cuts := detector.cuts):  # it has applied them, so a name that differs does no harm
+        cut = np.array([dict(zip(detector.classes, cuts, strict=False)).get(name, min(cuts)) for name in val.classes])
     if not detections:
         detector.predictor.note_range(val.images)
         detections = detect_all(detector.predictor, val, tile)
         if tile is None:
             note_if_shrunk(detector.predictor, largest := val.images[val.sizes.max(axis=1).argmax()], largest.path)
     results, iou_types = collect(val, detections), (config.summary if config else detector.predictor).iou_types
-    scores = score(val, results, iou_types, max_dets, score_thr) if val.labelled else {}
+    scores = score(val, results, iou_types, max_dets, cut) if val.labelled else {}
     return Run(detector.checkpoint, val, detections, results, scores)
 
 
@@ -128,7 +130,7 @@ def score(
     results: Results,
     iou_types: Sequence[IouType],
     max_dets: int | None = None,
-    score_threshold: float | None = None,
+    score_threshold: Cut | None = None,
 ) -> dict[IouType, Scores]:
     return {
         iou_type: evaluate(dataset, results, iou_type, max_dets=max_dets, score_threshold=score_threshold)

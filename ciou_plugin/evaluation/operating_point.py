@@ -121,18 +121,19 @@ def operating_point(matches: Matches, cut: Cut | None = None) -> tuple[Operating
     ranking = rank(matches)
     cuts = np.broadcast_to(best_f1_cut(ranking) if cut is None else cut, len(matches.objects))
 
-    def figures(found: int, true: int, duplicates: int, objects: int, miscounted: int) -> dict[str, Any]:
-        return {
-            "precision": true / found if found else None,
-            "recall": true / objects if objects else None,
-            "f1": 2 * true / max(found + objects, 1),
-            "duplicates": duplicates,
-            "count_error": miscounted / max(matches.objects.shape[1], 1),
-        }
+    def figures(cut: float, found: int, true: int, duplicates: int, objects: int, miscounted: int) -> OperatingPoint:
+        shares = (
+            true / found if found else None,
+            true / objects if objects else None,
+            2 * true / max(found + objects, 1),
+        )
+        return OperatingPoint(float(cut), *shares, duplicates, miscounted / max(matches.objects.shape[1], 1))
 
     counts = np.stack(tally(ranking, cuts[ranking.labels], by_class=True), axis=1)
-    of_classes = [{**figures(*row), "detections": row[0], "objects": row[3]} for row in counts.tolist()]
-    return OperatingPoint(float(cuts.min()), **figures(*counts.sum(axis=0).tolist())), of_classes
+    return figures(cuts.min(), *counts.sum(axis=0).tolist()), [
+        {**vars(figures(cut, *row)), "detections": row[0], "objects": row[3]}
+        for cut, row in zip(cuts, counts.tolist(), strict=True)
+    ]
 
 
 class Mistakes(NamedTuple):

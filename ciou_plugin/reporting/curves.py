@@ -47,11 +47,11 @@ def precision_recall(path: Path, ranking: Ranking, classes: Sequence[str], cut: 
             else:
                 axes.plot(*curve, color="0.85", linewidth=0.6, zorder=1)
         axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
-        axes.set_title(f"At IoU 0.5, with a dot at the score {cut:g}")
+        axes.set_title("At IoU 0.5, with a dot at the operating point")
         _legend(axes, named, "Class (objects)")
 
 
-def confusion(path: Path, counts: np.ndarray, classes: Sequence[str], cut: float) -> None:
+def confusion(path: Path, counts: np.ndarray, classes: Sequence[str]) -> None:
     """`counts` is true classes x detected classes, each followed by none. Colours are shares of a row."""
     shown = np.sort(np.argsort(-counts[:-1].sum(axis=1), kind="stable")[:MOST_CLASSES])
     names = [plots.label(classes[label]) for label in shown] + ["(other classes)"] * (len(classes) > len(shown))
@@ -68,7 +68,7 @@ def confusion(path: Path, counts: np.ndarray, classes: Sequence[str], cut: float
             axes.text(column, row, joined[row, column], ha="center", va="center", color=colour, fontsize=8)
         axes.set_xticks(range(len(joined)), [*names, "(missed)"], rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(joined)), [*names, "(no object)"])
-        axes.set(xlabel="Detected as", ylabel="True class", title=f"Boxes at IoU 0.5, from the score {cut:g}")
+        axes.set(xlabel="Detected as", ylabel="True class", title="Boxes at the operating point")
 
 
 def _legend(axes: Axes, lines: Sequence[Any], title: str | None = None) -> None:

@@ -108,7 +108,7 @@ def tune_nms(
     if metric != "ap":
         cuts = found.cuts[row][labels].tolist()  # a class that the data lack has the label -1, and so the shared cut
         chosen = replace(chosen, min_score=min(cuts), class_min_scores=cuts if len(set(cuts)) > 1 else None)
-    scores = replay.score(replay.results(chosen), None if metric == "ap" else chosen.min_score)
+    scores = replay.score(replay.results(chosen), None if metric == "ap" else found.cuts[row][:-1])
 
     folder = folders.fresh(named, folders.WORK_DIRS / f"tune_{detector.name}")
     tuned = config.swapped(nms=chosen).with_classes(ours.classes)

@@ -46,7 +46,7 @@ ROWS = {
     "soft": "best Soft-NMS",
     "merge": "merge-only rule",
     "default": "recipes' rule",
-    "tuned": "tuned Cluster-NMS",
+    "tuned": "tuned rule",
 }
 
 
