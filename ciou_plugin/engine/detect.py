@@ -95,7 +95,7 @@ def detect(
     lowest = (score_thr or 0) if out else cuts.min()
     in_pairs = only_draws and not (has_video or loading.get("adapt") or loading.get("stock_nms"))
     predictors: dict[str, Any] = {
-        name: each.predictor if max_dets else _Uncapped(each, max(lowest, LEAST_CONFIDENT))
+        name: each.predictor if max_dets else _Uncapped(each, cuts.min(), lowest)
         for name, each in _passes(detector, in_pairs, max_dets).items()
     }
     *_, predictor = predictors.values()
@@ -186,8 +186,9 @@ def _capped(exported: Detector) -> str:
 class _Uncapped:
     """A predictor that looks again, under a higher cap, at an image whose confident detections fill the config's."""
 
-    def __init__(self, detector: Detector, confident: float) -> None:
-        self._usual, self._confident, self._roomier = detector, confident, cache(self._with_cap)
+    def __init__(self, detector: Detector, cut: float, lowest: float) -> None:
+        self._usual, self._roomier = detector, cache(self._with_cap)
+        self._cut, self._confident = max(cut, LEAST_CONFIDENT), max(lowest, LEAST_CONFIDENT)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._usual.predictor, name)
@@ -210,9 +211,10 @@ class _Uncapped:
         return usual.with_config(usual.config.swapped(max_dets=cap))
 
     def _fills(self, found: Detections, cap: int | None) -> bool:
-        """A host may remove a few empty boxes after the cap. Where half are duplicates, the objects have had room."""
+        """Duplicates, which a decay keeps, are no sign of more objects. A host may drop a few boxes after the cap."""
         if not (cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= self._confident):
             return False
         boxes = as_xywh(found.boxes)
         pairs = box_pairs(found.labels, boxes, found.labels, boxes, np.zeros(len(boxes), bool))
-        return len(np.unique(pairs.detections[pairs.detections > pairs.objects])) < cap / 2
+        duplicates = len(np.unique(pairs.detections[pairs.detections > pairs.objects]))
+        return duplicates < cap * (0.5 if found.scores.min() >= self._cut else 0.1)

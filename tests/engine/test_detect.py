@@ -60,13 +60,13 @@ def test_duplicates_that_fill_the_cap_do_not_raise_it(small, trained, monkeypatc
     def run(predictor, batch):
         caps.append(predictor is detector.predictor)
         corners = np.arange(100)[:, None] % objects * 20.0
-        return [ciou.Detections(corners + np.array([0, 0, 9, 9]), np.linspace(1, 0.4, 100), np.zeros(100, int))]
+        return [ciou.Detections(corners + np.array([0, 0, 9, 9]), np.linspace(1, lowest, 100), np.zeros(100, int))]
 
     monkeypatch.setattr(type(detector.predictor), "run", run)
-    for objects, passes in ((41, [True]), (100, [True, False])):  # noqa: B007
+    for objects, lowest, passes in ((41, 0.4, 1), (70, 0.12, 1), (70, 0.4, 2), (100, 0.12, 2)):  # noqa: B007
         caps.clear()
-        list(detecting._Uncapped(detector, 0.1).predict([np.zeros((64, 64, 3), np.uint8)]))
-        assert caps == passes
+        list(detecting._Uncapped(detector, 0.3, 0).predict([np.zeros((64, 64, 3), np.uint8)]))
+        assert caps == [True, False][:passes]
 
 
 def rows(path):
