@@ -95,6 +95,8 @@ def print_classes(title: str, classes: Mapping[str, Mapping[str, Any]]) -> None:
 
 def _print_scores(metrics: Mapping[str, Any]) -> None:
     """AP and AR for each class, COCO's twelve values, and the operating point."""
+    from ciou_plugin.evaluation.metrics import rules_in_words
+
     titles = {iou_type: IOU_TYPES[iou_type] for iou_type in metrics["per_class"]}
     for iou_type, classes in metrics["per_class"].items():
         print_classes(f"{titles[iou_type]} by class", classes)
@@ -107,13 +109,8 @@ def _print_scores(metrics: Mapping[str, Any]) -> None:
         ["", "Score from", "Precision", "Recall", "F1", "Duplicates", "Count error"],
         [[titles[key], *_operating_cells(point)] for key, point in metrics["operating_point"].items()],
     )
-    cap, empty = metrics["max_dets"], metrics["images_without_detections"]
-    if metrics["rules"] == "LVIS":
-        print_line(f"\nScored by LVIS's rules, with up to {cap:,} detections in each image.")
-    else:
-        whose = "as in COCO" if cap == 100 else "where COCO's rule is 100"
-        print_line(f"\nUp to {cap:,} detections of a class count in each image, {whose}.")
-    if empty:
+    print_line(f"\n{rules_in_words(metrics['max_dets'], metrics['rules'] == 'LVIS')}")
+    if empty := metrics["images_without_detections"]:
         print_line(f"Images with no detection: {empty:,} of {metrics['images']:,}. Their objects count as missed.")
     if "best" in metrics:
         runs = {"Last": metrics, "Best": metrics["best"]}

@@ -96,6 +96,10 @@ class Detector:
                 f"{self.config} has cuts for {len(self.cuts)} classes, and {self.checkpoint} has "
                 f"{len(predictor.classes)}: tune it again, or remove its class_min_scores."
             )
+        if self.config is None:
+            predictor.class_agnostic = predictor.metadata.get("nms", {}).get("class_agnostic", False)
+        elif final := self.config.detector.final:
+            predictor.class_agnostic = final.class_agnostic
         predictor.pixel_range = self.given_range or predictor.pixel_range
         return predictor
 

@@ -74,6 +74,7 @@ def read_frames(files: Sequence[str], skip: Skip, pixel_range: PixelRange | None
     stems_differ = len({canonical(Path(file).stem) for file in files}) == len(files)
     root = os.path.commonpath({os.path.dirname(os.path.abspath(file)) for file in files})  # noqa: PTH100, PTH120
     uses = Counter(str(Path(os.path.relpath(file, root)).with_suffix("")) for file in files if not stems_differ)
+    uses["classes"] = 2  # which names the classes among YOLO labels
     for file in files:
         path, inner = Path(file), os.path.relpath(file, root)
         image_id = canonical(path.stem) if stems_differ else file

@@ -57,7 +57,7 @@ def _one_image(predictor: Predictor, image: Pixels, tile: int) -> Detections:
         image = read_pixels(image.path, predictor.pixel_range or image.pixel_range)
     views = np.array([(0, 0, width, height), *tiles])
     found = predictor.predict(np.ascontiguousarray(image[y1:y2, x1:x2]) for x1, y1, x2, y2 in views)
-    return _joined(list(found), views, MARGIN * tile)
+    return _joined(list(found), views, MARGIN * tile, predictor.class_agnostic)
 
 
 def _spans(length: int, size: int) -> list[tuple[int, int]]:
@@ -65,13 +65,13 @@ def _spans(length: int, size: int) -> list[tuple[int, int]]:
     return [(start, min(start + size, length)) for start in np.linspace(0, length - size, steps + 1, dtype=int)]
 
 
-def _joined(found: list[Detections], views: np.ndarray, margin: float) -> Detections:
+def _joined(found: list[Detections], views: np.ndarray, margin: float, class_agnostic: bool) -> Detections:
     boxes, scores, labels = (np.concatenate(column) for column in zip(*(each[:3] for each in found), strict=True))
     view_of = np.repeat(np.arange(len(views)), [len(each.scores) for each in found])
     borders = views[view_of]
     boxes = boxes + borders[:, [0, 1, 0, 1]]
     is_cut = (borders != views[0]) & ((borders - boxes) * [-1, -1, 1, 1] < margin)
-    count, group = _groups(boxes, scores, labels, view_of, views)
+    count, group = _groups(boxes, scores, labels * (not class_agnostic), view_of, views)
 
     # Each edge of an object is the mean of those that no border cuts. With none, it is a fragment, and is dropped.
     weights = ~is_cut * scores[:, None].astype(float) ** 2

@@ -50,11 +50,14 @@ class Scores:
 
     @property
     def rules(self) -> str:
-        """The cap in force, as a sentence."""
-        if self.lvis:
-            return f"Scored by LVIS's rules, with up to {self.max_dets:,} detections in each image."
-        whose = "as in COCO" if self.max_dets == COCO_CAP else f"where COCO's rule is {COCO_CAP}"
-        return f"Up to {self.max_dets:,} detections of a class count in each image, {whose}."
+        return rules_in_words(self.max_dets, self.lvis)
+
+
+def rules_in_words(cap: int, lvis: bool) -> str:
+    if lvis:
+        return f"Scored by LVIS's rules, with up to {cap:,} detections in each image."
+    whose = "as in COCO" if cap == COCO_CAP else f"where COCO's rule is {COCO_CAP}"
+    return f"Up to {cap:,} detections of a class count in each image, {whose}."
 
 
 def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class Predictor:
     metadata: Mapping[str, Any] = MappingProxyType({})  # of an ONNX file
     pixel_range: PixelRange | None = None  # of deep images. Where it has none, that of the images serves
     raw_pixels = False  # its config asks for each file's own values
+    class_agnostic = False  # whether its NMS acts across classes
     batch_size = 1
     readers = 1  # threads that read and resize the next images while the model runs
 

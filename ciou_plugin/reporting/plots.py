@@ -33,6 +33,7 @@ STYLE = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "font.size": 9,
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
@@ -51,8 +52,7 @@ def styled() -> Iterator[None]:
 @contextmanager
 def saved(path: Path, width: float, height: float) -> Iterator[Figure]:
     """A figure of that size in inches, which then becomes a PNG file."""
-    colours = {"axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS)}
-    with styled(), matplotlib.rc_context(colours), replacing(path) as draft:
+    with styled(), replacing(path) as draft:
         yield (figure := Figure((width, height), layout="constrained"))
         figure.savefig(draft, format="png", dpi=130)
 

@@ -18,7 +18,7 @@ def finder(largest_view):
         scores = np.random.default_rng(pixels.sum()).uniform(0.5, 1, len(masks))
         return Detections(np.reshape(boxes, (-1, 4)), scores, np.zeros(len(masks), int), list(map(rle.encode, masks)))
 
-    return SimpleNamespace(predict=lambda views: map(find, views))
+    return SimpleNamespace(class_agnostic=False, predict=lambda views: map(find, views))
 
 
 @pytest.mark.parametrize("sees_whole_image", [False, True])
@@ -40,3 +40,15 @@ def test_each_object_is_found_once_and_whole_wherever_the_borders_cut_it(seed, s
 def test_an_empty_image_of_any_shape_gives_no_detections(shape):
     [found] = predict_in_tiles(finder(500), [np.zeros((*shape, 3), np.uint8)], 100)
     assert found.boxes.shape == (0, 4) and found.rles == []
+
+
+@pytest.mark.parametrize(("class_agnostic", "count"), [(False, 3), (True, 1)])
+def test_views_that_disagree_on_the_class_are_joined_only_under_an_nms_across_classes(class_agnostic, count):
+    pixels = np.zeros((100, 150, 3), np.uint8)
+    pixels[40:50, 70:80] = 1
+
+    def predict(views):
+        return [each._replace(labels=each.labels + at) for at, each in enumerate(finder(150).predict(views))]
+
+    [found] = predict_in_tiles(SimpleNamespace(class_agnostic=class_agnostic, predict=predict), [pixels], 100)
+    assert len(found.scores) == count

@@ -9,7 +9,7 @@ from typing import Any
 from ciou_plugin.evaluation.interval import Difference
 from ciou_plugin.evaluation.metrics import Scores, scores_as_json
 from ciou_plugin.experiments.tune.replay import Setting
-from ciou_plugin.experiments.tune.search import COUNT_ERROR, F1, KEYS, ROWS, Search, is_plain
+from ciou_plugin.experiments.tune.search import F1, KEYS, ROWS, Search, is_plain
 from ciou_plugin.hosts.config import Config
 from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.reporting import plots
@@ -115,21 +115,16 @@ def plot(found: Search, path: Path) -> None:
         left, right = figure.subplots(1, 2, width_ratios=[3, 2])
         for family, curve in best.items():
             left.plot(*zip(*sorted(curve.items()), strict=True), ".-", label=family)
-        levels = {row: scale * _value(found.scores[row], key) for row in ("stock", "soft") if row in found.scores}
-        for (row, level), dashes in zip(levels.items(), (":", "--"), strict=False):
-            left.axhline(level, color="black", linestyle=dashes, linewidth=1, label=ROWS[row])
-        values = [*levels.values(), *(value for curve in best.values() for value in curve.values())]
-        top = better(values)
-        span = max(min(max(values) - min(values), 3 * abs(top - levels["stock"]) + 1), 0.1)  # poor settings run off
-        limits = (top - 0.05 * span, top + 1.05 * span) if better is min else (top - 1.05 * span, top + 0.05 * span)
-        left.set(xlabel="iou_threshold", ylabel=key, ylim=limits, title="The best setting of each sort, on all images")
+        levels = {row: scale * found.tried[each] for row, each in found.settings.items()}
+        for row, dashes in (("stock", ":"), ("soft", "--")):
+            if row in levels:
+                left.axhline(levels[row], color="black", linestyle=dashes, linewidth=1, label=ROWS[row])
+        low, high = min(levels.values()), max(levels.values())
+        margin = high - low + 0.1  # poor settings run off the plot
+        left.set(xlabel="iou_threshold", ylabel=key, ylim=(low - margin, high + margin / 2))
+        left.set_title("The best setting of each sort, on all images")
         left.grid(alpha=0.25)
         left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3)
         gains = {f"{ROWS[row]} against {ROWS[baseline]}": _gain(found, row, baseline) for row, baseline in found.gains}
         plots.draw_intervals(right, [(name, gain) for name, gain in gains.items() if gain], key)
         right.set_title("Held out, with 95% intervals")
-
-
-def _value(scores: Scores, key: str) -> float:
-    at = scores.operating_point
-    return {F1: at.f1, COUNT_ERROR: at.count_error}.get(key, scores.summary["AP"] or 0.0)
