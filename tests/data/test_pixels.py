@@ -37,10 +37,7 @@ def predictor_of(recipe, options):
     if config.host == "mmdet":
         from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
-        model = nn.Conv2d(config.cfg.model.backbone.in_channels, 1, 1)
-        predictor = MMDetPredictor(model, config.cfg, config.cfg.test_dataloader, ())
-        predictor.raw_pixels = config.summary.raw_pixels
-        return predictor
+        return MMDetPredictor(nn.Linear(1, 1), config.cfg, config.cfg.test_dataloader, ())
     from ciou_plugin.detectron2.engine.predict import Detectron2Predictor
 
     return Detectron2Predictor(config, None, ())

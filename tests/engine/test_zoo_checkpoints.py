@@ -46,3 +46,15 @@ def test_the_zoo_lists_objects365():
 def test_the_zoo_has_no_weights_for_another_backbone():
     assert ciou.load_config("detectron2/small_mask_ciou").zoo_weights() is None
     assert ciou.load_config("detectron2/mask_rcnn_ciou").zoo_weights().endswith(".pkl")
+
+
+@pytest.mark.host("mmdet")
+def test_stored_names_that_outnumber_the_outputs_are_set_aside(tmp_path):
+    from mmdet.registry import MODELS
+    from mmengine.registry import DefaultScope
+
+    config = ciou.load_config("mmdet/small_ciou", {"model.bbox_head.num_classes": 2})
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        state = MODELS.build(config.copy().cfg.model).state_dict()
+    torch.save({"state_dict": state, "meta": {"CLASSES": tuple("abcde")}}, tmp_path / "old.pth")
+    assert ciou.load(config, tmp_path / "old.pth", classes=["bolt", "nut"]).classes == ("bolt", "nut")

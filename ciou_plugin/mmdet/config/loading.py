@@ -68,10 +68,7 @@ class MMDetConfig(Config):
         return checkpoints.read(str(checkpoint))[1]
 
     def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
-        predictor = predict.load(copy.deepcopy(self.cfg), checkpoint, classes, device, self.tta)
-        predictor.pixel_range = (predictor.model.module if self.tta else predictor.model).pixel_range
-        predictor.raw_pixels = self.summary.raw_pixels
-        return predictor
+        return predict.load(copy.deepcopy(self.cfg), checkpoint, classes, device, self.tta)
 
     def train(self, training: Training) -> Path:
         return train.train(self.copy(), training)
@@ -99,7 +96,7 @@ class MMDetConfig(Config):
             initial_weights=checkpoints.initial_weights(cfg),
             imports=tuple(custom_imports(cfg)),
             trains_on_masks=bool(data.mask_loaders(cfg)),
-            raw_pixels=bool(images.Loading(images.pipelines_of(cfg)).raw_steps),
+            raw_pixels=bool(images.Loading(cfg).raw_steps),
             remarks=tuple(_unused_settings(cfg)),
         )
 

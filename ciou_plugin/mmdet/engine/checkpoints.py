@@ -13,6 +13,7 @@ import torch
 from mmengine import Config
 from mmengine.runner import CheckpointLoader
 
+from ciou_plugin.data.records import PixelRange
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.checkpoints import Fit, check_initial_weights, check_whole, other_model, path_or_address
 from ciou_plugin.mmdet.config.reading import settings
@@ -46,13 +47,12 @@ def load_initial_weights(model: torch.nn.Module, name: str) -> None:
     check_initial_weights(Path(name).name, _load(model, read(name)[0], name), "backbone.")
 
 
-def load_exactly(model: torch.nn.Module, weights: Any, path: Path, classes: int) -> None:
-    model.pixel_range = weights.pixel_range
+def load_exactly(model: torch.nn.Module, weights: dict[str, Any], path: Path) -> None:
     check_whole(path, _load(model, weights, path), ("backbone.", "neck."))
 
 
-def read(name: str) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """The weights, and the names of their classes if the file has them."""
+def read(name: str) -> tuple[dict[str, Any], tuple[str, ...], PixelRange | None]:
+    """The weights, and the names of their classes and the range of pixel values if the file has them."""
     if "://" not in name and not Path(name).is_file():
         raise UserError(f"The initial weights {name} do not exist: name a file with `weights`.")
     try:
@@ -71,5 +71,4 @@ def read(name: str) -> tuple[dict[str, Any], tuple[str, ...]]:
     names = about.get("classes") or about.get("CLASSES") or ()
     bare = OrderedDict((key.removeprefix("module."), value) for key, value in weights.items())
     bare._metadata = getattr(weights, "_metadata", None)  # type: ignore[attr-defined]
-    bare.pixel_range = about.get("pixel_range")  # type: ignore[attr-defined]
-    return bare, (names,) if isinstance(names, str) else tuple(names)
+    return bare, (names,) if isinstance(names, str) else tuple(names), about.get("pixel_range")

@@ -22,7 +22,6 @@ from ciou_plugin.hosts.keys import flatten
 from ciou_plugin.hosts.overflow import reset_overflowed_statistics
 from ciou_plugin.hosts.protocol import Monitor
 from ciou_plugin.mmdet.engine.data import iou_types
-from ciou_plugin.mmdet.engine.images import Loading, pipelines_of
 from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
 # MMDetection's names, which `save_best` and schedulers refer to.
@@ -80,7 +79,6 @@ class MonitoredValLoop(ValLoop):
         super().__init__(runner, loader, evaluator=[])
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
         self._predictor = MMDetPredictor(model, runner.cfg, loader, classes, runner.cfg.val_cfg.get("fp16", False))
-        self._predictor.raw_pixels = bool(Loading(pipelines_of(runner.cfg)).raw_steps)
         monitor.check(self._predictor)
         self._monitor, self._watched = monitor, watched_metrics(runner.cfg, classes)
 

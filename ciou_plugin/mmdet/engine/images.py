@@ -5,18 +5,15 @@ Saved configs import this module by name, so that they read the same pixels in M
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmcv.transforms import Compose
 from mmdet.registry import TRANSFORMS
 from mmengine import Config
 from mmengine.fileio import LocalBackend, register_backend
-from torch import nn
 
 from ciou_plugin.data.images import read_image
 from ciou_plugin.data.pixels import plain_bytes
@@ -42,8 +39,8 @@ class PlainImages(LocalBackend):
 class Loading:
     """What a config's loading steps ask for. By default that is upright 8-bit colour."""
 
-    def __init__(self, pipelines: Any, bands: int = 3) -> None:
-        steps = list(nested_dicts(pipelines))
+    def __init__(self, cfg: Config) -> None:
+        steps = list(nested_dicts([cfg.get(key) for key in LOADERS]))
         self.raw_steps = [
             step
             for step in steps
@@ -53,7 +50,7 @@ class Loading:
         classes = (lookup(step.get("type"), TRANSFORMS) for step in steps)
         stock = all(cls.__module__.startswith("mm") for cls in classes if cls)  # a user's own step may add bands
         unusual = any(step.get("color_type", "color") != "color" for step in steps)
-        self._bands = bands if stock and unusual else None
+        self._bands = (cfg.model.get("backbone") or {}).get("in_channels", 3) if stock and unusual else None
 
     def check_upright(self, image: Image) -> None:
         if image.storage.orientation > 1 and not self._turns:
@@ -69,22 +66,6 @@ class Loading:
         return record
 
 
-def pipelines_of(cfg: Config) -> list[Any]:
-    return [cfg.get(key) for key in LOADERS]
-
-
-class Pipeline:
-    """A test pipeline that checks what its first step has loaded."""
-
-    def __init__(self, steps: Sequence[Any], model: nn.Module, finish: Callable[[Compose], Compose]) -> None:
-        bands = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
-        self._loading, self._steps = Loading(steps, bands), finish(Compose(steps)).transforms
-
-    def for_images(self, images: Sequence[Image]) -> Compose:
-        checks = [partial(self._loading.checked, image=image) for image in images]
-        return Compose([self._steps[0], *checks, *self._steps[1:]])
-
-
 def _refusal(image: Image, outcome: str) -> UserError:
     return UserError(
         f"{image.path} is {image.storage}, and the config's loading step {outcome}: "
@@ -94,7 +75,7 @@ def _refusal(image: Image, outcome: str) -> UserError:
 
 def set_images(cfg: Config, images: Sequence[Image], pixel_range: PixelRange | None) -> None:
     """Before training. For ordinary JPEG and PNG files nothing changes."""
-    loading = Loading(pipelines_of(cfg))
+    loading = Loading(cfg)
     for image in images:
         loading.check_upright(image)
     for step in loading.raw_steps if any(image.storage.bits > 8 for image in images) else ():

@@ -6,6 +6,7 @@ import copy
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,29 +33,31 @@ from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.candidates import recording
 from ciou_plugin.mmdet.engine.checkpoints import load_exactly, read, reshaped_keys
-from ciou_plugin.mmdet.engine.images import Pipeline
+from ciou_plugin.mmdet.engine.images import Loading
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
 
 
 def load(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, device: str, tta: bool) -> Predictor:
-    weights, stored = read(str(checkpoint))
-    own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
-    names = stored or classes_of_unnamed(checkpoint, own, data.class_count(cfg) or len(own), classes or ())
+    weights, stored, pixel_range = read(str(checkpoint))
     init_default_scope(cfg.get("default_scope") or "mmdet")
-    loader, count = data.test_loader(cfg), data.class_count(cfg) or 0
-    model = _build(cfg, len(names))
-    # MMDetection lets a model train on a few classes with the config's 80 outputs left in place.
-    may_have_spare = stored and count > len(names) and reshaped_keys(model, weights)
-    if may_have_spare and not reshaped_keys(_build(cfg, count), weights):
-        model, names = _build(cfg, count), [*names, *(f"unnamed {label}" for label in range(len(names), count))]
-    load_exactly(model, weights, checkpoint, len(names))
+    loader, count = data.test_loader(cfg), data.class_count(cfg)
+    own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
+    unnamed = partial(classes_of_unnamed, checkpoint, own, count or len(own), classes or ())
+    model = _build(cfg, len(names := stored or unnamed()))
+    if stored and count and reshaped_keys(model, weights) and not reshaped_keys(_build(cfg, count), weights):
+        # MMDetection stores its data set's names, however many outputs the config gives the model.
+        spare = [f"unnamed {label}" for label in range(len(stored), count)]
+        model = _build(cfg, len(names := [*stored, *spare] if spare else unnamed()))
+    load_exactly(model, weights, checkpoint)
     model = revert_sync_batchnorm(model).eval().to(device)
     if device == "cpu":
         optimize_for_cpu(model)
     if tta:
         model = MODELS.build({**cfg.tta_model, "module": model}).eval()
         data.leaves(loader.dataset)[0].pipeline = cfg.tta_pipeline
-    return MMDetPredictor(model, cfg, loader, names, (cfg.get("test_cfg") or {}).get("fp16", False))
+    predictor = MMDetPredictor(model, cfg, loader, names, (cfg.get("test_cfg") or {}).get("fp16", False))
+    predictor.pixel_range = pixel_range
+    return predictor
 
 
 def _build(cfg: Config, classes: int) -> torch.nn.Module:
@@ -69,7 +72,9 @@ class MMDetPredictor(Predictor):
     def __init__(self, model: Any, cfg: Config, loader: ConfigDict, classes: Sequence[str], half: bool = False) -> None:
         self.model, self.classes, self.iou_types, self._half = model, tuple(classes), data.iou_types(cfg), half
         with as_user_error("The config's test pipeline cannot be built", "fix that setting"):
-            self._pipeline = Pipeline(data.leaves(loader.dataset)[0].pipeline, model, _in_image_pixels)
+            self._pipeline = _in_image_pixels(Compose(data.leaves(loader.dataset)[0].pipeline))
+        self._loading = Loading(cfg)
+        self.raw_pixels = bool(self._loading.raw_steps)
         self.batch_size = 1 if isinstance(model, BaseTTAModel) else loader.get("batch_size", 1)
         self._lock = threading.Lock()  # a layer may keep state between calls
         if next(model.parameters()).is_cpu:  # a larger batch outgrows the caches
@@ -78,10 +83,10 @@ class MMDetPredictor(Predictor):
 
     def prepare(self, image: Pixels) -> dict[str, Any]:
         record = {"img_id": 0, "instances": [], "seg_map_path": None, "scale_factor": (1.0, 1.0)}
+        loader, *steps = self._pipeline.transforms
         if isinstance(image, Image):
             about = {"img_path": str(image.path), "width": image.width, "height": image.height}
-            return self._pipeline.for_images([image])(record | about)
-        loader, *steps = self._pipeline.for_images([]).transforms
+            return Compose(steps)(self._loading.checked(loader(record | about), image))
         if type(loader) not in (LoadImageFromFile, LoadImageFromNDArray) or loader.imdecode_backend == "tifffile":
             raise UserError(f"The config's {type(loader).__name__} reads files in a way of its own: pass paths.")
         pixels = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if "gray" in loader.color_type else cv2.COLOR_RGB2BGR)
