@@ -87,9 +87,10 @@ def detect(
         raise UserError(f"`out` and `counts` are both {out}: give each a file of its own.")
     only_draws = not (out or counts or yolo)
     check_writable(folders.WORK_DIRS if only_draws and not show_dir else None)
+    detector = as_detector(model, **loading).down_to(score_thr)
     files = find_files([Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths)), skip)
 
-    has_video, detector = any(map(video.is_video, files)), as_detector(model, **loading).down_to(score_thr)
+    has_video = any(map(video.is_video, files))
     detector.announce()
     cuts = np.array(detector.cuts or [SHOWN_FROM_SCORE] if score_thr is None else [score_thr])
     lowest = (score_thr or 0) if out else cuts.min()

@@ -41,7 +41,7 @@ def refusal(*arguments):
         ("test model.onnx weights.pth", "`checkpoint` has no effect"),
         ("detect model.onnx a.jpg --stock-nms", "--stock-nms has no effect"),
         ("detect small_ciou a.jpg", "No image follows"),
-        ("detect small_ciou weights.pth a.jpg --out found.csv", ".json"),
+        ("detect small_ciou weights.pth a.jpg --out found.txt", ".json"),
         pytest.param(
             "train detectron2/small_ciou --auto-scale-lr", "MMDetection's", marks=pytest.mark.host("detectron2")
         ),

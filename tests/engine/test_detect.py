@@ -163,6 +163,49 @@ def test_the_cuts_of_a_config_hold_in_every_command_and_in_its_file(small, train
     assert f"from {max(cuts):g} only" in command("test", model, *data, "--score-thr", min(cuts), refused=True)
 
 
+def test_merge_only_returns_the_stock_detections_in_other_places(small, trained, tmp_path, command):
+    config, _, _, *options = small.arguments()
+    command("adapt", config, "--merge-only", "-o", path := tmp_path / f"m{small.config().suffixes[0]}", *options)
+    image, stock = trained.dataset.images[0].path, ciou.load(small.config(), trained.checkpoint, stock_nms=True)
+    merged, plain = ciou.load(path, trained.checkpoint).predict(image), stock.predict(image)
+    assert np.array_equal(merged.scores, plain.scores) and np.array_equal(merged.labels, plain.labels)
+    assert not np.array_equal(merged.boxes, plain.boxes)
+    assert "drop one" in command("adapt", config, "--merge-only", "--reset-nms", "-o", path, refused=True)
+
+
+def test_the_cuts_and_nms_across_classes_hold_in_the_hosts_own_api(small, trained, tmp_path):
+    cuts, image = [0.999, 0.0, 0.999], trained.dataset.images[0].path
+    config = small.config().with_classes(trained.dataset.classes).with_nms("merge-only", merge_threshold=1)
+
+    def with_host(**options):
+        path = str(config.with_nms(**options).save(tmp_path / f"own{config.suffixes[0]}", force=True))
+        if small.host == "mmdet":
+            from mmdet.apis import inference_detector, init_detector
+
+            model = init_detector(path, str(trained.checkpoint), palette="random", device="cpu")
+            return inference_detector(model, str(image)).pred_instances.labels
+        from detectron2.config import get_cfg
+        from detectron2.engine import DefaultPredictor
+
+        from ciou_plugin.detectron2 import add_ciou_config
+
+        add_ciou_config(cfg := get_cfg())
+        cfg.merge_from_file(path)
+        cfg.merge_from_list(["MODEL.WEIGHTS", str(trained.checkpoint), "MODEL.DEVICE", "cpu"])
+        return DefaultPredictor(cfg)(np.array(Image.open(image).convert("RGB")))["instances"].pred_classes
+
+    assert set(with_host(class_min_scores=cuts).tolist()) == {1}
+    assert 0 < len(with_host(iou_threshold=0, class_agnostic=True)) < len(with_host(iou_threshold=0))
+    with pytest.raises(ciou.UserError, match="has cuts for 2 classes"):
+        ciou.load(config.with_nms(class_min_scores=[0.5, 0.5]), trained.checkpoint)
+
+
+def test_a_test_in_tiles_scores_what_predict_finds_in_them(small, trained):
+    detector, paths = ciou.load(small.config(), trained.checkpoint), [image.path for image in trained.dataset.images]
+    predicted = ciou.evaluate(dict(zip(paths, detector.predict(paths, tile=96), strict=True)), small.folder)["bbox"]
+    assert ciou.evaluate(detector, small.folder, tile=96)["bbox"] == predicted != trained.scores["bbox"].summary
+
+
 def test_training_leaves_a_picture_and_eval_draws_on_request(small, trained, tmp_path, command):
     assert Image.open(trained.work_dir / "training.png").width > 1000
     files = small.folder / "val.json", trained.work_dir / "results.json"

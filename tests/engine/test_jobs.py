@@ -67,7 +67,7 @@ def test_classes_are_matched_by_name_and_results_keep_the_users_ids(small, train
             each.update(category_id=100 - each["category_id"], image_id=f"picture {each['image_id']}")
 
     tested = small.test(trained.checkpoint, edited(small.folder, tmp_path / "data", renumber), tmp_path / "out")
-    for name, values in trained.scores["bbox"].per_class.items():
+    for name, values in trained.metrics["per_class"]["bbox"].items():
         assert tested["per_class"]["bbox"][name] == pytest.approx(values, abs=1e-9)
     saved = json.loads((tmp_path / "out" / "results.json").read_text())
     assert saved[0]["image_id"] == "picture 1" and {each["category_id"] for each in saved} <= {97, 98, 99}

@@ -45,7 +45,7 @@ def test_underscores_spaces_and_case_do_not_matter_in_a_checkpoints_classes(smal
     else:
         stored["ciou_plugin"]["classes"] = names
     torch.save(stored, tmp_path / "old.pth")
-    assert small.test(tmp_path / "old.pth")["per_class"]["bbox"] == trained.scores["bbox"].per_class
+    assert small.test(tmp_path / "old.pth")["per_class"] == trained.metrics["per_class"]
 
 
 def test_the_detectors_cap_follows_dense_data(small, trained, tmp_path, command, monkeypatch):

@@ -9,6 +9,7 @@ dependencies:
   - numpy=1.24.0
   - pip
   - pip:
+      - av==14.1
       - filelock==3.8
       - hotcoco==1.3
       - jinja2==3
