@@ -291,7 +291,7 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         pytest.param(
             "tune-nms small_ciou boxes.json --work-dir data", "holds other files", marks=pytest.mark.host("mmdet")
         ),
-        ("detect small_ciou boxes.json boxes.json", "cannot be read as an image"),
+        ("detect small_ciou boxes.json boxes.json", "is damaged or not"),
         ("detect small_ciou boxes.json report", "holds no image"),
         ("detect small_ciou boxes.json data/images --score-thr 30", "from 0 to 1"),
     ],

@@ -66,7 +66,12 @@ def cases(context: Context) -> Iterator[Case]:
     _write_video(files[0], video := context.scratch / "clip.mp4")
     peer = AutoDetectionModel.from_pretrained("mmdet", confidence_threshold=0.3, **model)
     folders = (context.scratch / f"drawn_{number}" for number in range(1000))
-    settings = {"source": str(video), "no_sliced_prediction": True, "project": str(context.scratch), "verbose": 0}
+    settings: dict[str, Any] = {
+        "source": str(video),
+        "no_sliced_prediction": True,
+        "project": str(context.scratch),
+        "verbose": 0,
+    }
     yield Case(
         "A frame of 1280 x 720 video: decode, detect, draw and encode",
         lambda: ciou.detect(ours, video, show_dir=next(folders)),
