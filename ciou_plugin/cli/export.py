@@ -28,6 +28,7 @@ def export(
     max_dets: options.MaxDets = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
     cfg_options: options.CfgOptions = None,
+    pixel_range: options.PixelRange = None,
     imports: options.Imports = None,
     as_json: options.Json = False,
     data: options.Data = None,

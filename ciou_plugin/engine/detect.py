@@ -140,10 +140,6 @@ def detect(
     return Detected(classes, cuts, totals, count, {name: path for name, path in written.items() if path}, skipped)
 
 
-def image_files(paths: Sequence[Path]) -> list[Path]:
-    return list(map(Path, find_files(paths, lambda error: note(str(error))))) if paths else []
-
-
 def _passes(detector: Detector, in_pairs: bool, max_dets: int | None) -> dict[str, Detector]:
     if detector.config is None:
         if max_dets and detector.cap and detector.cap < max_dets:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ciou_plugin.data.images import read_image
+from ciou_plugin.data.pixels import read_pixels
+from ciou_plugin.data.records import Image
 from ciou_plugin.engine.data import data_spec, load_val, names_val
-from ciou_plugin.engine.detect import image_files
 from ciou_plugin.engine.detector import Detector, as_detector
+from ciou_plugin.engine.frames import find_files, read_frames
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.files import check_writable, replacing
@@ -22,6 +23,7 @@ from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.export import MOST_CANDIDATES, refusal
 from ciou_plugin.hosts.export.predictor import require
+from ciou_plugin.hosts.predictor import Pixels
 from ciou_plugin.progress import note
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 ENOUGH_BOXES = 5  # for the check to mean something
 LOWER_THRESHOLDS = (1e-2, 1e-3, 1e-4, 1e-6, 0.0)
-COUNTED_IMAGES = 16  # on which the candidates of a file with fixed shapes are counted
+CHECKED_IMAGES, COUNTED_IMAGES = 3, 16  # on the latter, the candidates of a file with fixed shapes are counted
 LONGEST_SIDE, LARGEST_BATCH = 4096, 64
 
 
@@ -84,28 +86,39 @@ def export(
     if detector.device != "cpu":  # a GPU rounds too coarsely for the check
         detector = replace(detector, device="cpu")
     detector.announce()
-    own, cap = list(map(read_image, image_files([Path(each) for each in images or ()]))), COCO_CAP
     if max_dets:
         detector = detector.with_config(config.swapped(max_dets=max_dets))
+    own: Sequence[Pixels] = []
+    count, cap = COUNTED_IMAGES if sides else CHECKED_IMAGES, COCO_CAP
     if names_val(spec) or spec.val_images or split != "val":
         val = load_val(config, spec, split, unlabelled=True)
         detector = detector.for_data(val.classes, cap := detection_cap(val))
-        crowded = np.argsort(-np.bincount(val.objects.image, minlength=len(val.images)))[:COUNTED_IMAGES]
-        own = own or [val.images[row] for row in crowded]
-    elif not own:
+        crowded = np.argsort(-np.bincount(val.objects.image, minlength=len(val.images)))[:count]
+        own = [val.images[row] for row in crowded]
+    elif not images:
         with suppress(UserError):  # the config's data need not be on this machine
-            own = list(load_val(config, spec, unlabelled=True).images)
+            own = _spread(load_val(config, spec, unlabelled=True).images, count)
+    if images:
+        files = _spread(find_files(list(map(Path, images)), _refuse), count)
+        own = [frame.pixels for frame in islice(read_frames(files, _refuse, detector.pixel_range), count)]
 
     from ciou_plugin.hosts.export import check  # torch comes after the host, and after quick refusals
 
-    pixels = check.sample(own, COUNTED_IMAGES if sides else check.WHOLE_IMAGES)
+    pixels = [
+        read_pixels(each.path, detector.pixel_range or each.pixel_range) if isinstance(each, Image) else each
+        for each in own or check.generated_images()
+    ]
 
     def checked(detector: Detector) -> tuple[dict[str, Any], bytes, Agreement]:
         assert detector.config is not None
         whole: Any = detector.config.traceable(detector.predictor.model)
-        about = {"classes": detector.classes, **_metadata(detector.config.detector)}
+        about = {
+            "classes": detector.classes,
+            "pixel_range": detector.pixel_range,
+            **_metadata(detector.config.detector),
+        }
         if not sides:
-            about["input_size"] = whole.input_size and whole.input_size[::-1]
+            about |= {"input_size": whole.input_size and list(whole.input_size[::-1]), "long_side": whole.long_side}
             return about, *check.any_size(detector.predictor, whole, about, pixels)
         if whole.network.cascade:
             name = type(whole.network.model).__name__
@@ -128,6 +141,14 @@ def export(
     return Exported(path, outputs, about, tuple(checks))
 
 
+def _spread(items: Sequence[Any], count: int) -> list[Any]:
+    return list(items[:: max(len(items) // count, 1)][:count])
+
+
+def _refuse(error: UserError) -> None:
+    raise error
+
+
 def _checked_size(size: Any, batch: int | None, max_dets: int | None) -> tuple[int, int] | None:
     for name, value, most in (("batch", batch, LARGEST_BATCH), ("max_dets", max_dets, MOST_CANDIDATES)):
         if value is not None and size is None:
@@ -136,11 +157,10 @@ def _checked_size(size: Any, batch: int | None, max_dets: int | None) -> tuple[i
             raise UserError(f"`{name}` is {value!r}: give a number from 1 to {most}.")
     if size is None:
         return None
-    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
-    sides = [int(side) for side in re.findall(r"\d+", text)] if re.fullmatch(r"\d+([xX×]\d+)?", text) else [0]
-    if not 0 < min(sides) <= max(sides) <= LONGEST_SIDE:
-        raise UserError(f"`size` is {size!r}: give a width and a height of up to {LONGEST_SIDE}, such as 640x480.")
-    return sides[0], sides[-1]
+    sides = list(map(str, size)) if isinstance(size, tuple | list) else str(size).lower().split("x")
+    if len(sides) not in (1, 2) or not all(side.isdecimal() and 0 < int(side) <= LONGEST_SIDE for side in sides):
+        raise UserError(f"`size` is {size!r}: give a width and a height of up to {LONGEST_SIDE}, as in 640x480.")
+    return int(sides[0]), int(sides[-1])
 
 
 def _check_destination(output: Path, force: bool) -> None:

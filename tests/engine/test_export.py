@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,19 +17,21 @@ pytest.importorskip("onnxruntime")
 
 import onnx
 
-from ciou_plugin import load
+from ciou_plugin import evaluate, load
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.shapes import generate
 from ciou_plugin.engine import export
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.export.check import compare, count_alike, sample
+from ciou_plugin.hosts.export.check import compare, count_alike
 from ciou_plugin.hosts.export.predictor import OnnxPredictor
 from tests.data.writers import write_yolo
 from tests.hosts.export.tensorrt import assert_tensorrt_takes
+from tools.runtimes import RUNTIMES
 
-PAGE = (Path(__file__).parents[2] / "docs" / "fine-tune-and-ship.md").read_text(encoding="utf-8")
-(COMMANDS,), (EXAMPLE,) = (re.findall(f"```{kind}\n(.*?)```", PAGE, re.DOTALL) for kind in ("bash", "python"))
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "fine-tune-and-ship.md").read_text(encoding="utf-8")
+COMMANDS, EXAMPLE = (re.findall(f"```{kind}\n(.*?)```", PAGE, re.DOTALL)[-1] for kind in ("bash", "python"))
 NANO = "yolox_nano/yolox_nano_coco.pth"
 
 
@@ -56,7 +59,7 @@ def test_file_follows_the_contract(exported):
     about = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert about["classes"] == ["ellipse", "rectangle", "triangle"]
     assert (about["ciou_format"], about["score_threshold"], about["nms"]["decay"]) == (1, 0.001, "excess")
-    assert str(Path(__file__).parents[2]).encode() not in exported.path.read_bytes()
+    assert str(ROOT).encode() not in exported.path.read_bytes()
     [check] = exported.checks
     assert check.images == 5 and check.alike >= 0.98 * check.boxes > 100
 
@@ -71,7 +74,7 @@ def test_file_is_scored_as_its_checkpoint_with_neither_torch_nor_a_host(exported
 
 def test_check_tells_our_nms_from_the_plain_one(exported, small, trained):
     stock = small.config().with_nms("stock").load(trained.checkpoint, None, "cpu")
-    images = sample(read_dataset(find_split(DataSpec(small.folder), "val")).images, 5)
+    images = [np.array(PIL.Image.open(path)) for path in sorted((small.folder / "images").iterdir())[:5]]
     with pytest.raises(UserError, match="No file was written"):
         compare(stock.predict(images), OnnxPredictor(exported.path).predict(images), images, 0)
 
@@ -133,7 +136,7 @@ def test_crowded_images_get_more_candidates_and_a_word_on_the_cap(data, capfd):
     [
         (("--batch", 2), "--batch belongs to a file with fixed shapes: add --size"),
         (("--max-dets", 50), "add --size"),
-        *[(("--size", size), "such as 640x480") for size in ("640x", "0x64", "64,64", "64x64x3", "5000x64", "")],
+        *[(("--size", size), "as in 640x480") for size in ("640x", "0x64", "64,64", "64x64x3", "5000x64", "")],
         (("--size", 64, "--batch", 0), "from 1 to 64"),
         (("--size", 64, "--max-dets", 3840), "from 1 to 3839"),
     ],
@@ -268,7 +271,7 @@ def run_example(photo):
 def test_the_manuals_commands_go_from_yolo_labels_to_a_running_file(data, command):
     generate(shapes := Path("shapes"), train=12, val=10)
     write_yolo(shapes, Path("my_data"))
-    shorter = {"yolox_ciou": "yolox_nano_ciou", "zoo": shlex.quote(str(data / NANO)), "20": "1"}
+    shorter = {"coco.pth": shlex.quote(str(data / NANO)), "20": "1"}
     shorter["--work-dir"] = "--batch-size 2 --work-dir"
     lines = re.sub("|".join(shorter), lambda word: shorter[word[0]], COMMANDS).splitlines()
     assert [line.split()[1] for line in lines] == ["data", "train", "tune-nms", "export", "test"]
@@ -305,3 +308,55 @@ def test_stock_config_keeps_its_plain_nms_unless_adapted(flags, decay, data, com
     printed = json.loads(command("export", *arguments, "-o", "a.onnx", "--json"))
     [check] = printed["checks"]
     assert printed["nms"].get("decay") == decay and check["alike"] == check["boxes"] > 50
+
+
+def in_core(*arguments):
+    """OpenCV 5, OpenVINO and Node.js are in the core environment, which has no host."""
+    return subprocess.check_output([sys.executable, ROOT / "tools" / "run.py", "--env", "core", *arguments])
+
+
+@pytest.mark.slow
+@pytest.mark.host("mmdet")
+@pytest.mark.parametrize(
+    ("batch", "runtimes"),
+    [
+        pytest.param(4, ["onnxruntime", "float16", "opencv", "openvino"], marks=pytest.mark.guard),
+        (4, ["wasm", "webgpu"]),
+        (1, list(RUNTIMES)),
+    ],
+)
+def test_yolox_nano_of_fixed_shapes_keeps_its_ap_in_each_runtime(batch, runtimes, data, monkeypatch):
+    detector = load("yolox_nano_ciou", data / NANO, cfg_options={"model.test_cfg.nms.max_num": 100})
+    path = export.export(detector, "fixed.onnx", data=data / "coco", size=416, batch=batch).path.resolve()
+    assert_tensorrt_takes(path.read_bytes())
+    host = evaluate(detector, data / "coco")["bbox"]["AP"]
+    monkeypatch.chdir(ROOT)
+    found = json.loads(in_core("python", "-m", "tools.runtimes", path, "--data", data / "coco", "--in", *runtimes))
+    assert found == pytest.approx(dict.fromkeys(runtimes, host), abs=0.002) and host > 0.28
+
+
+@pytest.mark.slow
+@pytest.mark.guard
+@pytest.mark.host("mmdet")
+def test_the_manuals_program_for_opencv_finds_what_we_find(data):
+    shutil.copy(min((data / "coco" / "val2017").iterdir()), "photo.jpg")
+    export.export("yolox_nano_ciou", "fixed.onnx", ["photo.jpg"], checkpoint=data / NANO, size="416x416")
+    [program] = re.findall(
+        r"```python\n(import cv2.*?)```", (ROOT / "docs" / "export.md").read_text("utf-8"), re.DOTALL
+    )
+    printed = in_core("python", "-c", f"{program}\nprint(found.tolist())")
+    right = load("fixed.onnx").predict("photo.jpg")
+    assert (right.scores > 0.3).sum() > 1
+    np.testing.assert_allclose(json.loads(printed), right.boxes[right.scores > 0.3], atol=1)
+
+
+def test_file_reads_deep_images_in_the_range_that_it_was_exported_with(small, trained, command):
+    image = np.array(PIL.Image.open(min((small.folder / "images").iterdir())).convert("L"))
+    PIL.Image.fromarray(image.astype(np.uint16) * 4).save("deep.png")
+    arguments = f"{small.host}/small_ciou", trained.checkpoint, "deep.png", "-o", "a.onnx", "--pixel-range", 0, 1020
+    assert json.loads(command("export", *arguments, "--json", "--cfg-options", *small.options()))["pixel_range"] == [
+        0,
+        1020,
+    ]
+    deep, plain = load("a.onnx").predict(["deep.png", np.dstack([image] * 3)])
+    assert len(plain.scores) and deep.scores.tolist() == plain.scores.tolist()

@@ -1,9 +1,10 @@
-# No host: the newest torch, Triton, and the fastest peers for the benchmark.
+# No host: the newest torch, Triton, other ONNX runtimes, and the fastest peers for the benchmark.
 name: ciou-core
 channels:
   - conda-forge
 dependencies:
   - python=3.11
+  - nodejs=22  # for onnxruntime-web, which tools/runtimes installs with npm
   - pip
   - pip:
       - torch==2.14.1
@@ -13,6 +14,7 @@ dependencies:
       - onnx
       - onnxruntime
       - onnxscript
+      - opencv-python-headless==5.*
       - py-rattler==0.30.0  # to test tools/environments/install.py
 pip-without-dependencies:  # for tests only. tools/run.py reads this list, and conda skips it.
   - openvino  # without its telemetry

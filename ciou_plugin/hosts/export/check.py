@@ -13,7 +13,7 @@ import torch
 from hotcoco import mask as rle
 
 from ciou_plugin.data.pixels import read_pixels
-from ciou_plugin.data.records import Detections, Image
+from ciou_plugin.data.records import Detections
 from ciou_plugin.data.shapes import generate
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.export import MOST_CANDIDATES
@@ -42,10 +42,8 @@ class Agreement(NamedTuple):
     score_threshold: float | None
 
 
-def sample(images: Sequence[Image], count: int) -> list[np.ndarray]:
-    """The pixels of some of the images, or of generated ones. Those get a grain, as boxes tie on a flat colour."""
-    if images:
-        return [read_pixels(images[row].path) for row in np.unique(np.linspace(0, len(images) - 1, count, dtype=int))]
+def generated_images() -> list[np.ndarray]:
+    """For a user who names none. They get a grain, as boxes would tie on a flat colour."""
     with TemporaryDirectory() as scratch:
         generate(Path(scratch), train=0, val=WHOLE_IMAGES, size=256)
         shapes = np.stack([read_pixels(path) for path in sorted(Path(scratch, "images").iterdir())])

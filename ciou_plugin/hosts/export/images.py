@@ -20,8 +20,9 @@ def floored(values: Tensor) -> Tensor:
     return values.floor().long()
 
 
-def _rounded(size: Tensor) -> Tensor:
-    return floored((size + 0.5).clamp(min=1))
+def _whole(values: Tensor) -> Tensor:
+    """Rounded as the hosts round, with a half going up."""
+    return (values + 0.5).floor()
 
 
 @dataclass(frozen=True)
@@ -35,26 +36,25 @@ class Resize:
 
     def __call__(self, images: Tensor) -> Tensor:
         old = size_of(images).float()
-        new = torch.tensor(self.size) if self.size else _rounded(old * torch.tensor(self.factors))
+        new = torch.tensor(self.size).float() if self.size else _whole(old * torch.tensor(self.factors))
         if self.keep_ratio:
-            new = _rounded(torch.min(old * new.max() / old.max(), old * new.min() / old.min()))
-        if self.antialias:
-            narrow = _filter_first_axis(images.transpose(0, 3), new[1])
-            return _filter_first_axis(narrow.transpose(0, 2), new[0]).permute(3, 1, 0, 2)
-        return (functional.interpolate(images, tuple(new), mode="bilinear") + 0.5).floor()
+            new = _whole(torch.min(old * new.max() / old.max(), old * new.min() / old.min()))
+        new = new.clamp(min=1).long()
+        if not self.antialias:
+            return _whole(functional.interpolate(images, tuple(new), mode="bilinear"))
+        # OpenVINO ignores the `antialias` of ONNX's Resize, so the filter is a matrix for each axis.
+        down, across = map(_pillows_filter, size_of(images), new)
+        return _whole(down @ _whole(images @ across.T))
 
 
-def _filter_first_axis(values: Tensor, count: Any) -> Tensor:
-    """A triangular filter that widens as the image shrinks. OpenVINO ignores that option of ONNX's Resize."""
-    old = torch._shape_as_tensor(values)[0].float()
-    centres = (torch.arange(count).float()[:, None] + 0.5) * (old / count) - 0.5
-    reach = (old / count).clamp(min=1)
-    taps = (centres - reach).ceil() + torch.arange(floored(2 * reach + 1)).float()  # type: ignore[call-overload]
-    inside = torch.min(taps.relu(), old - 1)
-    weights = (1 - (taps - centres).abs() / reach).relu() * (taps == inside)
-    read = values.flatten(1).index_select(0, floored(inside).flatten()).view(*taps.shape, -1)
-    mean = (weights / weights.sum(1, keepdim=True))[:, None] @ read
-    return (mean + 0.5).floor().view(-1, *values.shape[1:])
+def triangle(positions: Tensor, cells: Any, reach: Any = 1) -> Tensor:
+    """For each position, the weights with which a bilinear filter reads a row of cells."""
+    return (1 - (positions[..., None] - (torch.arange(cells).float() + 0.5)).abs() / reach).relu()
+
+
+def _pillows_filter(old: Any, new: Any) -> Tensor:
+    weights = triangle((torch.arange(new).float() + 0.5) * (old / new), old, (old / new).clamp(min=1))
+    return weights / weights.sum(1, keepdim=True)
 
 
 @dataclass(frozen=True)

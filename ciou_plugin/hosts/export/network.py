@@ -14,7 +14,7 @@ from ciou_plugin.hosts.export.images import Pad, Preparation, Resize, size_of
 from ciou_plugin.hosts.export.regions import Cascade, pasted
 from ciou_plugin.ops.backends.graph import fixed
 
-EXTREME_SIZES = ((1, 1), (1, 64), (64, 1))
+TRIED_SIZES = ((3, 4), (1, 1), (1, 64), (64, 1))  # a photo's shape, and the extremes
 
 
 class Network(nn.Module):
@@ -71,11 +71,10 @@ class AnySize(nn.Module):
     def __init__(self, preparation: Preparation, network: Network) -> None:
         super().__init__()
         self.preparation, self.network = preparation, network
-        self.input_size = None  # the network's, where all images get one, as runtimes are then faster
-        if preparation.sets_size:
-            resized = (preparation.resized(torch.zeros(1, 3, *size))[0] for size in EXTREME_SIZES)
-            sizes = {tuple(preparation.normalised(images).shape[2:]) for images in resized}
-            self.input_size = sizes.pop() if len(sizes) == 1 else None
+        resized = (preparation.resized(torch.zeros(1, 3, *size))[0] for size in TRIED_SIZES if preparation.sets_size)
+        sizes = [preparation.normalised(images).shape[2:] for images in resized]
+        self.long_side = max(sizes[0]) if sizes else None
+        self.input_size = sizes[0] if len(set(sizes)) == 1 else None  # runtimes are faster where all images get one
 
     def fitting(self, width: int, height: int) -> dict[str, Any]:
         """The metadata that says how to fit an image into an input of this size, as the host would."""

@@ -19,7 +19,10 @@ from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.predictor import Pixels, Predictor
 
 FORMATS = ("1", "2")  # for images of any size, and with fixed shapes
-SETTINGS = ("score_threshold", "operating_threshold", "max_detections", "input_size", "resize", "pad", "clip")
+SETTINGS = (
+    *("classes", "nms", "score_threshold", "operating_threshold", "max_detections", "pixel_range"),
+    *("input_size", "long_side", "resize", "pad", "clip"),
+)
 RESIZE = """<ir_version: 8, opset_import: ["" : 18]>
 resize (uint8[height, width, 3] image, int64[3] shape) => (float[3, ?, ?] resized) {{
     planes = Transpose <perm = [2, 0, 1]> (image)
@@ -33,8 +36,6 @@ def require(package: str) -> Any:
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
-        if error.name != package.partition(".")[0]:
-            raise
         raise UserError(
             f'ONNX files need {error.name}, which is not installed: run `pip install "ciou-plugin[onnx]"`, '
             "or `conda install -c conda-forge onnx onnxruntime` if the host came from conda."
@@ -99,7 +100,8 @@ class OnnxPredictor(Predictor):
         if about["ciou_format"] not in FORMATS:
             raise UserError(f"{self._name} was written by a newer ciou-plugin: upgrade this one.")
         self.metadata = {key: json.loads(about[key]) for key in SETTINGS if key in about}
-        self.classes, self._input = tuple(json.loads(about["classes"])), self.model.get_inputs()[0]
+        self.classes, self._input = tuple(self.metadata["classes"]), self.model.get_inputs()[0]
+        self.pixel_range = tuple(self.metadata.get("pixel_range") or ()) or None
         self.iou_types = ("bbox", "segm") if len(self.model.get_outputs()) > 3 else ("bbox",)
         self._letterbox = Letterbox(self.metadata) if "pad" in about else None
         self.batch_size = self._input.shape[0] if self._letterbox else 1
@@ -117,13 +119,10 @@ class OnnxPredictor(Predictor):
             outputs = self.model.run(None, {"images": np.stack(inputs, dtype=dtype)})
             return list(map(self._letterbox.detections, images, *outputs))
         (pixels,) = images
-        try:
+        with as_user_error(
+            f"{self._name} fails on an image of {pixels.shape[1]} x {pixels.shape[0]}",
+            "if its network takes only some sizes, export it with a test pipeline that gives one of those",
+        ):
             boxes, scores, labels, *masks = self.model.run(None, {"image": pixels})
-        except Exception as error:  # ONNX Runtime's errors have no other common base
-            cause = " ".join(str(error).split())[:300]
-            raise UserError(
-                f"{self._name} fails on an image of {pixels.shape[1]} x {pixels.shape[0]} ({cause}): if its network "
-                "takes only some sizes, export it with a test pipeline that resizes and pads to one of those."
-            ) from error
         codes = [as_text(rle.encode(np.asfortranarray(each.view(np.uint8)))) for each in masks[0]] if masks else None
         return [Detections(boxes, scores, labels, codes)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from ciou_plugin.hosts.export.boxes import Decoder, ScoredBoxes, above, rows_where, with_spare
-from ciou_plugin.hosts.export.images import floored
+from ciou_plugin.hosts.export.images import floored, triangle
 
 PASTED_PARTS = 8  # masks are floats until they are thresholded, so only this fraction of them is at a time
 
@@ -84,8 +84,7 @@ def pasted(masks: Tensor, boxes: Tensor, size: Tensor, threshold: float) -> Tens
     """
 
     def weights(start: Tensor, end: Tensor, pixels: Any, cells: int) -> Tensor:
-        position = (torch.arange(pixels).float() + 0.5 - start) / (end - start) * cells - 0.5
-        return (1 - (position[:, :, None] - torch.arange(cells).float()).abs()).relu()
+        return triangle((torch.arange(pixels).float() + 0.5 - start) / (end - start) * cells, cells)
 
     def paste(rows: slice) -> Tensor:
         x1, y1, x2, y2 = with_spare(boxes[rows]).split(1, 1)

@@ -2,6 +2,8 @@
 
 import importlib.util
 import shutil
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -77,7 +79,7 @@ def opened(runtime, path):
         pytest.importorskip("cv2", minversion="5")
     if runtime == "openvino" and not importlib.util.find_spec("openvino"):
         pytest.skip("OpenVINO is in the core environment")
-    if runtime in ("wasm", "webgpu") and not shutil.which("npm"):
+    if runtime in ("wasm", "webgpu") and not shutil.which("npm", path=Path(sys.prefix, "bin")):
         pytest.skip("Node.js is in the core environment")
     return RUNTIMES[runtime](path)
 
