@@ -40,7 +40,11 @@ def cases(context: Context) -> Iterator[Case]:
     write_mosaics(context.data / "coco", mosaics)
     files = sorted((mosaics / "images").iterdir())
     ours = ciou.load("yolox_nano_ciou", checkpoint, device="cpu")
-    model = {"config_path": str(ciou.load_config(STOCK).path), "model_path": str(checkpoint), "device": "cpu"}
+    model: dict[str, Any] = {
+        "config_path": str(ciou.load_config(STOCK).path),
+        "model_path": str(checkpoint),
+        "device": "cpu",
+    }
     peer = AutoDetectionModel.from_pretrained("mmdet", confidence_threshold=0.01, **model)
 
     def with_sahi(file: Path) -> ciou.Detections:
