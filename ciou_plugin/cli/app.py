@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from ciou_plugin import progress
-from ciou_plugin.cli import compare, configs, data, demo, detect, evaluate, export, simulate, test, train, tune
+from ciou_plugin.cli import configs, data, detectors, experiments
 from ciou_plugin.cli.failures import explain
 
 app = typer.Typer(
@@ -19,17 +19,11 @@ app = typer.Typer(
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo.demo)
-app.command()(train.train)
-app.command()(test.test)
-app.command("eval")(evaluate.evaluate)
-app.command()(configs.adapt)
-app.command()(compare.compare)
-app.command()(tune.tune_nms)
-app.command()(detect.detect)
-app.command()(export.export)
-app.command()(simulate.simulate)
-app.command()(configs.recipes)
+for _command in (experiments.demo, detectors.train, detectors.test, detectors.detect, detectors.export):
+    app.command()(_command)
+app.command("eval")(detectors.evaluate)
+for _command in (configs.adapt, configs.recipes, experiments.tune_nms, experiments.compare, experiments.simulate):
+    app.command()(_command)
 app.add_typer(data.app, name="data")
 
 

@@ -1,200 +1,161 @@
-"""The arguments and options that several commands share."""
+"""The options of the commands, each under its keyword in the Python API."""
 
-from __future__ import annotations
-
-import enum
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, Literal
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from ciou_plugin.ops.loss_table import LOSSES
 
-Config = Annotated[
-    str, Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
-]
-Model = Annotated[
-    str,
-    Argument(metavar="CONFIG", help="A config file, a shipped recipe, a model-zoo name, or an exported MODEL.onnx."),
-]
-CHECKPOINT_HELP = "The trained weights: a file, a web address, or zoo for those of the host's model zoo."
-Checkpoint = Annotated[str, Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP)]
-CfgOptions = Annotated[
-    list[str] | None, Option("--cfg-options", metavar="KEY=VALUE ...", help="Change settings of the config.")
-]
-Imports = Annotated[
-    list[str] | None, Option("--import", metavar="FILE|MODULE", help="Import your code first, such as a loss.")
-]
-WorkDir = Annotated[
-    Path | None, Option("--work-dir", metavar="DIR", help="Where to save.", show_default="a new folder in work_dirs")
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
-Amp = Annotated[bool, Option("--amp", help="Train in mixed precision.")]
+CONFIG = Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
+MODEL = Argument(metavar="CONFIG", help="A config file, a shipped recipe, a model-zoo name, or a MODEL.onnx.")
+CHECKPOINT = Argument(
+    metavar="CHECKPOINT", help="The trained weights: a file, a web address, or zoo for the model zoo's."
+)
+JSON = Option(False, "--json", help="Print one JSON object, and nothing else, on standard output.")
 
-MaxDets = Annotated[
-    int | None,
-    Option(
-        "--max-dets",
-        metavar="N",
-        min=1,
-        help="The cap on an image's detections. COCO's is 100.",
-        show_default="100, or more for dense data",
-    ),
-]
-ScoreThreshold = Annotated[
-    float | None,
-    Option(
-        "--score-thr", metavar="SCORE", help="The score of the operating point.", show_default="that of the best F1"
-    ),
-]
-Seeds = Annotated[int | None, Option("--seeds", help="How many paired seeds.", show_default="3")]
-Jobs = Annotated[
-    int | None, Option("--jobs", "-j", min=1, help="Runs at a time.", show_default="one for each GPU, or core")
-]
-
-LOSS_AND_NMS = "Loss and NMS"
-LossOption = Annotated[
-    str | None,
-    Option(
-        "--loss",
-        metavar="LOSS",
-        help=f"The box loss: {', '.join(LOSSES)}, or one that you registered. Settings go in brackets.",
-        rich_help_panel=LOSS_AND_NMS,
-    ),
-]
-LossWeight = Annotated[
-    float | None,
-    Option(
-        "--loss-weight",
-        help="Its weight.",
-        show_default="the config's, or a published one",
-        rich_help_panel=LOSS_AND_NMS,
-    ),
-]
-NmsOnly = Annotated[
-    bool, Option("--nms-only", help="Put in our NMS, and leave training alone.", rich_help_panel=LOSS_AND_NMS)
-]
-
-_FINE_TUNING = "Fine-tuning"
-Weights = Annotated[
-    str | None,
-    Option(
-        "--weights",
-        metavar="CHECKPOINT",
-        help="Start from this file or web address, or from the model zoo's: zoo.",
-        rich_help_panel=_FINE_TUNING,
-    ),
-]
-Epochs = Annotated[
-    int | None,
-    Option(
-        "--epochs",
-        metavar="N",
-        min=1,
-        help="Rescale the whole schedule to this many passes over the images.",
-        rich_help_panel=_FINE_TUNING,
-    ),
-]
-BatchSize = Annotated[
-    int | None,
-    Option(
-        "--batch-size",
-        metavar="N",
-        min=1,
-        help="Images in a step, on all GPUs together. The learning rate follows.",
-        rich_help_panel=_FINE_TUNING,
-    ),
-]
-
-_NMS = "NMS"
-OurNms = Annotated[bool, Option("--adapt", "--nms-only", help="Put in our NMS first.", rich_help_panel=_NMS)]
-StockNms = Annotated[bool, Option("--stock-nms", help="Use the host's NMS in place of ours.", rich_help_panel=_NMS)]
+# Options that go together, and the titles under which the help shows them.
+SETTINGS = ("cfg_options", "imports")
+CONVENTIONS = ("box_format", "image_ids", "category_ids")
+TRAIN_FILES = ("train_annotations", "train_images")
+VAL_FILES = ("val_annotations", "val_images")
+VAL_DATA = ("data", *VAL_FILES, "split", "pixel_range")
+FINISHED_RUNS = ("baseline", "candidate", "whole_split", *CONVENTIONS)
+SWAPS = ("loss", "loss_weight", "nms_only")
+FINE_TUNING = ("weights", "epochs", "batch_size")
+DEVICES = ("device", "gpus", "launcher")
+_PANELS = {
+    "Data": (*VAL_DATA, *TRAIN_FILES),
+    "Finished runs": FINISHED_RUNS,
+    "Loss and NMS": SWAPS,
+    "Fine-tuning": FINE_TUNING,
+    "Devices": DEVICES,
+}
 
 
-class Launcher(str, enum.Enum):
-    none = "none"
-    pytorch = "pytorch"
-    slurm = "slurm"
-    mpi = "mpi"
+class _Options:
+    """Typer makes each flag from its keyword, unless one is given."""
 
+    cfg_options: list[str] | None = Option(None, metavar="KEY=VALUE ...", help="Change settings of the config.")
+    imports: list[str] | None = Option(
+        None, "--import", metavar="FILE|MODULE", help="Import your code first, such as a loss."
+    )
+    work_dir: Path | None = Option(None, metavar="DIR", help="Where to save. By default, in work_dirs.")
+    force: bool = Option(False, "--force", help="Replace the file if it exists.")
+    amp: bool = Option(False, "--amp", help="Train in mixed precision.")
+    seed: int | None = Option(None, min=0, max=2**31 - 1, show_default="the config's, or 0")
+    save_best: bool = Option(False, "--save-best", help="Also keep the checkpoint with the highest box AP.")
+    tensorboard: bool = Option(False, "--tensorboard", help="Log the losses, the learning rate and AP.")
+    auto_scale_lr: bool = Option(False, "--auto-scale-lr", help="Scale MMDetection's rate to the batch size.")
 
-_DEVICES = "Devices"
-Device = Annotated[
-    str | None,
-    Option(
-        "--device",
-        metavar="cpu|cuda|cuda:N",
-        help="Where to run.",
-        show_default="a GPU, if there is one",
-        rich_help_panel=_DEVICES,
-    ),
-]
-Gpus = Annotated[
-    int,
-    Option("--gpus", "--num-gpus", min=1, help="Start this many processes here, one a GPU.", rich_help_panel=_DEVICES),
-]
-LauncherOption = Annotated[
-    Launcher | None,
-    Option("--launcher", help="Insist on this launcher.", show_default="detected", rich_help_panel=_DEVICES),
-]
-LocalRank = Annotated[int, Option("--local-rank", "--local_rank", hidden=True)]  # torch's launcher sets LOCAL_RANK too
+    max_dets: int | None = Option(
+        None, metavar="N", min=1, help="The cap on an image's detections. By default it suits the data."
+    )
+    score_thr: float | None = Option(
+        None, metavar="SCORE", help="The score of the operating point.", show_default="that of the best F1"
+    )
+    show_dir: Path | None = Option(None, metavar="DIR", help="Draw each image's detections into this folder.")
+    tta: bool = Option(False, "--tta", help="Use test-time augmentation.")
+    counts: Path | None = Option(None, metavar="FILE", help="Save each image's counts by class, as .csv.")
+    yolo: Path | None = Option(None, metavar="DIR", help="Save the boxes as YOLO labels.")
+    captions: bool = Option(True, help="Write each box's class and score.")
+    batch: int | None = Option(None, metavar="N", help="With --size, the images in one call.")
+    tile: int | None = Option(None, metavar="SIZE", min=32, help="Slice large images into tiles of this side.")
+    plots: bool = Option(False, "--plots", help="Draw precision-recall curves and a confusion matrix.")
+    adapt: bool = Option(False, "--adapt", "--nms-only", help="Put in our NMS first.")
+    stock_nms: bool = Option(False, "--stock-nms", help="Use the host's NMS in place of ours.")
 
-_DATA = "Data"
-Data = Annotated[
-    Path | None,
-    Option("--data", metavar="DIR", help="A COCO, YOLO or Pascal VOC folder, or a data.yaml.", rich_help_panel=_DATA),
-]
-TrainAnnotations = Annotated[
-    Path | None,
-    Option("--train-annotations", metavar="FILE", help="The annotations to train on.", rich_help_panel=_DATA),
-]
-TrainImages = Annotated[
-    Path | None, Option("--train-images", metavar="DIR", help="The folder of its images.", rich_help_panel=_DATA)
-]
-ValAnnotations = Annotated[
-    Path | None, Option("--val-annotations", metavar="FILE", help="The annotations to score on.", rich_help_panel=_DATA)
-]
-ValImages = Annotated[
-    Path | None, Option("--val-images", metavar="DIR", help="The folder of its images.", rich_help_panel=_DATA)
-]
-Split = Annotated[
-    str | None, Option("--split", metavar="val|test|train", help="The split to score.", rich_help_panel=_DATA)
-]
-Tile = Annotated[int | None, Option(metavar="SIZE", min=32, help="Slice large images into tiles of this many pixels.")]
-Plots = Annotated[bool, Option("--plots", help="Draw precision-recall curves and a confusion matrix.")]
-PixelRange = Annotated[
-    tuple[float, float] | None,
-    Option(
+    loss: str | None = Option(
+        None, help=f"The box loss: {', '.join(LOSSES)}, or one that you registered. Settings go in brackets."
+    )
+    loss_weight: float | None = Option(None, help="Its weight.", show_default="the config's, or a published one")
+    nms_only: bool = Option(False, "--nms-only", help="Put in our NMS, and leave training alone.")
+
+    weights: str | None = Option(None, metavar="CHECKPOINT", help="Start from this file or web address, or zoo.")
+    epochs: int | None = Option(None, metavar="N", min=1, help="Rescale the whole schedule to this many epochs.")
+    batch_size: int | None = Option(
+        None, metavar="N", min=1, help="Images in a step, on all GPUs together. The learning rate follows."
+    )
+
+    device: str | None = Option(None, metavar="cpu|cuda|cuda:N", help="By default a GPU, if there is one.")
+    gpus: int = Option(1, "--gpus", "--num-gpus", min=1, help="Start this many processes here, one a GPU.")
+    launcher: Literal["none", "pytorch", "slurm", "mpi"] | None = Option(None, help="Insist on this launcher.")
+
+    data: Path | None = Option(None, metavar="DIR", help="A COCO, YOLO or Pascal VOC folder, or a data.yaml.")
+    train_annotations: Path | None = Option(None, metavar="FILE", help="The annotations to train on.")
+    train_images: Path | None = Option(None, metavar="DIR", help="The folder of their images.")
+    val_annotations: Path | None = Option(None, metavar="FILE", help="The annotations to score on.")
+    val_images: Path | None = Option(None, metavar="DIR", help="The folder of their images.")
+    split: str = Option("val", metavar="val|test|train", help="The split to score.")
+    pixel_range: tuple[float, float] | None = Option(
+        None,
         metavar="LOW HIGH",
         help="The values for black and white in images of over 8 bits.",
         show_default="a trained model's, or found from the images",
-        rich_help_panel=_DATA,
-    ),
-]
-BoxFormat = Annotated[
-    str | None,
-    Option(metavar="xywh|xyxy|cxcywh", help="How a results file writes a box. Add n for fractions, as in xyxyn."),
-]
-ImageIds = Annotated[
-    str | None, Option(metavar="ids|names", help="Whether its image ids are the annotations', or the files' names.")
-]
-CategoryIds = Annotated[
-    str | None,
-    Option(
-        metavar="ids|from-0|from-1|coco|names",
-        help="Whether its classes go by the annotations' ids, by position, by COCO's 91 ids, or by their names.",
-    ),
-]
-GroupBy = Annotated[
-    str | None,
-    Option(
-        "--group-by",
+    )
+    group_by: str | None = Option(
+        None,
         metavar="PATTERN",
         help="A regular expression for the part of a file name that frames of one video, or tiles of one slide, share.",
-    ),
-]
+    )
+
+    seeds: int | None = Option(None, help="How many paired seeds.", show_default="3")
+    precision: float | None = Option(None, metavar="AP", help="Add seeds until each interval is within ± this.")
+    max_seeds: int | None = Option(None, help="The most seeds for --precision.", show_default="50")
+    first_seed: int | None = Option(None, help="Start here, to confirm on new seeds.", show_default="0")
+    also: list[str] | None = Option(
+        None,
+        metavar="LOSS",
+        help=f"Add one of {', '.join(LOSSES)}, a loss of yours, or original for the config's. "
+        "Settings go in brackets. Repeat it, or use commas.",
+    )
+    jobs: int | None = Option(None, "--jobs", "-j", min=1, help="Runs at a time: by default one a GPU, or core.")
+    threads: int | None = Option(None, help="CPU threads for each run, which change its result.", show_default="1")
+
+    baseline: list[str] | None = Option(
+        None,
+        metavar="[NAME=]RUN",
+        help="A work folder or COCO results file. Repeat it, or quote a pattern, for several seeds.",
+    )
+    candidate: list[str] | None = Option(
+        None, metavar="[NAME=]RUN", help="Runs to set against them. Each NAME is a row."
+    )
+    whole_split: bool = Option(
+        False,
+        "--whole-split",
+        help="Give a verdict although a file has no detection on many images: it was made on all of them.",
+    )
+    box_format: str | None = Option(
+        None, metavar="xywh|xyxy|cxcywh", help="How a results file writes a box. Add n for fractions: xyxyn."
+    )
+    image_ids: str | None = Option(
+        None, metavar="ids|names", help="Whether its image ids are the annotations', or the files' names."
+    )
+    category_ids: str | None = Option(
+        None,
+        metavar="ids|from-0|from-1|coco|names",
+        help="Whether its classes go by the annotations' ids, by position, by COCO's 91 ids, or by name.",
+    )
 
 
-def keywords(context: Context, *others: str) -> dict[str, Any]:
-    """A command's parameters, but for the `others`, as keywords of the function that it calls."""
-    return {name: value for name, value in context.params.items() if name not in ("as_json", "local_rank", *others)}
+for _title, _names in _PANELS.items():
+    for _name in _names:
+        getattr(_Options, _name).rich_help_panel = _title
+
+
+def takes(*names: str) -> Callable[[Any], Any]:
+    """Add these options to a command, which gets them as its `**keywords`."""
+
+    def decorate(command: Any) -> Any:
+        *own, rest = inspect.signature(command).parameters.values()
+        added = [
+            rest.replace(name=name, kind=rest.KEYWORD_ONLY, default=getattr(_Options, name), annotation=kind)
+            for name, kind in _Options.__annotations__.items()
+            if name in names
+        ]
+        command.__signature__ = inspect.Signature([*own, *added])
+        return command
+
+    return decorate

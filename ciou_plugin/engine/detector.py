@@ -162,7 +162,8 @@ class Detector:
                     f"{self.checkpoint} returns at most {own} detections, and the data call for {cap}: export it again."
                 )
             return self
-        is_named = self.given_classes is not None or "predictor" in vars(self)
+        # A loaded detector keeps its model, unless its classes are only numbers.
+        is_named = self.given_classes or ("predictor" in vars(self) and self.classes[0] != "0")
         detector = self if is_named else replace(self, given_classes=tuple(classes))
         return detector.with_config(self.config.swapped(max_dets=cap)) if cap > COCO_CAP else detector
 
@@ -220,7 +221,9 @@ def as_detector(model: Detector | PathLike | Config, **keywords: Any) -> Detecto
         detector = model if isinstance(model, Detector) else Detector(None, Path(str(model)))
         for name in (name for name, value in given.items() if (name, value) != ("device", detector.device)):
             state = "a loaded detector" if detector.config else f"{detector.checkpoint}, which runs as it was exported"
-            raise UserError(f"`{name}` has no effect on {state}: drop it.")
+            raise UserError(
+                f"{'A checkpoint' if name == 'checkpoint' else f'`{name}`'} has no effect on {state}: drop it."
+            )
         return detector
     if "checkpoint" not in given:
         raise UserError(f"No checkpoint follows {model}: give a file, an address, or zoo for the model zoo's weights.")

@@ -38,7 +38,7 @@ def refusal(*arguments):
         pytest.param("train small_ciou --weights gone.pth", "gone.pth is not a file", marks=MMDET),
         ("train small_ciou --device gpu", "cpu, cuda"),
         ("test small_ciou", "No checkpoint follows"),
-        ("test model.onnx weights.pth", "`checkpoint` has no effect"),
+        ("test model.onnx weights.pth", "A checkpoint has no effect"),
         ("detect model.onnx a.jpg --stock-nms", "--stock-nms has no effect"),
         ("detect small_ciou a.jpg", "No image follows"),
         ("detect small_ciou weights.pth a.jpg --out found.txt", ".json"),

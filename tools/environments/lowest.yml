@@ -24,6 +24,6 @@ dependencies:
       - requests==2.28
       - rich==13
       - scipy==1.10
-      - typer==0.18
+      - typer==0.19
       - pycocotools  # for the tests
       - import-linter<2.7  # spares pip a long search for one that accepts this rich
