@@ -12,7 +12,7 @@ from ciou_plugin.ops.loss_table import LOSSES
 CONFIG = Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
 MODEL = Argument(metavar="CONFIG", help="A config file, a shipped recipe, a model-zoo name, or a MODEL.onnx.")
 CHECKPOINT = Argument(
-    metavar="CHECKPOINT", help="The trained weights: a file, a web address, or zoo for the model zoo's."
+    metavar="CHECKPOINT", help="The weights: a file, a work folder, a web address, or zoo."
 )
 JSON = Option(False, "--json", help="Print one JSON object, and nothing else, on standard output.")
 

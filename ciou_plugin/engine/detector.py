@@ -191,7 +191,8 @@ def load(
 
     Args:
         model: A config, anything that `load_config` takes, or an ONNX file that `export` wrote.
-        checkpoint: The weights for a config: a file, a web address, or "zoo" for those of the host's model zoo.
+        checkpoint: The weights for a config: a file, a work folder for its last checkpoint, a web address,
+            or "zoo" for those of the host's model zoo.
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         classes: The names, in label order, for a checkpoint that stores none.
         pixel_range: The values for black and white in images of over 8 bits, in place of those that it stores.

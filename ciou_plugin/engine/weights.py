@@ -1,4 +1,4 @@
-"""From a checkpoint as the user names it, by path, by web address or as `zoo`, to a file on this disk."""
+"""From a checkpoint as the user names it, by path, work folder, web address or `zoo`, to a file on this disk."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from ciou_plugin.data.cache import cache_folder
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.checkpoints import find_last
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.progress import note
 
@@ -20,9 +21,13 @@ def find_weights(config: Config, name: PathLike) -> Path:
         name = _in_zoo(config)
     if isinstance(name, str) and name.lower().startswith(("http://", "https://")):
         return _downloaded(name)
-    if not (path := Path(name).expanduser()).is_file():
+    path = Path(name).expanduser()
+    if path.is_dir() and (path := find_last(path) or path).is_file():
+        note(f"The last checkpoint in {name} is {path}")
+    if not path.is_file():
         raise UserError(
-            f"The checkpoint {name} is not a file: give the path or the http(s) address of a .pth or .pkl file, or zoo."
+            f"The checkpoint {name} is not a file: give a .pth or .pkl file, its work folder, its http(s) address, "
+            "or zoo."
         )
     return path
 

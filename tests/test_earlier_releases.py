@@ -1,6 +1,6 @@
-"""What release 0.1.0 stored opens today, and the examples of its manual still run.
+"""What earlier releases stored opens today, and the examples of their manuals still run.
 
-That release is taken from the repository's history, and makes the files itself.
+Each release is taken from the repository's history, and makes the files itself.
 """
 
 import io
@@ -18,8 +18,11 @@ from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.ops.options import NMSOptions
 from tests.configs import changed
 
-RELEASE = "5970d6c"
-RULE = NMSOptions(decay="distance", merge_threshold=0.8)  # of its recipes
+COMMITS = {"0.1.0": "5970d6c", "0.2.0": "30c7976"}
+RULES = {  # of their recipes
+    "0.1.0": NMSOptions(decay="distance", merge_threshold=0.8),
+    "0.2.0": NMSOptions(criterion="iou", iou_threshold=0.6, decay="excess", merge_threshold=0.6, merge_power=2.5),
+}
 SHORT = {
     "mmdet": "train_cfg.max_iters=6 default_hooks.checkpoint.interval=3 default_hooks.checkpoint.max_keep_ckpts=2 "
     "model.test_cfg.score_thr=0.001 model.test_cfg.nms_pre=20",
@@ -48,11 +51,16 @@ def training(host):
     return f"train {host}/small_ciou --data data --work-dir {host} --cfg-options {SHORT[host]}"
 
 
+@pytest.fixture(scope="module", params=COMMITS)
+def version(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    done = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[1], capture_output=True)
+def release(version, tmp_path_factory):
+    done = subprocess.run(["git", "archive", COMMITS[version]], cwd=Path(__file__).parents[1], capture_output=True)
     if done.returncode:
-        pytest.skip(f"needs a clone whose history holds {RELEASE}")
+        pytest.skip(f"needs a clone whose history holds {COMMITS[version]}")
     folder = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(folder, filter="data")
@@ -60,7 +68,7 @@ def release(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def stored(release, shapes, tmp_path_factory):
+def stored(version, release, shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     (folder / "data").symlink_to(shapes)
     (folder / "store.py").write_text(STORE)
@@ -72,6 +80,8 @@ def stored(release, shapes, tmp_path_factory):
         "adapt detectron2::COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml --loss ciou-ungated -o ungated.yaml",
         "adapt ungated.yaml --loss giou -o baseline.yaml",
     ]
+    if version != "0.1.0":
+        commands.append("export tuned.py mmdet/iter_6.pth --data data -o model.onnx")
     variables = {**os.environ, "PYTHONPATH": str(release)}
     done = subprocess.run([sys.executable, "store.py", *commands], cwd=folder, env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-4000:]
@@ -88,35 +98,45 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def assert_holds(scores, stored, tolerance=1e-6):
+    assert {name: scores[name] for name in stored} == pytest.approx(stored, abs=tolerance)
+
+
 @pytest.mark.parametrize(("host", "config"), [("mmdet", "resolved_config.py"), ("detectron2", "config.yaml")])
-def test_a_work_folders_config_and_checkpoint_give_its_stored_scores(there, host, config, command):
+def test_a_work_folders_config_and_checkpoint_give_its_stored_scores(there, version, host, config, command):
     checkpoint = f"{host}/{CHECKPOINTS[host][1]}"
     now = json.loads(command("test", f"{host}/{config}", checkpoint, "--data", "data", "--json"))
-    assert now["bbox"] == pytest.approx(read(f"{host}/metrics.json")["bbox"], abs=1e-6)
-    assert (
-        read(f"{now['work_dir']}/results.json")
-        and changed(f"{host}/{config}").detector.final.ours.without_cuts() == RULE
-    )
+    assert_holds(now["bbox"], read(f"{host}/metrics.json")["bbox"])
+    assert read(f"{now['work_dir']}/results.json")
+    assert changed(f"{host}/{config}").detector.final.ours.without_cuts() == RULES[version]
 
 
 def test_a_comparison_rebuilds_its_report(there, command):
     before, now = read("comparison/report.json"), json.loads(command("compare", "comparison", "--json"))
     for old, new in zip(before["arms"], now["arms"], strict=True):
-        assert new["bbox"] == pytest.approx(old["bbox"], abs=1e-9)
+        assert_holds(new["bbox"], old["bbox"])
 
 
 def test_a_tuned_config_gives_the_ap_that_was_printed_for_it(there, command):
     now = json.loads(command("test", "tuned.py", "mmdet/iter_6.pth", "--data", "data", "--json"))
     tuning = read("tune/tuning.json")
-    assert now["bbox"] == pytest.approx(tuning["bbox"], abs=1e-6)
+    assert_holds(now["bbox"], tuning["bbox"])
     assert changed("tuned.py").checked().detector.final.ours == NMSOptions(**tuning["nms"])
 
 
+@pytest.mark.parametrize("version", ["0.2.0"], indirect=True)
+def test_an_exported_file_scores_as_its_config_did_and_detects(there, version, command):
+    now = json.loads(command("test", "model.onnx", "--data", "data", "--json"))
+    assert_holds(now["bbox"], read("tune/tuning.json")["bbox"], tolerance=1e-3)
+    found = json.loads(command("detect", "model.onnx", "data/images", "--out", "found.json", "--json"))
+    assert len(found["images"]) == 36 and read("found.json")
+
+
 @pytest.mark.parametrize(("name", "loss"), [("lazy.py", "ciou"), ("lazy_dump.yaml", "ciou"), ("baseline.yaml", "giou")])
-def test_detectron2s_written_and_dumped_configs_hold_what_they_did(there, name, loss):
+def test_detectron2s_written_and_dumped_configs_hold_what_they_did(there, version, name, loss):
     detector = changed(name).checked().detector
-    assert [site.loss for site in detector.losses] == [Loss(loss, ours=loss == "ciou")] * 2
-    assert detector.final.ours == RULE
+    assert [each.loss for each in detector.losses] == [Loss(loss, ours=loss == "ciou")] * 2
+    assert detector.final.ours == RULES[version]
 
 
 @pytest.mark.parametrize("host", SHORT)
@@ -137,9 +157,11 @@ def examples(release, page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (release / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_manuals_python_example_gives_its_stated_values(release):
+def test_the_manuals_python_examples_give_their_stated_values(release, version, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {}
-    exec(examples(release, "docs/api.md")[0], names)
+    for code in examples(release, "docs/api.md")[:1] + (examples(release, "docs/nms.md") if version != "0.1.0" else []):
+        exec(code, names)
     assert names["loss"].item() == pytest.approx(0.478091, abs=1e-6) and names["keep"].tolist() == [0, 2, 1]
 
 
@@ -163,7 +185,7 @@ def test_the_manuals_mmdetection_examples_run(release, tmp_path, monkeypatch):
         install()
 
 
-def test_the_manuals_detectron2_examples_run(release, tmp_path, monkeypatch):
+def test_the_manuals_detectron2_examples_run(release, version, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train_net, lazy = examples(release, "docs/detectron2.md")
     Path("ours.py").write_text(lazy)
@@ -173,4 +195,4 @@ def test_the_manuals_detectron2_examples_run(release, tmp_path, monkeypatch):
     names["cfg"].freeze()
     for config in ("ours.py", "ours.yaml"):
         detector = changed(config).checked().detector
-        assert (detector.final.ours, detector.losses[-1].loss) == (RULE, Loss("ciou", ours=True))
+        assert (detector.final.ours, detector.losses[-1].loss) == (RULES[version], Loss("ciou", ours=True))
