@@ -19,6 +19,7 @@ from .harness import Case, Command, Context
 
 CONFIG = Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_ciou.py"
 IMAGES = 20
+SPINNING = 0.25  # seconds. After a call, the idle threads of LLVM's OpenMP keep their cores for 0.2
 CIOU = sys.executable, "-m", "ciou_plugin"
 
 
@@ -42,7 +43,7 @@ def cases(context: Context) -> Iterator[Case]:
         exported = partial(_one_by_one, ciou.load(path), pixels)
         exported()
         name = f"ONNX Runtime: YOLOX-nano, {form}, from an image's pixels to its detections"
-        yield Case(name, exported, peer, dict.fromkeys(peer, target), items=IMAGES, turns=5)
+        yield Case(name, exported, peer, dict.fromkeys(peer, target), items=IMAGES, turns=5, pause=SPINNING)
 
     command = Command(*CIOU, "export", CONFIG, checkpoint, "-o", "again.onnx", "--force", cwd=context.scratch)
     yield Case("`ciou export`, YOLOX-nano with its check", command)

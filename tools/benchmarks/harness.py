@@ -41,6 +41,7 @@ class Case:
     limit: float | None = None  # the most seconds for ours
     items: int = 1  # how many images, say, one call handles. Times are for one.
     turns: int = FEWEST_TURNS  # more for a close race; above FEWEST_TURNS, slow calls are repeated too
+    pause: float = 0.0  # seconds before each turn, in which the last contender's threads stop spinning
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ def measure(case: Case, clock: Callable[[], float], device: str) -> list[Timing]
             if cold.seconds > SLOW and case.turns == FEWEST_TURNS:
                 continue
             if len(times) < case.turns or sum(times) < BUDGET:
+                time.sleep(case.pause)
                 times.append(_turn(call, max(int(TURN / max(min([cold.seconds, *times]), 1e-6)), 1), clock))
     return [
         Timing(statistics.median(times or [cold.seconds]) / case.items, cold.peak_bytes, times)

@@ -24,8 +24,8 @@ SETTINGS = (
     *("input_size", "long_side", "resize", "pad", "clip"),
 )
 RESIZE = """<ir_version: 8, opset_import: ["" : 18]>
-resize (uint8[height, width, 3] image, int64[3] shape) => (float[3, ?, ?] resized) {{
-    planes = Transpose <perm = [2, 0, 1]> (image)
+resize (uint8[1, height, width, 3] image, int64[4] shape) => (float[1, 3, ?, ?] resized) {{
+    planes = Transpose <perm = [0, 3, 1, 2]> (image)
     values = Cast <to = 1> (planes)
     resized = Resize <mode = "linear", antialias = {antialias:d}, exclude_outside = {antialias:d}> (values, , , shape)
 }}"""
@@ -59,7 +59,7 @@ class Letterbox:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.size, self.keep_ratio = np.array(metadata["input_size"]), metadata["resize"]["keep_ratio"]
-        self.color, self.clips = np.reshape(metadata["pad"]["color"], (3, 1, 1)), metadata["clip"]
+        self.color, self.clips = np.float32(metadata["pad"]["color"]).reshape(3, 1, 1), metadata["clip"]
         graph = require("onnx.parser").parse_model(RESIZE.format(**metadata["resize"]))
         self._resize = open_session(graph.SerializeToString(), threads=1)
 
@@ -69,7 +69,7 @@ class Letterbox:
     def fitted(self, pixels: np.ndarray) -> np.ndarray:
         """From H x W x 3 bytes to 3 x height x width floats."""
         width, height = self._inner_size(np.array(pixels.shape[1::-1]))
-        (resized,) = self._resize.run(None, {"image": pixels, "shape": np.array([3, height, width])})
+        [[resized]] = self._resize.run(None, {"image": pixels[None], "shape": np.array([1, 3, height, width])})
         canvas = np.empty((3, *self.size[::-1]), np.float32)
         canvas[:, :height, :width], canvas[:, height:], canvas[:, :, width:] = resized, self.color, self.color
         return canvas
@@ -115,8 +115,9 @@ class OnnxPredictor(Predictor):
         images, inputs = zip(*batch, strict=True)
         if self._letterbox:
             inputs += inputs[:1] * (self.batch_size - len(inputs))  # the last batch is filled up
+            stacked = np.stack(inputs) if self.batch_size > 1 else inputs[0][None]  # which saves a copy
             dtype = np.float16 if "float16" in self._input.type else np.float32
-            outputs = self.model.run(None, {"images": np.stack(inputs, dtype=dtype)})
+            outputs = self.model.run(None, {"images": stacked.astype(dtype, copy=False)})
             return list(map(self._letterbox.detections, images, *outputs))
         (pixels,) = images
         with as_user_error(
