@@ -135,7 +135,8 @@ def test_an_exported_file_scores_as_its_config_did_and_detects(there, version, c
 @pytest.mark.parametrize(("name", "loss"), [("lazy.py", "ciou"), ("lazy_dump.yaml", "ciou"), ("baseline.yaml", "giou")])
 def test_detectron2s_written_and_dumped_configs_hold_what_they_did(there, version, name, loss):
     detector = changed(name).checked().detector
-    assert [each.loss for each in detector.losses] == [Loss(loss, ours=loss == "ciou")] * 2
+    head = Loss(loss, ours=loss == "ciou")
+    assert [each.loss for each in detector.losses] == [head if version == "0.1.0" else Loss("smooth_l1", False), head]
     assert detector.final.ours == RULES[version]
 
 
@@ -181,6 +182,7 @@ def test_the_manuals_mmdetection_examples_run(release, tmp_path, monkeypatch):
     try:
         assert __import__("opting_in").batched_nms.write_back == "boxes"
     finally:
+        del sys.modules["opting_in"]
         uninstall()
         install()
 
