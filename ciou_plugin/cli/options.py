@@ -11,9 +11,7 @@ from ciou_plugin.ops.loss_table import LOSSES
 
 CONFIG = Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
 MODEL = Argument(metavar="CONFIG", help="A config file, a shipped recipe, a model-zoo name, or a MODEL.onnx.")
-CHECKPOINT = Argument(
-    metavar="CHECKPOINT", help="The weights: a file, a work folder, a web address, or zoo."
-)
+CHECKPOINT = Argument(metavar="CHECKPOINT", help="The weights: a file, a work folder, a web address, or zoo.")
 JSON = Option(False, "--json", help="Print one JSON object, and nothing else, on standard output.")
 
 # Options that go together, and the titles under which the help shows them.

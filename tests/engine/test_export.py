@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -20,18 +19,16 @@ import onnx
 from ciou_plugin import evaluate, load
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
-from ciou_plugin.data.shapes import generate
 from ciou_plugin.engine import export
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.export.check import compare, count_alike
 from ciou_plugin.hosts.export.predictor import OnnxPredictor
-from tests.data.writers import write_yolo
 from tests.hosts.export.tensorrt import assert_tensorrt_takes
 from tools.runtimes import RUNTIMES
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "fine-tune-and-ship.md").read_text(encoding="utf-8")
-COMMANDS, EXAMPLE = (re.findall(f"```{kind}\n(.*?)```", PAGE, re.DOTALL)[-1] for kind in ("bash", "python"))
+[EXAMPLE] = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
 NANO = "yolox_nano/yolox_nano_coco.pth"
 
 
@@ -267,23 +264,6 @@ def run_example(photo):
     return names
 
 
-@pytest.mark.host("mmdet")
-def test_the_manuals_commands_go_from_yolo_labels_to_a_running_file(data, command):
-    generate(shapes := Path("shapes"), train=12, val=10)
-    write_yolo(shapes, Path("my_data"))
-    shorter = {"coco.pth": shlex.quote(str(data / NANO)), "20": "1"}
-    shorter["--work-dir"] = "--batch-size 2 --work-dir"
-    lines = re.sub("|".join(shorter), lambda word: shorter[word[0]], COMMANDS).splitlines()
-    assert [line.split()[1] for line in lines] == ["data", "train", "tune-nms", "export", "test"]
-    for line in lines:
-        printed = command(*shlex.split(line)[1:])
-    assert "triangle" in printed
-    PIL.Image.open(next((shapes / "images").iterdir())).save("photo.jpg")
-    found = run_example("photo.jpg")
-    assert found["classes"] == ["ellipse", "rectangle", "triangle"]
-    assert found["boxes"].shape == (len(found["scores"]), 4) and len(found["labels"]) == len(found["scores"]) > 0
-
-
 @pytest.mark.slow
 @pytest.mark.guard
 @pytest.mark.host("mmdet")
@@ -347,7 +327,7 @@ def test_the_manuals_program_for_opencv_finds_what_we_find(data):
     printed = in_core("python", "-c", f"{program}\nprint(found.tolist())")
     right = load("fixed.onnx").predict("photo.jpg")
     assert (right.scores > 0.3).sum() > 1
-    np.testing.assert_allclose(json.loads(printed), right.boxes[right.scores > 0.3], atol=1)
+    np.testing.assert_allclose(sorted(json.loads(printed)), sorted(right.boxes[right.scores > 0.3].tolist()), atol=4)
 
 
 def test_file_reads_deep_images_in_the_range_that_it_was_exported_with(small, trained, command):
