@@ -27,20 +27,19 @@ if TYPE_CHECKING:
     from ciou_plugin.hosts.recipes import recipe as recipe
     from ciou_plugin.ops.loss_module import BoxLoss as BoxLoss
     from ciou_plugin.ops.losses import *  # type: ignore[assignment]  # noqa: F403
-    from ciou_plugin.ops.multiclass_nms import multiclass_cluster_nms as multiclass_cluster_nms
     from ciou_plugin.ops.nms import cluster_nms as cluster_nms
+    from ciou_plugin.ops.nms import multiclass_cluster_nms as multiclass_cluster_nms
     from ciou_plugin.ops.options import MERGE_ONLY_OPTIONS as MERGE_ONLY_OPTIONS
     from ciou_plugin.ops.options import RECIPE_OPTIONS as RECIPE_OPTIONS
-    from ciou_plugin.ops.overlap import box_overlap as box_overlap
     from ciou_plugin.ops.registry import register_loss as register_loss
 
 # Each public name, and the module that holds it.
 _MODULES = {
     **{f"{kind}_loss": "ops.losses" for kind in ("box", *KINDS)},
     "BoxLoss": "ops.loss_module",
-    "box_overlap": "ops.overlap",
+    "box_overlap": "ops.losses",
     "cluster_nms": "ops.nms",
-    "multiclass_cluster_nms": "ops.multiclass_nms",
+    "multiclass_cluster_nms": "ops.nms",
     "MERGE_ONLY_OPTIONS": "ops.options",
     "RECIPE_OPTIONS": "ops.options",
     "register_loss": "ops.registry",

@@ -16,8 +16,7 @@ from ciou_plugin.ops.backends import is_compiling
 from ciou_plugin.ops.checks import check_choice
 from ciou_plugin.ops.loss_module import BoxLoss
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
-from ciou_plugin.ops.losses import evaluate
-from ciou_plugin.ops.overlap import all_pairs, box_overlap, similarity_settings
+from ciou_plugin.ops.losses import all_pairs, box_overlap, evaluate, similarity_settings
 
 AVG_FACTOR_EPS = torch.finfo(torch.float32).eps  # MMDetection adds this to every avg_factor
 TARGETS_TO_CHECK = 64  # an encoded delta looks like a box one time in four

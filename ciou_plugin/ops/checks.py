@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Real
 from typing import Any
 
@@ -15,17 +15,16 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
         raise UserError(f"{name} is {value!r}, but must be {', '.join(others)} or {last}.")
 
 
-def is_number(value: Any) -> bool:
-    return type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+def number_check(wanted: str, holds: Callable[[Any], bool], stored: Any = float) -> Callable[[str, Any], Any]:
+    """Make a `check(name, value)` that returns `stored(value)`. `wanted` says in words what `holds` tests."""
+
+    def check(name: str, value: Any) -> Any:
+        is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+        if not (is_number and holds(value)):
+            raise UserError(f"{name} is {value!r}, but must be {wanted}.")
+        return stored(value)
+
+    return check
 
 
-def check_fraction(name: str, value: Any) -> float:
-    if not (is_number(value) and 0 <= value <= 1):
-        raise UserError(f"{name} is {value!r}, but must be a number from 0 to 1.")
-    return float(value)
-
-
-def check_positive(name: str, value: Any) -> float:
-    if not (is_number(value) and 1e-6 <= value <= 1e6):
-        raise UserError(f"{name} is {value!r}, but must be a positive number, from 1e-6 to 1e6.")
-    return float(value)
+check_fraction = number_check("a number from 0 to 1", lambda value: 0 <= value <= 1)

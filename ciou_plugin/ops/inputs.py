@@ -1,8 +1,7 @@
-"""Checking the tensors and settings that users pass, and choosing the precision to work in."""
+"""Checking the tensors that users pass, and choosing the precision to work in."""
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,23 +9,6 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.ops.backends import is_compiling
-from ciou_plugin.ops.loss_table import KINDS, Settings, check_settings
-from ciou_plugin.ops.user_loss import bind
-
-_remembered_settings = lru_cache(typed=True)(check_settings)  # the check takes longer than a small loss's kernel
-
-
-def checked_settings(kind: str, **given: Any) -> Settings:
-    """For a registered loss, this is its function with the settings bound."""
-    if isinstance(kind, str) and kind not in KINDS:
-        return bind(kind, given)
-    if is_compiling():
-        return check_settings(kind, **given)
-    try:
-        return _remembered_settings(kind, **given)
-    except TypeError:  # a list, say, which the cache cannot take and the check will name
-        return check_settings(kind, **given)
 
 
 def as_tensor(value: Any) -> Any:

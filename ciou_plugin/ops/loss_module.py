@@ -13,9 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.checks import check_choice
-from ciou_plugin.ops.inputs import checked_settings
 from ciou_plugin.ops.loss_table import KINDS, RUNNING_MEAN, SETTINGS, has_running_mean, parse_loss
-from ciou_plugin.ops.losses import REDUCTIONS, evaluate
+from ciou_plugin.ops.losses import REDUCTIONS, checked_settings, evaluate
 
 # Processes pair their running means by the order in which they built them. Each always sends this many, so that they
 # never disagree on a message's size, even if one still holds a model that another has freed.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.ops.checks import check_choice, check_fraction, is_number
+from ciou_plugin.ops.checks import check_choice, check_fraction, number_check
 
 
 class Setting(NamedTuple):
@@ -21,23 +21,14 @@ class Setting(NamedTuple):
     check: Callable[[str, Any], float | None]  # gives the value as the geometry reads it
 
 
-def _check_power(name: str, value: Any) -> float | None:
-    """Below 0.5 the distance's gradient has no bound at the target. 1 becomes None, which the kernels compile away."""
-    if not (is_number(value) and 0.5 <= value <= 10):
-        raise UserError(f"{name} is {value!r}, but must be a number from 0.5 to 10.")
-    return None if value == 1 else float(value)
-
-
-def _check_version(name: str, value: Any) -> float:
-    if not (is_number(value) and value in (1, 3)):
-        raise UserError(f"{name} is {value!r}, but must be 1 or 3.")
-    return float(value)
-
-
+# Below 0.5 the distance's gradient has no bound at the target. 1 becomes None, which the kernels compile away.
+_check_power = number_check(
+    "a number from 0.5 to 10", lambda value: 0.5 <= value <= 10, lambda value: None if value == 1 else float(value)
+)
 _SETTINGS = {
     "aspect_gate": Setting(0.5, check_fraction),
     "power": Setting(1.0, _check_power),
-    "version": Setting(3, _check_version),
+    "version": Setting(3, number_check("1 or 3", lambda value: value in (1, 3))),
     "momentum": Setting(0.0001, check_fraction),  # with δ and α, as in the code of the WIoU paper
 }
 SETTINGS: dict[str, Any] = {name: setting.default for name, setting in _SETTINGS.items()}
@@ -117,7 +108,7 @@ def check_settings(kind: str, **given: Any) -> Settings:
     values = {name: each.check(name, given.get(name, each.default)) for name, each in _SETTINGS.items()}
     if values["version"] == 1 and values["momentum"] != SETTINGS["momentum"]:
         raise UserError("WIoU's version 1 has no running mean: remove momentum, or set version=3.")
-    return Settings(*[values[name] for name in SETTINGS])
+    return Settings(*values.values())
 
 
 def has_running_mean(kind: str, settings: Settings) -> bool:

@@ -1,8 +1,8 @@
-"""The box losses, as functions."""
+"""The box losses as functions, and the similarities of boxes that they define."""
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
-from ciou_plugin.ops.backends.plain import loss as plain
+from ciou_plugin.ops.backends import plain
 from ciou_plugin.ops.checks import check_choice, check_fraction
-from ciou_plugin.ops.inputs import check_tensor, checked_settings, packed, working_dtype
-from ciou_plugin.ops.loss_table import KINDS, Settings, has_running_mean
-from ciou_plugin.ops.user_loss import weighted_rows
+from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, working_dtype
+from ciou_plugin.ops.loss_table import KINDS, Settings, check_settings, has_running_mean
+from ciou_plugin.ops.user_loss import bind, weighted_rows
 
 REDUCTIONS = ("none", "mean", "sum")
+_remembered_settings = lru_cache(typed=True)(check_settings)  # the check takes longer than a small loss's kernel
 
 
 def iou_loss(
@@ -131,6 +132,53 @@ def __getattr__(name: str) -> Any:
     return partial(box_loss, name.removesuffix("_loss"))
 
 
+def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou", **settings: Any) -> Tensor:
+    """The (N, M) similarities of (N, 4) predictions and (M, 4) targets: 1 minus the loss, and as differentiable.
+
+    Args:
+        boxes1: As x1, y1, x2, y2.
+        boxes2: The same.
+        kind: Any kind of loss. "wiou" is its version 1.
+        settings: Those of that loss, such as `aspect_gate` and `power`.
+    """
+    checked = similarity_settings(kind, settings)
+    check_box_list("boxes1", boxes1)
+    check_box_list("boxes2", boxes2, boxes1)
+    if kind not in KINDS:
+        return all_pairs(boxes1, boxes2, kind, checked)
+    dtype = working_dtype(boxes1, boxes2)
+    boxes1, boxes2 = packed(boxes1, dtype), packed(boxes2, dtype)
+    differentiated = torch.is_grad_enabled() and (boxes1.requires_grad or boxes2.requires_grad)
+    kernel = plain.overlap if differentiated else backends.choose("overlap", boxes1, boxes2)
+    return kernel(boxes1, boxes2, kind, checked)
+
+
+def all_pairs(boxes1: Tensor, boxes2: Tensor, kind: str, settings: Settings) -> Tensor:
+    """The same through the loss itself, which also serves batches of boxes and registered losses."""
+    first, second = torch.broadcast_tensors(boxes1.unsqueeze(-2), boxes2.unsqueeze(-3))
+    return 1 - evaluate(kind, settings, first, second, None, "none")[0]
+
+
+def similarity_settings(kind: str, settings: dict[str, Any]) -> Settings:
+    """As for the loss, but with no running mean."""
+    checked = checked_settings(kind, **settings)
+    if settings and has_running_mean(kind, checked):
+        raise UserError("WIoU's version 3 gives the worst boxes a small loss, so it cannot rank them: set version=1.")
+    return checked
+
+
+def checked_settings(kind: str, **given: Any) -> Settings:
+    """For a registered loss, this is its function with the settings bound."""
+    if isinstance(kind, str) and kind not in KINDS:
+        return bind(kind, given)
+    if backends.is_compiling():
+        return check_settings(kind, **given)
+    try:
+        return _remembered_settings(kind, **given)
+    except TypeError:  # a list, say, which the cache cannot take and the check will name
+        return check_settings(kind, **given)
+
+
 def evaluate(
     kind: str,
     settings: Settings,
@@ -169,9 +217,7 @@ def evaluate(
     training = torch.is_grad_enabled()
     # A kernel gives the gradient by the prediction only.
     others = training and (target.requires_grad or (weight is not None and weight.requires_grad))
-    kernel = None if others else backends.choose("loss", pred, target, weight)
-    if kernel is None or backends.has_tangent(pred, target, weight):
-        kernel = plain.loss
+    kernel = plain.loss if others else backends.choose("loss", pred, target, weight)
     value, gradient, sum_of_s, counted = kernel(pred, *arguments, training and pred.requires_grad)
     if gradient is not None:
         value = _Fused.apply(pred, (value, gradient, kernel, arguments))

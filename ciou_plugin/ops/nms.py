@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
-from ciou_plugin.ops.backends.plain import nms as plain
+from ciou_plugin.ops.checks import check_choice, check_fraction
 from ciou_plugin.ops.inputs import as_tensor, check_box_list, check_tensor, packed, working_dtype
 from ciou_plugin.ops.options import MAX_BOXES, NMSOptions
 
@@ -32,7 +32,16 @@ class NMSResult(NamedTuple):
     keep: Any
 
 
-def takes_options(function: Function) -> Function:
+class MulticlassResult(NamedTuple):
+    """One image's detections, best first. `boxes` are x1, y1, x2, y2, and `keep` indexes the image's N rows."""
+
+    boxes: Any
+    scores: Any
+    labels: Any
+    keep: Any
+
+
+def _takes_options(function: Function) -> Function:
     """Spell out `**options` as the fields of `NMSOptions`, for `help()` and for completion."""
     signature = inspect.signature(function)
     own = {name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD}
@@ -41,7 +50,7 @@ def takes_options(function: Function) -> Function:
     return function
 
 
-@takes_options
+@_takes_options
 def cluster_nms(
     boxes: Tensor | np.ndarray,
     scores: Tensor | np.ndarray,
@@ -80,11 +89,75 @@ def cluster_nms(
     Example:
         >>> kept, new_scores, keep = cluster_nms(boxes, scores, labels, min_score=0.05, **RECIPE_OPTIONS)
     """
-    found = suppress(as_tensor(boxes), as_tensor(scores), as_tensor(labels), check_options(options))
+    found = suppress(as_tensor(boxes), as_tensor(scores), as_tensor(labels), _checked_options(options))
     return NMSResult(*map(Tensor.numpy, found)) if isinstance(boxes, np.ndarray) else found
 
 
-def check_options(options: dict[str, Any]) -> NMSOptions:
+@_takes_options
+def multiclass_cluster_nms(
+    boxes: Tensor | np.ndarray,
+    scores: Tensor | np.ndarray,
+    *,
+    score_threshold: float = 0.05,
+    max_num: int | None = 100,
+    box_format: str = "xyxy",
+    multi_label: bool = True,
+    **options: Any,
+) -> list[MulticlassResult]:
+    """Threshold the class scores, run `cluster_nms` and cap the result, for each image of a batch.
+
+    Args:
+        boxes: (B, N, 4). With a NumPy array here, the results are arrays too.
+        scores: (B, N, C) probabilities, with no column for the background.
+        score_threshold: Only scores above this enter the NMS. Unless `min_score` is set, only they come out.
+        max_num: The most detections for an image, or None for no limit.
+        box_format: "xyxy" for corners, or "cxcywh" for centre and size.
+        multi_label: Whether a box may stand for each class that passes the threshold, or only for its best one.
+        **options: Those of `cluster_nms`, with the same defaults.
+
+    Example:
+        >>> [found] = multiclass_cluster_nms(boxes[None], class_scores[None], **RECIPE_OPTIONS)
+    """
+    score_threshold = check_fraction("score_threshold", score_threshold)
+    check_choice("box_format", box_format, ("xyxy", "cxcywh"))
+    checked = _checked_options({**options, "max_num": max_num}).for_detector(score_threshold)
+    batch_boxes, batch_scores = as_tensor(boxes), as_tensor(scores)
+    with _checks_only():
+        _check_batch(batch_boxes, batch_scores)
+
+    results = []
+    for image_boxes, image_scores in zip(batch_boxes.detach().unbind(), batch_scores.detach().unbind(), strict=True):
+        rows, labels, passing = _above(image_scores, score_threshold, multi_label)
+        candidates = image_boxes[rows]
+        if box_format == "cxcywh":
+            centre, size = candidates.to(working_dtype(candidates, candidates)).split(2, 1)
+            candidates = torch.cat([centre - 0.5 * size, centre + 0.5 * size], 1)
+        kept, final, keep = suppress(candidates, passing, labels, checked)
+        if not _is_recorded() and any(best > 1.01 for best in final[:1].tolist()):
+            raise UserError(
+                f"scores has values up to {final[0]:g}, but must be probabilities: apply the sigmoid first."
+            )
+        found = kept, final, labels[keep], rows[keep]
+        results.append(MulticlassResult(*(map(Tensor.numpy, found) if isinstance(boxes, np.ndarray) else found)))
+    return results
+
+
+def _above(scores: Tensor, threshold: float, multi_label: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, classes and values of the (N, C) scores that pass. Few rows have any, so those are found first."""
+    if scores.dtype is torch.float32 and not _is_recorded():
+        best = scores.view(torch.int32).amax(1).view(torch.float32)  # twice as fast, and positive floats sort as bits
+    else:
+        best = scores.amax(1)
+    rows = (~(best <= threshold)).nonzero()[:, 0]  # a NaN must not hide its row's other classes
+    scores = scores.index_select(0, rows)
+    if not multi_label:
+        best, labels = scores.max(1)
+        return rows, labels, best
+    among, labels = (scores > threshold).nonzero().unbind(1)
+    return rows[among], labels, scores.flatten()[among * scores.shape[1] + labels]
+
+
+def _checked_options(options: dict[str, Any]) -> NMSOptions:
     try:
         return (NMSOptions if backends.is_compiling() else _remembered_options)(**options)
     except TypeError:  # a list, say, which the cache cannot take and the check will name
@@ -96,13 +169,13 @@ _remembered_options = lru_cache(typed=True)(NMSOptions)  # the check takes longe
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     """`cluster_nms` with options that are already checked."""
-    if backends.is_compiling() and not is_recorded():  # the output's size depends on the data, so the graph ends
+    if backends.is_compiling() and not _is_recorded():  # the output's size depends on the data, so the graph ends
         return torch.compiler.disable(suppress)(boxes, scores, labels, options)
     if options.class_min_scores:
         return _cut_by_class(boxes, scores, labels, options)
     if options.class_agnostic:
         labels = None
-    if is_recorded():
+    if _is_recorded():
         return _in_graph(boxes, scores, labels, options)
     if _is_ready(boxes, scores, labels):
         return _run(boxes, scores, labels, options)
@@ -121,10 +194,10 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
 def _cut_by_class(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     """The NMS with no cap, then each class's cut, then the cap: once for all back ends, and in graphs."""
     cuts = options.class_min_scores or ()
-    with checks_only():
+    with _checks_only():
         _check_inputs(boxes, scores, labels)
         limits = torch.tensor(cuts, dtype=working_dtype(scores, scores), device=scores.device)
-    if labels is None or not (is_recorded() or torch.isin(labels, torch.arange(len(cuts)).to(labels)).all()):
+    if labels is None or not (_is_recorded() or torch.isin(labels, torch.arange(len(cuts)).to(labels)).all()):
         raise UserError(
             f"class_min_scores has cuts for the labels 0 to {len(cuts) - 1}, but the boxes have others or "
             "none: give one cut for each class."
@@ -152,7 +225,7 @@ def _is_ready(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> bool:
 
 
 def _run(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
-    found = (backends.choose("nms", boxes, scores, labels) or plain.nms)(boxes, scores, labels, options)
+    found = backends.choose("nms", boxes, scores, labels)(boxes, scores, labels, options)
     if found is None:
         raise UserError(
             "scores has negative values, which decay and merging cannot weigh: pass probabilities, not logits."
@@ -160,7 +233,7 @@ def _run(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptio
     return NMSResult(*found)
 
 
-def is_recorded() -> bool:
+def _is_recorded() -> bool:
     """Whether a tracer or an exporter is making a graph, which must then hold for other inputs too."""
     return torch.jit.is_tracing() or _is_exporting()
 
@@ -168,7 +241,7 @@ def is_recorded() -> bool:
 def _in_graph(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     from ciou_plugin.ops.backends.graph import nms as graph
 
-    with checks_only():
+    with _checks_only():
         _check_inputs(boxes, scores, labels)
     if labels is not None:
         labels = labels.to(working_dtype(labels, labels) if labels.is_floating_point() else torch.int64)
@@ -177,7 +250,7 @@ def _in_graph(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMS
 
 
 @contextmanager
-def checks_only() -> Iterator[None]:
+def _checks_only() -> Iterator[None]:
     """Around checks of shapes and new constants, of which a tracer would warn that its graph does not repeat them."""
     if not torch.jit.is_tracing():
         yield
@@ -198,6 +271,20 @@ def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
     check_tensor(name, column, boxes)
     if column.ndim != 1 or column.shape[0] != boxes.shape[0]:
         raise UserError(f"{name} has shape {tuple(column.shape)}, but must be ({len(boxes)},): one for each box.")
+
+
+def _check_batch(boxes: Tensor, scores: Tensor) -> None:
+    check_tensor("boxes", boxes)
+    check_tensor("scores", scores, boxes)
+    if boxes.ndim != 3 or boxes.shape[2] != 4:
+        raise UserError(
+            f"boxes has shape {tuple(boxes.shape)}, but must be (B, N, 4): for one image, pass boxes[None]."
+        )
+    if scores.ndim != 3 or scores.shape[:2] != boxes.shape[:2] or scores.shape[2] == 0:
+        raise UserError(
+            f"scores has shape {tuple(scores.shape)}, but must be ({boxes.shape[0]}, {boxes.shape[1]}, C): "
+            "a score for each box and class."
+        )
 
 
 def _like_inputs(boxes: Tensor, scores: Tensor, found: tuple[Tensor, Tensor, Tensor], options: NMSOptions) -> NMSResult:

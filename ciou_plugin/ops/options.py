@@ -13,34 +13,23 @@ from types import MappingProxyType
 from typing import Any, cast
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.ops.checks import check_choice, check_fraction, check_positive, is_number
+from ciou_plugin.ops.checks import check_choice, check_fraction, number_check
 
-# The kernels take each choice as a number.
+# The kernels take each choice as its position.
+CRITERIA = "iou", "diou", "ciou"
 BY_IOU, BY_DIOU, BY_CIOU = range(3)
+DECAYS = None, "overlap", "distance", "excess"
 NO_DECAY, OVERLAP_DECAY, DISTANCE_DECAY, EXCESS_DECAY = range(4)
-CRITERIA = {"iou": BY_IOU, "diou": BY_DIOU, "ciou": BY_CIOU}
-DECAYS = {None: NO_DECAY, "overlap": OVERLAP_DECAY, "distance": DISTANCE_DECAY, "excess": EXCESS_DECAY}
 NO_MERGE = 2.0  # a merge_threshold that no pair passes
 MIN_SCORE = 0.001  # with decay, where neither the options nor a detector give one
 MAX_BOXES = 16_000_000  # the CPU kernel counts ranks in float32
 
-
-def _check_not_negative(name: str, value: Any) -> float:
-    if not (is_number(value) and 0 <= value < math.inf):
-        raise UserError(f"{name} is {value!r}, but must be a number of 0 or more.")
-    return float(value)
-
-
-def _check_below_one(name: str, value: Any) -> float:
-    if not (is_number(value) and 0 <= value < 1):
-        raise UserError(f"{name} is {value!r}, but must be a number from 0 to below 1.")
-    return float(value)
-
-
-def _check_count(name: str, value: Any) -> int:
-    if not (is_number(value) and isinstance(value, Integral) and int(value) >= 0):
-        raise UserError(f"{name} is {value!r}, but must be a count of boxes, or None for no limit.")
-    return int(value)
+_check_positive = number_check("a positive number, from 1e-6 to 1e6", lambda value: 1e-6 <= value <= 1e6)
+_check_not_negative = number_check("a number of 0 or more", lambda value: 0 <= value < math.inf)
+_check_below_one = number_check("a number from 0 to below 1", lambda value: 0 <= value < 1)
+_check_count = number_check(
+    "a count of boxes, or None for no limit", lambda value: isinstance(value, Integral) and int(value) >= 0, int
+)
 
 
 def _check_scores(name: str, value: Any) -> tuple[float, ...]:
@@ -66,14 +55,14 @@ class NMSOptions:
 
     iou_threshold: float = _option(0.5, check_fraction)
     criterion: str = _option("ciou", partial(check_choice, choices=CRITERIA))
-    beta: float = _option(1.0, check_positive, "criterion", "diou", "ciou")
+    beta: float = _option(1.0, _check_positive, "criterion", "diou", "ciou")
     decay: str | None = _option(None, partial(check_choice, choices=DECAYS))
-    sigma: float = _option(0.2, check_positive, "decay")
-    decay_beta: float = _option(0.6, check_positive, "decay", "distance")
+    sigma: float = _option(0.2, _check_positive, "decay")
+    decay_beta: float = _option(0.6, _check_positive, "decay", "distance")
     decay_threshold: float = _option(0.35, _check_below_one, "decay", "excess")
     min_score: float | None = _option(None, _check_not_negative)
     merge_threshold: float | None = _option(None, check_fraction)
-    merge_power: float = _option(1.0, check_positive, "merge_threshold")
+    merge_power: float = _option(1.0, _check_positive, "merge_threshold")
     max_num: int | None = _option(None, _check_count)
     class_agnostic: bool = _option(False, _check_flag)
     class_min_scores: tuple[float, ...] | None = _option(None, _check_scores)
@@ -125,19 +114,22 @@ class NMSOptions:
         reset = [option.name for option in fields(NMSOptions) if whole in (option.name, option.metadata["part_of"])]
         return replace(self, **{name: getattr(NMSOptions, name) for name in reset})
 
+    @lru_cache(maxsize=1024)  # noqa: B019  # options are small values, so keeping some alive is harmless
     def for_detector(self, score_threshold: float | None, max_num: int | None = None) -> NMSOptions:
         """The options as a detector with this threshold and cap runs them. Remembered, so call it for every image.
 
         Unless `min_score` is set, a box that the decay has lowered must stay above `score_threshold`, and any other box
         stays whatever its score. The cap is the lower of the two, where None or a negative number is no cap.
         """
-        return _for_detector(self, score_threshold, max_num)
+        cap = min((each for each in (self.max_num, max_num) if each is not None and each >= 0), default=None)
+        threshold = MIN_SCORE if score_threshold is None else max(float(score_threshold), 0.0)
+        return _DetectorOptions(**self.keywords() | {"max_num": cap}, score_threshold=threshold)
 
     @cached_property
     def rule(self) -> Any:
         """The options as a `Rule`, which is how the back ends read them."""
         numbers = self.keywords()
-        numbers["criterion"], numbers["decay"] = CRITERIA[self.criterion], DECAYS[self.decay]
+        numbers["criterion"], numbers["decay"] = CRITERIA.index(self.criterion), DECAYS.index(self.decay)
         numbers["merge_threshold"] = NO_MERGE if self.merge_threshold is None else self.merge_threshold
         numbers["decay_threshold"] = self.decay_threshold if self.decay == "excess" else 0.0
         numbers["max_num"] = MAX_BOXES if self.max_num is None else min(self.max_num, MAX_BOXES)
@@ -157,13 +149,6 @@ class _DetectorOptions(NMSOptions):
 
     def _floors(self) -> tuple[float, float]:
         return self.score_threshold, -math.inf  # FCOS and ATSS multiply by centerness after their threshold
-
-
-@lru_cache(maxsize=1024)
-def _for_detector(options: NMSOptions, score_threshold: float | None, max_num: int | None) -> NMSOptions:
-    caps = [cap for cap in (options.max_num, max_num) if cap is not None and cap >= 0]
-    threshold = MIN_SCORE if score_threshold is None else max(float(score_threshold), 0.0)
-    return _DetectorOptions(**{**options.keywords(), "max_num": min(caps, default=None)}, score_threshold=threshold)
 
 
 # The back ends never see the options about classes, which `suppress` applies around them.

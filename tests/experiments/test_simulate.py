@@ -32,7 +32,7 @@ REFERENCE = {
 def stepped(boxes, name, published):
     """How one step at rate 1 moves each box."""
     moved = np.array(boxes, np.float64)
-    descend(moved, TARGET, name, published, slice(1))
+    descend(moved, TARGET, name, published, RATES[:1])
     return (moved - boxes) / RATES[0]
 
 

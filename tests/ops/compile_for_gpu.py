@@ -9,6 +9,7 @@ The real launchers run on CPU tensors, so each kernel is compiled for the argume
 import json
 import sys
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -17,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from ciou_plugin import ciou_loss
 from ciou_plugin.ops import backends
-from ciou_plugin.ops.backends.gpu import compiling, loss, nms, overlap, sorting
+from ciou_plugin.ops.backends.gpu import compiling, loss, nms, sorting
 from ciou_plugin.ops.loss_table import KINDS, check_settings
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 
@@ -32,8 +33,8 @@ def pretend(architecture):
 
 
 def use():
-    guard = backends.guard(torch.device("cpu"))
-    backends.choose = lambda job, boxes, *rest: backends._on_gpu(guard, job, boxes)
+    gpu = backends.Gpu(torch.device("cpu"))
+    backends.choose = lambda job, *tensors: partial(gpu.run, job)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         for _ in range(2):
@@ -49,13 +50,13 @@ def compile_all():
         stages = {stage: code[stage] for stage in ("ttir", "llir", "ptx")}
         built.append({"name": kernel.__name__, "bytes": len(code["cubin"]), **stages})
 
-    loss.launch = nms.launch = overlap.launch = sorting.launch = build
+    loss.launch = nms.launch = sorting.launch = build
     boxes, column, labels = torch.zeros(600, 4), torch.zeros(600), torch.zeros(600, dtype=torch.int64)
     for kind in KINDS:
         loss.loss(boxes, boxes, boxes, kind, check_settings(kind), 0.5 if kind == "wiou" else None, 1.0, True, True)
     loss.loss(boxes, boxes, column, "ciou", check_settings("ciou", power=3), None, 1.0, False, True)
     loss.loss(boxes, boxes, None, "iou", check_settings("iou"), None, 1.0, False, False)
-    overlap.overlap(boxes, boxes, "diou", check_settings("diou"))
+    loss.overlap(boxes, boxes, "diou", check_settings("diou"))
     nms.nms(boxes, column, labels, RECIPE_NMS)
     nms.nms(boxes, column, None, NMSOptions())
     nms.nms(boxes, column, labels, NMSOptions(criterion="iou", decay="overlap"))

@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
 def device(request, monkeypatch):
     """Where to put tensors so that each back end in turn serves them. With no GPU, Triton's interpreter stands in."""
     if request.param == "torch":
-        monkeypatch.setattr(backends, "choose", lambda job, *tensors: None)
+        monkeypatch.setattr(backends, "choose", lambda job, *tensors: getattr(backends.plain, job))
     elif request.param == "triton" and torch.cuda.is_available():
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Triton fails")  # or the slower path would pass in its place

@@ -46,7 +46,7 @@ def test_loss_never_waits_for_the_device_and_nms_waits_once(device):
 
 
 def main():
-    if not (torch.cuda.is_available() and backends.guard(torch.empty(0, device="cuda").device).usable):
+    if not (torch.cuda.is_available() and backends.gpu_for(torch.empty(0, device="cuda").device).has_triton):
         sys.exit(f"This needs a GPU of compute capability 8.0 or more, and Triton {OLDEST_TRITON} or later.")
     warnings.filterwarnings("error", "Triton fails")  # or the slower path would pass in its place
     for name, test in {**vars(test_loss_contract), **vars(test_nms_contract), **globals()}.items():

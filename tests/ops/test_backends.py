@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ciou_plugin import box_overlap, ciou_loss, cluster_nms
 from ciou_plugin.ops import backends
-from ciou_plugin.ops.backends.selfcheck import TritonGuard
 from ciou_plugin.ops.loss_module import BoxLoss
 from ciou_plugin.ops.loss_table import KINDS
 from ciou_plugin.ops.losses import box_loss
@@ -35,17 +34,17 @@ def as_on_a_gpu(monkeypatch):
     """CPU tensors take a GPU's route. `spoil` gets each Triton kernel's job and result. Returns the jobs launched."""
 
     def route(spoil=lambda job, result: result):
-        launched = []
+        launched, real, gpu = [], backends.kernel, backends.Gpu(torch.device("cpu"))
 
         def kernel(package, job):
             def run(*arguments):
                 launched.append(job)
-                return spoil(job, backends.kernel("gpu", job)(*arguments))
+                return spoil(job, real("gpu", job)(*arguments))
 
-            return run if package == "gpu" else backends.kernel(package, job)
+            return run if package == "gpu" else real(package, job)
 
-        guard = TritonGuard(torch.device("cpu"), kernel)
-        monkeypatch.setattr(backends, "choose", lambda job, boxes, *rest: backends._on_gpu(guard, job, boxes))
+        monkeypatch.setattr(backends, "kernel", kernel)
+        monkeypatch.setattr(backends, "choose", lambda job, *tensors: partial(gpu.run, job))
         return launched
 
     return route
@@ -136,7 +135,8 @@ def force(monkeypatch):
 def test_variable_forces_a_back_end(force, name, package):
     force(name)
     for job in JOBS:
-        assert backends.choose(job, PRED, TARGET) is (package and backends.kernel(package, job))
+        right = backends.kernel(package, job) if package else getattr(backends.plain, job)
+        assert backends.choose(job, PRED, TARGET) is right
 
 
 def test_back_end_that_is_unknown_or_cannot_serve_is_refused(force):

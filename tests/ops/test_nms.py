@@ -14,8 +14,8 @@ from torchvision import ops
 
 from ciou_plugin import MERGE_ONLY_OPTIONS, RECIPE_OPTIONS, cluster_nms, multiclass_cluster_nms
 from ciou_plugin.ops import backends
+from ciou_plugin.ops.backends import plain
 from ciou_plugin.ops.backends.cpu import table
-from ciou_plugin.ops.backends.plain import nms as plain
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import MAX_BOXES, RECIPE_NMS, NMSOptions
 from tests.ops import reference

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ciou_plugin.ops.backends.graph import fixed
-from ciou_plugin.ops.backends.plain.nms import Matrix
+from ciou_plugin.ops.backends.plain import Matrix
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.ops.helpers import assert_close

@@ -69,31 +69,26 @@ def simulate(count: int, published: bool) -> Simulation:
     return Simulation(published, points, curves, surfaces)
 
 
-def descend(boxes: np.ndarray, target: np.ndarray, name: str, published: bool, steps: slice) -> np.ndarray:
-    """Move `boxes` in place through those steps. Returns their total error at the start and after each."""
+def descend(boxes: np.ndarray, target: np.ndarray, name: str, published: bool, rates: np.ndarray = RATES) -> np.ndarray:
+    """Move `boxes` in place by one step for each rate. Returns their total error at the start and after each."""
     loss = LOSSES[name]
     settings = check_settings(loss.kind, **loss.settings)
     mean = 1.0 if has_running_mean(loss.kind, settings) else None  # 200 steps would move it by 2% at most
-    return descent_for(loss.kind, published)(boxes, target, RATES[steps], settings, mean)
-
-
-def _starts(points: np.ndarray) -> np.ndarray:
-    return np.hstack([np.repeat(points, len(START_SIDES), axis=0), np.tile(START_SIDES, (len(points), 1))])
+    return descent_for(loss.kind, published)(boxes, target, rates, settings, mean)
 
 
 def _run(points: np.ndarray, name: str, published: bool) -> tuple[np.ndarray, np.ndarray]:
     curve, final = np.zeros(len(RATES) + 1), np.zeros(len(points))
     for target in TARGETS:
-        boxes = _starts(points)
-        curve += descend(boxes, target, name, published, slice(None))
+        boxes = np.hstack([np.repeat(points, len(START_SIDES), axis=0), np.tile(START_SIDES, (len(points), 1))])
+        curve += descend(boxes, target, name, published)
         final += np.abs(boxes - target).reshape(len(points), -1).sum(axis=1)
     return curve, final
 
 
 def trace(start: np.ndarray, target: np.ndarray, name: str, published: bool) -> np.ndarray:
     """One box at the start and after each step."""
-    path = [np.array([start], np.float64)]
+    path = np.full((len(RATES) + 1, 4), start, np.float64)
     for step in range(len(RATES)):
-        path.append(path[-1].copy())
-        descend(path[-1], target, name, published, slice(step, step + 1))
-    return np.vstack(path)
+        descend(path[step + 1 :], target, name, published, RATES[step : step + 1])  # and all later rows
+    return path

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from ciou_plugin.ops.backends.binding import formula
-from ciou_plugin.ops.backends.cpu.compiling import geometry, inlined, kernel
-from ciou_plugin.ops.backends.cpu.lanes import WIDTH, load_boxes, load_column, spread, store_rows, total, where
-from ciou_plugin.ops.geometry.terms import RIGHT_ANGLE, Box, Values
+from ciou_plugin.ops.backends.cpu.compiling import geometry, inlined, kernel, spread_box
+from ciou_plugin.ops.backends.cpu.lanes import WIDTH, load_boxes, numbered, spread, store_rows, total, where
+from ciou_plugin.ops.geometry.terms import RIGHT_ANGLE, Axis, Box, Values
 from ciou_plugin.ops.loss_table import Settings
 
-penalty_grad: Any = None  # each kernel gets its own two
-direction: Any = None
+# Each kernel gets its own values of these.
+penalty_grad: Any = None
+along: Any = None
+published = with_aspect = False
 
 
 @inlined
@@ -27,85 +29,55 @@ def _corners(box: Box) -> Box:
     return x - 0.5 * w, y - 0.5 * h, x + 0.5 * w, y + 0.5 * h
 
 
-@inlined
-def _iou(a: Box, b: Box) -> Values:
-    x, y = geometry.loss_axes(a, b)
-    return geometry.overlap_of(x, y)[0]
+# The authors derived their directions by hand, and docs/losses.md sets them against the gradient. These are what each
+# penalty adds for the centre and the side along one axis. `low` and `high` are 1 for an edge outside the target's.
 
 
 @inlined
-def _true_direction(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
-    x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
-    return -(x1 + x2), -(y1 + y2), 0.5 * (x1 - x2), 0.5 * (y1 - y2)
+def _iou_along(axis: Axis, other: Axis, low: Values, high: Values) -> Values:
+    return 0.0, 0.0
 
 
 @inlined
-def _outside(a: Box, b: Box) -> Box:
-    """For each edge of `a`, 1 where it lies outside `b`'s, else 0."""
-    one = spread(1.0, a[0])
-    return (
-        where(a[0] < b[0], one, 0.0),
-        where(a[1] < b[1], one, 0.0),
-        where(a[2] > b[2], one, 0.0),
-        where(a[3] > b[3], one, 0.0),
-    )
-
-
-@inlined
-def _published_iou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
-    """The authors' hand-derived directions start from this one. docs/losses.md sets them against the gradient."""
-    x, y, w, h = _true_direction(a, b, geometry.iou_penalty_grad, settings)
-    return x, y, 2.0 * w, 2.0 * h
-
-
-@inlined
-def _published_giou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
+def _giou_along(axis: Axis, other: Axis, low: Values, high: Values) -> Values:
     """The intersection's sides are not floored at 0, so boxes that are apart get a spurious one."""
-    x, y = geometry.axes(a, b)
-    per_area = 1.0 / (x.enclosing * y.enclosing)
-    filled = (x.side * y.side + x.target_side * y.target_side - x.shared * y.shared) * per_area
-    left, top, right, bottom = _outside(a, b)
+    per_area = 1.0 / (axis.enclosing * other.enclosing)
+    union = axis.side * other.side + axis.target_side * other.target_side - axis.shared * other.shared
     # The derivatives by an edge that moves outwards: one outside the target's edge, and one inside it.
-    out_x, in_x = (y.side - filled * y.enclosing) * per_area, (y.side - y.shared) * per_area
-    out_y, in_y = (x.side - filled * x.enclosing) * per_area, (x.side - x.shared) * per_area
-    g = _published_iou(a, b, penalty_grad, settings)
-    return (
-        g[0] + (right - left) * (out_x - in_x),
-        g[1] + (bottom - top) * (out_y - in_y),
-        g[2] + ((right + left) * (out_x - in_x) + 2.0 * in_x),
-        g[3] + ((bottom + top) * (out_y - in_y) + 2.0 * in_y),
-    )
+    outside = (other.side - union * per_area * other.enclosing) * per_area
+    inside = (other.side - other.shared) * per_area
+    return (high - low) * (outside - inside), (high + low) * (outside - inside) + 2.0 * inside
 
 
 @inlined
-def _published_diou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
+def _diou_along(axis: Axis, other: Axis, low: Values, high: Values) -> Values:
     """The enclosing box's part has the opposite sign to the gradient's, and pulls the centre harder."""
-    x, y = geometry.axes(a, b)
-    w, h = x.enclosing, y.enclosing
+    w, h = axis.enclosing, other.enclosing
     pull = 2.0 / (w * w + h * h)
-    push = pull * geometry.distance_of(x, y)
-    left, top, right, bottom = _outside(a, b)
-    wider, taller = 0.5 * (left + right), 0.5 * (top + bottom)
-    g = _published_iou(a, b, penalty_grad, settings)
-    return (
-        g[0] - (pull * x.offset + push * (w + h) * (right - left)),
-        g[1] - (pull * y.offset + push * (w + h) * (bottom - top)),
-        g[2] + push * (w * where(wider >= 1.0, -1.0, wider) + h * wider),
-        g[3] + push * (w * taller + h * where(taller >= 1.0, -1.0, taller)),
-    )
+    push, wider = pull * geometry.distance_of(axis, other), 0.5 * (low + high)
+    centre = -(pull * axis.offset + push * (w + h) * (high - low))
+    return centre, push * (w * where(wider >= 1.0, -1.0, wider) + h * wider)
+
+
+PUBLISHED = {"iou": _iou_along, "giou": _giou_along, "diou": _diou_along, "ciou": _diou_along}
 
 
 @inlined
-def _published_ciou(a: Box, b: Box, penalty_grad: Any, settings: Settings) -> Box:
-    """Without the gradient's factor 1 / (w² + h²)."""
+def _as_published(g: Box, a: Box, b: Box, along: Any) -> Box:
+    """From the IoU's true direction `g`, of which the authors double the part for the size."""
+    (x, y), one = geometry.axes(a, b), spread(1.0)
+    dx, dw = along(x, y, where(a[0] < b[0], one, 0.0), where(a[2] > b[2], one, 0.0))
+    dy, dh = along(y, x, where(a[1] < b[1], one, 0.0), where(a[3] > b[3], one, 0.0))
+    return g[0] + dx, g[1] + dy, 2.0 * g[2] + dw, 2.0 * g[3] + dh
+
+
+@inlined
+def _plus_aspect(g: Box, a: Box, b: Box, iou: Values, gate: float) -> Box:
+    """The authors' term for V, which lacks the gradient's factor 1 / (w² + h²)."""
     x, y = geometry.axes(a, b)
-    alpha = geometry.aspect_of(x, y, _iou(a, b), settings.aspect_gate)[1]
+    alpha = geometry.aspect_of(x, y, iou, gate)[1]
     turn = geometry.with_sign(geometry.wider(x, y), alpha * geometry.aspect_angle(x, y) * (2.0 / RIGHT_ANGLE))
-    g = _published_diou(a, b, penalty_grad, settings)
     return g[0], g[1], g[2] - turn * y.side, g[3] + turn * x.side
-
-
-PUBLISHED = {"iou": _published_iou, "giou": _published_giou, "diou": _published_diou, "ciou": _published_ciou}
 
 
 @inlined
@@ -114,17 +86,22 @@ def _error(box: Box, goal: Box) -> Values:
 
 
 def _descend(boxes: Any, target: Any, rates: Any, settings: Settings, mean: float | None) -> Any:
-    errors, ones = np.zeros(len(rates) + 1), np.ones(WIDTH)
+    errors, goal = np.zeros(len(rates) + 1), spread_box(target, 0, 1)
+    b = _corners(goal)
     for row in range(0, len(boxes), WIDTH):
         box = load_boxes(boxes, 4 * row)
-        real = load_column(ones, max(row + WIDTH - len(boxes), 0))[0] > 0.0  # false past the last row
-        like = box[0]
-        goal = spread(target[0], like), spread(target[1], like), spread(target[2], like), spread(target[3], like)
-        b = _corners(goal)
+        real = numbered(box[0]) < len(boxes) - row  # false past the last row
         errors[0] += total(where(real, _error(box, goal), 0.0))
         for step in range(len(rates)):
             a = _corners(box)
-            iou, g = _iou(a, b), direction(a, b, penalty_grad, settings)
+            x, y = geometry.loss_axes(a, b)
+            iou = geometry.overlap_of(x, y)[0]
+            x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
+            g = -(x1 + x2), -(y1 + y2), 0.5 * (x1 - x2), 0.5 * (y1 - y2)
+            if published:
+                g = _as_published(g, a, b, along)
+            if with_aspect:
+                g = _plus_aspect(g, a, b, iou, settings.aspect_gate)
             size = rates[step] * (2.0 - iou)
             if mean is not None:
                 size = size * geometry.focus(iou, mean)
@@ -141,5 +118,7 @@ def descent_for(kind: str, published: bool) -> Any:
     They take one step for each rate. `mean` is None, or WIoU's running mean. It returns the boxes' total
     L1 error at the start and after each step.
     """
-    chosen = PUBLISHED[kind] if published else _true_direction
-    return kernel(_descend, kind, published, direction=chosen, **formula(geometry, kind))
+    if not published:
+        return kernel(_descend, kind, **formula(geometry, kind))
+    names = {"published": True, "along": PUBLISHED[kind], "with_aspect": kind == "ciou"}
+    return kernel(_descend, kind, "published", **names, **formula(geometry, "iou"))

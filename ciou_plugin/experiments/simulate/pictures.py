@@ -78,8 +78,11 @@ def _panels(figure: FigureBase, titles: list[str], across: str = "", up: str = "
     return panels[: len(titles)]
 
 
-def _rectangle(axes: Axes, box: np.ndarray, colour: str, fill: bool = True) -> Rectangle:
-    patch = Rectangle(tuple(box[:2] - box[2:] / 2), *box[2:], edgecolor=colour, facecolor=f"{colour}40", fill=fill)
+def _draw_box(axes: Axes, box: np.ndarray, colour: str) -> Rectangle:
+    """With the outline of TARGET, on a panel with no axes."""
+    axes.set_axis_off()
+    axes.add_patch(Rectangle(tuple(TARGET[:2] - 0.5), 1, 1, edgecolor="black", fill=False))
+    patch = Rectangle(tuple(box[:2] - box[2:] / 2), *box[2:], edgecolor=colour, facecolor=f"{colour}40")
     axes.add_patch(patch)
     return patch
 
@@ -138,12 +141,10 @@ def factors() -> Figure:
         part.suptitle(title)
         for axes, placed in zip(part.subplots(1, 2), pair, strict=True):
             box = np.add(placed, [CENTRE, CENTRE, 0, 0])
-            _rectangle(axes, TARGET, "#000000", fill=False)
-            _rectangle(axes, box, COLOURS["ciou"])
+            _draw_box(axes, box, COLOURS["ciou"])
             lines = [f"{loss.title} {_losses(box, loss):.3f}" for loss in LOSSES.values()]
             axes.text(CENTRE + 0.5, CENTRE - 0.6, "\n".join(lines), ha="right", va="top", fontsize=8)
             axes.set(xlim=(CENTRE - 0.65, CENTRE + 0.55), ylim=(CENTRE - 1.9, CENTRE + 0.55), aspect="equal")
-            axes.set_axis_off()
     return figure
 
 
@@ -158,9 +159,7 @@ def frames(published: bool) -> list[PIL.Image.Image]:
     canvas, heading, moving = FigureCanvasAgg(figure), figure.suptitle(""), {}
     for axes, name in zip(_panels(figure, [LOSSES[name].title for name in paths]), paths, strict=True):
         axes.set(xlim=(low, high), ylim=(low, high))
-        axes.set_axis_off()
-        _rectangle(axes, TARGET, "#000000", fill=False)
-        moving[name] = _rectangle(axes, ANIMATED_START, COLOURS[name])
+        moving[name] = _draw_box(axes, ANIMATED_START, COLOURS[name])
     pictures = []
     for step in range(0, len(RATES) + 1, STEPS_IN_A_FRAME):
         heading.set_text(f"Step {step}, with {_direction(published)}")

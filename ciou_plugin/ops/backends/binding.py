@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from ciou_plugin.ops.geometry import gradient, losses, suppression, terms
 
 
-def bind(jit: Callable[[Any], Any], constant: Callable[[Any], Any], **primitives: Any) -> Any:
+def bind(jit: Any = lambda function: function, constant: Any = lambda number: number, **primitives: Any) -> Any:
     """A copy of the geometry as one module, in which a back end's `primitives` replace torch's.
 
     Each function goes through `jit`, and each number in capitals through `constant`.
@@ -18,11 +17,8 @@ def bind(jit: Callable[[Any], Any], constant: Callable[[Any], Any], **primitives
     namespace = vars(bound)
     for name, value in (vars(terms) | vars(losses) | vars(gradient) | vars(suppression)).items():
         if isinstance(value, FunctionType):
-            namespace[name] = jit(FunctionType(value.__code__, namespace))
-        elif name.isupper():
-            namespace[name] = constant(value)
-        elif isinstance(value, type) and issubclass(value, tuple):
-            namespace[name] = value
+            value = jit(FunctionType(value.__code__, namespace))
+        namespace.setdefault(name, constant(value) if name.isupper() else value)  # it keeps its own __name__
     namespace.update(primitives)
     return bound
 

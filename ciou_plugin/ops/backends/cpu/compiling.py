@@ -6,6 +6,7 @@ import hashlib
 import math
 import operator
 import re
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -23,11 +24,8 @@ _SOURCES = sorted(Path(__file__).parents[2].rglob("*.py"))  # all of ops
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 # Callable from kernels only, which halves the time to compile. They count no references, so they allocate no array.
-helper: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-inlined: Any = numba.njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False
-)
-
+helper: Any = partial(numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+inlined: Any = partial(helper, forceinline=True)
 
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
@@ -38,8 +36,7 @@ def kernel(function: Any, *variant: object, **names: Any) -> Any:
     `names` become globals of the function. Compiled functions must come this way, as in a closure they would give
     the kernel another cache key in every process.
     """
-    if names:
-        function = FunctionType(function.__code__, function.__globals__ | names, closure=function.__closure__)
+    function = FunctionType(function.__code__, function.__globals__ | names, closure=function.__closure__)
     # This names the cache's files. Numba itself would notice a change in the kernel's own source file only.
     function.__qualname__ += "_" + re.sub(r"\W", "", f"{variant}_{_DIGEST}")
     return cached_njit(function, error_model="numpy", no_cfunc_wrapper=True)
@@ -57,6 +54,17 @@ def pointer(typing: Any, address: Any) -> Any:
 def index(number: int) -> int:
     """`number`, now known not to be negative, which spares Numba's test for counting from an array's end."""
     return number & 0xFFFFFFFF
+
+
+@inlined
+def spread_box(numbers: Any, first: int, step: int) -> Any:
+    """One box in every lane, from four `numbers` that lie `step` apart."""
+    return (
+        lanes.spread(numbers[first]),
+        lanes.spread(numbers[first + step]),
+        lanes.spread(numbers[first + 2 * step]),
+        lanes.spread(numbers[first + 3 * step]),
+    )
 
 
 LN2 = math.log(2)
@@ -110,7 +118,6 @@ def _power(x: Any, exponent: float) -> Any:
 
 geometry = bind(
     inlined,
-    constant=lambda value: value,
     absolute=abs,
     atan=_atan,
     detach=lanes.same,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -37,55 +38,62 @@ def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), picks))
 
 
-def _spread(context: Any, builder: Any, value: Any, given: Any, lanes: Lanes) -> Any:
-    if isinstance(given, Lanes):
-        return value
-    blank = ir.Constant(context.get_value_type(lanes), None)
-    first = builder.insert_element(blank, context.cast(builder, value, given, lanes.element), ir.IntType(32)(0))
-    return _shuffle(builder, first, blank, [0] * WIDTH)
+def _splat(builder: Any, number: Any) -> Any:
+    blank = ir.VectorType(number.type, WIDTH)(None)
+    return _shuffle(builder, builder.insert_element(blank, number, cgutils.int32_t(0)), blank, [0] * WIDTH)
 
 
-def _operation(function: Any, arity: int, emit: Callable[..., Any], result: Any = None) -> Any:
-    """Teach Numba `function` on lanes. `emit(builder, *vectors)` gives its `result`, by default lanes like the last."""
+@intrinsic
+def spread(typing: Any, number: Any) -> Any:
+    """One number in every lane, with its own precision."""
+    return Lanes(number)(number), lambda context, builder, signature, values: _splat(builder, *values)
 
-    def last_lanes(given: Any) -> Lanes | None:
+
+def _primitive(emit: Callable[..., Any], function: Any = None, result: Any = None) -> Any:
+    """Teach Numba a `function` of lanes, for which `emit(builder, *vectors)` writes the code.
+
+    By default `emit` itself stands for the function in kernels, and the `result` is like the last lanes given.
+    """
+    function = function or emit
+
+    def last_lanes(*given: Any) -> Any:
         return next((each for each in reversed(given) if isinstance(each, Lanes)), None)
 
-    def result_type(*given: Any) -> Any:
-        return last_lanes(given) and (result or last_lanes(given))
+    def result_type(a: Any, b: Any = None, c: Any = None) -> Any:
+        return last_lanes(a, b, c) and (result or last_lanes(a, b, c))
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        lanes: Any = last_lanes(signature.args)
-        return emit(
-            builder, *(_spread(context, builder, *each, lanes) for each in zip(values, signature.args, strict=True))
-        )
+        element = last_lanes(*signature.args).element
+        vectors = [
+            value if isinstance(given, Lanes) else _splat(builder, context.cast(builder, value, given, element))
+            for value, given in zip(values, signature.args, strict=True)
+        ]
+        return emit(builder, *vectors)
 
-    typers = [lambda a: result_type(a), lambda a, b: result_type(a, b), lambda a, b, c: result_type(a, b, c)]
-    type_callable(function)(lambda context: typers[arity - 1])
-    if arity == 2:
-        for pair in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
-            lower_builtin(function, *pair)(lower)
-    else:
-        lower_builtin(function, Lanes, *[types.Any] * (arity - 1))(lower)
+    type_callable(function)(lambda context: result_type)
+    lower_builtin(function, Lanes, types.VarArg(types.Any))(lower)
+    lower_builtin(function, types.Number, Lanes)(lower)
     return function
 
 
-def _primitive(arity: int, result: Any = None) -> Callable[[Any], Any]:
-    """Make a function that exists in kernels only, from the code that emits it."""
-    return lambda emit: _operation(emit, arity, emit, result)
+def _call(builder: Any, name: str, *values: Any) -> Any:
+    """A function of LLVM or of the C library, whose result has the type of its arguments."""
+    prototype = ir.FunctionType(values[0].type, [each.type for each in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), values)
+
+
+def _llvm(name: str) -> Callable[..., Any]:
+    return lambda builder, x: _call(builder, f"llvm.{name}.v{WIDTH}{x.type.element.intrinsic_name}", x)
 
 
 def _each_lane(name: str) -> Callable[..., Any]:
     """Call the C library once for each lane."""
 
     def emit(builder: Any, *vectors: Any) -> Any:
-        result, element = vectors[0], vectors[0].type.element
-        symbol = name if isinstance(element, ir.DoubleType) else f"{name}f"
-        function = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(element, [element] * len(vectors)), symbol
-        )
-        for lane in map(ir.IntType(32), range(WIDTH)):
-            value = builder.call(function, [builder.extract_element(each, lane) for each in vectors])
+        result = vectors[0]
+        symbol = name if isinstance(result.type.element, ir.DoubleType) else f"{name}f"
+        for lane in map(cgutils.int32_t, range(WIDTH)):
+            value = _call(builder, symbol, *(builder.extract_element(each, lane) for each in vectors))
             result = builder.insert_element(result, value, lane)
         return result
 
@@ -98,124 +106,108 @@ def _integers(vector: Any, value: int) -> Any:
     return ir.Constant(ir.VectorType(ir.IntType(width), WIDTH), [value] * WIDTH)
 
 
-def _magnitude(builder: Any, x: Any) -> Any:
-    ones = _integers(x, -1)
-    return builder.bitcast(builder.and_(builder.bitcast(x, ones.type), builder.lshr(ones, _integers(x, 1))), x.type)
-
-
 def _comparison(symbol: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.fcmp_ordered(symbol, a, b)
 
 
-_operation(operator.add, 2, ir.IRBuilder.fadd)
-_operation(operator.sub, 2, ir.IRBuilder.fsub)
-_operation(operator.mul, 2, ir.IRBuilder.fmul)
-_operation(operator.truediv, 2, ir.IRBuilder.fdiv)
-_operation(operator.and_, 2, ir.IRBuilder.and_)
-_operation(operator.or_, 2, ir.IRBuilder.or_)
-_operation(operator.neg, 1, ir.IRBuilder.fneg)
-_operation(abs, 1, _magnitude)
-_operation(operator.lt, 2, _comparison("<"), MASK)
-_operation(operator.gt, 2, _comparison(">"), MASK)
-_operation(operator.ge, 2, _comparison(">="), MASK)
-_operation(operator.ne, 2, lambda builder, a, b: builder.fcmp_unordered("!=", a, b), MASK)
+_primitive(ir.IRBuilder.fadd, operator.add)
+_primitive(ir.IRBuilder.fsub, operator.sub)
+_primitive(ir.IRBuilder.fmul, operator.mul)
+_primitive(ir.IRBuilder.fdiv, operator.truediv)
+_primitive(ir.IRBuilder.and_, operator.and_)
+_primitive(ir.IRBuilder.or_, operator.or_)
+_primitive(ir.IRBuilder.fneg, operator.neg)
+_primitive(_llvm("fabs"), abs)
+_primitive(_comparison("<"), operator.lt, MASK)
+_primitive(_comparison(">"), operator.gt, MASK)
+_primitive(_comparison(">="), operator.ge, MASK)
+_primitive(lambda builder, a, b: builder.fcmp_unordered("!=", a, b), operator.ne, MASK)
 
-exact_atan = _primitive(1)(_each_lane("atan"))
-exact_exp = _primitive(1)(_each_lane("exp"))
-exact_power = _primitive(2)(_each_lane("pow"))
-where = _primitive(3)(lambda builder, mask, a, b: builder.select(mask, a, b))
-maximum = _primitive(2)(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
-minimum = _primitive(2)(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
-same = _primitive(1)(lambda builder, x: x)
-spread = _primitive(2)(lambda builder, scalar, like: scalar)
-numbered = _primitive(1)(lambda builder, like: like.type([float(lane) for lane in range(WIDTH)]))
-is_double = _primitive(1, types.boolean)(lambda builder, x: ir.IntType(1)(isinstance(x.type.element, ir.DoubleType)))
+sqrt = _primitive(_llvm("sqrt"))
+exact_atan = _primitive(_each_lane("atan"))
+exact_exp = _primitive(_each_lane("exp"))
+exact_power = _primitive(_each_lane("pow"))
+where = _primitive(lambda builder, mask, a, b: builder.select(mask, a, b))
+maximum = _primitive(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+minimum = _primitive(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+same = _primitive(lambda builder, x: x)
+numbered = _primitive(lambda builder, like: like.type([float(lane) for lane in range(WIDTH)]))
+is_double = _primitive(lambda builder, x: cgutils.bool_t(x.type.element == ir.DoubleType()), result=types.boolean)
 
 
-@_primitive(1, types.int64)
+@partial(_primitive, result=types.int64)
 def bits(builder: Any, mask: Any) -> Any:
     """A mask as a number whose bit k is lane k."""
     return builder.zext(builder.bitcast(mask, ir.IntType(WIDTH)), ir.IntType(64))
 
 
-@_primitive(1, types.float64)
+@partial(_primitive, result=types.float64)
 def total(builder: Any, x: Any) -> Any:
     for step in (4, 2, 1):
         x = builder.fadd(x, _shuffle(builder, x, x, [lane ^ step for lane in range(WIDTH)]))
-    return builder.fpext(builder.extract_element(x, ir.IntType(32)(0)), ir.DoubleType())
+    return builder.fpext(builder.extract_element(x, cgutils.int32_t(0)), ir.DoubleType())
 
 
-@_primitive(1)
-def sqrt(builder: Any, x: Any) -> Any:
-    name = f"llvm.sqrt.v{WIDTH}{x.type.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(x.type, [x.type]), name), [x])
-
-
-@_primitive(1)
+@_primitive
 def binary_exponent(builder: Any, x: Any) -> Any:
     """floor(log2(x)) of positive float32 lanes."""
     field = builder.lshr(builder.bitcast(x, _integers(x, 0).type), _integers(x, 23))
     return builder.sitofp(builder.sub(field, _integers(x, 127)), x.type)
 
 
-@_primitive(1)
+@_primitive
 def two_to_whole(builder: Any, n: Any) -> Any:
     """2 ** n of float32 lanes that hold whole numbers up to 127. -127 gives 0."""
     field = builder.add(builder.fptosi(n, _integers(n, 0).type), _integers(n, 127))
     return builder.bitcast(builder.shl(field, _integers(n, 23)), n.type)
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, count: int) -> tuple[Any, Any]:
-    """Of `count` numbers in an array from a flat position on, and how many bytes of them the array has."""
-    array = context.make_array(signature.args[0])(context, builder, values[0])
-    start = context.cast(builder, values[1], signature.args[1], types.intp)
-    vector = ir.VectorType(context.get_value_type(signature.args[0].dtype), count)
-    available = builder.mul(builder.sub(array.nitems, start), array.itemsize)
-    return builder.bitcast(builder.gep(array.data, [start]), vector.as_pointer()), available
+def _access(emit: Callable[..., Any], result: Any = lambda lanes: types.none) -> Any:
+    """Make `function(array, position[, value])`, for a flat position in a contiguous array.
+
+    `emit(builder, address, available[, value])` writes its code, where the array has `available` bytes from
+    `address` on. `result` gives the function's type from the array's type of lanes.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, values[0])
+        start = context.cast(builder, values[1], signature.args[1], types.intp)
+        available = builder.mul(builder.sub(array.nitems, start), array.itemsize)
+        return emit(builder, builder.gep(array.data, [start]), available, *values[2:])
+
+    type_callable(emit)(lambda context: lambda array, position, value=None: result(Lanes(array.dtype)))
+    lower_builtin(emit, types.Array, types.VarArg(types.Any))(lower)
+    return emit
 
 
-@intrinsic
-def zeros(typing: Any, array: Any) -> Any:
-    """Lanes of the array's dtype."""
-    lanes = Lanes(array.dtype)
-    return lanes(array), lambda context, builder, signature, values: context.get_value_type(lanes)(None)
+def _as_vector(builder: Any, address: Any, count: int = WIDTH) -> Any:
+    return builder.bitcast(address, ir.VectorType(address.type.pointee, count).as_pointer())
 
 
-@intrinsic
-def load(typing: Any, array: Any, start: Any) -> Any:
-    """Eight numbers from a flat position in a contiguous array, which must hold them all."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values, WIDTH)[0], align=1)
-
-    return Lanes(array.dtype)(array, start), emit
+@partial(_access, result=lambda lanes: lanes)
+def load(builder: Any, address: Any, available: Any) -> Any:
+    """Eight numbers, all of which the array must hold."""
+    return builder.load(_as_vector(builder, address), align=1)
 
 
-@intrinsic
-def store(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values, WIDTH)[0], align=1)
-
-    return types.none(array, start, lanes), emit
+@_access
+def store(builder: Any, address: Any, available: Any, lanes: Any) -> None:
+    builder.store(lanes, _as_vector(builder, address), align=1)
 
 
-@intrinsic
-def prefetch(typing: Any, array: Any, position: Any) -> Any:
-    """Ask for a flat position's cache line, to be read soon."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, values, 1)[0], cgutils.voidptr_t)
-        prototype = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], prototype)
-        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, into every cache, data
-
-    return types.none(array, position), emit
+@_access
+def prefetch(builder: Any, address: Any, available: Any) -> None:
+    """Ask for a cache line that is to be read soon."""
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    prototype = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], prototype)
+    builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, into every cache, data
 
 
-def _copy(context: Any, builder: Any, destination: Any, source: Any, available: Any) -> None:
+def _copy(builder: Any, destination: Any, source: Any, available: Any) -> None:
     """A whole vector, or as much as is available at an array's end."""
-    size = available.type(context.get_abi_sizeof(source.type.pointee))
-    with builder.if_else(builder.icmp_signed(">=", available, size), likely=True) as (whole, part):
+    fits = builder.icmp_signed(">=", available, cgutils.sizeof(builder, source.type))
+    with builder.if_else(fits, likely=True) as (whole, part):
         with whole:
             builder.store(builder.load(source, align=1), destination, align=1)
         with part:
@@ -223,36 +215,28 @@ def _copy(context: Any, builder: Any, destination: Any, source: Any, available: 
 
 
 def _row_loader(columns: int) -> Any:
-    @intrinsic
-    def load_rows(typing: Any, array: Any, start: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            address, available = _address(context, builder, signature, values, columns * WIDTH)
-            buffer = cgutils.alloca_once(builder, address.type.pointee, zfill=True)
-            _copy(context, builder, buffer, address, available)
-            rows = builder.load(buffer)
-            picks = [list(range(column, columns * WIDTH, columns)) for column in range(columns)]
-            return context.make_tuple(builder, signature.return_type, [_shuffle(builder, rows, rows, p) for p in picks])
+    def load_rows(builder: Any, address: Any, available: Any) -> Any:
+        source = _as_vector(builder, address, columns * WIDTH)
+        buffer = cgutils.alloca_once(builder, source.type.pointee, zfill=True)
+        _copy(builder, buffer, source, available)
+        rows = builder.load(buffer)
+        picks = [list(range(column, columns * WIDTH, columns)) for column in range(columns)]
+        return cgutils.pack_array(builder, [_shuffle(builder, rows, rows, each) for each in picks])
 
-        return types.UniTuple(Lanes(array.dtype), columns)(array, start), emit
-
-    return load_rows
+    return _access(load_rows, lambda lanes: types.UniTuple(lanes, columns))
 
 
-# Eight rows from a flat position on, as a tuple of columns. Rows past the array's end read as 0.
+# Eight rows, as a tuple of columns. Rows past the array's end read as 0.
 load_column, load_boxes = _row_loader(1), _row_loader(4)
 
 
-@intrinsic
-def store_rows(typing: Any, array: Any, start: Any, columns: Any) -> Any:
+@_access
+def store_rows(builder: Any, address: Any, available: Any, columns: Any) -> None:
     """The reverse of `load_column` and `load_boxes`. Rows past the array's end are left out."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        parts = cgutils.unpack_tuple(builder, values[2])
-        while len(parts) > 1:  # interleaving the halves, twice, turns four columns into rows
-            half, count = len(parts) // 2, parts[0].type.count
-            picks = [lane + side for lane in range(count) for side in (0, count)]
-            parts = [_shuffle(builder, a, b, picks) for a, b in zip(parts[:half], parts[half:], strict=True)]
-        address, available = _address(context, builder, signature, values, parts[0].type.count)
-        _copy(context, builder, address, cgutils.alloca_once_value(builder, parts[0]), available)
-
-    return types.none(array, start, columns), emit
+    parts = cgutils.unpack_tuple(builder, columns)
+    while len(parts) > 1:  # interleaving the halves, twice, turns four columns into rows
+        half, count = len(parts) // 2, parts[0].type.count
+        picks = [lane + side for lane in range(count) for side in (0, count)]
+        parts = [_shuffle(builder, a, b, picks) for a, b in zip(parts[:half], parts[half:], strict=True)]
+    destination = _as_vector(builder, address, parts[0].type.count)
+    _copy(builder, destination, cgutils.alloca_once_value(builder, parts[0]), available)

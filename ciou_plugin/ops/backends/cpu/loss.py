@@ -1,4 +1,4 @@
-"""The loss and its gradient in one pass, eight rows at a time."""
+"""The loss with its gradient in one pass, and all similarities of two sets of boxes, eight rows at a time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numba import carray
 from torch import Tensor
 
 from ciou_plugin.ops.backends.binding import formula
-from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, geometry, kernel, pointer
+from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, geometry, kernel, pointer, spread_box
 from ciou_plugin.ops.backends.cpu.lanes import (
     WIDTH,
     bits,
@@ -22,7 +22,6 @@ from ciou_plugin.ops.backends.cpu.lanes import (
     store_rows,
     total,
     where,
-    zeros,
 )
 from ciou_plugin.ops.loss_table import Settings
 
@@ -31,7 +30,7 @@ penalty_grad: Any = None
 
 
 @cache
-def _kernel_for(dtype: torch.dtype, kind: str) -> tuple[Any, Any]:
+def _loss_kernel(dtype: torch.dtype, kind: str) -> tuple[Any, Any]:
     """With NumPy's name for the dtype. Once the kind is fixed, the compiler sees what value and gradient share."""
     real = NUMPY_TYPES[dtype]
 
@@ -48,12 +47,10 @@ def _kernel_for(dtype: torch.dtype, kind: str) -> tuple[Any, Any]:
         gradient: Any,
     ) -> tuple[float, float, float]:
         """Fill `rows` and `gradient`, which are empty where unused. Returns the sums of the loss, of S and of rows."""
-        pred, target = (
-            carray(pointer(pred_address), (count, 4), real),
-            carray(pointer(target_address), (count, 4), real),
-        )
+        pred = carray(pointer(pred_address), 4 * count, real)
+        target = carray(pointer(target_address), 4 * count, real)
         weight = carray(pointer(weight_address), weights, real)
-        result, sum_of_s, counted, zero = 0.0, 0.0, 0.0, zeros(pred)
+        result, sum_of_s, counted, one = 0.0, 0.0, 0.0, spread(real(1))
         for row in range(0, count, WIDTH):
             if weights == count:
                 factor = load_column(weight, row)[0]
@@ -61,7 +58,7 @@ def _kernel_for(dtype: torch.dtype, kind: str) -> tuple[Any, Any]:
                 each = load_boxes(weight, 4 * row)
                 factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
             else:
-                factor = where(numbered(zero) < count - row, spread(1.0, zero), 0.0)
+                factor = where(numbered(one) < count - row, one, 0.0)
             used = factor != 0.0
             value, grad = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
             if bits(used):
@@ -73,7 +70,7 @@ def _kernel_for(dtype: torch.dtype, kind: str) -> tuple[Any, Any]:
                     factor = factor * geometry.focus(iou, mean)
                     sound = used & (value >= 0.0)  # not NaN
                     sum_of_s += total(where(sound, 1.0 - iou, 0.0))
-                    counted += total(where(sound, spread(1.0, zero), 0.0))
+                    counted += total(where(sound, one, 0.0))
                 value = where(used, value * factor, 0.0)
                 result += total(value)
                 if len(gradient):
@@ -104,8 +101,8 @@ def loss(
     total: bool,
     grad: bool,
 ) -> tuple[Tensor, Tensor | None, Any, Any]:
-    """What `plain.loss.loss` gives and, if `grad`, each row's gradient by `pred`. The tensors are contiguous."""
-    (run, real), count = _kernel_for(pred.dtype, kind), pred.shape[0]
+    """What `plain.loss` gives and, if `grad`, each row's gradient by `pred`. The tensors are contiguous."""
+    (run, real), count = _loss_kernel(pred.dtype, kind), pred.shape[0]
     rows, gradient = np.empty(0 if total else count, real), np.empty((count if grad else 0, 4), real)
     weights = (0, 0) if weight is None else (weight.data_ptr(), weight.numel())
     mean = None if mean is None else float(mean)
@@ -114,3 +111,24 @@ def loss(
     )
     value = torch.from_numpy(np.array(result, real) if total else rows)
     return value, torch.from_numpy(gradient) if grad else None, sum_of_s, counted
+
+
+def _overlap(first: Any, second: Any, settings: Settings, result: Any) -> None:
+    edges = first.ravel()
+    for i in range(len(first)):
+        a, row = spread_box(edges, 4 * i, 1), result[i]
+        for j in range(0, len(second), WIDTH):
+            x, y = geometry.loss_axes(a, load_boxes(second, 4 * j))
+            store_rows(row, j, (geometry.similarity(x, y, penalty, settings),))
+
+
+@cache
+def _overlap_kernel(kind: str) -> Any:
+    return kernel(_overlap, kind, **formula(geometry, kind))
+
+
+def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Tensor:
+    """Of contiguous boxes."""
+    result = torch.empty((len(first), len(second)), dtype=first.dtype, device="cpu")
+    _overlap_kernel(kind)(first.numpy(force=True), second.numpy(force=True), settings, result.numpy())
+    return result

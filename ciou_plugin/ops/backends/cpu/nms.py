@@ -10,8 +10,17 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, geometry, helper, index, inlined, kernel, pointer
-from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load, prefetch, spread, store, total, where, zeros
+from ciou_plugin.ops.backends.cpu.compiling import (
+    NUMPY_TYPES,
+    geometry,
+    helper,
+    index,
+    inlined,
+    kernel,
+    pointer,
+    spread_box,
+)
+from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load, prefetch, spread, store, total, where
 from ciou_plugin.ops.backends.cpu.sorting import position_in, score_key, sort, sorting_space
 from ciou_plugin.ops.backends.cpu.table import (
     BLOCK,
@@ -21,8 +30,6 @@ from ciou_plugin.ops.backends.cpu.table import (
     SCORE,
     X1,
     X2,
-    Y1,
-    Y2,
     blocks_for,
     box_at,
     fill,
@@ -40,13 +47,7 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
     """
     lists, ious = scratch
     queue, close, touched = lists[0], lists[1], lists[2]
-    zero = zeros(table)
-    a = (
-        spread(table[here + X1], zero),
-        spread(table[here + Y1], zero),
-        spread(table[here + X2], zero),
-        spread(table[here + Y2], zero),
-    )
+    a = spread_box(table, here, WIDTH)
     first, last = near(table, root, leaves, a, rank, rule.reach, queue) if root else ((rank + 1) // WIDTH, leaves)
     lowest = min(rule.iou_threshold, rule.merge_threshold)
     closes = touches = 0
@@ -67,8 +68,8 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
             factor = geometry.decay_factor(x, y, iou, rule)
             store(table, block + FINAL, load(table, block + FINAL) * factor)
 
-    score = spread(table[here + SCORE], zero)
-    mass = x1 = y1 = x2 = y2 = zero
+    score = spread(table[here + SCORE])
+    mass = x1 = y1 = x2 = y2 = spread(table.dtype.type(0))
     for position in range(closes):
         block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
         b = box_at(table, block)
@@ -137,7 +138,7 @@ def _sweep(table: Any, root: int, cells: Any, rule: Any, scratch: Any, final: An
             prefetch(final, _row(table, soon))
             prefetch(moved, 4 * _row(table, soon))
         row, alive = _row(table, here), table[here + ROW] > 0
-        score, decayed = spread(table[here + SCORE], zeros(table)), spread(table[here + FINAL], zeros(table))
+        score, decayed = spread(table[here + SCORE]), spread(table[here + FINAL])
         kept = (bits(geometry.high_enough(score, decayed, rule)) != 0) & (alive | decays)
         final[row] = table[here + FINAL] if kept else -np.inf
         if alive:
@@ -160,6 +161,7 @@ def _kernel_for(dtype: torch.dtype) -> Any:
         boxes, scores = carray(pointer(boxes_at), (size, 4), real), carray(pointer(scores_at), size, real)
         labels = carray(pointer(labels_at), size if labels_at else 0, np.int64)
         words = np.empty(6 * size + sorting_space(size), np.int64)  # one block, which malloc keeps for the next call
+        # Unpacking the rows of a reshaped block would be slower: Numba would not know that they are contiguous.
         rows, keys, grouped = words[:size], words[size : 2 * size], words[2 * size : 3 * size]
         ends, ranks, places = words[3 * size : 4 * size], words[4 * size : 5 * size], words[5 * size : 6 * size]
         space = words[6 * size :]
@@ -199,7 +201,7 @@ def _kernel_for(dtype: torch.dtype) -> Any:
 def nms(
     boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    """What `plain.nms.nms` gives. The tensors are contiguous."""
+    """What `plain.nms` gives. The tensors are contiguous."""
     size, labels_at = scores.numel(), 0 if labels is None else labels.data_ptr()
     negative, kept, final, keep = _kernel_for(boxes.dtype)(
         size, boxes.data_ptr(), scores.data_ptr(), labels_at, tuple(options.rule)

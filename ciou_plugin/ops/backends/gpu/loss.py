@@ -1,4 +1,7 @@
-"""The loss and its gradient in one launch, with no wait for the device."""
+"""The loss with its gradient, and all similarities of two sets of boxes.
+
+Each is one launch, with no wait for the device and no memory but the result's.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from ciou_plugin.ops.backends.binding import formula
 from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, launch, load_boxes
 from ciou_plugin.ops.loss_table import Settings
 
-ROWS = 256  # for each program
+ROWS, PAIRS = 256, 1024  # for each program of the loss, and of the similarities
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -86,3 +89,44 @@ def loss(
     launch(_loss, programs, pred, target, weight, mean, values, gradient, sums, count, settings, scale, *constants)
     sum_of_s, counted = (None, None) if sums is None else sums.sum(0).unbind()
     return values.sum() if total and programs > 1 else values, gradient, sum_of_s, counted
+
+
+@triton.jit(do_not_specialize=["rows", "columns"])
+def _overlap(
+    first: Address,
+    second: Address,
+    result: Address,
+    rows: int,
+    columns: int,
+    settings: Tile,
+    PENALTY: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    pairs = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
+    row = pairs // columns
+    inside = row < rows
+    a, b = load_boxes(first, row, inside), load_boxes(second, pairs - row * columns, inside)
+    x, y = geometry.loss_axes(a, b)
+    tl.store(result + pairs, geometry.similarity(x, y, PENALTY, settings), inside)
+
+
+def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Tensor:
+    """Of contiguous boxes."""
+    result = first.new_empty((len(first), len(second)))
+    penalty = formula(geometry, kind)["penalty"]
+    launch(_overlap, -(-result.numel() // PAIRS), first, second, result, *result.shape, settings, penalty, PAIRS)
+    return result
+
+
+@triton.jit
+def _probe(word: Address) -> None:
+    tl.store(word, 1.0)
+
+
+def probe(word: Tensor) -> None:
+    """The simplest kernel, to learn whether Triton knows a GPU at all.
+
+    On one that it does not know, this fails with an exception from ptxas. A kernel that sums would make LLVM
+    end the process before that.
+    """
+    launch(_probe, 1, word)

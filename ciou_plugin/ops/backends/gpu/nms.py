@@ -19,7 +19,7 @@ from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, laun
 from ciou_plugin.ops.backends.gpu.sorting import order_by
 from ciou_plugin.ops.options import DECAYS, NMSOptions, Rule
 
-NO_DECAY = tl.constexpr(DECAYS[None])
+NO_DECAY = tl.constexpr(DECAYS.index(None))
 TILE = tl.constexpr(32)  # boxes. Their bits must fit a word.
 # The words that programs share. One verdict for each tile follows them. Nothing else is shared, so no fence is needed.
 KEPT, NEGATIVE, TICKET, VERDICTS = (tl.constexpr(word) for word in range(4))
@@ -139,14 +139,7 @@ def _nms(
 
 @triton.jit
 def _merge(
-    inputs: Tile,
-    top: Tile,
-    box: Tile,
-    score: Tile,
-    label: Tile,
-    alive: Tile,
-    moved: Address,
-    rule: Tile,
+    inputs: Tile, top: Tile, box: Tile, score: Tile, label: Tile, alive: Tile, moved: Address, rule: Tile
 ) -> None:
     """Move the survivors of the tile at `top` towards the later boxes that are close to them."""
     labels, order, count = inputs[2], inputs[3], inputs[4]
@@ -186,7 +179,7 @@ def _for_triton(rule: Rule) -> Rule:
 def nms(
     boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    """What `plain.nms.nms` gives. The tensors are contiguous."""
+    """What `plain.nms` gives. The tensors are contiguous."""
     count = scores.shape[0]
     tiles = -(-count // TILE.value)
     order = order_by(scores, labels)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ciou_plugin.ops.backends.graph.nms import bind_for_graphs
-from ciou_plugin.ops.backends.plain.nms import Matrix
+from ciou_plugin.ops.backends.plain import Matrix
 from ciou_plugin.ops.options import NMSOptions
 
 ROUNDS = 8  # each decides one more link of a chain of boxes that suppress each other

@@ -26,15 +26,7 @@ def _where(mask: Tensor, a: Any, b: Any) -> Tensor:
 
 bind_for_graphs = partial(
     bind,
-    lambda function: function,
-    constant=lambda value: value,
-    absolute=torch.absolute,
     atan=lambda t: t.float().atan().to(t.dtype),  # ONNX Runtime has none for doubles
-    detach=torch.detach,
-    div=torch.div,
-    exp=torch.exp,
-    maximum=torch.maximum,
-    minimum=torch.minimum,
     not_negative=torch.relu,
     power=lambda x, exponent: x if exponent == 1 else x.pow(exponent),
     where=_where,
@@ -122,7 +114,7 @@ def _find_survivors(like: Tensor, earlier: Tensor, later: Tensor) -> Tensor:
 
 
 def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> tuple[Tensor, Tensor, Tensor]:
-    """What `plain.nms.nms` gives. A graph cannot refuse, so it leaves out a negative score that it would weigh."""
+    """What `plain.nms` gives. A graph cannot refuse, so it leaves out a negative score that it would weigh."""
     rule = options.rule
     labels = torch.zeros_like(scores) if labels is None else labels
     valid = (torch.cat([boxes, scores[:, None]], 1).abs() < math.inf).all(1)

@@ -1,4 +1,7 @@
-"""The NMS as the paper's matrix iteration, run on one tile at a time so that memory is bounded."""
+"""The operations in plain torch, for any device, for tracing and for higher derivatives.
+
+Each other back end has functions with the same names, arguments and results: `loss`, `overlap` and `nms`.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ciou_plugin.ops.geometry import suppression, terms
+from ciou_plugin.ops.geometry import losses, suppression, terms
+from ciou_plugin.ops.loss_table import KINDS, Settings
 from ciou_plugin.ops.options import NMSOptions
 
-ROWS, COLUMNS = 512, 4096  # of a tile; its first ROWS columns are its own rows
+PENALTIES = {kind: getattr(losses, f"{kind}_penalty") for kind in KINDS}
+ROWS, COLUMNS = 512, 4096  # of a tile of the NMS's matrix; its first ROWS columns are its own rows
 IN_TORCH = SimpleNamespace(**vars(terms) | vars(suppression))
+
+
+def _axes(pred: Tensor, target: Tensor) -> tuple[terms.Axis, terms.Axis]:
+    """Of boxes whose four edges lie along the first dimension. Each operation serves x and y at once."""
+    lengths = [each.unbind() for each in losses.loss_axis(*pred.split(2), *target.split(2))]
+    return terms.Axis(*[each[0] for each in lengths]), terms.Axis(*[each[1] for each in lengths])
+
+
+def loss(
+    pred: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    kind: str,
+    settings: Settings,
+    mean: Tensor | float | None,
+    scale: float,
+    total: bool,
+    grad: bool = False,
+) -> tuple[Tensor, Tensor | None, Any, Any]:
+    """Each row's loss times its weight and `scale`, or their `total`. Boxes are (N, 4), weights (N,) or (N, 4).
+
+    Next comes the gradient, which only a kernel gives. If rows are weighed by a running `mean` of S, the last two
+    results are the sum of S over the rows that have a weight and are finite, and their number.
+    """
+    pred, target, used = pred.t().contiguous(), target.t().contiguous(), None
+    if weight is not None:
+        weight = weight if weight.ndim == 1 else weight.mean(1)
+        used, zero = weight != 0, pred.new_zeros(())  # other rows may hold NaN, which a product with 0 would keep
+        pred, target = torch.where(used, pred, zero), torch.where(used, target, zero)
+        weight = torch.where(used, weight, zero) if weight.requires_grad else weight
+    rows, iou = losses.loss(*_axes(pred, target), PENALTIES[kind], settings)
+    sum_of_s = counted = None
+    if mean is not None:
+        sound = rows >= 0 if used is None else used & (rows >= 0)
+        sum_of_s, counted = torch.where(sound, 1 - iou.detach(), 0).sum(), sound.sum()
+        rows = rows * losses.focus(iou, mean)
+    if weight is not None:
+        rows = rows * weight
+    return (rows.sum() if total else rows) * scale, None, sum_of_s, counted
+
+
+def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Tensor:
+    """The similarity of each box in `first` to each in `second`."""
+    x, y = _axes(first.t().contiguous()[:, :, None], second.t().contiguous()[:, None])
+    return losses.similarity(x, y, PENALTIES[kind], settings)
 
 
 class Matrix:
@@ -56,7 +106,10 @@ def _find_survivors(matrix: Matrix, candidates: Tensor) -> Tensor:
 def nms(
     boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The kept boxes, their scores and their indices, or None where a negative score rules the options out."""
+    """The kept boxes, their scores and their indices, or None where a negative score rules the options out.
+
+    This is the paper's matrix iteration, run on one tile at a time so that memory is bounded.
+    """
     order = (boxes.isfinite().all(1) & scores.isfinite()).nonzero()[:, 0]
     order = order[scores[order].argsort(descending=True, stable=True)]
     labels = torch.zeros_like(order) if labels is None else labels[order]
