@@ -14,11 +14,10 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from ciou_plugin.data.records import PixelRange, Storage
+from ciou_plugin.data.records import PixelRange, Storage, Unreadable
 from ciou_plugin.progress import Bar
 
 FOLDER = "images-2"  # raise the number with any change to Facts, or to what `measure` finds
@@ -40,15 +39,10 @@ class Facts(msgspec.Struct, array_like=True, frozen=True, gc=False):
     digest: bytes | None  # SHA-256 of the file, where that has been asked for
 
 
-class Unreadable(msgspec.Struct):
-    cause: str
-    remedy: str
-
-
 class ImageCache:
-    """Examines image files. With `digests`, the one reading of a file also gives its digest."""
+    """Examines image files. With `digests` it reads them whole, and otherwise only as much as gives their size."""
 
-    def __init__(self, digests: bool = False) -> None:
+    def __init__(self, digests: bool) -> None:
         self._digests = digests
         self._seen: dict[str, Facts | Unreadable] = {}
 
@@ -63,8 +57,8 @@ class ImageCache:
     def _examine_all(self, paths: list[str]) -> None:
         """One cache file serves the folder that they all lie in. What is read before an interruption is kept."""
         folder = os.path.dirname(os.path.commonprefix(paths))
-        table: dict[bytes, Facts] = load(folder, dict[bytes, Facts]) or {}
-        news = False
+        file = cache_folder() / FOLDER / hashlib.sha256(os.fsencode(folder)).hexdigest()
+        table, news = _load(file), False
         try:
             with Bar("Checking images") as bar:
                 for done, path in enumerate(paths, 1):
@@ -76,7 +70,7 @@ class ImageCache:
                         bar.update(done, len(paths))
         finally:
             if news:
-                save(folder, table)
+                _save(file, table)
 
     def _examine(self, path: str, known: Facts | None) -> Facts | Unreadable:
         try:
@@ -97,8 +91,8 @@ class ImageCache:
             data = file.read() if self._digests else None
             try:
                 width, height, storage, extremes = pixels.measure(file if data is None else io.BytesIO(data))
-            except pixels.ImageError as error:
-                return Unreadable(error.cause, error.remedy)
+            except Unreadable as error:
+                return Unreadable(error.cause, error.remedy)  # a copy, as the traceback holds the file's bytes
         return Facts(*stamp, width, height, storage, extremes, None if data is None else hashlib.sha256(data).digest())
 
 
@@ -107,28 +101,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ciou-plugin")
 
 
-def _file(key: str) -> Path:
-    return cache_folder() / FOLDER / hashlib.sha256(os.fsencode(key)).hexdigest()
-
-
-def load(key: str, shape: Any) -> Any:
-    """None where nothing whole is stored. A cache that cannot be read or written only costs time."""
-    file = _file(key)
+def _load(file: Path) -> dict[bytes, Facts]:
+    """A cache that cannot be read or written only costs time."""
     with suppress(OSError):
         os.utime(file)  # it is in use
     try:
-        return msgspec.msgpack.decode(file.read_bytes(), type=shape)
+        return msgspec.msgpack.decode(file.read_bytes(), type=dict[bytes, Facts])
     except (OSError, msgspec.DecodeError):
-        return None
+        return {}
 
 
-def save(key: str, value: Any) -> None:
+def _save(file: Path, table: dict[bytes, Facts]) -> None:
     """Several processes may do this at once. Entries that have long gone unused are removed."""
-    file = _file(key)
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
-            draft.write(msgspec.msgpack.encode(value))
+            draft.write(msgspec.msgpack.encode(table))
         Path(draft.name).replace(file)
         for other in os.scandir(file.parent):
             if other.stat().st_mtime < time.time() - UNUSED_SECONDS:

@@ -6,19 +6,10 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats.coco import MAX_CLASSES, CategoryRecord, Id
 from ciou_plugin.errors import UserError
-
-
-class Classes(NamedTuple):
-    names: tuple[str, ...]
-    ids: tuple[Id | None, ...]  # None for a class that the file does not list
-    labels: np.ndarray  # for each of the file's categories, its position in `names`, or -1
 
 
 def plain(name: str | int) -> str:
@@ -51,45 +42,42 @@ def listed(names: Sequence[str]) -> str:
 
 
 def choose_classes(
-    records: Sequence[CategoryRecord], counts: np.ndarray, wanted: Sequence[str] | None, faults: Faults
-) -> Classes:
-    """`counts` holds the number of objects of each category. `wanted` fixes the classes and their order."""
+    records: Sequence[CategoryRecord], used: set[Id], wanted: Sequence[str] | None, faults: Faults
+) -> tuple[tuple[str, ...], tuple[Id | None, ...]]:
+    """The classes' names, and their category ids, with None for a class that the file does not list.
+
+    `used` holds the ids of the categories that have objects. `wanted` fixes the classes and their order.
+    """
     if len(records) > MAX_CLASSES:
         raise UserError(f"{faults.file} has {len(records):,} categories: keep to the limit of {MAX_CLASSES:,}.")
     if wanted is not None and not records:  # a list of images alone
-        return Classes(tuple(wanted), tuple(range(1, len(wanted) + 1)), np.empty(0, np.int64))
-    own = _own_classes(records, counts, faults)
-    names = tuple(own) if wanted is None else tuple(wanted)
-    places = list(own.values())
-    positions = [None if at is None else places[at] for at in match_names(names, list(own))]
-    labels = np.full(len(records), -1)
-    for label, position in enumerate(positions):
-        if position is not None:
-            labels[position] = label
+        return tuple(wanted), tuple(range(1, len(wanted) + 1))
+    own = _own_classes(records, used, faults)
+    names, own_ids = tuple(own if wanted is None else wanted), list(own.values())
+    ids = tuple(None if at is None else own_ids[at] for at in match_names(names, list(own)))
 
-    others = [name for name, position in own.items() if counts[position] and labels[position] < 0]
-    absent = None in match_names(names, [plain(record.name) for record in records])
-    if others and (absent or not counts[labels >= 0].any()):
+    left_out = used.difference(ids)
+    others = [name for name, id_ in own.items() if id_ in left_out]
+    if others and (left_out == used or None in match_names(names, [plain(each.name) for each in records])):
         faults.add(
             f"the objects are of the classes {listed(others)}, which are not among the model's ({listed(names)})",
             "use a model that was trained on these classes, or give the categories the model's names",
         )
     elif others:
         faults.add(f"the classes {listed(others)} are not the model's", "their objects are left out", fatal=False)
-    return Classes(names, tuple(None if at is None else records[at].id for at in positions), labels)
+    return names, ids
 
 
-def _own_classes(records: Sequence[CategoryRecord], counts: np.ndarray, faults: Faults) -> dict[str, int]:
-    """Each class's position in `records`. Roboflow adds a parent of all classes, which has no objects and is none."""
-    names = [plain(record.name) for record in records]
+def _own_classes(records: Sequence[CategoryRecord], used: set[Id], faults: Faults) -> dict[str, Id]:
+    """Each class's id. Roboflow adds a parent of all classes, which has no objects and is no class."""
     parents = {plain(record.supercategory) for record in records if record.supercategory != "none"}
-    in_use = {name for name, count in zip(names, counts, strict=True) if count}
-    own: dict[str, int] = {}
-    clashes = []
-    for position, (record, name) in enumerate(zip(records, names, strict=True)):
-        if not counts[position] and (name in in_use or (record.supercategory == "none" and name in parents)):
+    in_use = {plain(record.name) for record in records if record.id in used}
+    own: dict[str, Id] = {}
+    for record in records:
+        name = plain(record.name)
+        if record.id not in used and (name in in_use or (record.supercategory == "none" and name in parents)):
             continue
-        if own.setdefault(name, position) != position and counts[position]:
-            clashes.append(f"the categories {records[own[name]].id!r} and {record.id!r} are both named {name!r}")
-    faults.add_each(clashes, str, "give each class a name of its own")
+        if own.setdefault(name, record.id) != record.id and record.id in used:
+            clash = f"the categories {own[name]!r} and {record.id!r} are both named {name!r}"
+            faults.add(clash, "give each class a name of its own")
     return own

@@ -84,10 +84,7 @@ def survey(spec: DataSpec) -> Survey:
                 report.unused += [str(fault) for fault in faults.found if fault.fatal]
             report.faults += [fault for fault in faults.found if not (unused and fault.fatal)]
     if not report.advice and not report.unreadable:
-        strict = chosen["val"].guessed
-        report.faults += compare_splits(
-            read["train"], read["val"], strict=strict, group_pattern=spec.group_pattern
-        ).found
+        report.faults += compare_splits(read["train"], read["val"], chosen["val"]).found
     if spec.folder is not None:
         report.unread_labels = list(_unread(spec.folder if spec.folder.is_dir() else spec.folder.parent, used))
     return report
@@ -96,22 +93,17 @@ def survey(spec: DataSpec) -> Survey:
 def _contents(split: str, dataset: Dataset) -> Contents:
     objects, images = dataset.objects, len(dataset.image_ids)
     counts = np.bincount(objects.labels, minlength=len(dataset.classes)).tolist()
-    classes = dict(zip(dataset.classes, counts, strict=True))
-    empty = images - len(np.unique(objects.image))
-    image_folders, label_folders = (
-        sorted(set(map(os.path.dirname, files))) for files in (dataset.files, dataset.label_files)
-    )
     return Contents(
         split,
         dataset.path,
         images,
-        empty,
-        len(objects),
-        int(objects.crowd.sum()),
-        classes,
-        image_folders,
-        label_folders,
-        dataset.pixel_range,
+        empty_images=images - len(np.unique(objects.image)),
+        objects=len(objects),
+        crowds=int(objects.crowd.sum()),
+        classes=dict(zip(dataset.classes, counts, strict=True)),
+        image_folders=sorted(set(map(os.path.dirname, dataset.files))),
+        label_folders=sorted(set(map(os.path.dirname, dataset.label_files))),
+        pixel_range=dataset.pixel_range,
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -28,11 +27,10 @@ def write_clean(dataset: Dataset, path: Path, copies: Path | None = None) -> Non
     boxes[:, :2] -= growth / 2
     boxes[:, 2:] = np.maximum(boxes[:, 2:], 1)
     columns = [objects.image + 1, objects.labels + 1, boxes, objects.areas, objects.crowd.astype(int)]
-    annotations: list[dict[str, Any]] = [
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    annotations = [
         {"id": number, "image_id": image, "category_id": category, "bbox": box, "area": area, "iscrowd": crowd}
-        for number, (image, category, box, area, crowd) in enumerate(
-            zip(*(c.tolist() for c in columns), strict=True), 1
-        )
+        for number, (image, category, box, area, crowd) in enumerate(rows, 1)
     ]
     for annotation, mask in zip(annotations, objects.masks or (), strict=False):
         annotation["segmentation"] = mask
@@ -47,10 +45,10 @@ def write_clean(dataset: Dataset, path: Path, copies: Path | None = None) -> Non
 
 def _converted(dataset: Dataset, copies: Path) -> list[str]:
     """Each image's own file, or its copy. The runs of a comparison share the folder."""
-    files = list(dataset.files)
+    files, digests = list(dataset.files), dataset.digests
     rows = [row for row, image in enumerate(dataset.images) if not image.storage.plain]
-    for row, digest in track(zip(rows, dataset.digests(rows), strict=True), len(rows), "Converting images"):
-        key = hashlib.sha256(digest + str(dataset.pixel_range).encode()).hexdigest()[:16]
+    for row in track(rows, len(rows), "Converting images"):
+        key = hashlib.sha256(digests[row] + str(dataset.pixel_range).encode()).hexdigest()[:16]
         copy = copies.absolute() / f"{Path(files[row]).stem[:60]}.{key}.png"
         copies.mkdir(parents=True, exist_ok=True)
         with FileLock(copies / ".lock"):

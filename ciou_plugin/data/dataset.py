@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ciou_plugin.data.cache import Facts, ImageCache
-from ciou_plugin.data.categories import choose_classes, match_names, plain
+from ciou_plugin.data.categories import choose_classes, match_names
 from ciou_plugin.data.depth import find_range
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.formats import coco
-from ciou_plugin.data.formats.coco import Id
-from ciou_plugin.data.formats.table import format_of
-from ciou_plugin.data.groups import group_keys, number_groups
+from ciou_plugin.data.formats import coco, format_of, yolo
 from ciou_plugin.data.images import check_files
-from ciou_plugin.data.lvis import Federated, read_federated
 from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
 from ciou_plugin.data.records import Image, PixelRange, Source, Storage
 from ciou_plugin.errors import UserError
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
+GROUP_EXAMPLE = "such as '(.*)_' for the part before the last underscore"
+
+
+class Federated(NamedTuple):
+    """What an LVIS file says beside its objects. The arrays have a row [image's position, label] for each case."""
+
+    negative: np.ndarray  # the class is known to be absent from the image
+    not_exhaustive: np.ndarray  # not every object of the class is labelled in the image
+    frequency: tuple[str, ...]  # for each class: "r", "c", "f", or "" where the file does not say
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +39,19 @@ class Dataset:
     """One split, checked. Images are in the order of their ids."""
 
     path: Path
-    image_ids: tuple[Id, ...]  # the user's own
-    files: Sequence[str]  # absolute paths where the images were checked, or else the names in the file
-    sizes: np.ndarray  # width and height of each image; 0 where unknown
-    classes: tuple[str, ...]
-    category_ids: tuple[Id | None, ...]  # the user's own; None for a class that this file does not list
-    other_categories: dict[Id, str]  # listed in the file, but not among the classes
-    objects: Objects
+    image_ids: tuple[coco.Id, ...]  # the user's own
     names: Sequence[str]  # of the image files, as the annotations give them
-    groups: np.ndarray  # a number from 0 up for each image, shared by the frames of a video or the tiles of a slide
+    files: Sequence[str]  # absolute paths where the images were checked, or else their names
     facts: Sequence[Facts | None]  # of each image file that was checked
-    federated: Federated | None = None  # in an LVIS file
+    sizes: np.ndarray  # width and height of each image; 0 where unknown
+    groups: np.ndarray  # a number for each image, shared by the frames of a video or the tiles of a slide
+    classes: tuple[str, ...]
+    category_ids: tuple[coco.Id | None, ...]  # the user's own; None for a class that this file does not list
+    objects: Objects
+    categories: Sequence[coco.CategoryRecord] = ()  # all that the file lists, also those that are no class
+    lvis_images: Sequence[coco.ImageRecord] = ()  # the images' records, if the file is LVIS's
     label_files: Sequence[str] = ()  # all that were read
-    origin: int = 0  # as in `coco.Labels`
+    shifted: bool = False  # as in `coco.Labels`
     given_range: PixelRange | None = None  # by the user
     training_range: PixelRange | None = None  # in a validation split, that of the training split
 
@@ -56,6 +62,11 @@ class Dataset:
     @property
     def group_count(self) -> int:
         return int(self.groups.max()) + 1
+
+    @property
+    def digests(self) -> list[bytes]:
+        """Of each image file's bytes. Empty for one that was not checked, or is not sound."""
+        return [(facts and facts.digest) or b"" for facts in self.facts]
 
     @cached_property
     def pixel_range(self) -> PixelRange | None:
@@ -70,15 +81,21 @@ class Dataset:
             for file, (width, height), each in zip(self.files, self.sizes.tolist(), stored, strict=True)
         ]
 
-    def digests(self, rows: Sequence[int]) -> list[bytes]:
-        """Of those image files' bytes. Only files that were not digested as they were checked are read for it."""
-        known = {row: each.digest for row in rows if (each := self.facts[row]) and each.digest}
-        rest = [row for row in rows if row not in known]
-        for row, facts in zip(rest, ImageCache(digests=True).examine([self.files[row] for row in rest]), strict=True):
-            if not isinstance(facts, Facts):
-                raise UserError(f"{self.files[row]} {facts.cause}: {facts.remedy}.")
-            known[row] = facts.digest or b""
-        return [known[row] for row in rows]
+    @cached_property
+    def federated(self) -> Federated | None:
+        """None unless the file is LVIS's."""
+        if not self.lvis_images:
+            return None
+        labels = {id_: label for label, id_ in enumerate(self.category_ids) if id_ is not None}
+
+        def pairs(field: str) -> np.ndarray:
+            lists = [getattr(record, field) or () for record in self.lvis_images]
+            found = coco.look_up([id_ for each in lists for id_ in each], labels)
+            return np.column_stack([np.repeat(range(len(lists)), list(map(len, lists))), found])[found >= 0]
+
+        stated: dict = {each.id: each.frequency for each in self.categories if each.frequency in ("r", "c", "f")}
+        frequency = tuple(stated.get(id_, "") for id_ in self.category_ids)
+        return Federated(pairs("neg_category_ids"), pairs("not_exhaustive_category_ids"), frequency)
 
 
 def read_dataset(source: Source, **options: Any) -> Dataset:
@@ -95,58 +112,78 @@ def inspect(
     masks: bool | None = False,
     check_images: bool = True,
     unlabelled: bool = False,
-    digests: bool = False,
 ) -> tuple[Dataset, Faults]:
     """What is sound in a split, and the faults of the rest.
 
-    `classes` fixes the label order, matched by name. `masks=None` only advises on masks. `unlabelled` also accepts a
-    split with no annotations. With `digests`, one reading of each image also serves a later `fingerprint`.
+    Args:
+        classes: Fixes the label order, matched by name.
+        masks: Whether to read the masks. None only notes what would matter to a mask task.
+        check_images: Read each image file whole, unless the cache knows it. A fingerprint needs this.
+        unlabelled: Also accept a split with no annotations.
     """
-    faults, cache, file_format = Faults(source.annotations), ImageCache(digests), format_of(source.annotations)
-    file, folder, label_files, origin = file_format.read(source, cache, faults)
+    faults, cache, reader = Faults(source.annotations), ImageCache(check_images), format_of(source.annotations)
+    file, folder, label_files, shifted = reader.read(source, cache, faults)
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
     image = _follow(file.annotations, "image_id", images, faults)
     category = _follow(file.annotations, "category_id", categories, faults)
     if not images and unlabelled:
         faults.add("there are no images", "use a split that lists some")
 
-    counts = np.bincount(category[category >= 0], minlength=len(categories))
-    chosen = choose_classes(categories, counts, classes, faults)
-    labels = np.append(chosen.labels, -1)[category]
-    others = {record.id: plain(record.name) for record, at in zip(categories, chosen.labels, strict=True) if at < 0}
+    used = {categories[at].id for at in set(category.tolist()) - {-1}}
+    classes, category_ids = choose_classes(categories, used, classes, faults)
+    label_of = {id_: label for label, id_ in enumerate(category_ids)}
+    labels = np.array([*(label_of.get(record.id, -1) for record in categories), -1])[category]
 
     ids, sizes = tuple(record.id for record in images), _sizes(images, faults)
     names = [record.file_name or record.coco_url or "" for record in images]
-    files, facts = names, cast(list[Facts | None], [None] * len(names))
-    if check_images or file_format.NEEDS_IMAGES:
-        files, facts = check_files(replace(source, images=folder), ids, names, sizes, cache, faults)
+    files, facts = names, list[Facts | None]([None] * len(names))
+    if check_images or reader is yolo:  # YOLO's boxes are fractions of the images' sizes
+        files, facts = check_files(folder, ids, names, sizes, cache, faults)
     if not file.annotations and not unlabelled and not faults.fatal:
-        faults.add("there are no annotations", file_format.IF_EMPTY)
-    reader = ObjectReader(file.annotations, image, labels, sizes, file.box_format, faults)
-    objects = reader.read(bool(masks))
-    if masks is None:
-        reader.advise_on_masks()
-    if file.annotations and not len(objects) and not faults.fatal:
-        faults.add("every object is empty or outside its image", "export the annotations again")
+        faults.add("there are no annotations", reader.IF_EMPTY)
+    objects = ObjectReader(file, image, labels, sizes, faults).read(masks)
     # Tracking data sets give their still images the video id -1.
-    videos = number_groups(None if record.video_id in (None, -1, "") else str(record.video_id) for record in images)
+    videos = number_groups(None if each.video_id in (None, -1, "") else str(each.video_id) for each in images)
     dataset = Dataset(
-        path=source.annotations,
-        image_ids=ids,
-        files=files,
-        sizes=sizes,
-        classes=chosen.names,
-        category_ids=chosen.ids,
-        other_categories=others,
-        objects=objects,
-        names=names,
-        groups=videos,
-        facts=facts,
-        federated=read_federated(images, categories, chosen.ids),
+        source.annotations,
+        ids,
+        names,
+        files,
+        facts,
+        sizes,
+        videos,
+        classes,
+        category_ids,
+        objects,
+        categories,
+        lvis_images=images if any(record.neg_category_ids is not None for record in images) else (),
         label_files=label_files,
-        origin=origin,
+        shifted=shifted,
     )
     return with_groups(dataset, source.group_pattern), faults
+
+
+def number_groups(keys: Iterable[Hashable | None]) -> np.ndarray:
+    """A number from 0 up for each key, shared by equal keys. Each None is a group of its own."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(object() if key is None else key, len(numbers)) for key in keys], np.int64)
+
+
+def group_keys(names: Sequence[str], pattern: str) -> list[Hashable | None]:
+    """What the regular expression finds in each file name: its bracketed parts, or else the whole match."""
+    try:
+        search = re.compile(pattern).search
+    except re.error as error:
+        cause = f"`group_by` {pattern!r} is no regular expression ({error})"
+        raise UserError(f"{cause}: write one, {GROUP_EXAMPLE}.") from None
+    matches = (search(name.replace("\\", "/")) for name in names)
+    keys: list[Hashable | None] = [found.groups() or found[0] if found and found[0] else None for found in matches]
+    if names and not any(keys):
+        raise UserError(
+            f"`group_by` {pattern!r} matches no file name, such as {names[0]!r}: "
+            f"write a regular expression for the part that a group's names share, {GROUP_EXAMPLE}."
+        )
+    return keys
 
 
 def with_groups(dataset: Dataset, pattern: str | None) -> Dataset:
@@ -157,23 +194,15 @@ def with_groups(dataset: Dataset, pattern: str | None) -> Dataset:
 def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     """With labels that index `classes`, among which every class that has objects must find its name."""
     positions = match_names(dataset.classes, classes)
-    own = list(zip(positions, dataset.category_ids, dataset.classes, strict=True))
-    ids = {position: id_ for position, id_, _ in own}
-    dropped = {id_: name for position, id_, name in own if position is None and id_ is not None}
-    labels = np.array([-1 if position is None else position for position in positions], np.int64)
-    return replace(
-        dataset,
-        federated=dataset.federated and dataset.federated.relabelled(labels, len(classes)),
-        classes=tuple(classes),
-        category_ids=tuple(map(ids.get, range(len(classes)))),
-        other_categories=dataset.other_categories | dropped,
-        objects=dataset.objects.relabelled(labels),
-    )
+    ids = dict(zip(positions, dataset.category_ids, strict=True))
+    objects = dataset.objects.relabelled(np.array([-1 if at is None else at for at in positions], int))
+    category_ids = tuple(map(ids.get, range(len(classes))))
+    return replace(dataset, classes=tuple(classes), category_ids=category_ids, objects=objects)
 
 
 def _by_id(records: list[Record], noun: str, faults: Faults) -> list[Record]:
     """Sorted by id. A record that is repeated exactly, as when files are merged, counts once."""
-    unique: dict[Id, Record] = {}
+    unique: dict[coco.Id, Record] = {}
     clashes = [record.id for record in records if unique.setdefault(record.id, record) != record]
     remedy = f"give each {noun} an id of its own, also in the annotations that refer to it"
     faults.add_each(clashes, lambda identifier: f"the {noun} id {identifier!r} is used twice", remedy)

@@ -15,14 +15,14 @@ from ciou_plugin.progress import note
 EXAMPLES = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fault:
     """One fault in one file, however often it occurs. A fatal one stops a command; the others are fixed, and said."""
 
     file: Path
     fatal: bool
     count: int
-    examples: tuple[str, ...]  # each names a record and what is wrong with it
+    examples: list[str]  # each names a record and what is wrong with it
     remedy: str  # what the user should do, or what was done
 
     def __str__(self) -> str:
@@ -36,6 +36,12 @@ class Faults:
     found: list[Fault] = field(default_factory=list)
 
     def add(self, example: str, remedy: str, *, fatal: bool = True) -> None:
+        """Record one case. Those that have the same remedy are one fault."""
+        for fault in self.found:
+            if fault.remedy == remedy:
+                fault.count += 1
+                fault.examples = [*fault.examples, example][:EXAMPLES]
+                return
         self.add_each([example], str, remedy, fatal=fatal)
 
     def add_each(
@@ -47,7 +53,7 @@ class Faults:
         """
         cases = np.flatnonzero(cases) if isinstance(cases, np.ndarray) and cases.dtype == bool else cases
         if len(cases):
-            self.found.append(Fault(self.file, fatal, len(cases), tuple(map(describe, cases[:EXAMPLES])), remedy))
+            self.found.append(Fault(self.file, fatal, len(cases), list(map(describe, cases[:EXAMPLES])), remedy))
 
     @property
     def fatal(self) -> bool:

@@ -1,81 +1,136 @@
-"""Checking a data set's image files against their records."""
+"""Finding a data set's image files, and checking them against their records."""
+
+# Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
+# ruff: noqa: PTH113, PTH118
 
 from __future__ import annotations
 
+import os
+import re
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from unicodedata import normalize
+from urllib.parse import unquote
 
 import numpy as np
 
 from ciou_plugin.data.cache import Facts, ImageCache
 from ciou_plugin.data.depth import find_range
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.file_names import find_files
 from ciou_plugin.data.formats.coco import Id
-from ciou_plugin.data.records import Image, Source
+from ciou_plugin.data.formats.folders import SPLIT_WORDS, split_of
+from ciou_plugin.data.records import Image
 from ciou_plugin.errors import UserError
+
+IMAGE_FOLDERS = ("images", "data", "JPEGImages", "imgs", "img")
+SAMPLE = 32  # of the names, by which their folder is chosen
+SEPARATOR = re.compile(r"[\\/]|\?d=")
+PUT_IT_THERE = "put it there, or name the folder with `train_images` or `val_images`"
 
 
 def check_files(
-    source: Source, ids: Sequence[Id], names: Sequence[str], sizes: np.ndarray, cache: ImageCache, faults: Faults
+    given: Path | None, ids: Sequence[Id], names: Sequence[str], sizes: np.ndarray, cache: ImageCache, faults: Faults
 ) -> tuple[list[str], list[Facts | None]]:
-    """The path of each image, and its facts if it is sound. Sizes that the annotations leave at 0 are filled in."""
-    folder, paths, doubtful = find_files(source, names)
+    """The path of each image, and its facts if it is sound. Sizes that the annotations leave at 0 are filled in.
+
+    `given` is the images' folder. If it is None, the folder is looked for near the annotations.
+    """
 
     def image(row: int) -> str:
         return f"image {ids[row]!r} ({names[row]!r})"
 
-    examined = iter(cache.examine([path for path in paths if path]))
-    facts: list[Facts | None] = [None] * len(paths)
-    missing, resized, turned, shared, stacks, turns = [], [], [], [], [], []
-    unreadable: dict[str, list[str]] = defaultdict(list)
+    folder = str((given or _likeliest_folder(faults.file, names)).resolve())
+    found = [_find(folder, name) for name in names]
+    prefixes = {prefix for prefix, path in found if path}
+    doubts = {prefix for prefix in prefixes if _in_doubt(prefix, prefixes, Path(folder), bool(given))}
+    examined = iter(cache.examine([path for _, path in found if path]))
+    sound: list[Facts | None] = [None] * len(names)
     first_user: dict[str, int] = {}
-    for row, (path, stated) in enumerate(zip(paths, sizes.tolist(), strict=True)):
+    turned, confirmed = [], False
+    for row, ((_, path), stated) in enumerate(zip(found, sizes.tolist(), strict=True)):
         if path is None:
-            missing.append(
-                f"{image(row)} is not in {folder}" if names[row] else f'image {ids[row]!r} has no "file_name"'
-            )
+            absent = f"{image(row)} is not in {folder}" if names[row] else f'image {ids[row]!r} has no "file_name"'
+            faults.add(absent, PUT_IT_THERE)
             continue
         if names[other := first_user.setdefault(path, row)] != names[row]:
-            shared.append(f"{image(row)} and {image(other)} both lead to {path}")
-        if not isinstance(found := next(examined), Facts):
-            unreadable[found.remedy].append(f"{image(row)} {found.cause}")
+            shared = f"{image(row)} and {image(other)} both lead to {path}"
+            faults.add(shared, "restore the folders that the names refer to")
+        if not isinstance(facts := next(examined), Facts):
+            faults.add(f"{image(row)} {facts.cause}", facts.remedy)
             continue
-        facts[row], size = found, [found.width, found.height]
-        if found.storage.stack:
-            stacks.append(f"{image(row)} has several pages")
-        if stated == size and found.storage.orientation > 1:
-            turns.append((row, found.storage.orientation > 4 and size[0] != size[1]))
+        sound[row], size, sideways = facts, [facts.width, facts.height], facts.storage.orientation > 4
+        if facts.storage.stack:
+            faults.add(f"{image(row)} has several pages", "the first is read, as in annotation tools", fatal=False)
         if not stated[0]:
             sizes[row] = size
         elif stated != size:
             said = f"{image(row)} is given as {stated[0]} x {stated[1]} but is {size[0]} x {size[1]}"
-            if found.storage.orientation > 4 and stated == size[::-1]:
-                turned.append(f"{said} after its EXIF rotation")
+            if sideways and stated == size[::-1]:
+                remedy = "remove the file's orientation tag if the boxes fit the unrotated image"
+                faults.add(f"{said} after its EXIF rotation", remedy)
             else:
-                resized.append(said)
-    faults.add_each(missing, str, "put it there, or name the folder with `train_images` or `val_images`")
-    faults.add_each(shared, str, "restore the folders that the names refer to")
+                faults.add(said, "use the images that were annotated, or correct the size and the boxes")
+        elif facts.storage.orientation > 1:
+            turned.append(row)
+            # A size that fits only once turned shows that the annotation tool turned its images.
+            confirmed |= sideways and size[0] != size[1]
     faults.add_each(
-        doubtful,
-        lambda row: f"{image(row)} is not in {folder}, and {paths[row]} may be another picture",
+        [row for row, (prefix, _) in enumerate(found) if prefix in doubts],
+        lambda row: f"{image(row)} is not in {folder}, and {found[row][1]} may be another picture",
         "restore the folder that the name refers to, or correct the name",
     )
-    for remedy, cases in unreadable.items():
-        faults.add_each(cases, str, remedy)
-    faults.add_each(resized, str, "use the images that were annotated, or correct the size and the boxes")
-    faults.add_each(turned, str, "remove the file's orientation tag if the boxes fit the unrotated image")
-    if not any(confirmed for _, confirmed in turns):  # a size that fits only once turned shows that the tool turned
-        faults.add_each(
-            turns,
-            lambda turn: f"{image(turn[0])} is turned or mirrored by its EXIF orientation",
-            "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not",
-            fatal=False,
-        )
-    faults.add_each(stacks, str, "the first is read, as annotation tools show it", fatal=False)
-    return [path or str(folder / name) for path, name in zip(paths, names, strict=True)], facts
+    faults.add_each(
+        [] if confirmed else turned,
+        lambda row: f"{image(row)} is turned or mirrored by its EXIF orientation",
+        "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not",
+        fatal=False,
+    )
+    return [path or os.path.join(folder, name) for (_, path), name in zip(found, names, strict=True)], sound
+
+
+def _likeliest_folder(annotations: Path, names: Sequence[str]) -> Path:
+    """Of the folders in which exporters put a file's images, the first that holds most of them."""
+    sample = names[:: len(names) // SAMPLE + 1]
+
+    def fit(folder: Path) -> tuple[int, int]:
+        """Half of the names suffice, so that a missing file does not change the choice. Then whole names win."""
+        found = (_find(str(folder), name) for name in sample)
+        dropped = [len(prefix) for prefix, path in found if path]
+        return min(len(dropped), (len(sample) + 1) // 2), -min(dropped, default=0)
+
+    here = annotations.absolute().parent
+    subset = re.sub(r"^(instances?|annotations?)_|[_.](annotations?|coco)$", "", annotations.stem)
+    split, folders = split_of((annotations.stem,)), []
+    for base in (here, here.parent):
+        folders += [base / subset, base / subset / "images", base / "images" / subset, base / "images" / here.name]
+        folders += [base / name for name in (*IMAGE_FOLDERS, "")]
+        alike = [path for path in base.glob("*/") if split and split_of((path.name,)) == split and path.is_dir()]
+        folders += alike if len(alike) == 1 else []
+    return max(filter(Path.is_dir, folders), key=fit)
+
+
+def _find(folder: str, name: str) -> tuple[tuple[str, ...], str | None]:
+    """Leading parts of the name are dropped until the rest is found. Returns those parts and the file."""
+    if "/" not in name and os.path.isfile(path := os.path.join(folder, name)):
+        return (), path
+    parts = [part for part in SEPARATOR.split(name) if part != "."]
+    for start in range(len(parts)):
+        rest = "/".join(parts[start:])
+        for spell in (str, unquote, str.strip, lambda x: normalize("NFC", x), lambda x: normalize("NFD", x)):
+            if os.path.isfile(path := os.path.join(folder, spell(rest))):
+                return tuple(parts[:start]), path
+    return (), None
+
+
+def _in_doubt(prefix: tuple[str, ...], prefixes: set[tuple[str, ...]], folder: Path, named: bool) -> bool:
+    """Whether a dropped folder may be a part of the data that is missing, and not the exporter's own."""
+    if not prefix or prefix[-1] == folder.name or prefix[-1].lower() in ("..", *map(str.lower, IMAGE_FOLDERS)):
+        return False
+    if any(prefix[:length] in prefixes for length in range(len(prefix))):
+        return True  # other names keep a folder at this depth, or have none
+    elsewhere = prefix[0] in ("", "..", "~") or prefix[0].endswith(":")  # another disk or a server
+    return not (elsewhere or named or prefix[-1].lower().rstrip("0123456789") in SPLIT_WORDS)
 
 
 def read_image(path: Path) -> Image:

@@ -5,17 +5,13 @@ from __future__ import annotations
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
 
-from ciou_plugin.data.formats import coco, yolo
-from ciou_plugin.data.formats.folders import Splits, file_and_split, label_folders, split_of
-from ciou_plugin.data.formats.table import FORMATS
-from ciou_plugin.data.formats.yolo_files import is_data_file
+from ciou_plugin.data.formats import FORMATS, coco, yolo
+from ciou_plugin.data.formats.folders import Splits, label_folders, split_of
+from ciou_plugin.data.formats.yolo_files import file_and_split, is_data_file
 from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
-
-Split = Literal["train", "val", "test"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class DataSpec:
 
 def find_split(spec: DataSpec, split: str) -> Source:
     """The annotations of "train", "val" or "test". The `val_` fields name whichever of the last two is scored."""
-    if split not in get_args(Split):
+    if split not in ("train", "val", "test"):
         raise UserError(f"There is no split {split!r}: choose train, val or test.")
     role = "train" if split == "train" else "val"
     named, images = getattr(spec, f"{role}_annotations"), getattr(spec, f"{role}_images")
@@ -71,9 +67,7 @@ def every_file(splits: Splits) -> list[Path]:
 def _named(path: Path, split: str) -> Path:
     if not holds_splits(path):
         if split == "test" and split_of(path.parts[-2:]) != "test":
-            raise UserError(
-                f"{path} is one split, whose name is not test: leave out `split`, or name the whole folder."
-            )
+            raise UserError(f"{path} is one split, not named test: leave out `split`, or name the whole folder.")
         return path
     everything = every_file(annotation_files(path))
     return everything[0] if len(everything) == 1 and split != "test" else _choose(path, split)
@@ -106,15 +100,12 @@ def name_within(path: Path, folder: Path) -> str:
 
 def annotation_files(folder: Path) -> Splits:
     """The splits in a folder, in the format that serves best, and of equals the first."""
-
     if not holds_splits(folder):
-        raise UserError(
-            f"{folder} is not a folder: name the unpacked folder of annotations and images, or a data.yaml."
-        )
+        raise UserError(f"{folder} is not a folder: name the unpacked data set's folder, or a data.yaml.")
     best: Splits = {}
     for each in FORMATS if folder.is_dir() else [yolo]:
         best = max(best, each.find_splits(folder), key=_merit)
-        if all(_merit(best)):
+        if "train" in best and "val" in best:
             break
     if not best:
         coco.refuse_labelme(folder)
@@ -129,5 +120,5 @@ def annotation_files(folder: Path) -> Splits:
     return best
 
 
-def _merit(found: Splits) -> tuple[bool, bool, bool]:
-    return "train" in found and "val" in found, "train" in found or "val" in found, bool(found)
+def _merit(found: Splits) -> tuple[int, bool]:
+    return len(found.keys() & {"train", "val"}), bool(found)

@@ -19,16 +19,14 @@ class _Encoded(msgspec.Struct):
     counts: str | list[int] | None = None
 
 
-_SEGMENTATION: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
-    list[list[float] | float] | _Encoded | str | None, strict=False
-)
+_SEGMENTATION: Any = msgspec.json.Decoder(list[list[float] | float] | _Encoded | str | None, strict=False)
 
 
 class MaskError(ValueError):
     """Says what is wrong, in words that follow the name of a record."""
 
 
-def parse(raw: msgspec.Raw, width: int, height: int) -> Mask | None:
+def parse_mask(raw: msgspec.Raw, width: int, height: int) -> Mask | None:
     """None where the record has no mask, and no polygons where none of its polygons has three points.
 
     A width of 0 stands for an image of unknown size.

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
-from operator import attrgetter
 
 import msgspec
 import numpy as np
 from hotcoco import mask as rle
 
-from ciou_plugin.data import masks as mask_forms
 from ciou_plugin.data.boxes import REMEDY, box_array, check_format, to_xywh
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.formats.coco import AnnotationRecord, Place
+from ciou_plugin.data.formats.coco import AnnotationFile, AnnotationRecord, Place
+from ciou_plugin.data.masks import MaskError, parse_mask, to_rle
 
 FLAGS: dict[object, int] = {None: 0, 0: 0, 1: 1, "": 0, "0": 0, "1": 1}
 FLAGS |= {"false": 0, "False": 0, "FALSE": 0, "true": 1, "True": 1, "TRUE": 1}
@@ -23,9 +22,6 @@ FLAGS |= {"false": 0, "False": 0, "FALSE": 0, "true": 1, "True": 1, "TRUE": 1}
 
 class _Attributes(msgspec.Struct):
     rotation: float = 0.0  # in degrees, about the box's centre
-
-
-_ATTRIBUTES: msgspec.json.Decoder[_Attributes] = msgspec.json.Decoder(_Attributes, strict=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +33,8 @@ class Objects:
     boxes: np.ndarray  # N x 4: x, y, width, height
     areas: np.ndarray
     crowd: np.ndarray
+    stated: np.ndarray  # N x 5: the box and area before any correction, as release 0.1.0 fingerprinted them
     masks: list[msgspec.Raw] | None  # each as JSON, which takes a fraction of the memory of its lists
-    stated: np.ndarray | None = None  # N x 5: the file's box and area where we corrected them, and otherwise NaN
     with_repeats: Objects | None = None  # where some were left out. Fingerprints have always counted them
 
     def __len__(self) -> int:
@@ -53,47 +49,45 @@ class ObjectReader:
     """Checks the annotations whose image and class are known. `sizes` holds each image's width and height, or 0."""
 
     def __init__(
-        self,
-        records: Sequence[AnnotationRecord],
-        image: np.ndarray,
-        labels: np.ndarray,
-        sizes: np.ndarray,
-        box_format: str | None,
-        faults: Faults,
+        self, file: AnnotationFile, image: np.ndarray, labels: np.ndarray, sizes: np.ndarray, faults: Faults
     ) -> None:
-        self.records, self.image, self.labels, self.faults = records, image, labels, faults
+        self.records, self.image, self.labels, self.faults = file.annotations, image, labels, faults
         self.keep = (image >= 0) & (labels >= 0)
         self.sizes = np.vstack([sizes, [0, 0]])[image]  # an unknown image, at -1, has an unknown size
-        given = box_array([record.bbox for record in records])
-        if box_format is None:
+        given = box_array([record.bbox for record in self.records])
+        if file.box_format is None:
             check_format(given, "xywh", self.sizes, faults, 'give the file a "box_format" beside "images": {}')
-        self.boxes = to_xywh(given, box_format or "xywh", self.sizes)
-        self.areas = np.array([record.area or 0.0 for record in records], np.float64)
-        self.stated: np.ndarray | None = None
+        self.boxes = to_xywh(given, file.box_format or "xywh", self.sizes)
+        areas = np.array([record.area or 0 for record in self.records], float)
+        self.areas = np.nan_to_num(areas, posinf=0).clip(0)  # 0 where none is given
 
-    def read(self, with_masks: bool) -> Objects:
+    def read(self, with_masks: bool | None) -> Objects:
+        """With None, the masks are left unread, but what would matter to a mask task is noted."""
+        stated = np.column_stack([self.boxes, np.where(self.areas, self.areas, np.nan)])
         self._enclose_rotated_boxes()
         self._distrust_large_areas()
         self._fill_in_from_masks()
         self._check_boxes()
         crowd = self._crowd_flags()
         masks = self._masks() if with_masks else None
+        stated = np.where(np.isnan(stated), np.column_stack([self.boxes, self.areas]), stated)
 
         def rows(keep: np.ndarray) -> Objects:
-            kept_masks = None if masks is None else list(compress(masks, keep))
-            stated = None if self.stated is None else self.stated[keep]
-            columns = self.image, self.labels, self.boxes, self.areas, crowd
-            return Objects(*(column[keep] for column in columns), kept_masks, stated)  # type: ignore[call-arg]
+            columns = self.image, self.labels, self.boxes, self.areas, crowd, stated
+            kept_masks = masks and list(compress(masks, keep))
+            return Objects(*(column[keep] for column in columns), kept_masks)  # type: ignore[call-arg]
 
-        whole, repeats = rows(self.keep), self._repeats()
-        return replace(rows(self.keep & ~repeats), with_repeats=whole) if repeats.any() else whole
-
-    def advise_on_masks(self) -> None:
-        """After `read`, and if the file has masks, note what would matter to a mask task."""
-        if any(len(record.segmentation) > len("[[0, 0, 0, 0]]") for record in self.records):
-            found, first = self.faults.found, len(self.faults.found)
+        objects, repeats = rows(self.keep), self._repeats()
+        if repeats.any():
+            objects = replace(rows(self.keep & ~repeats), with_repeats=objects)
+        if self.records and not objects and not self.faults.fatal:
+            self.faults.add("every object is empty or outside its image", "export the annotations again")
+        if with_masks is None and any(len(each.segmentation) > len("[[0, 0, 0, 0]]") for each in self.records):
+            first = len(self.faults.found)
             self._masks()
-            found[first:] = [replace(f, fatal=False, remedy=f"for masks only, {f.remedy}") for f in found[first:]]
+            for fault in self.faults.found[first:]:
+                fault.fatal, fault.remedy = False, f"for masks only, {fault.remedy}"
+        return objects
 
     def _drop(self, rows: np.ndarray, field: str, problem: str, remedy: str, *, fatal: bool = True) -> None:
         """`problem` has a place for the value of the record's `field`."""
@@ -107,16 +101,13 @@ class ObjectReader:
 
     def _enclose_rotated_boxes(self) -> None:
         """CVAT gives a rotated box as it was before the rotation, with the angle among its attributes."""
-        if not any(map(attrgetter("attributes"), self.records)):
-            return
         angles = np.zeros(len(self.records))
         for row, record in enumerate(self.records):
             if record.attributes and len(record.segmentation) <= len("null"):  # a mask's box is axis-aligned already
                 with suppress(msgspec.ValidationError):  # other tools' attributes
-                    angles[row] = _ATTRIBUTES.decode(record.attributes).rotation
-        rows = np.flatnonzero(np.isfinite(angles) & (angles != 0) & (self.boxes[:, 2:] > 0).all(axis=1))
+                    angles[row] = msgspec.json.decode(record.attributes, type=_Attributes, strict=False).rotation
+        rows = np.isfinite(angles) & (angles != 0) & (self.boxes[:, 2:] > 0).all(axis=1)
         radians, sides = np.radians(angles[rows, None]), self.boxes[rows, 2:]
-        self._remember(rows)
         self.areas[rows] = sides.prod(axis=1)
         enclosing = (sides * np.abs(np.cos(radians)) + sides[:, ::-1] * np.abs(np.sin(radians))).round(6)
         self.boxes[rows] = np.hstack([self.boxes[rows, :2] + (sides - enclosing) / 2, enclosing])
@@ -130,42 +121,28 @@ class ObjectReader:
     def _distrust_large_areas(self) -> None:
         """Some converters write the image's area. A mask in whole pixels may be a little larger than its box."""
         width, height = self.boxes[:, 2:].T
-        rows = np.flatnonzero(self.keep & (width > 0) & (height > 0) & (self.areas > 2 * (width + 1) * (height + 1)))
+        rows = self.keep & (width > 0) & (height > 0) & (self.areas > 2 * (width + 1) * (height + 1))
         self.faults.add_each(
             rows,
             lambda row: f"{name_annotation(self.records, row)} has the area {self.areas[row]:g}, far above its box's",
             "that of its mask or box is used",
             fatal=False,
         )
-        self._remember(rows)
         self.areas[rows] = 0
-
-    def _remember(self, rows: np.ndarray) -> None:
-        """Fingerprints of the first version were taken of the uncorrected values."""
-        if len(rows):
-            self.stated = np.full((len(self.records), 5), np.nan) if self.stated is None else self.stated
-            self.stated[rows] = np.column_stack(
-                [self.boxes[rows], np.where(self.areas[rows] > 0, self.areas[rows], np.nan)]
-            )
 
     def _fill_in_from_masks(self) -> None:
         """COCO's area is the mask's, and the box's only where there is no mask."""
-        no_area = ~((self.areas > 0) & np.isfinite(self.areas))
-        self.areas[no_area] = 0
-        for row in np.flatnonzero(self.keep & (no_area | np.isnan(self.boxes[:, 0]))).tolist():
+        for row in np.flatnonzero(self.keep & ((self.areas == 0) | np.isnan(self.boxes[:, 0]))).tolist():
             record = self.records[row]
             if not record.segmentation:
                 continue
-            width, height = self.sizes[row].tolist()
-            try:
-                mask = mask_forms.parse(record.segmentation, width, height)
-            except mask_forms.MaskError:
-                continue  # of no account in a box task, and reported in a mask task
-            if mask:
-                encoded = mask_forms.to_rle(mask, width, height)
-                self.areas[row] = self.areas[row] or rle.area(encoded)
-                if not record.bbox:
-                    self.boxes[row] = rle.to_bbox(encoded)
+            size = self.sizes[row].tolist()
+            with suppress(MaskError):  # of no account in a box task, and reported in a mask task
+                if mask := parse_mask(record.segmentation, *size):
+                    encoded = to_rle(mask, *size)
+                    self.areas[row] = self.areas[row] or rle.area(encoded)
+                    if not record.bbox:
+                        self.boxes[row] = rle.to_bbox(encoded)
         self.areas = np.where(self.areas > 0, self.areas, self.boxes[:, 2] * self.boxes[:, 3])
 
     def _check_boxes(self) -> None:
@@ -200,41 +177,37 @@ class ObjectReader:
     def _crowd_flags(self) -> np.ndarray:
         flags = np.array([FLAGS.get(record.iscrowd, -1) for record in self.records], np.int8)
         self._drop(flags < 0, "iscrowd", 'has "iscrowd": {}', "write 0 or 1")
-        ignored = [row for row, record in enumerate(self.records) if record.ignore and FLAGS.get(record.ignore, 1)]
+        ignored = np.array([FLAGS.get(record.ignore, 1) for record in self.records], bool)
         self.faults.add_each(
-            [row for row in ignored if self.keep[row] and not flags[row]],
+            ignored & self.keep & (flags == 0),
             lambda row: f'{name_annotation(self.records, row)} is marked "ignore"',
             'it counts like any other, as in COCO\'s own scoring, unless you set "iscrowd" to 1',
             fatal=False,
         )
-        crowds, objects = int((flags[self.keep] == 1).sum()), int(self.keep.sum())
-        remedy = (
-            'those are neither learnt nor scored, so set "iscrowd", or VOC\'s <difficult>, to 0 for ordinary objects'
-        )
-        if crowds and crowds == objects:
-            self.faults.add("every object is marked as a crowd or as difficult", remedy)
-        elif crowds > 0.1 * objects:  # COCO has 1%. CVAT marks every painted mask so.
+        crowds, objects = flags[self.keep].sum(), self.keep.sum()
+        if crowds > 0.1 * objects:  # COCO has 1%. CVAT marks every painted mask so.
+            some = f"{crowds:,} of {objects:,} objects are marked as crowds or as difficult"
             self.faults.add(
-                f"{crowds:,} of {objects:,} objects are marked as crowds or as difficult", remedy, fatal=False
+                "every object is marked as a crowd or as difficult" if crowds == objects else some,
+                'those are neither learnt nor scored, so set "iscrowd" or <difficult> to 0 for ordinary objects',
+                fatal=bool(crowds == objects),
             )
         return flags == 1
 
     def _masks(self) -> list[msgspec.Raw]:
         masks = [msgspec.Raw()] * len(self.records)
         missing, empty = np.zeros((2, len(masks)), bool)
-        broken = []
         widths, heights = self.sizes.T.tolist()
         for row in np.flatnonzero(self.keep).tolist():
             try:
-                mask = mask_forms.parse(self.records[row].segmentation, widths[row], heights[row])
-            except mask_forms.MaskError as error:
-                broken.append(f"{name_annotation(self.records, row)} {error}")
+                mask = parse_mask(self.records[row].segmentation, widths[row], heights[row])
+            except MaskError as error:
+                self.faults.add(f"{name_annotation(self.records, row)} {error}", "correct it or export the masks again")
                 continue
             if mask:
                 masks[row] = msgspec.Raw(msgspec.json.encode(mask))
             else:
                 (missing if mask is None else empty)[row] = True
-        self.faults.add_each(broken, str, "correct it or export the masks again")
         self._drop(missing, "id", "has no segmentation", "give every object a mask, or train and score boxes only")
         self._drop(empty, "id", "has no polygon of three points", "it is left out", fatal=False)
         return masks

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import re
 import struct
 import sys
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ import PIL.Image
 from PIL import TiffImagePlugin as tiff
 
 from ciou_plugin.data.depth import extremes, find_range, to_8_bits
-from ciou_plugin.data.records import PixelRange, Storage
+from ciou_plugin.data.records import PixelRange, Storage, Unreadable
 from ciou_plugin.errors import UserError
 
 ORIENTATION, GDAL_NODATA = 0x0112, 42113
@@ -26,16 +25,8 @@ TURNS = {2: _Turn.FLIP_LEFT_RIGHT, 3: _Turn.ROTATE_180, 4: _Turn.FLIP_TOP_BOTTOM
 TURNS |= {6: _Turn.ROTATE_270, 7: _Turn.TRANSVERSE, 8: _Turn.ROTATE_90}
 JPEG_END = b"\xff\xd9"
 WITHIN_A_JPEG = bytes([0, 0xC4, *range(0xD0, 0xD8), 0xDA, 0xDD, 0xFF])  # what may follow 0xFF among its pixels
-PNG_ORIENTATION = re.compile(rb"eXIf|Raw profile type exif|tiff:Orientation")
+PNG_ORIENTATIONS = (b"eXIf", b"Raw profile type exif", b"tiff:Orientation")  # the chunks that may hold one
 OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-
-
-class ImageError(Exception):
-    """Why a file gives no pixels, in words that follow its name, and what to do about it."""
-
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
 
 
 def read_pixels(path: Path | str, pixel_range: PixelRange | None = None) -> np.ndarray:
@@ -59,7 +50,7 @@ def plain_bytes(path: Path | str, pixel_range: PixelRange | None = None, compres
 def measure(file: BinaryIO) -> tuple[int, int, Storage, PixelRange | None]:
     """The width and height of what `read_pixels` gives, how it is stored, and a deep image's extremes.
 
-    Raises ImageError where reading would fail. An 8-bit JPEG or PNG is only checked to be whole: decoding every image
+    Raises Unreadable where reading would fail. An 8-bit JPEG or PNG is only checked to be whole: decoding every image
     would take minutes on COCO.
     """
     with _decoding():
@@ -79,7 +70,7 @@ def measure(file: BinaryIO) -> tuple[int, int, Storage, PixelRange | None]:
 def naming(path: Path | str) -> Iterator[None]:
     try:
         yield
-    except ImageError as error:
+    except Unreadable as error:
         raise UserError(f"{path} {error.cause}: {error.remedy}.") from None
 
 
@@ -88,11 +79,11 @@ def _decoding() -> Iterator[None]:
     try:
         yield
     except PIL.Image.DecompressionBombError:
-        raise ImageError("has more than Pillow's limit of 178 million pixels", "cut it into tiles") from None
+        raise Unreadable("has more than Pillow's limit of 178 million pixels", "cut it into tiles") from None
     except PIL.UnidentifiedImageError:
-        raise ImageError("cannot be read as an image", "replace it with a whole JPEG, PNG or TIFF file") from None
+        raise Unreadable("cannot be read as an image", "replace it with a whole JPEG, PNG or TIFF file") from None
     except (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error) as error:  # Pillow's
-        raise ImageError(f"cannot be read as an image ({error})", "replace it with a whole file") from None
+        raise Unreadable(f"cannot be read as an image ({error})", "replace it with a whole file") from None
 
 
 def _contents(file: BinaryIO) -> bytes:
@@ -105,11 +96,11 @@ def _contents(file: BinaryIO) -> bytes:
 
 def _is_whole(picture: Any, file: BinaryIO) -> bool:
     """False where only decoding can tell."""
-    if picture.format in ("JPEG", "MPO") and isinstance(file, io.BytesIO):  # it has been read whole anyway
-        body = np.frombuffer(file.getvalue(), np.uint8, offset=file.tell())
-        markers = body[1:][body[:-1] == 0xFF].tobytes().translate(None, WITHIN_A_JPEG)
-        return markers.startswith(JPEG_END[1:])
     if picture.format in ("JPEG", "MPO"):
+        if isinstance(file, io.BytesIO):  # it has been read whole anyway, so damage in the middle can be found too
+            body = np.frombuffer(file.getvalue(), np.uint8, offset=file.tell())
+            markers = body[1:][body[:-1] == 0xFF].tobytes().translate(None, WITHIN_A_JPEG)
+            return markers.startswith(JPEG_END[1:])
         file.seek(-len(JPEG_END), io.SEEK_END)
         return file.read() == JPEG_END
     if picture.format == "PNG" and picture.tile:  # or else it has been decoded
@@ -123,7 +114,7 @@ def _storage(picture: Any, data: bytes) -> Storage:
     if format_ == "TIFF":
         return _tiff_storage(picture.tag_v2)._replace(stack=picture.is_animated and _has_full_second_page(picture))
     deep = picture.mode[0] in "IF" or (format_ == "PNG" and ";16" in picture.tile[0][3])
-    if format_ == "PNG" and _may_hold_orientation(data):
+    if format_ == "PNG" and any(mark in data for mark in PNG_ORIENTATIONS):
         picture.load()  # as it may follow the pixels
     elif format_ == "PNG":
         return Storage(format_, 16 if deep else 8, bands, 1, not deep and not picture.is_animated)
@@ -134,26 +125,11 @@ def _storage(picture: Any, data: bytes) -> Storage:
             orientation = stated if (stated := exif.get(ORIENTATION)) in TURNS else 1
         pillows = picture.getexif().get(ORIENTATION) or 1  # Pillow, and so Detectron2, would follow XMP too
     common = format_ in ("JPEG", "PNG") or (format_ in ("BMP", "WEBP") and picture.mode in ("RGB", "L"))
-    plain = (
-        common
-        and not (format_ == "WEBP" and picture.is_animated)
-        and not deep
-        and picture.mode != "CMYK"
-        and pillows == orientation
-    )
+    unusual = deep or picture.mode == "CMYK" or (format_ == "WEBP" and picture.is_animated)
+    plain = common and not unusual and pillows == orientation
     if plain and orientation > 1:  # OpenCV, and so MMDetection, looks at a JPEG's first APP1 segment only
         plain = format_ == "JPEG" and next(body for name, body in picture.applist if name == "APP1").startswith(b"Exif")
     return Storage(format_, 16 if deep else 8, bands, int(orientation), plain)
-
-
-def _may_hold_orientation(png: bytes) -> bool:
-    start = 8  # of a chunk, which is its length, its name, its body and a checksum
-    while start + 8 < len(png):
-        end = start + 12 + int.from_bytes(png[start : start + 4], "big")
-        if not png.startswith(b"IDAT", start + 4) and PNG_ORIENTATION.search(png, start, end):
-            return True
-        start = end
-    return False
 
 
 def _tiff_storage(tags: Any) -> Storage:
@@ -190,8 +166,7 @@ def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Imag
         values = to_8_bits(values, pixel_range or find_range([ends]) or (0, 1), _no_data(tags))
     if values is not None:
         picture = PIL.Image.fromarray(values)
-    if "transparency" in picture.info:  # alpha is dropped, as in both hosts, and Pillow would warn of that
-        del picture.info["transparency"]
+    picture.info.pop("transparency", None)  # alpha is dropped, as in both hosts, and Pillow would warn of that
     picture = picture.convert("RGB")
     if storage.format != "TIFF" and storage.orientation > 1:  # both libraries turn a TIFF as they load it
         picture = picture.transpose(TURNS[storage.orientation])
@@ -247,13 +222,13 @@ def _decode_with_opencv(data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
     cause = (
         f"is a TIFF with {storage.bands} {'separate ' * planes}band{'s' * (storage.bands > 1)} of {storage.bits} bits"
     )
-    unread = ImageError(cause, "save the bands that you want as one grey band, or as interleaved RGB, of 8 or 16 bits")
+    unread = Unreadable(cause, "save the bands that you want as one grey band, or as interleaved RGB, of 8 or 16 bits")
     if planes or storage.bands not in ((3, 4) if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) in (2, 32845) else (1,)):
         raise unread
     try:
         import cv2
     except ImportError:
-        raise ImageError(cause, "run `pip install opencv-python-headless`, as only OpenCV reads those") from None
+        raise Unreadable(cause, "run `pip install opencv-python-headless`, as only OpenCV reads those") from None
     try:
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     except cv2.error:

@@ -38,6 +38,14 @@ class Storage(NamedTuple):
         return f"a {self.format} with {self.bands} band{'s' * (self.bands > 1)} of {self.bits} bits{turned}"
 
 
+@dataclass
+class Unreadable(Exception):
+    """Why an image file gives no pixels, in words that follow its name, and what to do about it."""
+
+    cause: str
+    remedy: str
+
+
 class Image(NamedTuple):
     """An image file, with the size in which its boxes are given."""
 

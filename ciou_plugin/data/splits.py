@@ -8,16 +8,18 @@ from dataclasses import replace
 import numpy as np
 
 from ciou_plugin.data.categories import listed, match_names
-from ciou_plugin.data.dataset import Dataset, read_dataset, with_classes
+from ciou_plugin.data.dataset import Dataset, group_keys, number_groups, read_dataset, with_classes
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.groups import group_keys, number_groups
 from ciou_plugin.data.objects import Objects
 from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.errors import UserError
 
 
-def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern: str | None = None) -> Faults:
-    """Training images in `val` are fatal if `strict`, unless they are a few copies, which most real data sets have."""
+def compare_splits(train: Dataset, val: Dataset, source: Source) -> Faults:
+    """`source` is that of `val`.
+
+    Unless the user named it, training images in it are fatal, but for a few copies, which most real data sets have.
+    """
     faults = Faults(val.path)
     positions = match_names(val.classes, train.classes)
     if unknown := [val.classes[label] for label in np.unique(val.objects.labels) if positions[label] is None]:
@@ -25,9 +27,10 @@ def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern:
             f"there are objects of the classes {listed(unknown)}, which {train.path} does not list",
             "spell each class alike in both files, or add it to that file's categories",
         )
-    twins = _twins(train, val)
-    same_files = any(twin == val.files[row] for row, twin in twins.items())
-    fatal = strict and (same_files or len(twins) > max(1, 0.05 * len(val.files)))
+    originals = dict(zip(train.digests, train.files, strict=True))
+    twins = {row: originals[digest] for row, digest in enumerate(val.digests) if digest and digest in originals}
+    same_files = not set(train.files).isdisjoint(val.files)
+    fatal = source.guessed and (same_files or len(twins) > max(1, 0.05 * len(val.files)))
     remedy = "remove it from one of the splits, or accept this by naming the file with `val_annotations`"
     faults.add_each(
         list(twins),
@@ -35,9 +38,9 @@ def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern:
         remedy if fatal else "AP will be higher than on new images",
         fatal=fatal,
     )
-    if group_pattern is not None:
-        trained = dict(zip(group_keys(train.names, group_pattern), train.names, strict=True))
-        keys = group_keys(val.names, group_pattern)
+    if (pattern := source.group_pattern) is not None:
+        trained = dict(zip(group_keys(train.names, pattern), train.names, strict=True))
+        keys = group_keys(val.names, pattern)
         faults.add_each(
             [row for row, key in enumerate(keys) if key is not None and key in trained],
             lambda row: f"{val.names[row]!r} is in one group with the training image {trained[keys[row]]!r}",
@@ -45,20 +48,6 @@ def compare_splits(train: Dataset, val: Dataset, *, strict: bool, group_pattern:
             fatal=False,
         )
     return faults
-
-
-def _twins(train: Dataset, val: Dataset) -> dict[int, str]:
-    """For positions in `val`, a training file with the same bytes. Only files of equal length need their digests."""
-    lengths = [{row: facts.length for row, facts in enumerate(each.facts) if facts} for each in (train, val)]
-    common = set(lengths[0].values()) & set(lengths[1].values())
-    train_rows, val_rows = ([row for row, length in each.items() if length in common] for each in lengths)
-    trained = [train.files[row] for row in train_rows]
-    originals, same = dict(zip(train.digests(train_rows), trained, strict=True)), set(trained)
-    return {
-        row: val.files[row] if val.files[row] in same else originals[digest]
-        for row, digest in zip(val_rows, val.digests(val_rows), strict=True)
-        if digest in originals
-    }
 
 
 def read_splits(
@@ -74,9 +63,9 @@ def read_splits(
     Several training sources become one data set. Its range of pixel values serves both splits.
     """
     sources = [train] if isinstance(train, Source) else train
-    training = _join([read_dataset(source, classes=classes, masks=masks, digests=True) for source in sources])
-    validation = read_dataset(val, classes=classes, masks=masks, digests=True)
-    compare_splits(training, validation, strict=val.guessed, group_pattern=val.group_pattern).report()
+    training = _join([read_dataset(source, classes=classes, masks=masks) for source in sources])
+    validation = read_dataset(val, classes=classes, masks=masks)
+    compare_splits(training, validation, val).report()
     if pixel_range and not training.pixel_range and not validation.pixel_range:
         raise UserError("`pixel_range` has no effect, as no image has over 8 bits: drop it.")
     training = replace(training, given_range=pixel_range)
@@ -89,11 +78,11 @@ def _join(parts: Sequence[Dataset]) -> Dataset:
         return parts[0]
     classes: list[str] = []
     for part in parts:
-        classes += [
-            name for name, at in zip(part.classes, match_names(part.classes, classes), strict=True) if at is None
-        ]
+        known = match_names(part.classes, classes)
+        classes += [name for name, at in zip(part.classes, known, strict=True) if at is None]
     objects = [with_classes(part, classes).objects for part in parts]
     starts = np.cumsum([0, *(len(part.image_ids) for part in parts)])
+    columns = "labels", "boxes", "areas", "crowd", "stated"
     return Dataset(
         path=parts[0].path,
         image_ids=tuple(range(1, starts[-1] + 1)),
@@ -101,14 +90,10 @@ def _join(parts: Sequence[Dataset]) -> Dataset:
         sizes=np.concatenate([part.sizes for part in parts]),
         classes=tuple(classes),
         category_ids=tuple(range(1, len(classes) + 1)),
-        other_categories={},
         objects=Objects(
             np.concatenate([each.image + start for each, start in zip(objects, starts, strict=False)]),
-            np.concatenate([each.labels for each in objects]),
-            np.concatenate([each.boxes for each in objects]),
-            np.concatenate([each.areas for each in objects]),
-            np.concatenate([each.crowd for each in objects]),
-            None if objects[0].masks is None else [mask for each in objects for mask in each.masks or ()],
+            masks=None if objects[0].masks is None else [mask for each in objects for mask in each.masks or ()],
+            **{name: np.concatenate([getattr(each, name) for each in objects]) for name in columns},
         ),
         names=[name for part in parts for name in part.names],
         facts=[facts for part in parts for facts in part.facts],

@@ -15,8 +15,7 @@ from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.categories import listed
 from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.formats import coco
-from ciou_plugin.data.formats.table import format_of
+from ciou_plugin.data.formats import coco, format_of
 from ciou_plugin.data.layout import annotation_files, every_file, holds_splits, name_within
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
@@ -44,9 +43,9 @@ def split_dataset(
     targets = output / "train.json", output / "val.json"
     for target in targets:
         if target.exists():
-            raise UserError(f"{target} exists already: choose another folder with -o.")
+            raise UserError(f"{target} exists already: choose another output folder.")
     source = Source(_only_split(export), images, group_pattern=group_pattern)
-    dataset = read_dataset(source, digests=True)
+    dataset = read_dataset(source)
     in_val = _draw(dataset, val_fraction, seed)
 
     contents = _as_coco(source)
@@ -68,7 +67,7 @@ def split_dataset(
 def _as_coco(source: Source) -> dict[str, Any]:
     if (file_format := format_of(source.annotations)) is coco:
         return coco.decode(source.annotations, dict[str, Any], coco.ANNOTATIONS)
-    file = file_format.read(source, ImageCache(), Faults(source.annotations))[0]
+    file = file_format.read(source, ImageCache(digests=False), Faults(source.annotations))[0]
     unique = {(each.image_id, each.category_id, each.bbox, bytes(each.segmentation)): each for each in file.annotations}
     file.annotations = list(unique.values())
     for number, record in enumerate(file.annotations, 1):
@@ -88,7 +87,7 @@ def _only_split(export: Path) -> Path:
 
 def _groups(dataset: Dataset) -> np.ndarray:
     """A number for each image, shared by a group and by copies of one picture: those must stay on one side."""
-    by_bytes = [digest.hex() for digest in dataset.digests(range(len(dataset.files)))]
+    by_bytes = [digest.hex() for digest in dataset.digests]
     by_name = [ROBOFLOW_COPY.sub("", file) for file in dataset.files]
     keys = np.unique([*by_bytes, *by_name, *map(str, dataset.groups)], return_inverse=True)[1].reshape(3, -1)
     ends = np.tile(keys[0], 2), keys[1:].ravel()

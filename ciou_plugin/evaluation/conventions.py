@@ -50,9 +50,10 @@ def find_images(dataset: Dataset, ids: list[Id], files: list[str], chosen: str |
 def find_classes(dataset: Dataset, ids: list[Id], names: list[str], chosen: str | None, faults: Faults) -> np.ndarray:
     """Each detection's label. `names` is empty unless every detection names its class."""
     own = {id_: label for label, id_ in enumerate(dataset.category_ids) if id_ is not None}
-    by_id = look_up(ids, dict.fromkeys(dataset.other_categories, LEFT_OUT) | own)
+    labels_by_id = {record.id: LEFT_OUT for record in dataset.categories} | own
+    by_id = look_up(ids, labels_by_id)
     # Roboflow and LabelMe list a category 0 that has no objects, and that no model has a label for.
-    unused_zero = 0 in dataset.other_categories or (0 in own and own[0] not in dataset.objects.labels)
+    unused_zero = 0 in labels_by_id and labels_by_id[0] not in dataset.objects.labels
     order = [label for id_, label in own.items() if not (unused_zero and id_ == 0)]
     numbers = {"from-0": range(len(order)), "from-1": range(1, len(order) + 1), "coco": COCO_IDS}
     readings = {"ids": by_id}

@@ -21,6 +21,7 @@ IOU_THRESHOLDS = np.linspace(LOWEST_IOU, 0.95, THRESHOLDS)
 AT_50, AT_75 = 0, 5  # positions among them
 EVERY_THRESHOLD = 2**THRESHOLDS - 1
 ALL, SMALL, MEDIUM, LARGE = range(4)  # positions in AREAS
+SIZES = {"s": SMALL, "m": MEDIUM, "l": LARGE}
 AREAS = ((0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10))
 
 
@@ -105,11 +106,8 @@ def match(
     position[rows] = np.arange(len(rows))
     order = position[by_class]
     by_class, order = by_class[order >= 0], order[order >= 0]
-    labels, images, scores = (
-        results.labels[by_class],
-        results.image[by_class].astype(np.int32),
-        results.scores[by_class],
-    )
+    labels, scores = results.labels[by_class], results.scores[by_class]
+    images = results.image[by_class].astype(np.int32)
     hits, ignored, ranks, on_object = (each.take(order, axis=0) for each in (hits, ignored, ranks, on_object))
 
     def of_size(size: int) -> Matches:
@@ -146,6 +144,7 @@ def _assign(pairs: Pairs, cells: np.ndarray, unscored: np.ndarray, crowd: np.nda
     The two results, detections x sizes, tell at which thresholds it took one of the first and of the second sort.
     All sizes and thresholds are matched at once, as the bits of a word, and all cells at once, a pair of each a round.
     """
+    # Pairs go by detection. Only those of a detection that has several objects need the slower sort by IoU.
     order = np.argsort(pairs.detections, kind="stable")
     torn = np.bincount(pairs.detections)[pairs.detections[order]] > 1
     some = order[torn]
@@ -155,6 +154,7 @@ def _assign(pairs: Pairs, cells: np.ndarray, unscored: np.ndarray, crowd: np.nda
     detections, objects, iou = (column[order] for column in pairs)
     bounds = [0, *np.cumsum(np.bincount(rounds)).tolist()]
 
+    # A word holds 16 bits for each of the four sizes, of which the first ten are the thresholds.
     reached = ((1 << np.searchsorted(IOU_THRESHOLDS, iou, "right")) - 1) * 0x0001_0001_0001_0001
     last_resort = unscored.view(np.int64)[objects, 0]
     used_up = np.where(crowd[objects], 0, -1)  # a crowd takes any number of detections

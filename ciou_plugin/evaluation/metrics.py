@@ -13,22 +13,9 @@ from hotcoco.metrics import average_precision
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import (
-    ALL,
-    AT_50,
-    AT_75,
-    COCO_CAP,
-    LARGE,
-    MEDIUM,
-    SMALL,
-    THRESHOLDS,
-    Matches,
-    match,
-)
+from ciou_plugin.evaluation.matches import ALL, AT_50, AT_75, COCO_CAP, SIZES, THRESHOLDS, Matches, match
 from ciou_plugin.evaluation.operating_point import Cut, OperatingPoint, operating_point
 from ciou_plugin.evaluation.results import Results
-
-SIZES = {"s": SMALL, "m": MEDIUM, "l": LARGE}
 
 
 @dataclass(frozen=True)
@@ -134,12 +121,10 @@ def _precisions(matches: Matches) -> np.ndarray:
     """AP as classes x IoU thresholds, NaN for a class with no objects."""
     objects = matches.objects.sum(axis=1)
     values = np.full((len(objects), THRESHOLDS), np.nan)
-    bits = (1 << np.arange(THRESHOLDS, dtype=np.int16))[:, None]
     for label in np.flatnonzero(objects):
         rows = slice(matches.starts[label], matches.starts[label + 1])
-        for at, (hits, ignored) in enumerate(
-            zip(matches.hits[rows] & bits > 0, matches.ignored[rows] & bits > 0, strict=True)
-        ):
+        for at in range(THRESHOLDS):
+            hits, ignored = matches.hits[rows] & 2**at > 0, matches.ignored[rows] & 2**at > 0
             values[label, at] = average_precision(matches.scores[rows], hits, int(objects[label]), ignored)
     return values
 

@@ -13,12 +13,11 @@ import msgspec
 import numpy as np
 from hotcoco import mask as rle
 
-from ciou_plugin.data import masks as mask_forms
 from ciou_plugin.data.boxes import BOX_FORMATS, REMEDY, box_array, check_format, to_xywh
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco
-from ciou_plugin.data.formats.coco import Id
+from ciou_plugin.data.masks import MaskError, Rle, as_text, parse_mask, to_rle
 from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.evaluation.conventions import find_by_name, find_classes, find_images
@@ -29,8 +28,8 @@ SAMPLE = 1000  # of the surest detections, which show whether a file is likely t
 
 
 class ResultRecord(msgspec.Struct, gc=False):
-    image_id: Id
-    category_id: Id
+    image_id: coco.Id
+    category_id: coco.Id
     score: float
     bbox: tuple[float, ...] | None = None
     segmentation: msgspec.Raw = msgspec.Raw()
@@ -47,7 +46,7 @@ class Results:
     labels: np.ndarray  # positions in Dataset.classes
     boxes: np.ndarray  # N x 4: x, y, width, height
     scores: np.ndarray
-    masks: list[mask_forms.Rle] | None
+    masks: list[Rle] | None
     dataset: Dataset
     sized_by_masks: bool = False  # the file had no boxes, so these are the masks' outlines
 
@@ -74,7 +73,7 @@ def collect(dataset: Dataset, detections: Sequence[Detections]) -> Results:
     boxes[:, 2:] -= boxes[:, :2]
     masks = None
     if any(found.rles is not None for found in detections):
-        masks = [mask_forms.as_text(mask) for found in detections for mask in found.rles or ()]
+        masks = [as_text(mask) for found in detections for mask in found.rles or ()]
     return Results(image, labels, boxes, scores, masks, dataset)
 
 
@@ -82,7 +81,7 @@ def write_results(results: Results, path: Path) -> None:
     """Detections of a class that the annotation file does not list have no id, and are neither scored nor saved."""
     dataset = results.dataset
     columns = [column.tolist() for column in (results.image, results.labels, results.boxes, results.scores)]
-    rows: list[dict[str, Any]] = [
+    rows = [
         {"image_id": dataset.image_ids[image], "category_id": dataset.category_ids[label], "bbox": box, "score": score}
         for image, label, box, score in zip(*columns, strict=True)
     ]
@@ -195,15 +194,14 @@ def _plain_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _masks(records: list[ResultRecord], sizes: np.ndarray, faults: Faults) -> list[mask_forms.Rle]:
-    masks, broken = [], []
+def _masks(records: list[ResultRecord], sizes: np.ndarray, faults: Faults) -> list[Rle]:
+    masks, remedy = [], "give every detection a mask of its image's size"
     for row, (record, size) in enumerate(zip(records, sizes.tolist(), strict=True)):
         try:
-            if mask := mask_forms.parse(record.segmentation, *size):
-                masks.append(mask_forms.to_rle(mask, *size))
+            if mask := parse_mask(record.segmentation, *size):
+                masks.append(to_rle(mask, *size))
             else:
-                broken.append(f"detection [{row}] has no segmentation")
-        except mask_forms.MaskError as error:
-            broken.append(f"detection [{row}] {error}")
-    faults.add_each(broken, str, "give every detection a mask of its image's size")
+                faults.add(f"detection [{row}] has no segmentation", remedy)
+        except MaskError as error:
+            faults.add(f"detection [{row}] {error}", remedy)
     return masks

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ciou_plugin.data.check import survey
 from ciou_plugin.data.dataset import read_dataset
+from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.errors import UserError
 from tests.data.samples import HEIGHT, WIDTH, export, load, paint, sample, with_polygons
 
@@ -20,7 +22,7 @@ def test_a_truncated_image_is_named(tmp_path, suffix, kept):
 
 
 @pytest.mark.parametrize("progressive", [False, True])
-def test_a_jpeg_that_is_overwritten_in_the_middle_stops_training(tmp_path, progressive):
+def test_a_jpeg_that_is_overwritten_in_the_middle_stops_training_and_fails_the_check(tmp_path, progressive):
     for split in ("train", "val"):
         export(tmp_path, sample(), f"{split}.json", split)
     random, picture = np.random.default_rng(0), tmp_path / "train/a.jpg"
@@ -30,6 +32,7 @@ def test_a_jpeg_that_is_overwritten_in_the_middle_stops_training(tmp_path, progr
     load(tmp_path)
     data = picture.read_bytes()
     picture.write_bytes(data[:-900] + random.bytes(800) + data[-100:])
+    assert not survey(DataSpec(tmp_path)).ok
     with pytest.raises(UserError, match=r"'a.jpg'\) cannot be read"):
         load(tmp_path)
 

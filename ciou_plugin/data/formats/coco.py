@@ -1,4 +1,4 @@
-"""COCO's JSON files. Their records, as loosely typed as exporters write them, are also what other formats give."""
+"""COCO's JSON files. The records are as loosely typed as exporters write them. Other formats give them too."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ T = TypeVar("T")
 Id = int | float | str
 
 ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories")'
-NEEDS_IMAGES = False
 IF_EMPTY = "use a split that has labelled objects"
+LABELME = re.compile(r'\A(?!.*"(images|annotations)"\s*:).*"(shapes|imagePath)"\s*:', re.S)
 OTHER_TASKS = re.compile(r"captions_|person_keypoints_|panoptic_|stuff_")
 CONTENTS = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"categories"\s*:\s*\[.{60000}', re.S)
 USUAL_NAME = re.compile(r"(instances_)?(train|val|valid|validation|test)\d*|_annotations\.coco")
@@ -81,7 +81,7 @@ class Labels(NamedTuple):
     contents: AnnotationFile
     images: Path | None  # their folder, where that is known
     files: list[str]  # the label files that were read
-    origin: int = 0  # 1 where Roboflow's corners were moved by a pixel. Fingerprints are of those that are written
+    shifted: bool = False  # Roboflow's corners were moved by a pixel, which fingerprints must not show
 
 
 def find_splits(folder: Path) -> folders.Splits:
@@ -106,15 +106,10 @@ def _may_be_annotations(path: Path) -> bool:
     return bool(CONTENTS.search(folders.beginning(path)) or USUAL_NAME.fullmatch(name))
 
 
-def _is_labelme(path: Path) -> bool:
-    text = folders.beginning(path, 2**12)
-    return bool(re.search(r'"(shapes|imagePath)"\s*:', text)) and not re.search(r'"(images|annotations)"\s*:', text)
-
-
 def refuse_labelme(place: Path) -> None:
     """`place` is a file, or a folder with no other annotations."""
     files = (path for depth in range(folders.MAX_DEPTH) for path in folders.files_at(place, depth, "*.json"))
-    if any(map(_is_labelme, files if place.is_dir() else [place])):
+    if any(LABELME.search(folders.beginning(file, 2**12)) for file in (files if place.is_dir() else [place])):
         raise UserError(
             f"{place} holds LabelMe annotations, one JSON file for each image: "
             "convert them to COCO JSON, for example with `labelme2coco`."

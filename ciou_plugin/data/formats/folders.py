@@ -14,23 +14,17 @@ from ciou_plugin.errors import UserError
 
 Splits = dict[str, list[Path]]  # under "train", "val", "test" or, where names do not tell, "all"
 
-SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "minival", "eval", "dev"], "val")
-IMAGE_FOLDERS = ("images", "data", "JPEGImages", "imgs", "img")
-IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
-IMAGE_SUFFIXES += (".avif", ".jp2", ".ppm", ".pgm")
+SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    **dict.fromkeys(["val", "valid", "validation", "minival", "eval", "dev"], "val"),
+    "test": "test",
+    "testing": "test",
+}
+IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp")
+IMAGE_SUFFIXES += (".gif", ".avif", ".jp2", ".ppm", ".pgm")
 MAX_DEPTH = 3
 MAX_FILE_BYTES = 8 * 2**30  # COCO train2017 has 0.44 GiB
-
-
-def file_and_split(path: Path) -> tuple[Path, str]:
-    """A file that describes several splits stands for the validation split, and FILE#train or FILE#test for others."""
-    name, _, split = path.name.rpartition("#")
-    return (path.with_name(name), split) if name and split in ("train", "val", "test") else (path, "val")
-
-
-def split_in(file: Path, split: str) -> Path:
-    return file.with_name(f"{file.name}#{split}") if split in ("train", "test") else file
 
 
 def read_bytes(path: Path | str) -> bytes:
@@ -52,7 +46,7 @@ def read_text(path: Path | str) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    """Those that hold anything, stripped."""
+    """The lines that are not blank, stripped."""
     return [line for line in map(str.strip, read_text(path).splitlines()) if line]
 
 
@@ -71,13 +65,13 @@ def is_hidden(name: str) -> bool:
 
 
 def files_at(folder: Path, depth: int, pattern: str) -> list[Path]:
-    """Those that lie `depth` folders down, and in no hidden one."""
+    """The paths that match `pattern` exactly `depth` folders down, outside hidden folders."""
     paths = sorted(folder.glob("*/" * depth + pattern))
     return [path for path in paths if not any(map(is_hidden, path.parts[-1 - depth :]))]
 
 
 def files_below(folder: Path | str, suffixes: tuple[str, ...]) -> Iterator[str]:
-    """Their paths from `folder`, in a fixed order. Links are followed, but not round in a circle."""
+    """The relative paths of all such files, in a fixed order. Links are followed, but not in a circle."""
 
     def walk(prefix: str, above: frozenset[str]) -> Iterator[str]:
         real = os.path.realpath(here := f"{folder}/{prefix}")
@@ -124,20 +118,6 @@ def split_of(parts: Sequence[str]) -> str | None:
     """The split that the last of these names to mention one stands for."""
     for part in reversed(parts):
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)
-        splits = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
-        if splits:
+        if splits := {SPLIT_WORDS.get(word.lower()) for word in words} - {None}:
             return splits.pop() if len(splits) == 1 else "all"
     return None
-
-
-def image_folders(annotations: Path) -> list[Path]:
-    """Where the images of an annotation file may be, the most specific first."""
-    here = annotations.absolute().parent
-    subset = re.sub(r"^(instances?|annotations?)_|[_.](annotations?|coco)$", "", annotations.stem)
-    split, folders = split_of((annotations.stem,)), []
-    for base in (here, here.parent):
-        folders += [base / subset, base / subset / "images", base / "images" / subset, base / "images" / here.name]
-        folders += [base / name for name in (*IMAGE_FOLDERS, "")]
-        alike = [path for path in base.glob("*/") if split and split_of((path.name,)) == split and path.is_dir()]
-        folders += alike if len(alike) == 1 else []
-    return [folder for folder in folders if folder.is_dir()]

@@ -5,10 +5,10 @@ A split's annotations are a folder of those files, or a list of their names such
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
@@ -20,7 +20,6 @@ from ciou_plugin.data.formats import coco, folders
 from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, Splits, files_at, files_below, split_of, without_suffix
 from ciou_plugin.data.records import Source
 
-NEEDS_IMAGES = False
 IF_EMPTY = "use a split whose XML files hold objects"
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 CHALLENGE = re.compile(r"VOC20\d\d")  # as in "The VOC2007 Database"
@@ -28,6 +27,7 @@ CONTENTS = re.compile(r"<annotation[\s>]")
 DECLARED = re.compile(rb"""<\?xml[^>]*encoding=["']([\w.-]+)""")
 IMAGE_FOLDER = re.compile(r"([a-z]+[_ -])?((jpe?g|png)?images?|imgs?|data)([_ -][a-z]+)?", re.I)
 NAME_FILES = ("labels.txt", "classes.txt")
+REMEDY = "correct the file, or export it again"
 
 
 def owns(path: Path) -> bool:
@@ -67,30 +67,32 @@ def _xml_folder(lists: Path) -> Path | None:
 def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
     """Category ids count from 1, in the order of labels.txt or classes.txt, or else of the alphabet."""
     place, files = _xml_files(source.annotations, faults)
-    stated, sizes, labels, annotations = {}, [], [], []
-    broken: list[str] = []
-    origin, image_ids = 0, folders.ids_from_names([f"{stem}.xml" for stem in files])
+    stated, images, shifted = {}, [], False
+    objects: list[coco.AnnotationRecord] = []
+    image_ids = folders.ids_from_names([f"{stem}.xml" for stem in files])
     for (stem, path), id_ in zip(files.items(), image_ids, strict=True):
-        root = _parse(path, broken) if path else Element("annotation")
-        stated[stem], origin = _file_name(root), int(_is_roboflows(root))
-        sizes.append(_size(root))
-        for label, record in _objects(root, id_, path, broken):
-            labels.append(label)
-            annotations.append(record)
-    faults.add_each(broken, str, "correct the file, or export it again")
+        root = _parse(path, faults) if path else Element("annotation")
+        stated[stem], database = _file_name(root), _text(root, "source/database")
+        shifted = "roboflow" in database.lower()
+        images.append(image := coco.ImageRecord(id_))
+        with suppress(ValueError):  # the size is then taken from the image
+            image.width, image.height = float(_text(root, "size/width")), float(_text(root, "size/height"))
+        # Annotation tools count pixels from 0. Roboflow counts from 1. So does the challenge, with both ends included.
+        growth = bool(CHALLENGE.search(database))
+        objects += _objects(root, id_, path, shifted or growth, growth, faults)
 
     folder, pictures = _pictures(source, place, stated)
-    names = _match_pictures(stated, pictures, place, faults)
+    for image, name in zip(images, _match_pictures(stated, pictures, place, faults), strict=True):
+        image.file_name = name
     if source.annotations.is_dir():  # LabelImg writes no file for an image that was skipped
-        spare = {name for each in pictures.values() for name in each} - set(names)
+        spare = set().union(*pictures.values()) - {image.file_name for image in images}
         faults.add_each(sorted(spare), lambda name: f"{name!r} has no XML file", "it is left out", fatal=False)
-    images = [coco.ImageRecord(id_, name, None, *size) for id_, name, size in zip(image_ids, names, sizes, strict=True)]
-    ids = {name: id_ for id_, name in enumerate(_classes(place, set(labels)), 1)}
-    for record, label in zip(annotations, labels, strict=True):
-        record.category_id = ids[label]
+    ids = {name: id_ for id_, name in enumerate(_classes(place, {each.category_id for each in objects}), 1)}
+    for record in objects:
+        record.category_id = ids[record.category_id]
     categories = [coco.CategoryRecord(id_, name) for name, id_ in ids.items()]
-    contents = coco.AnnotationFile(images, annotations, categories, "xywh")
-    return coco.Labels(contents, folder, list(filter(None, files.values())), origin)
+    contents = coco.AnnotationFile(images, objects, categories, "xywh")
+    return coco.Labels(contents, folder, list(filter(None, files.values())), shifted)
 
 
 def _xml_files(annotations: Path, faults: Faults) -> tuple[Path, dict[str, str | None]]:
@@ -115,16 +117,12 @@ def _stem(line: str, stems: Collection[str]) -> str:
     return next((each for each in spellings if each in stems), name)
 
 
-def _is_roboflows(root: Element) -> bool:
-    return "roboflow" in _text(root, "source/database").lower()
-
-
 def _file_name(root: Element) -> str:
     return re.split(r"[\\/]", _text(root, "filename"))[-1]
 
 
 def _pictures(source: Source, place: Path, stated: dict[str, str]) -> tuple[Path, dict[str, list[str]]]:
-    """Of the folders near, the one with most of the images, and its files by their names and by their stems."""
+    """The nearby folder that holds most of the images, and its files by their names and by their stems."""
     above = [
         each
         for base in (place.parent, place.parent.parent)
@@ -133,7 +131,8 @@ def _pictures(source: Source, place: Path, stated: dict[str, str]) -> tuple[Path
     ]
     above.sort(key=lambda each: each.name.lower() not in ("jpegimages", "images"))
     near = [place, *(each if each.parent == place.parent else each / place.name for each in above), place.parent]
-    wanted = set(stated.values()) - {""}, {stem.rpartition("/")[2] for stem in stated}  # the first counts most
+    # Folders are compared by the <filename>s that they hold, and then by the XML files' own names.
+    wanted = set(stated.values()) - {""}, {stem.rpartition("/")[2] for stem in stated}
     split, most, best = split_of(place.parts[-1:]), [0, 0], (source.images or place, dict[str, list[str]]())
     for folder in [source.images] if source.images else filter(Path.is_dir, near):
         if most == list(map(len, wanted)) or (any(most) and folder == place.parent):
@@ -149,40 +148,41 @@ def _pictures(source: Source, place: Path, stated: dict[str, str]) -> tuple[Path
     return best
 
 
-def _match_pictures(stated: dict[str, str], pictures: dict[str, list[str]], place: Path, faults: Faults) -> list[str]:
+def _match_pictures(
+    stated: dict[str, str], pictures: dict[str, list[str]], place: Path, faults: Faults
+) -> Iterator[str]:
     """For each XML file, the image that its <filename> names, or else the one that is named like the file."""
-    claims, names, doubts, stale = Counter(stated.values()), [], [], []
+    claims = Counter(stated.values())
     twins = any(len(each) > 1 for each in pictures.values())  # as where masks lie beside the photos
     for stem, name in stated.items():
         inner, _, base = stem.rpartition("/")
         named = pictures.get(name, [])
         own = [] if twins and without_suffix(name) == base else pictures.get(base, [])
         if named and own and named[0] not in own:  # in a copy of another XML file, <filename> is out of date
-            original = place / f"{without_suffix(named[0])}.xml"
-            copied = claims[name] > 1 or (original.is_file() and _file_name(_parse(str(original), [])) == name)
+            other = place / f"{without_suffix(named[0])}.xml"
+            copied = claims[name] > 1 or (other.is_file() and _file_name(_parse(other, Faults(other))) == name)
             named = [] if copied else named + own
         found = named or own
-        if len(found) > 1 and len({each.rpartition("/")[2] for each in found}) == 1:  # namesakes in several folders
+        if len({each.rpartition("/")[2] for each in found}) == 1:  # of namesakes, the one in the same subfolder
             found = [each for each in found if each.rpartition("/")[0] == inner] or found
         if len(found) > 1:
-            doubts.append(f"{stem}.xml may be about {found[0]!r} or {found[1]!r}")
+            remedy = "give the XML file and its <filename> the name of the right one, and of it alone"
+            faults.add(f"{stem}.xml may be about {found[0]!r} or {found[1]!r}", remedy)
         elif found and name and not named:
-            stale.append(f"{stem}.xml names {name!r}, but {found[0]!r} is named like it")
-        names.append(found[0] if found else name or f"{stem}.jpg")
-    faults.add_each(doubts, str, "give the XML file and its <filename> the name of the right one, and of it alone")
-    faults.add_each(stale, str, "the latter is read", fatal=False)
-    return names
+            stale = f"{stem}.xml names {name!r}, but {found[0]!r} is named like it"
+            faults.add(stale, "the latter is read", fatal=False)
+        yield found[0] if found else name or f"{stem}.jpg"
 
 
-def _parse(path: str, broken: list[str]) -> Element:
+def _parse(path: Path | str, faults: Faults) -> Element:
     data = folders.read_bytes(path)
     try:
         root = fromstring(data.decode(found[1].decode()) if (found := DECLARED.match(data)) else data)
         if root.tag == "annotation":
             return root
-        broken.append(f"{path} holds <{root.tag}> in place of <annotation>")
+        faults.add(f"{path} holds <{root.tag}> in place of <annotation>", REMEDY)
     except (ParseError, ValueError, LookupError) as error:  # the last two for its encoding
-        broken.append(f"{path} is not valid XML ({error}), in UTF-8 or the encoding that it declares")
+        faults.add(f"{path} is not valid XML ({error}), in UTF-8 or the encoding that it declares", REMEDY)
     return Element("annotation")
 
 
@@ -190,42 +190,34 @@ def _text(parent: Element, tag: str) -> str:
     return parent.findtext(tag, "").strip()
 
 
-def _size(root: Element) -> tuple[float, float]:
-    """0 where the file gives none, so that it is taken from the image."""
-    try:
-        return float(_text(root, "size/width")), float(_text(root, "size/height"))
-    except ValueError:
-        return 0, 0
-
-
 def _objects(
-    root: Element, image_id: coco.Id, path: str | None, broken: list[str]
-) -> Iterator[tuple[str, coco.AnnotationRecord]]:
-    """Annotation tools count pixels from 0. Roboflow counts from 1, as does the challenge, which includes both ends."""
-    growth = int(bool(CHALLENGE.search(_text(root, "source/database"))))
-    shift = int(growth or _is_roboflows(root))
+    root: Element, image_id: coco.Id, path: str | None, shift: int, growth: int, faults: Faults
+) -> Iterator[coco.AnnotationRecord]:
+    """Each has its class's name as its category id. Boxes are moved back by `shift`, and widened by `growth`."""
     for number, element in enumerate(root.findall("object"), 1):
         place, box = coco.Place(f"object {number} of {path}"), element.find("bndbox")
         corners = [] if box is None else [box.findtext(corner, "") for corner in CORNERS]
         try:
             left, top, right, bottom = map(float, corners)
+            sound = left <= right and top <= bottom
         except ValueError:
-            left = top = right = bottom = math.nan
-        if not (left <= right and top <= bottom):
-            broken.append(f"{place} has " + (f"the xmin, ymin, xmax and ymax {corners}" if corners else "no <bndbox>"))
+            sound = False
+        if not sound:
+            found = f"the xmin, ymin, xmax and ymax {corners}" if corners else "no <bndbox>"
+            faults.add(f"{place} has {found}", REMEDY)
         elif not (name := _text(element, "name")):
-            broken.append(f"{place} has no <name>")
+            faults.add(f"{place} has no <name>", REMEDY)
         else:
             bbox = left - shift, top - shift, right - left + growth, bottom - top + growth
-            record = coco.AnnotationRecord(image_id, 0, place, bbox)
+            record = coco.AnnotationRecord(image_id, name, place, bbox)
             record.iscrowd = _text(element, "difficult").lower() in ("1", "1.0", "true")
             if (attributes := element.find("attributes")) is not None:  # CVAT's
                 values = {_text(each, "name"): _text(each, "value") for each in attributes}
                 record.attributes = msgspec.Raw(msgspec.json.encode(values))
-            yield name, record
+            yield record
 
 
-def _classes(place: Path, in_use: set[str]) -> list[str]:
+def _classes(place: Path, in_use: set) -> list:
     for file in (base / name for base in (place, place.parent) for name in NAME_FILES):
         if file.is_file() and in_use <= set(names := folders.read_lines(file)):
             return list(dict.fromkeys(names))

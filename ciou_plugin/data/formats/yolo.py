@@ -23,6 +23,7 @@ from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, Splits, files_at, f
 from ciou_plugin.data.formats.yolo_files import (
     NAME_FILES,
     DataFile,
+    file_and_split,
     has_its_lists,
     is_data_file,
     locate,
@@ -32,9 +33,9 @@ from ciou_plugin.data.formats.yolo_lines import read_objects
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 
-NEEDS_IMAGES = True  # for their sizes
 IF_EMPTY = "put the labels of images/NAME.jpg in labels/NAME.txt, or beside the image"
 CONTENTS = re.compile(r"\A\s*\d+(\.0*)?([ \t]+-?[\d.]+([eE][-+]?\d+)?){4}")
+BACKGROUND = "it counts as background, and `ciou data check` names the label files that are not used"
 NO_NAMES = "no one list of class names lies near: write them into a classes.txt there, one a line, from class 0."
 
 
@@ -49,7 +50,8 @@ def find_splits(folder: Path) -> Splits:
     for file in files:
         for split in _splits(file):
             whole = split_of(file.relative_to(folder).parts[:-1]) if split == "all" else None
-            found.setdefault(whole or split, []).append(folders.split_in(file, split))
+            path = Path(f"{file}#{split}") if split in ("train", "test") else file
+            found.setdefault(whole or split, []).append(path)
     if folder.is_dir() and not any(read_data_file(file).entries for file in files):
         for split, places in folders.label_folders(folder, ".txt", CONTENTS).items():
             if split not in found and (split != "all" or not found) and _data_files_near(places[0]):
@@ -58,7 +60,10 @@ def find_splits(folder: Path) -> Splits:
 
 
 def _data_files(folder: Path, depths: int = folders.MAX_DEPTH) -> list[Path]:
-    """The nearest of the kind that says most. Files of class names that agree count once in each folder."""
+    """The nearest YAML files, or else .data files, or else files of class names.
+
+    Files of class names that agree count once in each folder.
+    """
     for depth in range(depths):
         if files := [file for file in files_at(folder, depth, "*.[yY]*[lL]") if _names_classes(file)]:
             return [file for file in files if file.stem in ("data", "dataset")] or files
@@ -72,7 +77,7 @@ def _data_files(folder: Path, depths: int = folders.MAX_DEPTH) -> list[Path]:
 
 
 def _data_files_near(place: Path) -> list[Path]:
-    """Above a folder or a list of images, or else in another split's folder."""
+    """The data files above a folder or a list of images, or else those in the training split's folder."""
     bases = [place := place.absolute(), *place.parents[:2]]
     others = [
         base.parent / name
@@ -86,12 +91,13 @@ def _data_files_near(place: Path) -> list[Path]:
 
 
 def _names_classes(file: Path) -> bool:
-    """Unlike a model's or a run's YAML file."""
+    """Whether a YAML file describes a data set, and not a model or a run."""
     keys = set(re.findall(r"""(?:^|[\r{,])[ \t]*["']?(\w+)["']?[ \t]*:""", folders.beginning(file).lower(), re.M))
     return is_data_file(file) and bool(keys & {"names", "nc"} and keys & set(folders.SPLIT_WORDS))
 
 
 def _splits(file: Path) -> list[str]:
+    """The splits of a data file, without those that are empty or repeat another."""
     data = read_data_file(file)
     if not data.entries:
         by_split = _images_near(file.parent)
@@ -121,16 +127,17 @@ def _images_near(folder: Path) -> dict[str, list[str]]:
 
 def _images(source: Source) -> tuple[DataFile, list[str]]:
     """What is stated, and the split's image files."""
-    file, split = folders.file_and_split(source.annotations)
+    file, split = file_and_split(source.annotations)
     places: dict[str, Path | None]
     if is_data_file(file):
         data, folder = read_data_file(file), file.parent
         places = {entry: locate(entry, file, data) for entry in data.entries.get(split, ())}
     else:
-        near = [read_data_file(each)._replace(entries={}, root="") for each in _data_files_near(file)]
+        near = list(map(read_data_file, _data_files_near(file)))
         if not near or any(each.names != near[0].names for each in near):
             raise UserError(f"{file} is taken for YOLO labels, but {NO_NAMES}")
         data, folder, places = near[0], file, {} if file.is_dir() else {file.name: file}
+        data.entries, data.path = {}, ""  # only what it says of classes and lines applies
     lists = [place for place in places.values() if place and not place.is_dir()]
     if source.images is not None:  # it takes the place of the split's folders, and of those that its lists name
         listed = {os.path.basename(image) for place in lists for image in _images_in(place, file, data)}
@@ -159,13 +166,14 @@ def _images_in(place: Path, file: Path, data: DataFile) -> Iterator[str]:
         yield str(place)
     else:
         lines = [line.replace("\\", "/") for line in folders.read_lines(place) if ".DS_Store" not in line]
-        listed = DataFile({}, {"train": [min(lines), max(lines)]} if lines else {})  # these two share what all do
-        starts = (place, listed), (file, listed._replace(root=data.root)), (place, listed._replace(root=".."))
+        ends = {"train": [min(lines), max(lines)]} if lines else {}  # all lines share the folders that these share
+        starts = (place, ""), (file, data.path), (place, "..")
         found: dict[str, str] = {}
         for line in lines:
             folder, _, name = line.rpartition("/")
             if folder not in found:
-                if (path := next(filter(None, (locate(line, *start) for start in starts)), None)) is None:
+                paths = (locate(line, start, DataFile(entries=ends, path=root)) for start, root in starts)
+                if (path := next(filter(None, paths), None)) is None:
                     yield os.path.abspath(place.parent / line)
                     continue
                 found[folder] = str(path.parent)
@@ -208,18 +216,14 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
     ids, labels = folders.ids_from_names(names), _label_files(paths)
     folder = Path(root or "/").resolve()
     examined = cache.examine([f"{folder}/{name}" for name in names])
-    sizes = [(facts.width, facts.height) if isinstance(facts, Facts) else (0, 0) for facts in examined]
-
-    if any(labels):
-        unlabelled = [name for name, label in zip(names, labels, strict=True) if label is None]
-        faults.add_each(
-            unlabelled,
-            lambda name: f"{name!r} has no label file",
-            "it counts as background, and `ciou data check` names the label files that are not used",
-            fatal=False,
-        )
-    files = [(label, id_, size) for label, id_, size in zip(labels, ids, sizes, strict=True) if label and size[0]]
-    images = [coco.ImageRecord(id_, name, None, *size) for id_, name, size in zip(ids, names, sizes, strict=True)]
+    images, files, labelled = [], [], any(labels)
+    for id_, name, label, facts in zip(ids, names, labels, examined, strict=True):
+        size = (facts.width, facts.height) if isinstance(facts, Facts) else ()
+        images.append(coco.ImageRecord(id_, name, None, *size))
+        if label and size:
+            files.append((label, id_, size))
+        elif labelled and not label:
+            faults.add(f"{name!r} has no label file", BACKGROUND, fatal=False)
     categories = [coco.CategoryRecord(index + 1, name) for index, name in data.names.items()]
     contents = coco.AnnotationFile(images, read_objects(files, data, faults), categories, "xywh")
     return coco.Labels(contents, folder, list(filter(None, labels)))

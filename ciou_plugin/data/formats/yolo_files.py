@@ -4,11 +4,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -20,20 +19,30 @@ NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")  # LabelImg's and L
 IMAGE_LIST = re.compile(rf"\s*.*({'|'.join(IMAGE_SUFFIXES)})\s*$", re.I | re.M)
 
 
-class DataFile(NamedTuple):
-    """What is stated about a data set."""
+class DataFile(msgspec.Struct):
+    """What is stated about a data set, under the keys of a data.yaml."""
 
-    names: dict[int, str]
-    entries: dict[str, list[str]]  # each split's folders and lists of images. Without any, folders' names tell
-    root: str = ""  # where the entries start
-    keypoints: int = 0  # how many numbers follow the box in a pose data set
-    roboflow: bool = False
+    names: dict[int, str] = {}
+    nc: int = 0
+    entries: dict[str, list[str]] = {}  # each split's folders and lists of images. If empty, folders' names tell
+    path: str = ""  # where the entries start
+    kpt_shape: list[int] = []
+    roboflow: Any = None
     task: str | None = None
     box_format: str | None = None
 
 
+DARKNET = DataFile(path="..")  # its paths start from the folder above obj.data
+
+
+def file_and_split(path: Path) -> tuple[Path, str]:
+    """A file that describes several splits stands for the validation split, and FILE#train or FILE#test for others."""
+    name, _, split = path.name.rpartition("#")
+    return (path.with_name(name), split) if name and split in ("train", "val", "test") else (path, "val")
+
+
 def is_data_file(path: Path) -> bool:
-    file = folders.file_and_split(path)[0]
+    file = file_and_split(path)[0]
     return file.suffix.lower() in (".yaml", ".yml", ".data", ".names") or file.name in NAME_FILES
 
 
@@ -43,36 +52,30 @@ def read_data_file(file: Path) -> DataFile:
         stated = _read_yaml(file)
     elif file.suffix == ".data":
         stated = _darknet_keys(file) | {"path": ".."}
-        if not (place := locate(stated.get("names", "obj.names"), file, DataFile({}, {}, ".."))):
+        if not (place := locate(stated.get("names", "obj.names"), file, DARKNET)):
             raise UserError(f"{file} leads to no file of class names: correct its line `names =`.")
         stated["names"] = _read_names(place)
     else:
         lists = [path for path in files_at(file.parent, 0, "*.txt") if path.stem.lower() in folders.SPLIT_WORDS]
         stated = {path.stem.lower(): path.name for path in lists if IMAGE_LIST.match(folders.beginning(path))}
         if len(stated) < 2:
-            return DataFile(dict(enumerate(_read_names(file))), {})
+            return DataFile(dict(enumerate(_read_names(file))))
         stated["names"] = _read_names(file)
-    entries: dict[str, Any] = {}
+    entries = stated["entries"] = {}
     for key, split in folders.SPLIT_WORDS.items():
         if key in stated and key != "eval":  # which is Darknet's choice of a metric
             entries.setdefault(split, [stated[key]] if isinstance(stated[key], str) else stated[key])
+    if isinstance(stated.get("names"), list):
+        stated["names"] = dict(enumerate(stated["names"]))
     try:
-        count = msgspec.convert(stated.get("nc"), int | None, strict=False)
-        names = stated.get("names") or [f"class_{index}" for index in range(min(count or 0, coco.MAX_CLASSES + 1))]
-        data = DataFile(
-            msgspec.convert(dict(enumerate(names)) if isinstance(names, list) else names, dict[int, str], strict=False),
-            msgspec.convert(dict(sorted(entries.items(), key=lambda pair: pair[0] == "test")), dict[str, list[str]]),
-            msgspec.convert(stated.get("path", ""), str),
-            math.prod(msgspec.convert(stated.get("kpt_shape", [0]), list[int], strict=False)),
-            "roboflow" in stated,
-            *msgspec.convert([stated.get("task"), stated.get("box_format")], list[str | None]),
-        )
-    except msgspec.ValidationError:
-        data = DataFile({}, {})
-    if not data.names or not data.entries:
+        data = msgspec.convert(stated, DataFile, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{file} is no YOLO data file, so correct this: {error}.") from None
+    data.names = data.names or {index: f"class_{index}" for index in range(min(data.nc, coco.MAX_CLASSES + 1))}
+    if not data.names or not entries:
         raise UserError(f"{file} is no YOLO data file: give it `train:` and `val:` paths, and a list of `names:`.")
-    if count not in (None, len(data.names)):
-        raise UserError(f"{file} has `nc: {count}` but {len(data.names)} names: correct one of them.")
+    if data.nc not in (0, len(data.names)):
+        raise UserError(f"{file} has `nc: {data.nc}` but {len(data.names)} names: correct one of them.")
     return data
 
 
@@ -104,7 +107,7 @@ def locate(entry: str, file: Path, data: DataFile) -> Path | None:
     """
 
     def parts_of(path: str) -> tuple[str, ...]:
-        return Path(data.root.replace("\\", "/"), path.replace("\\", "/")).parts
+        return Path(data.path.replace("\\", "/"), path.replace("\\", "/")).parts
 
     here, parts = Path(os.path.abspath(file.parent)), parts_of(entry)
     others = [parts_of(each) for split in ("train", "val") for each in data.entries.get(split, ())]
@@ -112,7 +115,7 @@ def locate(entry: str, file: Path, data: DataFile) -> Path | None:
     split = split_of(entry.replace("\\", "/").split("/")[-3:])
     tails = [parts[start:] for start in range(1, min(shared + 1, len(parts)))]
     moved = [here.joinpath(*tail) for tail in tails if not split or split_of(tail) == split]
-    bases = [here, here.parent, here / "datasets", Path.cwd()] if data.root not in ("", ".", "..") else [here]
+    bases = [here, here.parent, here / "datasets", Path.cwd()] if data.path not in ("", ".", "..") else [here]
     stated, near = (
         next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
         for paths in ([base.joinpath(*parts) for base in bases], moved)
@@ -130,6 +133,6 @@ def _darknet_keys(file: Path) -> dict[str, Any]:
 
 
 def has_its_lists(file: Path) -> bool:
-    """Darknet comes with .data files for other data sets, and lists are often made only on the training machine."""
-    stated, data = _darknet_keys(file), DataFile({}, {}, "..")
-    return "names" in stated and any(locate(stated[key], file, data) for key in stated if key in folders.SPLIT_WORDS)
+    """Whether a .data file's lists exist. Darknet comes with such files for other data sets."""
+    stated = _darknet_keys(file)
+    return "names" in stated and any(locate(stated[key], file, DARKNET) for key in stated.keys() & folders.SPLIT_WORDS)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,8 +15,8 @@ from ciou_plugin.data.formats import coco, folders
 from ciou_plugin.data.formats.yolo_files import DataFile
 
 LINE = "write `class x_centre y_centre width height`, or a class and a polygon's points, in fractions of the image"
+CHOOSE = "give the data.yaml `task: segment` if these are polygons, or `kpt_shape:` or `task: detect` if not"
 DECIMALS = 2  # of a pixel, as in COCO. More would only keep the error of the rounded fractions
-TASKS = {"detect": False, "pose": False, "segment": True, "obb": True}  # whether long lines are polygons
 
 
 def read_objects(
@@ -26,7 +25,7 @@ def read_objects(
     """`files` holds each label file's path, and its image's id and size."""
     records: list[coco.AnnotationRecord] = []
     lines, longer = [], {}
-    values: list[Any] = []  # five for each line: the class and the box
+    values: list[str] = []  # five for each line: the class and the box
     sides: list[int] = []
     for path, image_id, size in files:
         for number, line in enumerate(folders.read_text(path).splitlines(), 1):
@@ -38,12 +37,11 @@ def read_objects(
                 records.append(coco.AnnotationRecord(image_id, 0, coco.Place(f"line {number} of {path}")))
                 lines.append(line)
     numbers, sizes = _numbers(values).reshape(-1, 5), np.reshape(sides, (-1, 2))
-    labels, given, plain = numbers[:, 0], numbers[:, 1:], np.ones(len(records), bool)
+    labels, given, scales = numbers[:, 0], numbers[:, 1:], np.tile(sizes, 2)
     polygons = longer if longer and _are_polygons(longer, records, data, faults) else {}
-    plain[list(polygons)] = False
     if data.box_format is None:
-        boxes = given[plain] * np.tile(sizes[plain], 2)
-        check_format(boxes, "cxcywh", sizes[plain], faults, "give the data.yaml a `box_format:` of {}")
+        given[list(polygons)] = 0  # these take no part in the check
+        check_format(given * scales, "cxcywh", sizes, faults, "give the data.yaml a `box_format:` of {}")
     boxes = to_xywh(given, (data.box_format or "cxcywh").removesuffix("n"), sizes)
     for row, points in polygons.items():
         points = points.reshape(-1, 2) if _may_be_polygon(points) else np.full((1, 2), math.nan)
@@ -61,7 +59,7 @@ def read_objects(
         f"add it to the {len(data.names)} names, which are counted from 0",
     )
     keep = sound & named
-    records, boxes = list(compress(records, keep)), (boxes[keep] * np.tile(sizes[keep], 2)).round(DECIMALS)
+    records, boxes = list(compress(records, keep)), (boxes * scales)[keep].round(DECIMALS)
     for record, label, *box in zip(records, labels[keep].astype(int).tolist(), *boxes.T.tolist(), strict=True):
         record.category_id, record.bbox = label + 1, tuple(box)
     return records
@@ -75,26 +73,26 @@ def _are_polygons(
     def length(row: int) -> str:
         return f"{records[row].id} has {len(longer[row]) - 4} more than a box's four values"
 
-    if data.keypoints:
-        wrong = [row for row, values in longer.items() if len(values) != 4 + data.keypoints]
-        faults.add_each(wrong, length, f"correct `kpt_shape:`, which makes it {data.keypoints}")
+    if data.kpt_shape:
+        wrong = [row for row, values in longer.items() if len(values) != 4 + math.prod(data.kpt_shape)]
+        faults.add_each(wrong, length, f"correct `kpt_shape:`, which makes it {math.prod(data.kpt_shape)}")
         return False
-    if data.task in TASKS:
-        return TASKS[data.task]
-    if len(set(map(len, longer.values()))) > 1:  # keypoints, scores and track ids are equally many on every line
+    if data.task in ("segment", "obb"):
         return True
-    table = np.array(list(longer.values()))
-    if outside(table[:, :4], "cxcywh", np.ones((len(table), 2))) > 0.15 * len(table):
-        return True
-    if table.shape[1] in (8, 9):
-        gaps = table[:, 0:2] - table[:, 2:4] + table[:, 4:6] - table[:, 6:8]
-        if np.median(np.abs(gaps).max(axis=1)) < 0.005:  # opposite sides are alike, as in an oriented box
+    if data.task not in ("detect", "pose"):
+        if len(set(map(len, longer.values()))) > 1:  # keypoints, scores and track ids are equally many on each line
             return True
-    if all(map(_may_be_polygon, table)):
-        remedy = "give the data.yaml `task: segment` if these are polygons, or `kpt_shape:` or `task: detect` if not"
-        faults.add_each(list(longer), length, remedy)
-    else:
-        faults.add_each(list(longer), length, "those are left out, as keypoints, a score or a track id", fatal=False)
+        table = np.array(list(longer.values()))
+        if outside(table[:, :4], "cxcywh", np.ones((len(table), 2))) > 0.15 * len(table):
+            return True
+        if table.shape[1] in (8, 9):
+            gaps = table[:, 0:2] - table[:, 2:4] + table[:, 4:6] - table[:, 6:8]
+            if np.median(np.abs(gaps).max(axis=1)) < 0.005:  # opposite sides are alike, as in an oriented box
+                return True
+        if all(map(_may_be_polygon, table)):
+            faults.add_each(list(longer), length, CHOOSE)
+            return False
+    faults.add_each(list(longer), length, "those are left out, as keypoints, a score or a track id", fatal=False)
     return False
 
 
@@ -102,11 +100,11 @@ def _may_be_polygon(values: np.ndarray) -> bool:
     return len(values) % 2 == 0 and bool((np.abs(values - 0.5) < 1.4).all())  # a keypoint's visibility is 2
 
 
-def _numbers(words: Sequence[Any]) -> np.ndarray:
+def _numbers(words: Sequence[str]) -> np.ndarray:
     return np.fromiter(map(_number, words), np.float64, len(words))
 
 
-def _number(word: Any) -> float:
+def _number(word: str) -> float:
     try:
         return float(word)
     except ValueError:

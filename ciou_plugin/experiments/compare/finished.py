@@ -160,11 +160,11 @@ def describe_finished(
     rows, remarks = _pair(rows)
     source, classes = _validation_data(spec, split, [run for runs in rows.values() for run in runs])
     pictures = bool(spec.folder or spec.val_images)
-    dataset = read_dataset(source, classes=classes, check_images=pictures, digests=pictures)
+    dataset = read_dataset(source, classes=classes, check_images=pictures)
     setups = tuple(_setup(name, runs, dataset) for name, runs in rows.items())
     iou_types = _shared_iou_types(setups, dataset, scoring)
     if "segm" in iou_types:
-        dataset = read_dataset(source, classes=classes, masks=True, check_images=pictures, digests=pictures)
+        dataset = read_dataset(source, classes=classes, masks=True, check_images=pictures)
     others = setups[1].name if len(setups) == 2 else f"{len(setups) - 1} models"
     comparison = Comparison(
         title=f"{others} against {setups[0].name} on {source.annotations.name}",

@@ -292,7 +292,6 @@ def _reopened(folder: Path, scoring: Scoring) -> Findings:
         classes=stored.classes,
         masks="segm" in comparison.iou_types,
         check_images=stored.fingerprint is not None,
-        digests=stored.fingerprint is not None,
     )
     if stored.fingerprint is not None and not fingerprint_matches(stored.fingerprint, dataset):
         raise UserError(

@@ -206,12 +206,13 @@ def test_values_that_can_be_no_polygon_are_left_out_with_a_line(tmp_path, capsys
 
 
 @pytest.mark.parametrize("extra", ["0.87 1", ".45 .45 .55 .55"])
-def test_a_line_that_may_be_a_box_or_a_polygon_asks_which(tmp_path, extra):
+def test_a_line_that_may_be_a_box_or_a_polygon_asks_which(tmp_path, capsys, extra):
     line = f"0 .5 .5 .25 .25 {extra}"
     for stated, advice in (("", "`task: segment`.*`task: detect`"), ("kpt_shape: [2, 3]\n", "correct `kpt_shape:`")):
         with pytest.raises(UserError, match=advice):
             one_image(tmp_path, line, NAMES + stated)
     assert one_image(tmp_path, line, NAMES + "task: detect").objects.boxes.tolist() == [[24, 18, 16, 12]]
+    assert "those are left out" in capsys.readouterr().err
     assert one_image(tmp_path, line, NAMES + "task: segment").objects.boxes[0, :2].tolist() == [16, 12]
 
 
