@@ -17,19 +17,19 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.loss import choose_loss, loss_settings, take_loss_settings
+from ciou_plugin.detectron2.loss import loss_settings, take_loss
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
-from ciou_plugin.ops.loss_module import BoxLoss
 
 
 def _loss_of_positives(
-    loss: BoxLoss, transform: Any, anchors: list[Boxes], deltas: list[Tensor], targets: list[Any], positive: Tensor
+    part: Any, anchors: list[Boxes], deltas: list[Tensor], targets: list[Any], positive: Tensor
 ) -> Tensor:
-    """The summed loss where `positive` (images x anchors) holds. Only those anchors are decoded."""
+    """The part's summed box loss where `positive` (images x anchors) holds. Only those anchors are decoded."""
     images, rows = torch.where(positive)
-    boxes = transform.apply_deltas(torch.cat(deltas, dim=1)[images, rows], Boxes.cat(anchors).tensor[rows])
+    shifts = torch.cat(deltas, dim=1)[images, rows]
+    boxes = part.box2box_transform.apply_deltas(shifts, Boxes.cat(anchors).tensor[rows])
     truth = torch.stack([each.tensor if isinstance(each, Boxes) else each for each in targets])  # FCOS passes Boxes
-    return loss(boxes, truth[images, rows])
+    return part.box_loss(boxes, truth[images, rows])
 
 
 class OneStageMixin:
@@ -51,9 +51,7 @@ class OneStageMixin:
         if self.box_loss is not None:
             labels = torch.stack(gt_labels)
             positive = (labels >= 0) & (labels != self.num_classes)
-            total = _loss_of_positives(
-                self.box_loss, self.box2box_transform, anchors, pred_anchor_deltas, gt_boxes, positive
-            )
+            total = _loss_of_positives(self, anchors, pred_anchor_deltas, gt_boxes, positive)
             losses[self.box_entry] = total / self.loss_normalizer  # the running mean that the parent has just updated
         losses[self.box_entry] = losses[self.box_entry] * self.box_reg_loss_weight
         return losses
@@ -84,7 +82,7 @@ class CIoURetinaNet(OneStageMixin, RetinaNet):
         nms: ClusterNMS | None = None,
         **stock: Any,
     ) -> None:
-        loss = choose_loss(box_reg_loss_type, **take_loss_settings(stock))
+        loss = take_loss(box_reg_loss_type, stock)
         super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
         self.box_loss, self.box_reg_loss_weight, self.nms = loss, box_reg_loss_weight, nms
 
@@ -110,10 +108,9 @@ class CIoUFCOS(OneStageMixin, FCOS):
         nms: ClusterNMS | None = None,
         **stock: Any,
     ) -> None:
-        loss = choose_loss(box_reg_loss_type, host_losses=("giou",), **take_loss_settings(stock))
+        loss = take_loss(box_reg_loss_type, stock, host_losses=("giou",))
         super().__init__(**stock)
-        self.box_loss = loss
-        self.box_reg_loss_weight, self.nms = box_reg_loss_weight, nms
+        self.box_loss, self.box_reg_loss_weight, self.nms = loss, box_reg_loss_weight, nms
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
@@ -122,7 +119,7 @@ class CIoURPN(RPN):
 
     @configurable
     def __init__(self, *, box_reg_loss_type: str = "smooth_l1", **stock: Any) -> None:
-        loss = choose_loss(box_reg_loss_type, **take_loss_settings(stock))
+        loss = take_loss(box_reg_loss_type, stock)
         super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
         self.box_loss = loss
 
@@ -141,14 +138,7 @@ class CIoURPN(RPN):
         deltas = pred_anchor_deltas if self.box_loss is None else [each.detach() for each in pred_anchor_deltas]
         losses = super().losses(anchors, pred_objectness_logits, gt_labels, deltas, gt_boxes)
         if self.box_loss is not None:
-            total = _loss_of_positives(
-                self.box_loss,
-                self.box2box_transform,
-                anchors,
-                pred_anchor_deltas,
-                gt_boxes,
-                torch.stack(gt_labels) == 1,
-            )
+            total = _loss_of_positives(self, anchors, pred_anchor_deltas, gt_boxes, torch.stack(gt_labels) == 1)
             weight = self.loss_weight.get("loss_rpn_loc", 1.0)
             losses["loss_rpn_loc"] = total * (weight / (self.batch_size_per_image * len(gt_labels)))
         return losses

@@ -13,7 +13,7 @@ from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers,
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ciou_plugin.detectron2.loss import choose_loss, loss_settings, take_loss_settings
+from ciou_plugin.detectron2.loss import loss_settings, take_loss
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
 from ciou_plugin.errors import UserError
 
@@ -23,15 +23,13 @@ class CIoUOutputLayers(FastRCNNOutputLayers):
 
     @configurable
     def __init__(self, input_shape: ShapeSpec, *, nms: ClusterNMS | None = None, **stock: Any) -> None:
-        settings = take_loss_settings(stock)
+        loss = take_loss(stock.get("box_reg_loss_type", "smooth_l1"), stock)
         super().__init__(input_shape, **stock)
-        self.box_loss = choose_loss(self.box_reg_loss_type, **settings)
-        self.nms = nms
+        self.box_loss, self.nms = loss, nms
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
-        ours = {**loss_settings(cfg), "nms": nms_from_config(cfg)}
-        return super().from_config(cfg, input_shape) | ours
+        return super().from_config(cfg, input_shape) | loss_settings(cfg) | {"nms": nms_from_config(cfg)}
 
     def box_reg_loss(self, proposal_boxes: Tensor, gt_boxes: Tensor, pred_deltas: Tensor, gt_classes: Tensor) -> Tensor:
         if self.box_loss is None:

@@ -8,14 +8,16 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import check_writable, write_text
-from ciou_plugin.hosts.keys import as_text, lost_options
-from ciou_plugin.hosts.swap import Swap, down_to_score, named_nms, paired
+from ciou_plugin.hosts.keys import is_under
+from ciou_plugin.hosts.swap import Swap, named_nms
 from ciou_plugin.ops.registry import import_code
 
 if TYPE_CHECKING:
@@ -73,6 +75,7 @@ class Config(ABC):
     suffixes: tuple[str, ...]  # those that a config which builds on this one can have
     zoo: Path  # the folder of the host's own configs
     soft_nms: SoftNmsFunction | None = None  # the baseline for our NMS, where the host has one
+    not_for_training: re.Pattern[str]  # matches the lines of `text` that do not bear on training
 
     imports: tuple[str, ...] = ()  # the files and modules that `load_config` imported for it
     option_keys: tuple[str, ...] = ()
@@ -111,7 +114,7 @@ class Config(ABC):
         `options` are keywords of `cluster_nms`. They change the named `rule` if there is one, or else the config's
         own settings of our NMS, or else the recipes'.
         """
-        return self.swapped(nms=named_nms(self.detector, rule, options)).checked()
+        return self.swapped(nms=named_nms(self.detector, rule, **options)).checked()
 
     def adapted(
         self,
@@ -127,7 +130,7 @@ class Config(ABC):
         if reset_nms and merge_only:
             raise UserError("`reset_nms` asks for the recipes' rule and `merge_only` for another: drop one.")
         rule = "recipe" if reset_nms else "merge-only" if merge_only else None
-        nms = named_nms(self.detector, rule, {}) if rule or nms_only else None
+        nms = named_nms(self.detector, rule) if rule or nms_only else None
         return self.swapped(loss=loss, loss_weight=loss_weight, nms=nms, adapt=not nms_only).checked()
 
     def save(self, output: PathLike, force: bool = False) -> Path:
@@ -164,17 +167,28 @@ class Config(ABC):
                 f"The option {key} would have no effect, as the change of loss or NMS replaces it: drop it, "
                 "or choose a loss and NMS that keep that setting, such as ciou-ungated for an aspect gate of 0."
             )
-        self.detector.refuse_unread()
+        self.detector.check()
         return self
 
     def down_to(self, score: float | None) -> Config:
         """With a detector that returns scores as low as this one."""
-        return self.swapped(**down_to_score(self.detector, score)).checked()
+        detector, config = self.detector, self
+        ours = detector.final and detector.final.ours
+        if score is not None and score < (detector.score_threshold or 0):
+            config = config.swapped(score_threshold=score)
+        if score is not None and ours and score < max(detector.cuts or [detector.min_score or 0]):
+            config = config.swapped(nms=replace(ours.without_cuts(), min_score=score))
+        return config.checked()
 
     def nms_pair(self) -> tuple[Config, Config]:
         """With the stock NMS and with ours, under one threshold and cap. Ours keeps the config's settings."""
-        stock, ours = paired(self.detector)
-        return self.swapped(**stock), self.swapped(**ours)
+        detector = self.detector
+        if (final := detector.final) is None:
+            raise UserError(f"There is no NMS to compare, as {detector.no_nms}: choose a detector that ends in one.")
+        # Only one of the two has a cut on the final score, so that becomes the threshold of both.
+        score = detector.score_threshold if final.min_score is None else final.min_score
+        ours = final.ours.without_cuts() if final.ours else "ours"
+        return self.swapped(nms="stock", score_threshold=score), self.swapped(nms=ours, score_threshold=score)
 
     def with_classes(self, classes: Sequence[str]) -> Config:
         """For the host's own tools. Ours take the classes from the data or the checkpoint."""
@@ -198,33 +212,31 @@ class Config(ABC):
 
     def has_option(self, key: str) -> bool:
         """Whether an option names this setting, or a section with it. What the user has typed is not rescaled."""
-        return any(f"{key}.".startswith(f"{option}.") for option in self.option_keys)
-
-    @cached_property
-    def detector(self) -> DetectorSettings:
-        """The losses, the NMS, the score threshold and the cap."""
-        return self._report()
-
-    @cached_property
-    def summary(self) -> Summary:
-        return self._summarise()
+        return any(is_under(key, option) for option in self.option_keys)
 
     @cached_property
     def text(self) -> str:
         """The whole config, resolved. Work folders store it, to know their runs by."""
         schedule = {"--epochs": self.epochs, "--batch-size": self.batch_size}
-        return as_text(self.values() | {key: str(value) for key, value in schedule.items() if value})
+        values = self.values() | {key: str(value) for key, value in schedule.items() if value}
+        return "".join(f"{key} = {value}\n" for key, value in sorted(values.items()))
+
+    def training_lines(self, text: str) -> set[str]:
+        """Those lines of a config's `text` that bear on training. It may be an earlier release's."""
+        return {line for line in text.splitlines() if not self.not_for_training.match(line)}
 
     @cached_property
     def files(self) -> list[Path]:
         """This config's file and all that it builds on, nearest first. The bases of the zoo's are left out."""
 
         def walk(path: Path) -> Iterator[Path]:
-            yield path
-            for base in () if path.is_relative_to(self.zoo) else self._bases(path):
-                yield from walk(base.resolve())
+            yield path.resolve()
+            for base in (
+                () if path.resolve().is_relative_to(self.zoo) else (*self._bases(path), *_relative_imports(path))
+            ):
+                yield from walk(base)
 
-        return list(walk(self.path.resolve()))
+        return list(walk(self.path))
 
     def zoo_weights(self) -> str | None:
         """The address that the model zoo lists for this config, or for the stock one whose backbone it keeps."""
@@ -236,6 +248,29 @@ class Config(ABC):
                 same = all(ours.get(key) == value for key, value in stock.items() if BACKBONE.search(key))
                 return address if same else None
         return None
+
+    def path_from(self, output: Path) -> str:
+        """How `output` names this config's file: by a relative path within a project, so that it can be moved whole."""
+        base, folder = self.path.absolute(), output.absolute().parent
+        together = base.is_relative_to(folder) or all(path.is_relative_to(Path.cwd()) for path in (base, folder))
+        is_linked = Path(os.path.normpath(folder)) != folder.resolve()  # the hosts differ on ".." after a link
+        return os.path.relpath(base, folder) if base.parent == folder or (together and not is_linked) else str(base)
+
+    def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
+        """The names that it stores, if any."""
+        return self._engine("checkpoints").Checkpoint(checkpoint).classes
+
+    def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
+        """The checkpoint's own class names come first, then the config's if they include `classes`, then `classes`."""
+        return self._engine("predict").load(self.copy(), checkpoint, classes or (), device)
+
+    def train(self, training: Training) -> Path:
+        """Returns the final checkpoint. Checkpoints are written whole or not at all, and hold their class names."""
+        return self._engine("train").train(self.copy(), training)
+
+    def _engine(self, name: str) -> Any:
+        """That module of the adapter's engine. Both adapters have the same ones, imported on first use."""
+        return import_module(f"ciou_plugin.{self.host}.engine.{name}")
 
     def copy(self) -> Any:
         """One whose `cfg` the caller may change."""
@@ -257,8 +292,9 @@ class Config(ABC):
     def _set_options(self, options: Options) -> None:
         for option in [options] if isinstance(options, str) else options:
             key, equals, text = option.partition("=")
+            key = re.sub(r"\[(\d+)\]", r".\1", key)  # an item of a list may be written as in Python
             if isinstance(options, Mapping):
-                self._set_option(key, _plain(options[key]), parse=False)
+                self._set_option(key, _plain(options[option]), parse=False)
             elif equals:
                 self._set_option(key, text, parse=True)
             else:
@@ -266,9 +302,11 @@ class Config(ABC):
             self.option_keys += (key,)
 
     def _swap(self, swap: Swap) -> None:
+        """It comes after the options and writes a whole loss or NMS, so it may replace what they have set."""
         before = self.values() if self.option_keys else {}
-        self.changes += tuple(self._apply(swap))
-        self.lost_options += tuple(lost_options(self.option_keys, before, self.values() if before else {}))
+        self.changes += tuple(dict.fromkeys(self._apply(swap)))
+        replaced = before.items() - self.values().items() if before else ()
+        self.lost_options += tuple(key for key in self.option_keys if any(is_under(name, key) for name, _ in replaced))
 
     def _use_tta(self) -> None:
         self.tta = True
@@ -278,35 +316,22 @@ class Config(ABC):
         if weights:
             self._set_option(self.keys.weights, str(weights), parse=False)
 
+    @property
+    @abstractmethod
+    def detector(self) -> DetectorSettings:
+        """The losses, the NMS, the score threshold and the cap."""
+
+    @property
+    @abstractmethod
+    def summary(self) -> Summary: ...
+
     @abstractmethod
     def values(self) -> dict[str, str]:
         """Each setting that decides a result, by its dotted key, as Python source."""
 
     @abstractmethod
-    def training_lines(self, text: str) -> set[str]:
-        """Those lines of a config's `text` that bear on training. It may be an earlier release's."""
-
-    @abstractmethod
-    def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
-        """The names that it stores, if any."""
-
-    @abstractmethod
-    def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
-        """The checkpoint's own class names come first, then the config's if they include `classes`, then `classes`."""
-
-    @abstractmethod
-    def train(self, training: Training) -> Path:
-        """Returns the final checkpoint. Checkpoints are written whole or not at all, and hold their class names."""
-
-    @abstractmethod
     def traceable(self, model: Module) -> Module:
         """A predictor's model with its resizing and NMS, as one module that a trace turns into a graph."""
-
-    @abstractmethod
-    def _report(self) -> DetectorSettings: ...
-
-    @abstractmethod
-    def _summarise(self) -> Summary: ...
 
     @abstractmethod
     def _set_option(self, key: str, value: Any, parse: bool) -> None:
@@ -335,8 +360,8 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
 
 
-def relative_imports(path: Path) -> Iterator[Path]:
+def _relative_imports(path: Path) -> Iterator[Path]:
     """The files from which a config in Python imports by `from .name import`, in either host."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
         if isinstance(node, ast.ImportFrom) and node.level and node.module:
             yield path.parents[node.level - 1] / f"{node.module.replace('.', '/')}.py"

@@ -76,12 +76,9 @@ class Limit(NamedTuple):
 DETECTIONS, PROPOSALS, CANDIDATES = 1, 3, 10  # for `Limit`. The hosts' own configs have ten candidates a detection
 
 
-class Unread(NamedTuple):
-    """A setting of ours that the model would not read."""
-
-    key: str
-    reader: str
-    fix: str
+def unread(key: str, reader: str, fix: str) -> str:
+    """The problem of a setting of ours that the model would not read."""
+    return f"{key} is set, but {reader} would ignore it: {fix}."
 
 
 def cuts_of(nms: Mapping[str, Any], score_threshold: float | None) -> list[float]:
@@ -101,7 +98,7 @@ class DetectorSettings:
     score_threshold_key: str | None = None
     cap_key: str | None = None  # the limit that cuts the final list, if the model has one
     limits: tuple[Limit, ...] = ()
-    unread: tuple[Unread, ...] = ()
+    problems: tuple[str, ...] = ()  # a sentence for each setting of ours that would go wrong in silence
 
     @property
     def final(self) -> HeadNms | None:
@@ -129,10 +126,6 @@ class DetectorSettings:
     def operating_threshold(self) -> float | None:
         return min(self.cuts, default=None)
 
-    @property
-    def has_ours(self) -> bool:
-        return any(head.ours for head in self.nms) or any(head.loss and head.loss.ours for head in self.losses)
-
-    def refuse_unread(self) -> None:
-        for key, reader, fix in self.unread:
-            raise UserError(f"{key} is set, but {reader} would ignore it: {fix}.")
+    def check(self) -> None:
+        if self.problems:
+            raise UserError(self.problems[0])

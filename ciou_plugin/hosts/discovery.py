@@ -31,9 +31,8 @@ def load_config(config: PathLike | Config, options: Options | None = None, impor
 
     >>> config = load_config("yolox_nano_ciou", options={"model.test_cfg.score_thr": 0.05})
     """
-    sources = [
-        import_code(str(each)) for each in ([imports] if isinstance(imports, str | os.PathLike) else imports or ())
-    ]
+    named = [imports] if isinstance(imports, str | os.PathLike) else imports or ()
+    sources = [import_code(str(each)) for each in named]
     if not isinstance(config, Config):
         source = resolve(str(config))
         if not installed(host := host_name(source)):

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
-def flatten(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value in nested mappings, and in lists of them."""
-    if isinstance(node, list | tuple) and any(isinstance(item, Mapping) for item in _items(node)):
-        node = dict(enumerate(node))
-    if not (isinstance(node, Mapping) and node):
-        yield path, node
+def value_at(node: Any, key: str, default: Any = None) -> Any:
+    """The value under a dotted key in nested mappings and lists. `default` stands for a missing one, and for None."""
+    try:
+        for name in key.split("."):
+            node = node[int(name) if isinstance(node, list | tuple) else name]
+    except (LookupError, TypeError, ValueError):
+        return default
+    return default if node is None else node
+
+
+def sections(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each mapping in nested mappings and lists, parents first, with its dotted key. `key` is that of `node`."""
+    if isinstance(node, Mapping):
+        yield key, node
+    if isinstance(node, Mapping | list | tuple):
+        for name, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from sections(item, f"{key}.{name}")
+
+
+def flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value with its dotted key. A list that holds no mapping is one value."""
+    if not (any(sections(node)) and node):
+        yield key, node
         return
-    for key, value in node.items():
-        yield from flatten(value, f"{path}.{key}" if path else str(key))
+    for name, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+        yield from flatten(item, f"{key}.{name}" if key else str(name))
 
 
-def _items(node: list[Any] | tuple[Any, ...]) -> Iterator[Any]:
-    for item in node:
-        yield from _items(item) if isinstance(item, list | tuple) else [item]
-
-
-def as_text(values: Mapping[str, str]) -> str:
-    return "".join(f"{key} = {value}\n" for key, value in sorted(values.items()))
-
-
-def lost_options(keys: Iterable[str], before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """Those of the options' `keys` that a swap has set again, as it comes after them and writes a whole loss or NMS."""
-    replaced = [name for name, value in before.items() if name not in after or after[name] != value]
-    return [key for key in keys if any(f"{name}.".startswith(f"{key}.") for name in replaced)]
+def is_under(key: str, section: str) -> bool:
+    """Whether `key` is that section's own key, or the key of anything in it."""
+    return f"{key}.".startswith(f"{section}.")

@@ -1,15 +1,15 @@
-"""The values that pass between the adapters and the code that drives them."""
+"""What passes between the adapters and the code that drives them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
-    from torch import Tensor
+    from torch.nn import Module
 
     from ciou_plugin.data.records import Image, IouType, PixelRange
     from ciou_plugin.evaluation.metrics import Scores
@@ -34,6 +34,7 @@ class Monitor(Protocol):
         """After each iteration, counted from 1, and before any checkpoint of it. Returns whether all losses are finite.
 
         Raises Diverged if not: at once, or only if it lasts under `mixed_precision`, which skips such an update.
+        The host then calls `reset_overflowed_statistics`.
         """
 
     def validate(self, iteration: int, predictor: Predictor, final: bool = False) -> Mapping[IouType, Scores]:
@@ -69,6 +70,13 @@ class Training:
     pixel_range: PixelRange | None = None  # with which deep images were converted. Checkpoints store it
 
 
-class SoftNmsFunction(Protocol):
-    def __call__(self, boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
-        """The new scores, falling, and their indices. The settings are those of mmcv's `soft_nms`."""
+# From boxes, scores, labels and the settings of mmcv's `soft_nms` to the new scores, falling, and their indices.
+SoftNmsFunction = Callable[..., tuple[Any, Any]]
+
+
+def reset_overflowed_statistics(model: Module) -> None:
+    """After a step that mixed precision skips. Batch norm has averaged the overflow in, and would give NaN in tests."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            start = float(name.endswith("running_var"))
+            buffer.nan_to_num_(start, start, start)

@@ -47,12 +47,9 @@ def recipe(name: str) -> str:
 
     A config of MMDetection builds on a recipe with `_base_ = __import__("ciou_plugin").recipe("small_ciou")`.
     """
-    spellings = [
-        (recipe, spelling)
-        for recipe in shipped()
-        for spelling in (recipe.name, recipe.path.stem, recipe.path.name, f"{recipe.host}/{recipe.path.name}")
-    ]
-    if found := [recipe for recipe, spelling in spellings if spelling == name]:
+    host, _, file = name.rpartition("/")
+    found = [each for each in shipped() if host in ("", each.host) and file in (each.path.stem, each.path.name)]
+    if found:
         return str(min(found, key=lambda recipe: not installed(recipe.host)).path)
     close = difflib.get_close_matches(Path(name).stem, [recipe.path.stem for recipe in shipped()], n=1, cutoff=0.7)
     fix = f"did you mean {close[0]}?" if close else "check the path, or see `ciou recipes`."

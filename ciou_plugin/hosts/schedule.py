@@ -29,9 +29,13 @@ class Rescaling:
     @property
     def warm_up(self) -> int:
         """It guards the first updates however long the run is, so it shrinks less than the rest, and never grows."""
-        shrunken = max(self.old_warm_up * self.new / self.old, SAFE_WARM_UP)
+        shrunken = max(self.in_proportion(self.old_warm_up), SAFE_WARM_UP)
         longest = max(LONGEST_WARM_UP * self.new, 2)  # a ramp of one iteration would never leave its start
         return round(min(self.old_warm_up, shrunken, longest))
+
+    def in_proportion(self, time: float) -> int:
+        """The same share of the new run, in epochs or in iterations as it was given."""
+        return round(time * self.new / self.old)
 
     def point(self, iteration: float) -> int:
         if iteration <= self.old_warm_up:
@@ -51,9 +55,7 @@ class Rescaling:
 
     def interval(self, iterations: int) -> int:
         """Between validations or checkpoints. It does not shrink below an epoch, and 0 still means never."""
-        return (
-            max(round(iterations * self.new / self.old), min(iterations, self.epoch)) if iterations > 0 else iterations
-        )
+        return max(self.in_proportion(iterations), min(iterations, self.epoch)) if iterations > 0 else iterations
 
     def __str__(self) -> str:
         return f"`epochs` {self.epochs} makes {self.new:,} iterations, {self.epoch:,} in each pass over the images."

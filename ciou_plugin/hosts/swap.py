@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -55,11 +55,7 @@ class Changes:
     losses: dict[str, LossChange] = field(default_factory=dict)
     nms: dict[str, NMSOptions | StockNms] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)  # what was chosen, and what could not be done
-
-    def remark(self, text: str) -> None:
-        if text not in self.remarks:
-            self.remarks.append(text)
+    remarks: list[str] = field(default_factory=list)  # what was chosen, and what could not be done; may repeat
 
 
 def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) -> Changes:
@@ -84,14 +80,16 @@ def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) 
     if swap.nms == "stock":
         _decide_stock_nms(detector, swap, changes)
     elif swap.nms is not None and detector.final:
-        if swap.nms == "ours" and detector.final.ours:
-            changes.remark("The config's own settings of our NMS stay.")
+        if swap.nms != "ours":
+            _decide_our_nms(detector, swap.nms, changes)
+        elif detector.final.ours:
+            changes.remarks.append("The config's own settings of our NMS stay.")
         else:
-            _decide_our_nms(detector, named_nms(detector, "recipe", {}) if swap.nms == "ours" else swap.nms, changes)
+            _decide_our_nms(detector, named_nms(detector, "recipe"), changes)
     return changes
 
 
-def named_nms(detector: DetectorSettings, rule: str | None, options: Mapping[str, Any]) -> Any:
+def named_nms(detector: DetectorSettings, rule: str | None, /, **options: Any) -> Any:
     """What `Swap.nms` is for a named rule, or else for the config's own, with these keywords of `cluster_nms`."""
     final = detector.final or HeadNms("", None, "", None)
     rules: dict[str | None, Any] = {None: "ours", "stock": "stock"}
@@ -109,32 +107,13 @@ def named_nms(detector: DetectorSettings, rule: str | None, options: Mapping[str
     return replace(start, **options)
 
 
-def paired(detector: DetectorSettings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields of a swap to the host's NMS and of one to ours, under one score threshold and one cap."""
-    if detector.final is None:
-        raise UserError(f"There is no NMS to compare, as {detector.no_nms}: choose a detector that ends in one.")
-    # Only one of the two has a cut on the final score, so that becomes the threshold of both.
-    shared = {"score_threshold": detector.score_threshold if detector.min_score is None else detector.min_score}
-    ours = detector.final.ours.without_cuts() if detector.final.ours else "ours"
-    return {**shared, "nms": "stock"}, {**shared, "nms": ours}
-
-
-def down_to_score(detector: DetectorSettings, score: float | None) -> dict[str, Any]:
-    """The fields of a swap that lowers the score threshold and our NMS's cuts where they lie above `score`."""
-    fields: dict[str, Any] = {}
-    if score is not None and score < (detector.score_threshold or 0):
-        fields["score_threshold"] = score
-    ours = detector.final and detector.final.ours
-    if score is not None and ours and score < max(detector.cuts or [detector.min_score or 0]):
-        fields["nms"] = replace(ours.without_cuts(), min_score=score)
-    return fields
-
-
 def _completed(detector: DetectorSettings, swap: Swap) -> Swap:
     """Adapting fills in what is not named, unless the config is adapted already and the user names one change."""
-    if not swap.adapt or (detector.has_ours and (swap.loss or swap.loss_weight or swap.nms)):
+    with_our_loss = [head for head in detector.losses if head.loss and head.loss.ours]
+    is_adapted = with_our_loss or any(head.ours for head in detector.nms)
+    if not swap.adapt or (is_adapted and (swap.loss or swap.loss_weight or swap.nms)):
         return swap
-    has_our_loss = any(head.loss and head.loss.ours and not head.rpn for head in detector.losses)
+    has_our_loss = any(not head.rpn for head in with_our_loss)
     return replace(swap, loss=swap.loss or (None if has_our_loss else DEFAULT_LOSS), nms=swap.nms or "ours")
 
 
@@ -165,7 +144,7 @@ def _decide_losses(detector: DetectorSettings, swap: Swap, changes: Changes) -> 
     last = [head for head in detector.losses if not head.rpn][-1]
     for head in detector.losses:
         if head.rpn and (swap.loss is None or head.published or head.loss != last.loss):
-            changes.remark("The RPN keeps its own loss and NMS.")
+            changes.remarks.append("The RPN keeps its own loss and NMS.")
             continue  # it follows the head only where the config gives both one IoU loss
         loss, weight = None if swap.loss is None else _loss_for(head, swap.loss), head.weight
         if swap.loss_weight is not None and not head.rpn:
@@ -173,10 +152,10 @@ def _decide_losses(detector: DetectorSettings, swap: Swap, changes: Changes) -> 
             keeps_ratio = first.weight and not (loss and head.published)
             weight = swap.loss_weight * (head.weight / first.weight if keeps_ratio else 1)
         elif head.published:
-            weight = head.published.value
-            changes.remark(f"The weight {weight:g} follows {head.published.source}: the old loss had another scale.")
-            if head.published.caveat:
-                changes.remark(head.published.caveat)
+            weight, source, caveat = head.published
+            changes.remarks.append(f"The weight {weight:g} follows {source}: the old loss had another scale.")
+            if caveat:
+                changes.remarks.append(caveat)
         if loss == head.loss and not head.published:
             loss = None
         if loss or weight != head.weight:
@@ -192,10 +171,10 @@ def _decide_our_nms(detector: DetectorSettings, options: NMSOptions, changes: Ch
             own = replace(own, min_score=head.min_score)
         if own.merge_threshold is not None and head.no_merge:
             own = own.without_merging()
-            changes.remark(f"No merging in {head.key}: {head.no_merge}.")
+            changes.remarks.append(f"No merging in {head.key}: {head.no_merge}.")
         if own.decay is not None and head.no_decay:  # under a decay, `iou_threshold` does not say what is dropped
             own = replace(own.without_decay(), iou_threshold=head.plain_threshold)
-            changes.remark(f"No score decay in {head.key}: {head.no_decay}.")
+            changes.remarks.append(f"No score decay in {head.key}: {head.no_decay}.")
         if own != head.ours:
             changes.nms[head.key] = own
 
@@ -216,4 +195,6 @@ def _raise_limits(detector: DetectorSettings, count: int, fixed: Collection[str]
             changes.values[key] = count * per_detection
     raised = tuple(limit._replace(value=int(changes.values.get(limit.key, limit.value))) for limit in detector.limits)
     if (cap := replace(detector, limits=raised).cap) is not None and cap < count:
-        changes.remark(f"The detector returns at most {cap} detections for an image, and the data call for {count}.")
+        changes.remarks.append(
+            f"The detector returns at most {cap} detections for an image, and the data call for {count}."
+        )

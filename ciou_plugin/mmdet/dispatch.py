@@ -25,7 +25,7 @@ from torch import Tensor
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet import deploy
-from ciou_plugin.mmdet.config.report import check, names_ours
+from ciou_plugin.mmdet.config.report import names_ours, report
 from ciou_plugin.mmdet.nms import from_config, is_ours
 
 WriteBack = Literal["nothing", "boxes", "boxes and scores"]
@@ -46,16 +46,12 @@ CALLERS: dict[str, WriteBack] = {
     "mmdet.models.test_time_augs.det_tta": "nothing",
 }
 
+# DDQ's calls are left alone, as they select queries, in training too.
+
 # These join detections that have passed a threshold which they do not know. Their lowest score stands in for it.
 SECOND_PASSES = ("mmdet.models.test_time_augs.det_tta", "mmdet.utils.large_image")
 # Of toolboxes that build on MMDetection, for when they are in use.
 TOOLBOX_CALLERS: dict[str, WriteBack] = {"mmyolo.models.dense_heads.rtmdet_ins_head": "boxes"}
-
-LEFT_ALONE = {
-    "mmdet.models.detectors.ddq_detr": "selects queries, in training too",
-    "mmdet.models.layers.transformer.ddq_detr_layers": "selects queries, in training too",
-    "mmdet.evaluation.metrics.dump_odvg_results": "has its NMS type written into the code",
-}
 
 
 class _Watcher(threading.local):
@@ -128,7 +124,7 @@ _build = build_functions.build_from_cfg  # which MMEngine looks up anew for each
 def _build_checked(cfg: Any, *arguments: Any, **keywords: Any) -> Any:
     if isinstance(cfg, Mapping) and "backbone" in cfg and names_ours(cfg):
         scope = DefaultScope.get_current_instance()
-        check(Config({"model": cfg, "default_scope": scope and scope.scope_name}))
+        report(Config({"model": cfg, "default_scope": scope and scope.scope_name})).check()
         for name in TOOLBOX_CALLERS.keys() & sys.modules.keys():
             install(name, TOOLBOX_CALLERS[name])
         return deploy.connect(_build(cfg, *arguments, **keywords))

@@ -46,12 +46,14 @@ ENCODED = "regresses encoded offsets one by one, which an IoU loss cannot replac
 NO_NMS = "predicts without NMS"
 FOR_PROPOSALS = "makes proposals, whose NMS is left alone"
 NO_BOXES = "predicts masks without boxes"
+UNKNOWN = "derives from none of MMDetection's box heads"
 OWN_NMS = "runs a set NMS of its own"
 MASKS_ONLY = Family(no_loss=NO_BOXES, no_nms=NO_BOXES)
 OTHER_DENSE = Family()  # takes an IoU loss only where it has one already, which shows that it regresses boxes
 SET_PREDICTION = Family(("loss_iou",), matches=True, no_nms=NO_NMS)
 
 HEADS: dict[type, Family] = {
+    object: Family(no_loss=UNKNOWN, no_nms=UNKNOWN),
     BaseDenseHead: OTHER_DENSE,
     BaseMaskHead: MASKS_ONLY,
     dense.AnchorHead: Family(needs_flag=True),
@@ -84,6 +86,7 @@ HEADS: dict[type, Family] = {
 
 # What a part around the head rules out. Only the `no_` fields count here.
 OWNERS: dict[type, Family] = {
+    object: Family(),
     BaseMOTModel: Family(no_decay="would start tracks from the duplicates that decay keeps", no_replay="tracks"),
     Detectron2Wrapper: Family(no_loss="wraps a Detectron2 model", no_nms="wraps a Detectron2 model"),
     SemiBaseDetector: Family(no_nms="also makes its training labels with that NMS"),
@@ -94,5 +97,5 @@ OWNERS: dict[type, Family] = {
 }
 
 
-def family_of(part: type, table: dict[type, Family]) -> Family | None:
-    return next((table[base] for base in part.__mro__ if base in table), None)
+def family_of(part: type, table: dict[type, Family]) -> Family:
+    return next(table[base] for base in part.__mro__ if base in table)

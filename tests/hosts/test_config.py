@@ -101,3 +101,20 @@ def test_detectron2s_environment_module_may_import_our_classes(tmp_path):
     variables = {**os.environ, "DETECTRON2_ENV_MODULE": "mine"}
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "CIoURetinaNet" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        pytest.param("mmdet/atss_ciou", "param_scheduler[0].end", marks=MMDET),
+        pytest.param("detectron2/fcos_ciou", "dataloader.test.mapper.augmentations[0].max_size", marks=DETECTRON2),
+    ],
+)
+def test_an_option_may_name_an_item_of_a_list_as_python_does(name, key):
+    config, dotted = load_config(name, {key: 77}), key.replace("[0]", ".0")
+    assert config.values()[dotted] == "77" and config.has_option(dotted)
+
+
+@MMDET
+def test_a_section_that_is_none_counts_as_left_out():
+    assert load_config("mmdet/small_ciou", {"randomness": None}).summary.seed is None

@@ -64,11 +64,11 @@ def detector(config):
 
 def test_each_flag_of_adapt_changes_only_what_it_names(tuned, command):
     before = detector(tuned)
-    (site,) = before.losses
+    (head,) = before.losses
     for number, (flags, expected) in enumerate(
         [
-            (["--loss", "giou"], replace(before, losses=(replace(site, loss=Loss("giou")),))),
-            (["--loss-weight", 7], replace(before, losses=(replace(site, weight=7),))),
+            (["--loss", "giou"], replace(before, losses=(replace(head, loss=Loss("giou")),))),
+            (["--loss-weight", 7], replace(before, losses=(replace(head, weight=7),))),
             (["--nms-only"], before),
             ([], before),
             (["--reset-nms"], replace(before, nms=(replace(before.final, ours=replace(RECIPE_NMS, max_num=7)),))),
@@ -86,7 +86,7 @@ def test_a_loss_alone_does_not_bring_our_nms_but_adapting_does(host):
 
 def test_the_rpn_of_a_stock_rcnn_keeps_its_loss(host):
     stock, adapted = detector(changed(host.rcnn)), detector(changed(host.rcnn, swap=Swap(adapt=True)))
-    assert [site.rpn for site in adapted.losses] == [True, False]
+    assert [head.rpn for head in adapted.losses] == [True, False]
     assert adapted.losses[0] == stock.losses[0] and adapted.losses[1].loss == Loss("ciou", ours=True)
 
 
@@ -143,7 +143,7 @@ def test_limits_rise_for_dense_data_unless_an_option_sets_them(host):
 
 
 def test_a_fault_in_our_own_code_is_not_blamed_on_the_config(host, monkeypatch):
-    monkeypatch.setattr("ciou_plugin.hosts.swap._loss_for", lambda site, name: {}[name])
+    monkeypatch.setattr("ciou_plugin.hosts.swap._loss_for", lambda head, name: {}[name])
     with pytest.raises(KeyError):
         host.config(loss="diou", loss_weight=1.25).checked()
 

@@ -13,10 +13,16 @@ from mmengine import ConfigDict
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet import ClusterNMS, install, uninstall
-from ciou_plugin.mmdet.dispatch import CALLERS, LEFT_ALONE, Dispatcher
+from ciou_plugin.mmdet.dispatch import CALLERS, Dispatcher
 from tests.mmdet.shrunken import batch, build, losses, predict, shrink, stock
 
 MERGING = dict(decay="distance", merge_threshold=0.5)
+
+LEFT_ALONE = {
+    "mmdet.models.detectors.ddq_detr": "selects queries, in training too",
+    "mmdet.models.layers.transformer.ddq_detr_layers": "selects queries, in training too",
+    "mmdet.evaluation.metrics.dump_odvg_results": "has its NMS type written into the code",
+}
 
 
 def crowd(count=200):

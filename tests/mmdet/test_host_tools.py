@@ -15,7 +15,6 @@ from mmengine.runner import Runner
 
 from ciou_plugin import cluster_nms
 from ciou_plugin.data import shapes
-from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config.reading import ZOO, read_file
@@ -125,9 +124,3 @@ def test_images_with_no_candidates_keep_their_place(name, key):
     with recording(model) as calls:
         predict(model, batch())
     assert [candidates.boxes.shape for candidates in calls] == [(0, 4)] * 2
-
-
-def test_recording_refuses_fast_nms():
-    model = build(shrink(stock("yolact/yolact_r50_1xb8-55e_coco")))
-    with pytest.raises(UserError, match="nms-only"), recording(model):
-        pass

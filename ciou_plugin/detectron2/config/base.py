@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import builtins
 import difflib
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import detectron2
 import torch
@@ -23,53 +22,38 @@ from ciou_plugin.detectron2.config.swap import apply_swap, honour_thresholds, op
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config, Options, Summary
-from ciou_plugin.hosts.detector import DetectorSettings, Limit, Unread
+from ciou_plugin.hosts.detector import DetectorSettings, Limit
 from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.options import NMSOptions
 
-if TYPE_CHECKING:
-    from ciou_plugin.hosts.predictor import Predictor
-    from ciou_plugin.hosts.protocol import Training
-
 Role = Literal["rpn", "roi", "dense"]
 IMAGE_FORMAT = re.compile(r"^INPUT\.FORMAT$|mapper\.image_format$")
 RAW_FORMATS = ("None", "'RGBA'", "'RGBX'", "'CMYK'", "'I'", "'I;16'", "'F'")  # which 8-bit RGB cannot give
-NOT_FOR_TRAINING = re.compile(
-    r"MODEL\.CIOU\.NMS\.|MODEL\.\S*_TEST |TEST\.(AUG|DETECTIONS)"  # of a YAML config, and then of a LazyConfig
-    r"|model\.(\S*\.)?(nms[. ]|test_\w+ |max_detections_per_image )"
-)
 
 
 @dataclass(frozen=True)
 class Settings:
     """The plain values that both formats of config hold, under keys of their own."""
 
-    architecture: Any  # the model's class
     masks: bool
-    keypoints: bool
-    needs_proposals: bool
-    num_classes: int | None
     train_sets: Sequence[str]  # names in Detectron2's catalog
     test_sets: Sequence[str]
     seed: int
     output_dir: str
-    device: str
-    weights: str
     optimizer: str  # its class's name
     batch_size: int
     workers: int
     filter_empty: bool
     max_iter: int
     eval_period: int
-    log_period: int
     checkpointing: Mapping[str, Any]  # for PeriodicCheckpointer
     ddp: Mapping[str, Any]  # for create_ddp_model
     amp: bool
     cudnn_benchmark: bool
     tta: bool = False
     precise_bn_iters: int = 0
-    draws_pictures: bool = False
+    log_period: int = 20
 
 
 class Head(ABC):
@@ -118,6 +102,11 @@ class Detectron2Config(Config):
     """A config in either format. It remembers what was set in it, to be written as a short file on its base."""
 
     host, zoo = "detectron2", ZOO_FOLDER
+    not_for_training = re.compile(
+        r"MODEL\.CIOU\.NMS\.|MODEL\.\S*_TEST |TEST\.(AUG|DETECTIONS)"  # of a YAML config, and then of a LazyConfig
+        r"|model\.(\S*\.)?(nms[. ]|test_\w+ |max_detections_per_image )"
+    )
+    device_key: str
     interval_keys: tuple[str, ...]  # between validations and between checkpoints
 
     def __init__(self, source: str, cfg: Any) -> None:
@@ -139,14 +128,9 @@ class Detectron2Config(Config):
         return [f"{key}: {old} -> {new}" for key, old, new in shown if old != new]
 
     def base_as_seen_from(self, output: Path) -> str:
-        """A name, or else a relative path within the working directory, so that a project can be moved whole."""
         if recipes.name_of(self.path):
             return recipes.PREFIX + self.path.stem
-        if self.source.startswith(ZOO):
-            return self.source
-        base, folder = self.path.resolve(), output.resolve().parent
-        together = base.is_relative_to(folder) or all(path.is_relative_to(Path.cwd()) for path in (base, folder))
-        return os.path.relpath(base, folder) if together else str(base)
+        return self.source if self.source.startswith(ZOO) else self.path_from(output)
 
     def written_values(self) -> dict[str, Any]:
         """The edits, and all that our classes read, which a later recipe must not change."""
@@ -157,41 +141,32 @@ class Detectron2Config(Config):
         """What a work folder keeps of this config."""
         return self._short_text(output)
 
-    def training_lines(self, text: str) -> builtins.set[str]:
-        return {line for line in text.splitlines() if not NOT_FOR_TRAINING.match(line)}
+    def prepare(self, classes: Sequence[str], device: str) -> None:
+        """Set what the data and the machine decide."""
+        self.set(self.device_key, device)
+        self._set_classes(classes)
 
-    def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
-        from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
-
-        return Checkpoint(checkpoint).classes
-
-    def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
-        from ciou_plugin.detectron2.engine import predict
-
-        return predict.load(self.copy(), checkpoint, classes, device)
-
-    def train(self, training: Training) -> Path:
-        from ciou_plugin.detectron2.engine import train
-
-        return train.train(self.copy(), training)
+    @property
+    def num_classes(self) -> int | None:
+        return next(map(self.get, self._class_count_keys()), None)
 
     def traceable(self, model: nn.Module) -> nn.Module:
-        from ciou_plugin.detectron2.engine import export
+        return self._engine("export").traceable(self.copy(), model)
 
-        return export.traceable(self.copy(), model)
-
-    def _report(self) -> DetectorSettings:
+    @cached_property
+    def detector(self) -> DetectorSettings:
         with as_user_error(f"Detectron2 cannot use {self.source}", "fix the config or its options"):
-            self.settings()
+            self.settings()  # so that a config which lacks one of them is refused here
             return report(self)
 
-    def _summarise(self) -> Summary:
+    @cached_property
+    def summary(self) -> Summary:
         from ciou_plugin.detectron2.engine.checkpoints import BY_ENDINGS
         from ciou_plugin.detectron2.engine.data import catalog_classes, catalog_sources
         from ciou_plugin.hosts.checkpoints import path_or_address
 
-        settings = self.settings()
-        val, lacks_gpu = catalog_sources(settings.test_sets), not torch.cuda.is_available()
+        settings, device, weights = self.settings(), self.get(self.device_key) or "cuda", self.get(self.keys.weights)
+        val = catalog_sources(settings.test_sets)
         return Summary(
             iou_types=("bbox", "segm") if settings.masks else ("bbox",),
             train=catalog_sources(settings.train_sets),
@@ -199,20 +174,20 @@ class Detectron2Config(Config):
             classes=catalog_classes(settings.test_sets),
             raw_pixels=any(value in RAW_FORMATS for key, value in self.values().items() if IMAGE_FORMAT.search(key)),
             seed=settings.seed if settings.seed >= 0 else None,
-            work_dir=None if settings.output_dir == "./output" else Path(settings.output_dir),
-            device="cpu" if settings.device.startswith("cuda") and lacks_gpu else settings.device,
+            work_dir=None if settings.output_dir in (None, "./output") else Path(settings.output_dir),
+            device="cpu" if device.startswith("cuda") and not torch.cuda.is_available() else device,
             versions={"detectron2": detectron2.__version__, "torch": str(torch.__version__)},
-            initial_weights=(path_or_address(settings.weights.removesuffix(BY_ENDINGS)),) if settings.weights else (),
+            initial_weights=(path_or_address(weights.removesuffix(BY_ENDINGS)),) if weights else (),
         )
 
     def _set_option(self, key: str, value: Any, parse: bool) -> None:
         with as_user_error(f"The option {key}={value} cannot be applied", "give a value of the type that the key has"):
-            if not self._has_key(key := re.sub(r"\[(\d+)\]", r".\1", key)):
+            if not self._has_key(key):
                 keys = {name.lower(): name for name in self.values()}
                 close = difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.75)
                 fix = f"did you mean {keys[close[0]]}?" if close else "check its spelling."
                 raise UserError(f"{self.path.name} has no key {key}: {fix}")
-            self._merge(key, self._parse(key, value) if parse else value)
+            self._merge(key, value, parse)
 
     def _set_options(self, options: Options) -> None:
         super()._set_options(options)
@@ -224,6 +199,10 @@ class Detectron2Config(Config):
         remarks = apply_swap(self, before.detector, swap)
         self.lost_options += tuple(options_for_other_nms(self))
         return [*self.changes_since(before), *remarks]
+
+    def _set_classes(self, classes: Sequence[str]) -> None:
+        for key in self._class_count_keys():
+            self.set(key, len(classes))
 
     def _listed_weights(self, path: Path) -> str | None:
         from detectron2 import model_zoo
@@ -245,25 +224,22 @@ class Detectron2Config(Config):
     def _has_key(self, key: str) -> bool: ...
 
     @abstractmethod
-    def _parse(self, key: str, text: str) -> Any: ...
-
-    @abstractmethod
-    def _merge(self, key: str, value: Any) -> None:
+    def _merge(self, key: str, value: Any, parse: bool) -> None:
         """Set an option's value, as Detectron2's own tools would."""
 
     @abstractmethod
-    def heads(self) -> list[Head]: ...
+    def _class_count_keys(self) -> list[str]:
+        """The keys that say how many classes of object there are. The first is one that the model reads."""
 
     @abstractmethod
-    def unread(self) -> Iterator[Unread]:
+    def heads(self) -> Sequence[Head]: ...
+
+    @abstractmethod
+    def problems(self) -> Iterator[str]:
         """The settings of ours that the model would ignore."""
 
     @abstractmethod
     def settings(self) -> Settings: ...
-
-    @abstractmethod
-    def prepare(self, classes: Sequence[str], device: str) -> None:
-        """Set what the data and the machine decide."""
 
     @abstractmethod
     def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,19 +31,14 @@ from ciou_plugin.detectron2.dense import CIoUFCOS, CIoURetinaNet, CIoURPN
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import TrainingKeys, relative_imports
-from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, Unread
-from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.config import TrainingKeys
+from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, unread
+from ciou_plugin.hosts.keys import flatten, sections
 from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
 
-OURS = {
-    RPN: CIoURPN,
-    FastRCNNOutputLayers: CIoUOutputLayers,
-    RetinaNet: CIoURetinaNet,
-    FCOS: CIoUFCOS,
-}
+OURS = {RPN: CIoURPN, FastRCNNOutputLayers: CIoUOutputLayers, RetinaNet: CIoURetinaNet, FCOS: CIoUFCOS}
 ROLES: dict[type, Role] = {RPN: "rpn", FastRCNNOutputLayers: "roi", RetinaNet: "dense", FCOS: "dense"}
 LOSS_ENTRIES = {"rpn": ("loss_rpn_cls", "loss_rpn_loc"), "roi": ("loss_cls", "loss_box_reg")}
 LIMITS = {  # the RPN's are pairs, for training and for testing
@@ -53,16 +48,6 @@ LIMITS = {  # the RPN's are pairs, for training and for testing
 }
 SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
 OPTIONAL_KEYS = ("train.seed", "train.cudnn_benchmark")  # read by Detectron2, but in none of its configs
-
-
-def _walk(node: Any, key: str = "") -> Iterator[tuple[str, DictConfig]]:
-    """Every mapping in a LazyConfig, parents first, with its dotted key. Interpolations are not followed."""
-    if isinstance(node, DictConfig):
-        yield key, node
-    if isinstance(node, DictConfig | ListConfig):
-        for name in list(node) if isinstance(node, DictConfig) else range(len(node)):
-            if not OmegaConf.is_interpolation(node, name) and not OmegaConf.is_missing(node, name):
-                yield from _walk(node[name], f"{key}.{name}".lstrip("."))
 
 
 def _target(node: Any) -> Any:
@@ -86,12 +71,14 @@ def _takes(target: Any, name: str) -> bool:
 
 
 class LazyHead(Head):
+    """Its `loss_key` is the key of the whole part."""
+
     def __init__(self, config: PythonConfig, key: str, role: Role) -> None:
         node = config.get(key)
-        self._config, self._key, self.role, self.component = config, key, role, _target(node)
+        self._config, self.loss_key, self.role, self.component = config, key, role, _target(node)
         self.ours = find_ours(self.component, OURS)
         values = _defaults(self.component) | dict(node)
-        self.loss_key, self.loss = key, values.get("box_reg_loss_type", "giou")  # the stock FCOS has no choice
+        self.loss = values.get("box_reg_loss_type", "giou")  # the stock FCOS has no choice
         self.loss_settings = {
             name: values[name] for name, usual in SETTINGS.items() if values.get(name, usual) != usual
         }
@@ -109,52 +96,54 @@ class LazyHead(Head):
             self._weights = dict(given) if isinstance(given, DictConfig) else dict.fromkeys(LOSS_ENTRIES[role], given)
             self.weight = self._weights.get(LOSS_ENTRIES[role][1], 1.0)
         # The stock cascade runs the stock NMS whatever its layers hold, so it has to give way too.
-        self._cascade_key = key.rsplit(".", 2)[0] if ".box_predictors." in key else None
-        if self._cascade_key and not find_ours(self._cascade(), {CascadeROIHeads: CIoUCascadeROIHeads}):
-            self.component, self.ours = self._cascade(), None
-
-    def _cascade(self) -> Any:
-        return _target(self._config.get(self._cascade_key or ""))
+        self.cascade_key, is_stage, _ = key.partition(".box_predictors.")
+        self.cascade = is_stage and _target(config.get(self.cascade_key))
+        if is_stage and not find_ours(self.cascade, {CascadeROIHeads: CIoUCascadeROIHeads}):
+            self.component, self.ours = self.cascade, None
 
     def use_ours(self) -> None:
-        self._config.set(f"{self._key}._target_", self.ours)
+        self._set("_target_", self.ours)
         self.component = self.ours
 
     def set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
         if name != self.loss:
-            self._config.set(f"{self._key}.box_reg_loss_type", name)
+            self._set("box_reg_loss_type", name)
         for setting in {**self.loss_settings, **settings}:
-            self._config.set(f"{self._key}.{setting}", settings.get(setting, SETTINGS[setting]))
+            self._set(setting, settings.get(setting, SETTINGS[setting]))
         self.loss, self.loss_settings = name, settings
 
     def set_weight(self, weight: float) -> None:
         if weight != self.weight and self.role == "dense":
-            self._config.set(f"{self._key}.box_reg_loss_weight", weight)
+            self._set("box_reg_loss_weight", weight)
         elif weight != self.weight:
-            self._config.set(f"{self._key}.loss_weight", self._weights | {LOSS_ENTRIES[self.role][1]: weight})
+            self._set("loss_weight", self._weights | {LOSS_ENTRIES[self.role][1]: weight})
 
     def set_nms(self, options: NMSOptions | None) -> None:
         if options is None:
-            return self._config.set(f"{self._key}.nms", None)
-        if self._cascade_key and self._cascade() is CascadeROIHeads:
-            self._config.set(f"{self._cascade_key}._target_", CIoUCascadeROIHeads)
+            self._set("nms", None)
+            return
+        if self.cascade is CascadeROIHeads:
+            self._config.set(f"{self.cascade_key}._target_", CIoUCascadeROIHeads)
         keywords = options.in_effect()
         if options.iou_threshold == self.nms_threshold:
             del keywords["iou_threshold"]  # it follows the detector's
         if options != self.nms:
-            self._config.set(f"{self._key}.nms", LazyCall(ClusterNMS)(**keywords))
-        return None
+            self._set("nms", LazyCall(ClusterNMS)(**keywords))
+
+    def _set(self, name: str, value: Any) -> None:
+        self._config.set(f"{self.loss_key}.{name}", value)
 
     def own_keys(self) -> list[str]:
         names = ("_target_", "box_reg_loss_type", "box_reg_loss_weight", "loss_weight", *SETTINGS, "nms")
-        return [f"{self._key}.{name}" for name in names if name in self._config.get(self._key)]
+        return [f"{self.loss_key}.{name}" for name in names if name in self._config.get(self.loss_key)]
 
 
 class PythonConfig(Detectron2Config):
     keys = TrainingKeys(
         "train.init_checkpoint", "dataloader.train.total_batch_size", "optimizer.lr", ("train.max_iter",)
     )
-    interval_keys, suffixes = ("train.eval_period", "train.checkpointer.period"), (".py",)
+    device_key, suffixes = "train.device", (".py",)
+    interval_keys = "train.eval_period", "train.checkpointer.period"
 
     def __init__(self, source: str) -> None:
         super().__init__(source, load_lazy_config(source))
@@ -188,11 +177,10 @@ class PythonConfig(Detectron2Config):
             return name in list(parent) or _takes(_target(parent), name) or key in OPTIONAL_KEYS
         return OmegaConf.is_list(parent) and name.isdigit() and int(name) < len(parent)
 
-    def _parse(self, key: str, text: str) -> Any:
-        scratch = LazyConfig.apply_overrides(OmegaConf.create(), [f"value={text or repr(text)}"])
-        return None if text == "None" else OmegaConf.to_container(scratch)["value"]  # type: ignore[index, call-overload]
-
-    def _merge(self, key: str, value: Any) -> None:
+    def _merge(self, key: str, value: Any, parse: bool) -> None:
+        if parse:
+            scratch = LazyConfig.apply_overrides(OmegaConf.create(), [f"value={value or repr(value)}"])
+            value = None if value == "None" else OmegaConf.to_container(scratch)["value"]  # type: ignore[index, call-overload]
         if isinstance(value, dict) and "_target_" not in value and isinstance(self.get(key), DictConfig):
             for name, item in value.items():
                 self.set(f"{key}.{name}", item)
@@ -200,62 +188,46 @@ class PythonConfig(Detectron2Config):
             self.set(key, value)
 
     def _bases(self, path: Path) -> Iterator[Path]:
-        if path.suffix != ".py":
-            return
-        for node in ast.walk(ast.parse(path.read_bytes())):
+        for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
             if isinstance(node, ast.Call) and node.args and isinstance(name := node.args[0], ast.Constant):
                 function = ast.unparse(node.func)
                 if function.endswith(("load_lazy_config", "load_rel", "get_config")):
                     with suppress(UserError):  # a path from the working folder, which may have changed
                         yield config_path(path.parent / (ZOO * function.endswith("get_config") + str(name.value)))
-        yield from relative_imports(path)
 
-    def heads(self) -> list[Head]:
-        nodes = [(key, _target(node)) for key, node in _walk(self.cfg.model, "model")]
-        return [LazyHead(self, key, ROLES[base]) for key, target in nodes for base in ROLES if derives(target, base)]
+    def _parts(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each mapping in the model, with its key. Interpolations stay text, so that no part comes twice."""
+        return sections(OmegaConf.to_container(self.cfg.model), "model")
 
-    def unread(self) -> Iterator[Unread]:
-        for key, node in _walk(self.cfg.model, "model"):
-            if _target(node) is CascadeROIHeads and node.box_predictors[-1].get("nms"):
-                yield Unread(f"{key}'s nms", "CascadeROIHeads", f"set {key}._target_ to CIoUCascadeROIHeads")
+    def heads(self) -> list[LazyHead]:
+        parts = [(key, _target(self.get(key))) for key, _ in self._parts()]
+        return [LazyHead(self, key, ROLES[base]) for key, target in parts for base in ROLES if derives(target, base)]
+
+    def problems(self) -> Iterator[str]:
         for head in self.heads():
+            if head.nms and head.cascade is CascadeROIHeads:
+                yield unread(head.nms_key, "CascadeROIHeads", f"set {head.cascade_key}._target_ to CIoUCascadeROIHeads")
             for name, value in head.loss_settings.items():
                 if value != 0 and not (head.is_ours and name in KINDS.get(head.loss, ())):  # as in a YAML config
-                    yield Unread(f"{head.loss_key}.{name}", f"the loss {head.loss!r}", "remove it, or use `ciou adapt`")
+                    yield unread(f"{head.loss_key}.{name}", f"the loss {head.loss!r}", "remove it, or use `ciou adapt`")
 
     def _class_count_keys(self) -> list[str]:
-        """The keys that say how many classes of object there are."""
-        return [
-            f"{key}.num_classes"
-            for key, node in _walk(self.cfg.model, "model")
-            if "sem_seg" not in key and "num_classes" in node and not OmegaConf.is_interpolation(node, "num_classes")
-        ]
+        counting = [key for key, part in self._parts() if isinstance(part.get("num_classes"), int)]
+        return [f"{key}.num_classes" for key in counting if "sem_seg" not in key]
 
     def settings(self) -> Settings:
         def names(split: str) -> list[str]:
             given = self.get(f"dataloader.{split}.dataset.names", [])
             return [given] if isinstance(given, str) else list(given)
 
-        def has(part: str) -> bool:
-            heads = self.get("model.roi_heads", {})
-            switch = (
-                f"{part}_in_features" if "box_in_features" in heads else f"{part}_head"
-            )  # C4 heads have no features
-            return heads.get(switch) is not None
-
-        model = self.cfg.model
+        heads = self.get("model.roi_heads", {})
+        mask_switch = "mask_in_features" if "box_in_features" in heads else "mask_head"  # C4 heads name no features
         return Settings(
-            architecture=_target(model),
-            masks=has("mask"),
-            keypoints=has("keypoint"),
-            needs_proposals="proposal_generator" in list(model) and model.proposal_generator is None,
-            num_classes=next(map(self.get, self._class_count_keys()), None),
+            masks=heads.get(mask_switch) is not None,
             train_sets=names("train"),
             test_sets=names("test"),
             seed=self.get("train.seed", -1),
             output_dir=self.get("train.output_dir", "./output"),
-            device=self.get("train.device", "cuda"),
-            weights=self.get("train.init_checkpoint") or "",
             optimizer=self._show(self.get("optimizer._target_")),
             batch_size=self.cfg.dataloader.train.total_batch_size,
             workers=self.get("dataloader.test.num_workers", 0),
@@ -267,7 +239,6 @@ class PythonConfig(Detectron2Config):
             ddp=dict(self.get("train.ddp", {})),
             amp=self.get("train.amp.enabled", False),
             cudnn_benchmark=self.get("train.cudnn_benchmark", False),
-            draws_pictures=self.get("model.vis_period", 0) > 0,
         )
 
     def values(self) -> dict[str, str]:
@@ -288,14 +259,6 @@ class PythonConfig(Detectron2Config):
             *edits,
         ]
         return "\n".join(lines) + "\n"
-
-    def prepare(self, classes: Sequence[str], device: str) -> None:
-        self.set("train.device", device)
-        self._set_classes(classes)
-
-    def _set_classes(self, classes: Sequence[str]) -> None:
-        for key in self._class_count_keys():
-            self.set(key, len(classes))
 
     def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
         """The multiplier is a function of the share of the run that is done, so its decay follows any length."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ciou_plugin.detectron2.loss import choose_loss
+from ciou_plugin.detectron2.loss import take_loss
 from ciou_plugin.hosts.detector import RCNN_CAVEAT, DetectorSettings, HeadLoss, HeadNms, Loss, Weight
 from ciou_plugin.ops.options import NMSOptions
 
@@ -19,41 +19,33 @@ PUBLISHED_WEIGHTS = {
 
 
 def report(config: Detectron2Config) -> DetectorSettings:
-    heads = config.heads()
-    last = heads[-1] if heads else None
-    if last is None or last.ours is None:
+    heads, problems = config.heads(), tuple(config.problems())
+    if not heads or heads[-1].ours is None:
         reason = "its model has no box head of a known class"
-        if last is not None:
-            reason = f"{last.component.__name__} is neither a stock class for axis-aligned boxes nor derived from ours"
-        return DetectorSettings(no_loss=reason, no_nms=reason, unread=tuple(config.unread()))
+        if heads:
+            name = heads[-1].component.__name__
+            reason = f"{name} is neither a stock class for axis-aligned boxes nor derived from ours"
+        return DetectorSettings(no_loss=reason, no_nms=reason, problems=problems)
+    last = heads[-1]
     losses = tuple(_loss(head, rpn=head.role == "rpn" and last.role != "rpn") for head in heads if head.ours)
     if last.role == "rpn":
         no_nms = "this model has only the RPN's, whose scores are logits"
-        return DetectorSettings(losses, no_nms=no_nms, unread=tuple(config.unread()))
-    limits = last.nms or NMSOptions()
+        return DetectorSettings(losses, no_nms=no_nms, problems=problems)
+    ours = last.nms or NMSOptions()
+    nms = HeadNms(last.nms_key, last.nms, "nms", last.nms_threshold, ours.max_num, ours.min_score, ours.class_agnostic)
     return DetectorSettings(
         losses=losses,
-        nms=(
-            HeadNms(
-                last.nms_key,
-                last.nms,
-                "nms",
-                last.nms_threshold,
-                limits.max_num,
-                limits.min_score,
-                limits.class_agnostic,
-            ),
-        ),
+        nms=(nms,),
         score_threshold=last.score_threshold,
         score_threshold_key=last.score_threshold_key,
         cap_key=last.cap_key,
         limits=tuple(limit for head in heads if head is last or head.role == "rpn" for limit in head.limits),
-        unread=tuple(config.unread()),
+        problems=problems,
     )
 
 
 def _loss(head: Head, rpn: bool) -> HeadLoss:
-    ours = choose_loss(head.loss, **head.loss_settings) if head.is_ours else None  # refuses a wrong name or setting
+    ours = take_loss(head.loss, dict(head.loss_settings)) if head.is_ours else None  # refuses a wrong name or setting
     loss = Loss(ours.kind, True, ours.changed) if ours else Loss(head.loss)
     published = PUBLISHED_WEIGHTS[head.role] if head.loss == "smooth_l1" else None
     return HeadLoss(head.loss_key, loss, head.weight, published, rpn)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -49,14 +48,14 @@ def honour_thresholds(config: Detectron2Config) -> None:
             head.set_nms(replace(head.nms, iou_threshold=head.nms_threshold))
 
 
-def options_for_other_nms(config: Detectron2Config) -> Iterator[str]:
+def options_for_other_nms(config: Detectron2Config) -> list[str]:
     """Those for one NMS, where a swap has put in the other."""
-    final = report(config).final if config.option_keys else None
-    if final and final.ours and final.ours.iou_threshold != final.stock_threshold:
-        yield from _options_for_stock_nms(config, final.key)
-    for key in config.option_keys if final and final.ours is None else ():
-        if final and key.startswith(f"{final.key}.") and not key.lower().endswith(("max_num", "enabled")):
-            yield key
+    if not (config.option_keys and (final := report(config).final)):
+        return []
+    if final.ours:
+        return _options_for_stock_nms(config, final.key) if final.ours.iou_threshold != final.stock_threshold else []
+    for_ours = [key for key in config.option_keys if key.startswith(f"{final.key}.")]
+    return [key for key in for_ours if not key.lower().endswith(("max_num", "enabled"))]
 
 
 def _options_for_stock_nms(config: Detectron2Config, nms_key: str) -> list[str]:

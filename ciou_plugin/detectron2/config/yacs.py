@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -29,8 +28,8 @@ from ciou_plugin.detectron2.loss import OLD_MOMENTUM, loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.config import TrainingKeys
-from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, DetectorSettings, Limit, Unread
-from ciou_plugin.hosts.keys import as_text, flatten
+from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, unread
+from ciou_plugin.hosts.keys import flatten, value_at
 from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
@@ -115,7 +114,8 @@ class _PluginCfgNode(CfgNode):
         return super().clone()
 
     def _refuse_unread(self) -> None:
-        DetectorSettings(unread=tuple(YamlConfig("", self).unread())).refuse_unread()
+        for problem in YamlConfig("", self).problems():
+            raise UserError(problem)
 
     # yacs merges nodes of one exact type only, and the nodes below the root are plain ones.
     _decode_cfg_value = CfgNode._decode_cfg_value
@@ -139,7 +139,8 @@ def _defaults() -> Any:
 
 class YamlConfig(Detectron2Config):
     keys = TrainingKeys("MODEL.WEIGHTS", "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", ("SOLVER.MAX_ITER",))
-    interval_keys, suffixes = ("TEST.EVAL_PERIOD", "SOLVER.CHECKPOINT_PERIOD"), (".yaml", ".yml")
+    device_key, suffixes = "MODEL.DEVICE", (".yaml", ".yml")
+    interval_keys = "TEST.EVAL_PERIOD", "SOLVER.CHECKPOINT_PERIOD"
 
     def __init__(self, source: str, loaded: Any = None) -> None:
         super().__init__(source, loaded or _defaults())
@@ -151,11 +152,8 @@ class YamlConfig(Detectron2Config):
         try:
             self.cfg.merge_from_file(path)
         except KeyError:
-            known, given = (
-                dict(flatten(_defaults())),
-                dict(flatten(self.cfg.load_yaml_with_base(path, allow_unsafe=True))),
-            )
-            if not (unknown := [key for key in given if key not in known]):
+            given = dict(flatten(self.cfg.load_yaml_with_base(path, allow_unsafe=True)))
+            if not (unknown := [key for key in given if not self._has_key(key)]):
                 raise
             cause = "they are misspelt, or belong to a project's own add_*_config: correct or remove them"
             if "VERSION" in given:  # as in every dump
@@ -170,7 +168,7 @@ class YamlConfig(Detectron2Config):
         return {name: value for name, value in loss_settings(self.cfg).items() if value != SETTINGS[name]}
 
     def get(self, key: str) -> Any:
-        return reduce(lambda node, name: node[name], key.split("."), self.cfg)
+        return value_at(self.cfg, key)
 
     def _put(self, key: str, value: Any) -> None:
         self.cfg.merge_from_list([key, value])
@@ -178,87 +176,74 @@ class YamlConfig(Detectron2Config):
     def _has_key(self, key: str) -> bool:
         return key in dict(flatten(self.cfg))
 
-    def _parse(self, key: str, text: str) -> Any:
-        if isinstance(self.get(key), str):
-            return value if isinstance(value := self.cfg._decode_cfg_value(text), str) else text
-        value = self.cfg._decode_cfg_value(text)
-        return yaml.safe_load(text) if isinstance(value, str) else value  # true, null and [p3, p4], as in a file
-
-    def _merge(self, key: str, value: Any) -> None:
-        if isinstance(value, str) and not isinstance(self.cfg._decode_cfg_value(value), str):
-            value = repr(value)  # such as a folder named 2024; yacs decodes it once more
-        self.set(key, float(value) if type(value) is int and isinstance(self.get(key), float) else value)
+    def _merge(self, key: str, value: Any, parse: bool) -> None:
+        present, decode = self.get(key), self.cfg._decode_cfg_value
+        if parse and (value == "None" or not isinstance(present, str)):  # true, null and [p3, p4] are read as in a file
+            value = yaml.safe_load(value) if isinstance(decode(value), str) else decode(value)
+        if isinstance(value, str) and not isinstance(decode(value), str):
+            value = repr(value)  # such as a folder named 2024, which yacs would take for a number
+        self.set(key, float(value) if type(value) is int and isinstance(present, float) else value)
 
     def _bases(self, path: Path) -> Iterator[Path]:
         named = yaml.load(path.read_bytes(), yaml.BaseLoader).get("_BASE_", [])
         for name in [named] if isinstance(named, str) else named:
             yield from () if "://" in name else [config_path(path.parent / Path(name).expanduser())]
 
-    def training_lines(self, text: str) -> builtins.set[str]:
+    def training_lines(self, text: str) -> set[str]:
         """Defaults are left out, as a later Detectron2 or ciou-plugin adds keys to every YAML config."""
-        defaults = as_text(YamlConfig("", _defaults()).values()).splitlines()
+        defaults = YamlConfig("", _defaults()).text.splitlines()
         return super().training_lines(text) - {*defaults, f"MODEL.CIOU.MOMENTUM = {OLD_MOMENTUM}"}
 
-    def heads(self) -> list[Head]:
-        architecture = modeling.META_ARCH_REGISTRY.get(self.cfg.MODEL.META_ARCHITECTURE)
-        roles: list[Role] = []
-        if derives(architecture, modeling.RetinaNet):
-            roles.append("dense")
+    def _is_a(self, *architectures: type) -> bool:
+        return derives(modeling.META_ARCH_REGISTRY.get(self.cfg.MODEL.META_ARCHITECTURE), *architectures)
+
+    def heads(self) -> list[YamlHead]:
+        roles: list[Role] = ["dense"] if self._is_a(modeling.RetinaNet) else []
         has_rpn = self.cfg.MODEL.PROPOSAL_GENERATOR.NAME != "PrecomputedProposals"
-        if has_rpn and derives(architecture, modeling.GeneralizedRCNN, modeling.ProposalNetwork):
+        if has_rpn and self._is_a(modeling.GeneralizedRCNN, modeling.ProposalNetwork):
             roles.append("rpn")
-        if derives(architecture, modeling.GeneralizedRCNN):
+        if self._is_a(modeling.GeneralizedRCNN):
             roles.append("roi")
         return [YamlHead(self, role) for role in roles]
 
-    def unread(self) -> Iterator[Unread]:
-        defaults = _defaults().MODEL
+    def problems(self) -> Iterator[str]:
         keys = {f"MODEL.CIOU.{name.upper()}": name for name in self.loss_settings()}
-        if nms_from_config(self.cfg) and self.get(NMS) != defaults.CIOU.NMS:
+        if nms_from_config(self.cfg) and self.get(NMS) != _defaults().MODEL.CIOU.NMS:
             keys[NMS] = ""
-        if self.get(WEIGHT) != defaults.RETINANET.BBOX_REG_LOSS_WEIGHT:
+        if self.get(WEIGHT) != 1:
             keys[WEIGHT] = ""
         heads = self.heads() if keys else []  # a script may register its own components only later
         for key, setting in keys.items():
             if not heads or (key == WEIGHT and heads[-1].role != "dense"):
-                yield Unread(key, self.cfg.MODEL.META_ARCHITECTURE, "remove it")
+                yield unread(key, self.cfg.MODEL.META_ARCHITECTURE, "remove it")
             elif not any(head.is_ours for head in (heads if setting else heads[-1:])):
                 ours = heads[-1].ours.__name__ if heads[-1].ours else "a class from ciou_plugin.detectron2"
-                fix = f"set MODEL.{PLACES[heads[-1].role][1]} to {ours}, or use `ciou adapt`"
-                yield Unread(key, heads[-1].component.__name__, fix)
+                fix = f"set {heads[-1].name_key} to {ours}, or use `ciou adapt`"
+                yield unread(key, heads[-1].component.__name__, fix)
             elif setting and self.get(key) != 0 and not any(setting in head.loss_settings for head in heads):
                 # A gate of 0 stays behind in the GIoU baselines that release 0.1.0 wrote.
-                yield Unread(key, f"the loss {heads[-1].loss!r}", "remove it, or choose a loss that has that setting")
+                yield unread(key, f"the loss {heads[-1].loss!r}", "remove it, or choose a loss that has that setting")
 
     def settings(self) -> Settings:
-        cfg, model = self.cfg, self.cfg.MODEL
-        architecture = modeling.META_ARCH_REGISTRY.get(model.META_ARCHITECTURE)
+        cfg = self.cfg
         return Settings(
-            architecture=architecture,
-            masks=model.MASK_ON,
-            keypoints=model.KEYPOINT_ON,
-            needs_proposals=model.LOAD_PROPOSALS,
-            num_classes=(model.RETINANET if derives(architecture, modeling.RetinaNet) else model.ROI_HEADS).NUM_CLASSES,
+            masks=cfg.MODEL.MASK_ON,
             train_sets=cfg.DATASETS.TRAIN,
             test_sets=cfg.DATASETS.TEST,
             seed=cfg.SEED,
             output_dir=cfg.OUTPUT_DIR,
-            device=model.DEVICE,
-            weights=model.WEIGHTS,
             optimizer="SGD",
             batch_size=cfg.SOLVER.IMS_PER_BATCH,
             workers=cfg.DATALOADER.NUM_WORKERS,
             filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS,
             max_iter=cfg.SOLVER.MAX_ITER,
             eval_period=cfg.TEST.EVAL_PERIOD,
-            log_period=20,
             checkpointing={"period": cfg.SOLVER.CHECKPOINT_PERIOD},
             ddp={"broadcast_buffers": False},
             amp=cfg.SOLVER.AMP.ENABLED,
             cudnn_benchmark=cfg.CUDNN_BENCHMARK,
             tta=cfg.TEST.AUG.ENABLED,
             precise_bn_iters=cfg.TEST.PRECISE_BN.NUM_ITER if cfg.TEST.PRECISE_BN.ENABLED else 0,
-            draws_pictures=cfg.VIS_PERIOD > 0,
         )
 
     def values(self) -> dict[str, str]:
@@ -275,13 +260,16 @@ class YamlConfig(Detectron2Config):
         return self.cfg.dump()
 
     def prepare(self, classes: Sequence[str], device: str) -> None:
-        self.cfg.MODEL.DEVICE = device
-        self.cfg.MODEL.ROI_HEADS.NUM_CLASSES = self.cfg.MODEL.RETINANET.NUM_CLASSES = len(classes)
+        super().prepare(classes, device)
         self.cfg = DefaultTrainer.auto_scale_workers(self.cfg, comm.get_world_size())
 
-    def _set_classes(self, classes: Sequence[str]) -> None:
-        is_dense = derives(self.settings().architecture, modeling.RetinaNet)
-        self.set(f"MODEL.{'RETINANET' if is_dense else 'ROI_HEADS'}.NUM_CLASSES", len(classes))
+    def _class_count_keys(self) -> list[str]:
+        """A meta-architecture of the user's own may read either."""
+        keys = {
+            modeling.GeneralizedRCNN: "MODEL.ROI_HEADS.NUM_CLASSES",
+            modeling.RetinaNet: "MODEL.RETINANET.NUM_CLASSES",
+        }
+        return [key for architecture, key in keys.items() if self._is_a(architecture)] or list(keys.values())
 
     def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
         solver = self.cfg.SOLVER

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,38 +43,30 @@ def _has_objects(record: Record) -> bool:
     return any(not each["iscrowd"] for each in record["annotations"])
 
 
-@dataclass(frozen=True)
-class _EitherMapper:
-    for_objects: Mapper
-    for_none: Mapper
-
-    def __call__(self, record: Record) -> Any:
-        return (self.for_objects if _has_objects(record) else self.for_none)(record)
+def _map_either(for_objects: Mapper, for_none: Mapper, record: Record) -> Any:
+    return (for_objects if _has_objects(record) else for_none)(record)
 
 
-def training_mapper(mapper: Any, records: list[Record]) -> Mapper:
-    """After a crop, Detectron2's mapper takes the boxes from the masks, and fails on an image that has none."""
-    _choose_mask_format(mapper, records)
+def training_mapper(mapper: Any, records: list[Record], polygons: bool) -> Mapper:
+    """The config's mapper, made to work on these records. `polygons` says that none has a run-length mask."""
+    if getattr(mapper, "use_instance_mask", False) and not (polygons and _polygons_work()):
+        _use_bit_masks(mapper, records)
     if not getattr(mapper, "recompute_boxes", False):
         return mapper
+    # After a crop it takes the boxes from the masks, and fails on an image that has none.
     for_none = copy.copy(mapper)
     for_none.recompute_boxes = False
-    return _EitherMapper(mapper, for_none)
+    return partial(_map_either, mapper, for_none)
 
 
-def _choose_mask_format(mapper: Any, records: list[Record]) -> None:
-    """Have the mapper use bit masks where polygons cannot serve: its default format takes no run-length encoding."""
-    if not getattr(mapper, "use_instance_mask", False):
-        return
-    objects = [(record, each) for record in records for each in record["annotations"]]
-    objects = [(record, each) for record, each in objects if "segmentation" in each and not each["iscrowd"]]
-    if _polygons_work() and not any(isinstance(each["segmentation"], dict) for _, each in objects):
-        return
+def _use_bit_masks(mapper: Any, records: list[Record]) -> None:
+    """Where polygons cannot serve. The mapper's default format takes no run-length encoding."""
     mapper.instance_mask_format = "bitmask"
-    for record, each in objects:
-        if isinstance(each["segmentation"], list):
-            parts = mask_codec.frPyObjects(each["segmentation"], record["height"], record["width"])
-            each["segmentation"] = mask_codec.merge(parts)
+    for record in records:
+        for each in record["annotations"]:
+            if isinstance(polygons := each.get("segmentation"), list):
+                parts = mask_codec.frPyObjects(polygons, record["height"], record["width"])
+                each["segmentation"] = mask_codec.merge(parts)
 
 
 def _polygons_work() -> bool:

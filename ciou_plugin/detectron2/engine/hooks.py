@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from ciou_plugin.errors import Diverged
 from ciou_plugin.hosts import distributed
-from ciou_plugin.hosts.overflow import reset_overflowed_statistics
-from ciou_plugin.hosts.protocol import Monitor
+from ciou_plugin.hosts.protocol import Monitor, reset_overflowed_statistics
 
 
 class _Monitored:

@@ -1,20 +1,12 @@
-"""Detectron2's logs and warnings: off the terminal, into the work folder and to TensorBoard."""
+"""Detectron2's logs and warnings: off the terminal, and into the work folder."""
 
 from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from detectron2.engine.hooks import PeriodicWriter
-from detectron2.utils.events import CommonMetricPrinter, EventStorage, TensorboardXWriter
-
-from ciou_plugin.data.records import IouType
-from ciou_plugin.detectron2.config.base import Settings
-from ciou_plugin.evaluation.metrics import Scores
-from ciou_plugin.hosts.protocol import Training
 
 LOGGERS = ("detectron2", "fvcore", "iopath", "py.warnings")
 
@@ -48,17 +40,3 @@ def logging_to(path: Path | None) -> Iterator[None]:
             logger.propagate = propagate
         with suppress(OSError):
             handler.close()
-
-
-def log_writer(settings: Settings, training: Training) -> PeriodicWriter:
-    board = [TensorboardXWriter(str(training.work_dir))] if settings.draws_pictures or training.tensorboard else []
-    return PeriodicWriter([CommonMetricPrinter(settings.max_iter), *board], settings.log_period)
-
-
-def write_scores(scores: Mapping[IouType, Scores], iteration: int, work_dir: Path) -> None:
-    """To TensorBoard, in percent and under the names that Detectron2's evaluator gives them."""
-    with EventStorage(iteration) as storage, closing(TensorboardXWriter(str(work_dir))) as writer:
-        for iou_type, each in scores.items():
-            known = {f"{iou_type}/{name}": 100 * value for name, value in each.summary.items() if value is not None}
-            storage.put_scalars(**known, smoothing_hint=False)
-        writer.write()

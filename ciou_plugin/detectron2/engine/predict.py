@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
+from detectron2.config import CfgNode
 from detectron2.data import DatasetMapper
 from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.data.transforms import AugInput
@@ -21,8 +22,7 @@ from torch import nn
 
 from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.records import Detections, Image
-from ciou_plugin.detectron2.config.base import Detectron2Config, derives
-from ciou_plugin.detectron2.config.yacs import YamlConfig
+from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
@@ -34,21 +34,23 @@ from ciou_plugin.hosts.protocol import Candidates
 
 def build_model(config: Detectron2Config, classes: Sequence[str], device: str) -> nn.Module:
     """Changes `config`, which must be a copy."""
-    settings, name = config.settings(), config.path.name
-    if derives(settings.architecture, ProposalNetwork, SemanticSegmentor) or settings.needs_proposals:
-        raise UserError(f"{name} does not go from images to labelled boxes: run it with Detectron2's train_net.py.")
+    name = config.path.name
     with as_user_error(f"Detectron2 cannot build the model of {name}", "fix the config or its options"):
         config.prepare(classes, device)
-        return config.build_model()
+        model = config.build_model()
+    needs_proposals = isinstance(model, GeneralizedRCNN) and model.proposal_generator is None
+    if needs_proposals or isinstance(model, ProposalNetwork | SemanticSegmentor):
+        raise UserError(f"{name} does not go from images to labelled boxes: run it with Detectron2's train_net.py.")
+    return model
 
 
 @logging_to(None)
-def load(config: Detectron2Config, path: Path, classes: Sequence[str] | None, device: str) -> Predictor:
-    checkpoint, settings, own = Checkpoint(path), config.settings(), config.summary.classes or ()
-    names = checkpoint.classes or classes_of_unnamed(path, own, settings.num_classes, classes or ())
+def load(config: Detectron2Config, path: Path, classes: Sequence[str], device: str) -> Predictor:
+    checkpoint, own = Checkpoint(path), config.summary.classes or ()
+    names = checkpoint.classes or classes_of_unnamed(path, own, config.num_classes, classes)
     model = build_model(config, names, device).eval()
     checkpoint.load_exactly(model)
-    predictor = Detectron2Predictor(config, model, tuple(names), config.tta or settings.tta)
+    predictor = Detectron2Predictor(config, model, tuple(names), config.tta or config.settings().tta)
     predictor.pixel_range = checkpoint.pixel_range
     return predictor
 
@@ -61,7 +63,7 @@ class Detectron2Predictor(Predictor):
         self._mapper, self.readers = config.build_mapper(training=False), max(config.settings().workers, 1)
         self.raw_pixels = config.summary.raw_pixels
         self._lock = threading.Lock()  # some layers count their calls, such as the batch norm of a dense head
-        if tta and not (isinstance(config, YamlConfig) and isinstance(model, GeneralizedRCNN)):
+        if tta and not (isinstance(config.cfg, CfgNode) and isinstance(model, GeneralizedRCNN)):
             raise UserError("Detectron2 has test-time augmentation only for R-CNNs in YAML configs: test without it.")
         with as_user_error("Detectron2 cannot augment this model", "test without test-time augmentation"):
             self._network = GeneralizedRCNNWithTTA(config.cfg, model).eval() if tta else model
@@ -76,9 +78,6 @@ class Detectron2Predictor(Predictor):
         self._mapper.augmentations(changing)
         pixels = torch.as_tensor(changing.image.transpose(2, 0, 1).copy())
         return {"image": pixels, "width": image.shape[1], "height": image.shape[0]}
-
-    def shape(self, prepared: dict[str, Any]) -> Any:
-        return prepared["image"].shape
 
     def run(self, batch: list[dict[str, Any]]) -> list[Detections]:
         with self._lock, torch.no_grad(), inference_context(self._network):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,22 @@ import numpy as np
 import torch
 from detectron2.engine import create_ddp_model, hooks
 from detectron2.modeling import PanopticFPN
+from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
+from detectron2.utils.events import CommonMetricPrinter, EventStorage, TensorboardXWriter
 from torch import nn
 
-from ciou_plugin.detectron2.config.base import Detectron2Config, Settings, derives
+from ciou_plugin.data.records import IouType
+from ciou_plugin.detectron2.config.base import Detectron2Config, Settings
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, load_initial_weights
 from ciou_plugin.detectron2.engine.data import Record, read_records, training_mapper
 from ciou_plugin.detectron2.engine.hooks import MonitoredAMPTrainer, MonitoredTrainer
-from ciou_plugin.detectron2.engine.logs import log_writer, logging_to, write_scores
+from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.engine.predict import Detectron2Predictor, build_model
 from ciou_plugin.detectron2.engine.schedule import fit_schedule
 from ciou_plugin.errors import UserError, as_user_error
+from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.files import write_text
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import BEST, find_last
@@ -45,9 +49,13 @@ def train(config: Detectron2Config, training: Training) -> Path:
 
 
 def _train(config: Detectron2Config, training: Training) -> Path:
-    _check_task(config)
     _seed(training.seed)
     model = build_model(config, training.classes, training.device)
+    if any(isinstance(part, PanopticFPN | BaseKeypointRCNNHead) for part in model.modules()):
+        raise UserError(
+            f"{config.path.name} needs more labels than boxes and masks: "
+            "write its CIoU config with `ciou adapt`, and train that with Detectron2's train_net.py."
+        )
     _check_counts(config.settings())
     records = read_records(training.train, config.settings().filter_empty)
     for line in fit_schedule(config, len(records)):
@@ -75,13 +83,12 @@ def _train(config: Detectron2Config, training: Training) -> Path:
 
         def validate(iteration: int) -> None:
             _share_statistics(model)
-            scores = training.monitor.validate(
-                iteration, predictor, iteration >= settings.max_iter and not settings.tta
-            )
+            is_final = iteration >= settings.max_iter and not settings.tta
+            scores = training.monitor.validate(iteration, predictor, is_final)
             if training.save_best and comm.is_main_process() and training.monitor.is_best(iteration):
                 checkpointer.save(BEST, iteration=iteration - 1)
             if training.tensorboard and comm.is_main_process():
-                write_scores(scores, iteration, training.work_dir)
+                _write_scores(scores, iteration, training.work_dir)
 
         def validate_at_intervals(_: Any) -> None:
             done = trainer.iter + 1
@@ -91,9 +98,13 @@ def _train(config: Detectron2Config, training: Training) -> Path:
         precise_bn = settings.precise_bn_iters and hooks.PreciseBN(
             settings.eval_period, wrapped, batches, settings.precise_bn_iters
         )
-        first = [hooks.PeriodicCheckpointer(checkpointer, **settings.checkpointing), log_writer(settings, training)]
         trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(optimizer, scheduler), precise_bn or None])
-        trainer.register_hooks(first if comm.is_main_process() else [])
+        if comm.is_main_process():
+            writers = [CommonMetricPrinter(settings.max_iter)]
+            if training.tensorboard or getattr(model, "vis_period", 0) > 0:  # the model draws pictures
+                writers.append(TensorboardXWriter(str(training.work_dir)))
+            saving = hooks.PeriodicCheckpointer(checkpointer, **settings.checkpointing)
+            trainer.register_hooks([saving, hooks.PeriodicWriter(writers, settings.log_period)])
         trainer.register_hooks([hooks.CallbackHook(after_step=validate_at_intervals)])
         if resumed:
             with as_user_error(f"{resumed.path} holds no state that this run can go on from", NEW_RUN):
@@ -111,15 +122,6 @@ def _train(config: Detectron2Config, training: Training) -> Path:
 def _seed(*keys: int) -> None:
     """Unlike seed + rank, this never gives one run's second process the numbers of the next run's first."""
     seed_all_rng(int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0]))
-
-
-def _check_task(config: Detectron2Config) -> None:
-    settings = config.settings()
-    if settings.keypoints or derives(settings.architecture, PanopticFPN):
-        raise UserError(
-            f"{config.path.name} needs more labels than boxes and masks: "
-            "write its CIoU config with `ciou adapt`, and train that with Detectron2's train_net.py."
-        )
 
 
 def _check_counts(settings: Settings) -> None:
@@ -153,7 +155,7 @@ def _load_weights(config: Detectron2Config, model: nn.Module, training: Training
             raise UserError(f"{last} holds no state that a run can go on from: {NEW_RUN}.")
         checkpoint.load_exactly(model)
         return checkpoint
-    if weights := config.settings().weights:
+    if weights := config.get(config.keys.weights):
         load_initial_weights(model, weights, config.keys.weights)
     return None
 
@@ -168,11 +170,20 @@ def _save_config(config: Detectron2Config, work_dir: Path) -> None:
 def _batches(config: Detectron2Config, records: list[Record], training: Training) -> Generator[Any, None, None]:
     """A generator, so that closing it ends the loader's processes."""
     with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
-        mapper = training_mapper(config.build_mapper(training=True), records)
+        mapper = training_mapper(config.build_mapper(training=True), records, training.polygons)
         loader = config.build_train_loader(list(records), mapper)
     records.clear()  # the loader has a packed copy, which its processes share
     with as_user_error("Detectron2 cannot prepare a training image", "fix the mapper, or remove a very thin image"):
         yield from loader
+
+
+def _write_scores(scores: Mapping[IouType, Scores], iteration: int, work_dir: Path) -> None:
+    """To TensorBoard, in percent and under the names that Detectron2's evaluator gives them."""
+    with EventStorage(iteration) as storage, closing(TensorboardXWriter(str(work_dir))) as writer:
+        for iou_type, each in scores.items():
+            known = {f"{iou_type}/{name}": 100 * value for name, value in each.summary.items() if value is not None}
+            storage.put_scalars(**known, smoothing_hint=False)
+        writer.write()
 
 
 def _share_statistics(model: nn.Module) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import copy
+import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,17 @@ from mmengine.device import get_device
 from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import Config, Summary, TrainingKeys, relative_imports
+from ciou_plugin.hosts.config import Config, Summary, TrainingKeys
 from ciou_plugin.hosts.detector import DetectorSettings
-from ciou_plugin.hosts.predictor import Predictor
-from ciou_plugin.hosts.protocol import Training
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.config.options import set_option
 from ciou_plugin.mmdet.config.parts import custom_imports, parts_of
 from ciou_plugin.mmdet.config.reading import ZOO, config_path, read_file, settings
-from ciou_plugin.mmdet.config.report import check, names_ours, nms_holders, report, stock_nms
+from ciou_plugin.mmdet.config.report import names_ours, nms_holders, report, stock_nms
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import short_text
-from ciou_plugin.mmdet.engine import checkpoints, data, images, predict, train
+from ciou_plugin.mmdet.engine import checkpoints, data, images
 from ciou_plugin.mmdet.nms import is_ours
 
 
@@ -45,6 +45,7 @@ class MMDetConfig(Config):
         ("train_cfg.max_epochs", "train_cfg.max_iters"),
     )
     soft_nms = staticmethod(soft_nms)
+    not_for_training = re.compile(r"model\.test_cfg\.|tta_|test_|custom_imports\.")
 
     def __init__(self, source: str) -> None:
         super().__init__(source, config_path(source), read_file(source))
@@ -53,35 +54,18 @@ class MMDetConfig(Config):
                 holder.settings.stock_nms = stock_nms(self.cfg, holder)
         self.as_read = self.cfg.to_dict()
 
-    def checked(self) -> Config:
-        check(self.cfg)
-        return super().checked()
-
     def values(self) -> dict[str, str]:
         return {key: repr(value) for key, value in settings(self.cfg).items()}
 
-    def training_lines(self, text: str) -> set[str]:
-        others = ("model.test_cfg.", "tta_", "test_", "custom_imports.")
-        return {line for line in text.splitlines() if not line.startswith(others)}
-
-    def checkpoint_classes(self, checkpoint: Path) -> tuple[str, ...]:
-        return checkpoints.read(str(checkpoint))[1]
-
-    def load(self, checkpoint: Path, classes: Sequence[str] | None, device: str) -> Predictor:
-        return predict.load(copy.deepcopy(self.cfg), checkpoint, classes, device, self.tta)
-
-    def train(self, training: Training) -> Path:
-        return train.train(self.copy(), training)
-
     def traceable(self, model: nn.Module) -> nn.Module:
-        from ciou_plugin.mmdet.engine import export
+        return self._engine("export").traceable(self.copy().cfg, model)
 
-        return export.traceable(copy.deepcopy(self.cfg), model)
-
-    def _report(self) -> DetectorSettings:
+    @cached_property
+    def detector(self) -> DetectorSettings:
         return report(self.cfg)
 
-    def _summarise(self) -> Summary:
+    @cached_property
+    def summary(self) -> Summary:
         cfg = self.cfg
         return Summary(
             iou_types=data.iou_types(cfg),
@@ -89,12 +73,12 @@ class MMDetConfig(Config):
             val=data.own_source(cfg.get("val_dataloader")),
             test=data.own_source(cfg.get("test_dataloader")),
             classes=data.own_classes(cfg),
-            seed=cfg.get("randomness", {}).get("seed"),
+            seed=value_at(cfg, "randomness.seed"),
             work_dir=Path(cfg.work_dir) if cfg.get("work_dir") else None,
             device=get_device(),
             versions={package.__name__: str(package.__version__) for package in (mmdet, mmcv, mmengine, torch)},
             initial_weights=checkpoints.initial_weights(cfg),
-            imports=tuple(custom_imports(cfg)),
+            imports=custom_imports(cfg),
             trains_on_masks=bool(data.mask_loaders(cfg)),
             raw_pixels=bool(images.Loading(cfg).raw_steps),
             remarks=tuple(_unused_settings(cfg)),
@@ -134,7 +118,6 @@ class MMDetConfig(Config):
     def _bases(self, path: Path) -> Iterator[Path]:
         for name in mmengine.Config._get_base_files(str(path)):
             yield config_path(name if name.startswith("mmdet::") else mmengine.Config._get_cfg_path(name, str(path))[0])
-        yield from relative_imports(path) if path.suffix == ".py" else ()
 
     def _listed_weights(self, path: Path) -> str | None:
         files = map(mmengine.load, path.parent.glob("metafile.y*ml"))
@@ -145,9 +128,9 @@ class MMDetConfig(Config):
 def _unused_settings(cfg: mmengine.Config) -> Iterator[str]:
     """Those that belong to MMDetection's own validation and test loops, which ours replace."""
     for name in ("val_dataloader", "test_dataloader"):
-        if cfg.get(name) and any(leaf.get("indices") is not None for leaf in data.leaves(cfg[name].dataset)):
+        if any(leaf.get("indices") is not None for leaf in data.leaves_of(cfg, name)):
             yield f"The indices in {name} are not used: every image is scored, so name fewer with `val_annotations`."
-    if ((cfg.get("default_hooks") or {}).get("visualization") or {}).get("draw"):
+    if value_at(cfg, "default_hooks.visualization.draw"):
         yield "default_hooks.visualization draws nothing here: `show_dir` draws the detections of a test."
 
 

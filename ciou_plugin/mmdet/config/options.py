@@ -9,7 +9,7 @@ from typing import Any
 from mmengine import Config, DictAction
 
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.mmdet.config.parts import parts_of
 from ciou_plugin.mmdet.config.reading import SETTINGS, settings
 
@@ -19,10 +19,11 @@ OPTIONAL_TEST_KEYS = ("nms", "stock_nms", "nms_pre", "min_bbox_size", "score_thr
 
 def set_option(cfg: Config, key: str, value: Any, parse: bool) -> None:
     _check_key(cfg, key)
-    _check_test_key(cfg, key)
+    if ".test_cfg." in key:
+        _check_test_key(cfg, key)
     with as_user_error(f"The option {key}={value} does not fit the config", "fix it"):
         value = DictAction._parse_iterable(value) if parse else value
-        if isinstance(value, str) and type(dict(flatten(cfg.to_dict())).get(key)) is float:
+        if isinstance(value, str) and isinstance(value_at(cfg, key), float):
             raise UserError(f"The option {key}={value!r} puts text in place of a number: give a number.")
         cfg.merge_from_dict({key: value})
 
@@ -63,9 +64,8 @@ def _check_key(cfg: Config, key: str) -> None:
 
 def _check_test_key(cfg: Config, key: str) -> None:
     """A key that is new to the final `test_cfg` must be a known one, unless a class of the user's may read it."""
-    path, _, name = key.rpartition(".")
-    parts = parts_of(cfg) if path.endswith(("test_cfg", "test_cfg.rcnn")) and path.startswith("model.") else None
-    if not (parts and parts.heads and parts.test_cfg) or path != parts.test_cfg.path:
+    parts, (path, _, name) = parts_of(cfg), key.rpartition(".")
+    if not (parts.heads and parts.test_cfg) or path != parts.test_cfg.path:
         return
     if name == "max_per_img" and not parts.heads[-1].family.capped:
         raise _no_effect(key, "this head has no cap", f"set {path}.nms.max_num.")

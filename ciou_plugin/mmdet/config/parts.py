@@ -13,6 +13,7 @@ from mmdet.registry import MODELS
 from mmengine import Config, ConfigDict, Registry
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
 from ciou_plugin.mmdet.heads import EXTENSIONS, CompleteIoUHead, extended
 
@@ -62,13 +63,12 @@ class Part:
 
     @property
     def family(self) -> Family:
-        unknown = "derives from none of MMDetection's box heads"
-        return family_of(self.cls, HEADS) or Family(no_loss=unknown, no_nms=unknown)
+        return family_of(self.cls, HEADS)
 
     @property
     def reduction(self) -> str | None:
         """The one that this head's loss must have. A subclass with its own `loss_by_feat` may need another."""
-        stock = next((base for base in self.cls.__mro__ if base in HEADS), None)
+        stock = next(base for base in self.cls.__mro__ if base in HEADS)
         is_inherited = getattr(self.cls, "loss_by_feat", None) is getattr(stock, "loss_by_feat", ...)
         return self.family.reduction if is_inherited else None
 
@@ -85,8 +85,8 @@ class Part:
         return None
 
     def children(self, key: str) -> list[Part]:
-        """The parts under a key that may hold nothing, a dict or a list of dicts."""
-        value = self.settings.get(key)
+        """The parts under a dotted key that may hold nothing, a dict or a list of dicts."""
+        value = value_at(self.settings, key)
         if isinstance(value, list | tuple):
             return [Part(f"{self.path}.{key}.{index}", item, self.scope) for index, item in enumerate(value)]
         return [Part(f"{self.path}.{key}", value, self.scope)] if value else []
@@ -117,7 +117,7 @@ class DetectorParts:
         """Why the detector cannot take something, from the `no_` field of that name. Empty where it can."""
         families = [(owner, family_of(owner.cls, OWNERS)) for owner in self.owners]
         for part, family in [*families, *((head, head.family) for head in self.heads)]:
-            if reason := getattr(family, field, ""):
+            if reason := getattr(family, field):
                 return f"{part.name} {reason}"
         return "" if self.heads else f"{self.detector.name} has no box head"
 
@@ -128,14 +128,13 @@ def parts_of(cfg: Config) -> DetectorParts:
     while (inner := detector.children("detector")) and "type" in inner[0].settings:  # trackers, teacher and student
         detector = inner[0]
         owners.append(detector)
-    test_cfg = detector.children("test_cfg")
     if roi_heads := detector.children("roi_head"):
         owners += roi_heads
         heads, rpn = roi_heads[0].children("bbox_head"), _stages(detector.children("rpn_head"))
-        test_cfg = test_cfg and test_cfg[0].children("rcnn")
     else:
         keys = ("bbox_head", "rpn_head", "mask_head", "panoptic_head")
         heads = _stages(next(filter(None, map(detector.children, keys)), []))
+    test_cfg = detector.children("test_cfg.rcnn" if roi_heads else "test_cfg")
     return DetectorParts(detector, owners, heads, test_cfg[0] if test_cfg else None, rpn)
 
 
@@ -143,11 +142,15 @@ def _stages(heads: list[Part]) -> list[Part]:
     return [stage for head in heads for stage in head.children("stages") or [head]]
 
 
-def custom_imports(cfg: Config) -> list[str]:
-    imports = (cfg.get("custom_imports") or {}).get("imports") or []
-    return [imports] if isinstance(imports, str) else list(imports)
+def as_names(names: Any) -> tuple[str, ...]:
+    """MMDetection takes one name in place of a list of them."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def custom_imports(cfg: Config) -> tuple[str, ...]:
+    return as_names(value_at(cfg, "custom_imports.imports", ()))
 
 
 def add_import(cfg: Config, module: str) -> None:
     if module not in (imports := custom_imports(cfg)):
-        cfg.custom_imports = {**(cfg.get("custom_imports") or {}), "imports": [*imports, module]}
+        cfg.custom_imports = {**value_at(cfg, "custom_imports", {}), "imports": [*imports, module]}

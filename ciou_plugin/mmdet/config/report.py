@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import reduce
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from mmdet.models import losses as stock
 from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
 from mmengine import Config
 
-from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import (
     CANDIDATES,
     DETECTIONS,
@@ -21,9 +20,9 @@ from ciou_plugin.hosts.detector import (
     HeadNms,
     Limit,
     Loss,
-    Unread,
+    unread,
 )
-from ciou_plugin.hosts.keys import flatten
+from ciou_plugin.hosts.keys import sections, value_at
 from ciou_plugin.hosts.swap import BASELINE_LOSS
 from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup, parts_of
 from ciou_plugin.mmdet.families import OTHER_DENSE
@@ -52,23 +51,22 @@ def report(cfg: Config) -> DetectorSettings:
         score_threshold_key=f"{final.path}.score_thr" if final and holders else None,
         cap_key=f"{final.path}.max_per_img" if final and is_capped else None,
         limits=tuple(_limits(parts, holders)),
-        unread=tuple(_unread(parts)),
+        problems=(*_unread(parts), *_reduced_twice(parts)),
     )
 
 
 def names_ours(model: Any) -> bool:
-    types = (str(value) for key, value in flatten(model) if key.endswith(".type"))
+    types = (str(part.get("type")) for _, part in sections(model))
     return any("ClusterNMS" in name or "CompleteIoULoss" in name for name in types)
 
 
-def check(cfg: Config) -> None:
-    """Refuse a config in which our NMS would not run, or our loss would be reduced twice."""
-    report(cfg).refuse_unread()
-    for head in parts_of(cfg).heads:
+def _reduced_twice(parts: DetectorParts) -> Iterator[str]:
+    """Each loss of ours with another reduction than its head needs."""
+    for head in parts.heads:
         for loss in (loss for name in head.family.losses for loss in head.children(name)):
             if loss.is_a((CompleteIoULoss,)) and head.reduction not in (None, loss.get("reduction")):
                 weight = "" if "loss_weight" in loss.settings else f", loss_weight={head.family.weight.value}"
-                raise UserError(
+                yield (
                     f"{head.name} averages its box loss itself, so {loss.path} would be far too small: "
                     f"add reduction={head.reduction!r}{weight} to it."
                 )
@@ -134,7 +132,7 @@ def nms_holders(cfg: Config, parts: DetectorParts) -> list[Part]:
     """The dicts whose `nms` the model runs on its detections: the final one's first."""
     if parts.test_cfg is None or _no_nms(parts):
         return []
-    augmented = Part("tta_model", cfg.get("tta_model") or {}).children("tta_cfg")
+    augmented = Part("tta_model", cfg.get("tta_model")).children("tta_cfg")
     return [parts.test_cfg, *(holder for holder in augmented if holder.settings.get("nms"))]
 
 
@@ -175,7 +173,7 @@ def stock_nms(cfg: Config, holder: Part) -> dict[str, Any] | None:
         return settings["stock_nms"]
     for name in Config._get_base_files(cfg.filename) if cfg.filename and Path(cfg.filename).is_file() else ():
         base = Config.fromfile(Config._get_cfg_path(name, cfg.filename)[0], import_custom_modules=False)
-        if inherited := reduce(lambda node, key: node.get(key) or {}, holder.path.split("."), base):
+        if inherited := value_at(base, holder.path):
             return stock_nms(base, Part(holder.path, inherited))
     return {"type": "nms", "iou_threshold": from_config(nms).options.iou_threshold}
 
@@ -183,15 +181,15 @@ def stock_nms(cfg: Config, holder: Part) -> dict[str, Any] | None:
 def _limits(parts: DetectorParts, holders: list[Part]) -> Iterator[Limit]:
     final = {"max_per_img": DETECTIONS, "top_k": DETECTIONS, "nms_pre": CANDIDATES}
     places = [(holder, final) for holder in holders or filter(None, [parts.test_cfg])]
-    for test_cfg in parts.detector.children("test_cfg") if parts.rpn else ():
-        places += [(rpn, {"max_per_img": PROPOSALS, "nms_pre": CANDIDATES}) for rpn in test_cfg.children("rpn")]
+    for rpn in parts.detector.children("test_cfg.rpn") if parts.rpn else ():
+        places.append((rpn, {"max_per_img": PROPOSALS, "nms_pre": CANDIDATES}))
     for part, needs in places:
         for name, per_detection in needs.items():
             if (part.settings.get(name) or 0) > 0:
                 yield Limit(f"{part.path}.{name}", part.settings[name], per_detection)
 
 
-def _unread(parts: DetectorParts) -> Iterator[Unread]:
+def _unread(parts: DetectorParts) -> Iterator[str]:
     """Each `nms` of ours under a `test_cfg` that no head takes it from."""
     if not parts.heads:
         return
@@ -199,15 +197,14 @@ def _unread(parts: DetectorParts) -> Iterator[Unread]:
     # Building a detector copies its train_cfg and test_cfg into the head's dict, and a checkpoint's config keeps those.
     inner = [part for part in (*parts.owners, *parts.heads) if part is not parts.detector]
     owners = [parts.detector, *(part for part in inner if "train_cfg" not in part.settings)]
-    test_cfgs = [each for owner in owners for each in owner.children("test_cfg")]
-    for holder in (*test_cfgs, *(stage for each in test_cfgs for stage in each.children("rcnn"))):
-        if not is_ours(holder.settings.get("nms")):
+    for owner, name in product(owners, ("test_cfg.nms", "test_cfg.rcnn.nms")):
+        if not is_ours(value_at(owner.settings, name)):
             continue
-        key = f"{holder.path}.nms"
+        key = f"{owner.path}.{name}"
         if head.family.ignores_nms:
-            yield Unread(key, f"{head.name}, which {head.family.no_nms},", "remove it")
-        elif final and holder.path != final:
-            yield Unread(key, parts.detector.name, f"move it to {final}.nms")
+            yield unread(key, f"{head.name}, which {head.family.no_nms},", "remove it")
+        elif final and key != f"{final}.nms":
+            yield unread(key, parts.detector.name, f"move it to {final}.nms")
         elif _runs_fast_nms(parts):
             fix = f"set {head.path}.type to 'CompleteIoUYOLACTHead', or let `ciou adapt` write the config"
-            yield Unread(key, head.name, fix)
+            yield unread(key, head.name, fix)

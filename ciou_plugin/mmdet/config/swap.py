@@ -33,9 +33,8 @@ def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str
         for name in head.family.losses:
             if change := changes.losses.get(f"{head.path}.{name}"):
                 lines += _set_loss(cfg, head, name, change)
-    last = parts.heads and changes.losses.get(f"{parts.heads[-1].path}.{parts.heads[-1].family.losses[0]}")
-    if last and last.loss and parts.heads[-1].family.matches:
-        lines += _set_costs(parts, last.loss)
+                if change.loss and head.family.matches and head is parts.heads[-1]:
+                    lines += _set_costs(parts, change.loss)
     for holder in nms_holders(cfg, parts):
         if nms := changes.nms.get(f"{holder.path}.nms"):
             lines += _set_nms(cfg, parts, holder, nms)
@@ -44,7 +43,7 @@ def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str
         lines.append(f"{key}: {value:g}.")
     if changes.losses or any(isinstance(nms, NMSOptions) for nms in changes.nms.values()):
         add_import(cfg, PLUGIN)
-    return list(dict.fromkeys([*lines, *changes.remarks]))
+    return lines + changes.remarks
 
 
 def _host_type(name: str, part: Part) -> str:
@@ -99,17 +98,16 @@ def _set_loss(cfg: Config, head: Part, name: str, change: LossChange) -> Iterato
 
 def _set_costs(parts: DetectorParts, loss: Loss) -> Iterator[str]:
     """A loss that is not ours has no cost of its own, and is matched by GIoU, as in the host's configs."""
-    for train_cfg in parts.detector.children("train_cfg"):
-        new = {"type": _host_type("IoUCost", train_cfg), "iou_mode": "giou"}
-        if loss.ours:  # a cost keeps no running mean
-            new = {"type": "CompleteIoUCost", **({"kind": "wiou"} if loss.name == "wiou" else _keywords(loss))}
-        for stage in train_cfg.children("rcnn") or [train_cfg]:
-            for cost in (cost for assigner in stage.children("assigner") for cost in assigner.children("match_costs")):
-                old, wanted = dict(cost.settings), {**new, "weight": cost.settings.get("weight", 1.0)}
-                if cost.is_a((IoUCost, CompleteIoUCost), TASK_UTILS) and old != wanted:
-                    cost.settings.clear()
-                    cost.settings.update(wanted)
-                    yield f"{cost.path}: {old['type']} -> {literal(wanted)}, so that matching follows the loss."
+    new = {"type": _host_type("IoUCost", parts.detector), "iou_mode": "giou"}
+    if loss.ours:  # a cost keeps no running mean
+        new = {"type": "CompleteIoUCost", **({"kind": "wiou"} if loss.name == "wiou" else _keywords(loss))}
+    for stage in parts.detector.children("train_cfg.rcnn") or parts.detector.children("train_cfg"):
+        for cost in stage.children("assigner.match_costs"):
+            old, wanted = dict(cost.settings), {**new, "weight": cost.settings.get("weight", 1.0)}
+            if cost.is_a((IoUCost, CompleteIoUCost), TASK_UTILS) and old != wanted:
+                cost.settings.clear()
+                cost.settings.update(wanted)
+                yield f"{cost.path}: {old['type']} -> {literal(wanted)}, so that matching follows the loss."
 
 
 def _set_nms(cfg: Config, parts: DetectorParts, holder: Part, nms: NMSOptions | StockNms) -> Iterator[str]:

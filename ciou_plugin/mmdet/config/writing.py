@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import copy
 import json
-import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import reduce
 from keyword import iskeyword
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +16,7 @@ from mmengine import Config
 
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config as LoadedConfig
-from ciou_plugin.mmdet.config.reading import ZOO
+from ciou_plugin.hosts.keys import value_at
 
 WIDTH = 120
 
@@ -46,26 +43,21 @@ def _spell_out(config: LoadedConfig, base: Any, wanted: Any) -> None:
         if each.loss and (each.loss.ours or (on_recipe and not each.rpn)):
             extra[each.key] = {"kind": each.loss.name} if each.loss.ours else {}
     for key, settings in extra.items():
-        *path, name = (int(part) if part.isdigit() else part for part in key.split("."))
-        with suppress(LookupError, TypeError):  # the config or its base leaves this part to a default
-            section = reduce(getitem, [*path, name], wanted)
+        if section := value_at(wanted, key):  # or the config leaves this part to a default
             section.pop("_scope_", None)
             section.update(settings)
-            if name in (parent := reduce(getitem, path, base)):
-                parent[name] = None
+            parent, _, name = key.rpartition(".")
+            if value_at(base, key):
+                value_at(base, parent)[name] = None
 
 
 def _base_name(config: LoadedConfig, output: Path) -> str:
-    """How `output` names its base. MMEngine evaluates that, and reads a relative path from the file's folder."""
-    source = config.path.absolute()
-    if recipe := recipes.name_of(source):
+    """How `output` names its base, as Python that MMEngine evaluates."""
+    if recipe := recipes.name_of(config.path):
         return f'__import__("ciou_plugin").recipe({literal(recipe)})'
-    if config.source.startswith("mmdet::") and re.match(r"\w+/", name := source.relative_to(ZOO).as_posix()):
-        return literal(f"mmdet::{name}")  # MMEngine takes no other folder names, such as gn+ws
-    folder = Path(os.path.normpath(output.absolute())).parent
-    nearby = [ancestor for ancestor in (folder, folder.parent, folder.parent.parent) if ancestor != ancestor.parent]
-    is_near = folder == folder.resolve() and any(map(source.is_relative_to, nearby))  # a link makes ".." ambiguous
-    return literal(os.path.relpath(source, folder) if is_near else str(source))
+    if re.match(r"mmdet::\w+/", config.source):  # MMEngine takes no other folder names, such as gn+ws
+        return literal(config.source.removesuffix(".py") + ".py")
+    return literal(config.path_from(output))
 
 
 def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:
@@ -91,8 +83,15 @@ def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:
 
 def statements(base: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
     """MMEngine merges dicts but replaces lists whole, so the dicts inside a list are edited in `_base_` instead."""
-    edits: list[tuple[str, Any]] = []
-    for target, value in [*sorted(_difference(base, wanted, "_base_", edits).items()), *edits]:
+    merged: dict[str, Any] = {}
+    in_lists = {}
+    for path, old, new in _differences(base, wanted):
+        if any(isinstance(step, int) for step in path):
+            in_lists["_base_" + "".join(map(_step, path))] = new
+        else:
+            section = reduce(lambda node, key: node.setdefault(key, {}), path[:-1], merged)
+            section[path[-1]] = {"_delete_": True, **new} if old is not ... and isinstance(new, Mapping) else new
+    for target, value in [*sorted(merged.items()), *in_lists.items()]:
         yield f"{target} = {literal(value, 0, len(target) + 3)}"
 
 
@@ -111,34 +110,15 @@ def _is_dict_edit(old: Any, new: Any) -> bool:
     return old.get("type") == new.get("type") or any(isinstance(item, Mapping) for item in old.values())
 
 
-def _is_list_edit(old: Any, new: Any) -> bool:
-    return isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and isinstance(old[0], Mapping)
-
-
-def _difference(old: Mapping[str, Any], new: Mapping[str, Any], target: str, edits: list[tuple[str, Any]]) -> dict:
-    """What to merge into `old`. What a merge cannot say goes to `edits`."""
-    changes = {}
-    for key, value in new.items():
-        if key in old and old[key] == value:
-            continue
-        if _is_dict_edit(old.get(key), value):
-            if inner := _difference(old[key], value, target + _step(key), edits):
-                changes[key] = inner
-        elif _is_list_edit(old.get(key), value):
-            edits.extend(_assignments(old[key], value, target + _step(key)))
-        else:
-            changes[key] = {"_delete_": True, **value} if key in old and isinstance(value, Mapping) else value
-    return changes
-
-
-def _assignments(old: Any, new: Any, target: str) -> Iterator[tuple[str, Any]]:
+def _differences(old: Any, new: Any, *path: Any) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+    """The path, the old value and the new one of each change. The old value of a new key is `...`."""
     if old == new:
         return
     if _is_dict_edit(old, new):
         for key, value in new.items():
-            yield from _assignments(old.get(key, ...), value, target + _step(key))
-    elif _is_list_edit(old, new):
+            yield from _differences(old.get(key, ...), value, *path, key)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and isinstance(old[0], Mapping):
         for index, value in enumerate(new):
-            yield from _assignments(old[index], value, f"{target}[{index}]")
+            yield from _differences(old[index], value, *path, index)
     else:
-        yield target, new
+        yield path, old, new

@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmdet.models.dense_heads import YOLACTHead
 from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.dispatch import watcher
-from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
-from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead
+from ciou_plugin.mmdet.families import HEADS, OWNERS, family_of
 
 # Every head with an NMS calls one of these for each image, and skips the NMS itself when it has no candidates.
 PER_IMAGE = ("_predict_by_feat_single", "_bbox_post_process")
@@ -28,11 +26,12 @@ NOTHING = Candidates(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.z
 def recording(model: nn.Module) -> Iterator[list[Candidates]]:
     """Collect a `Candidates` for each image that `model` predicts, from the stock NMS or ours, never the RPN's.
 
-    Raises UserError where the detections do not follow from one final NMS.
+    The model must run its `test_cfg.nms`. Raises UserError where the detections do not follow from one final NMS.
     """
-    head, family, test_cfg = _final_head(model)
-    limits = [test_cfg.get("max_per_img") if family.capped else None, test_cfg["nms"].get("max_num")]
-    max_num = min((limit for limit in limits if limit is not None and limit > 0), default=None)
+    head, test_cfg = _final_head(model)
+    is_capped = family_of(type(head), HEADS).capped
+    limits = [is_capped and test_cfg.get("max_per_img"), test_cfg["nms"].get("max_num")]
+    max_num = min((limit for limit in limits if limit and limit > 0), default=None)
     calls: list[Candidates] = []
 
     def report(scale: tuple, boxes: Tensor, scores: Tensor, labels: Tensor, nms_cfg: Any, agnostic: bool) -> None:
@@ -62,11 +61,11 @@ def recording(model: nn.Module) -> Iterator[list[Candidates]]:
             raise UserError(f"{type(head).__name__} does not run one NMS for each image: choose another detector.")
         return samples
 
-    with ExitStack() as stack:
-        stack.enter_context(_wrapped(model, "predict", one_batch))
-        for name in PER_IMAGE:
-            if hasattr(head, name):
-                stack.enter_context(_wrapped(head, name, one_image))
+    wrappers = [(model, "predict", one_batch), *((head, name, one_image) for name in PER_IMAGE if hasattr(head, name))]
+    with ExitStack() as undo:
+        for part, name, wrapper in wrappers:
+            setattr(part, name, partial(wrapper, getattr(part, name)))
+            undo.callback(delattr, part, name)
         yield calls
 
 
@@ -74,32 +73,18 @@ def _copy(values: Tensor, dtype: torch.dtype = torch.float32) -> np.ndarray:
     return values.detach().to("cpu", dtype, copy=True).numpy()
 
 
-@contextmanager
-def _wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    setattr(module, name, partial(wrapper, getattr(module, name)))
-    try:
-        yield
-    finally:
-        delattr(module, name)
+def _final_head(model: Any) -> tuple[Any, Any]:
+    """The head that runs the final NMS, and the `test_cfg` that it is given."""
 
-
-def _final_head(model: Any) -> tuple[Any, Family, Any]:
     def refusal(part: Any, reason: str, fix: str = "choose a detector that ends in one NMS") -> UserError:
         return UserError(f"The NMS cannot be replayed, as {type(part).__name__} {reason}: {fix}.")
 
     owner = getattr(model, "roi_head", model)
     for part in (model, owner):
-        if (rules := family_of(type(part), OWNERS)) and (reason := rules.no_nms or rules.no_replay):
+        if reason := family_of(type(part), OWNERS).no_replay:
             raise refusal(part, reason)
-    head: Any = getattr(owner, "bbox_head", None)
-    head = head[-1] if isinstance(head, nn.ModuleList) else head
-    if (family := family_of(type(head), HEADS)) is None:
+    if (head := getattr(owner, "bbox_head", None)) is None:
         raise refusal(model, "has no box head")
-    if family.no_nms:
-        raise refusal(head, family.no_nms)
     if getattr(head, "with_score_voting", False):
         raise refusal(head, "moves its boxes after the NMS", "set model.bbox_head.score_voting=False")
-    test_cfg = (head if owner is model else owner).test_cfg or {}
-    if not test_cfg.get("nms") or (isinstance(head, YOLACTHead) and not isinstance(head, CompleteIoUYOLACTHead)):
-        raise refusal(head, "does not run test_cfg.nms", "write a config that does with `ciou adapt --nms-only`")
-    return head, family, test_cfg
+    return head[-1] if isinstance(head, nn.ModuleList) else head, (head if owner is model else owner).test_cfg

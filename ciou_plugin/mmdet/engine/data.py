@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from mmengine import Config, ConfigDict
 
 from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.errors import UserError
-from ciou_plugin.mmdet.config.parts import lookup
+from ciou_plugin.hosts.keys import sections, value_at
+from ciou_plugin.mmdet.config.parts import as_names, lookup
 
+LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 # Parts of a model whose `num_classes`, if any, counts something else than the objects' classes.
 _OTHER_COUNTS = {"backbone", "neck", "rpn_head", "semantic_head", "teacher_config"}
 _READING = ("load_data_list", "parse_data_info", "filter_data", "get_data_info")
@@ -26,34 +28,39 @@ def type_name(part: Mapping[str, Any]) -> str:
     return str(getattr(named, "__name__", named)).rpartition(".")[2]
 
 
+def _wrapped(dataset: ConfigDict) -> list[ConfigDict]:
+    """The data sets that this one repeats, mixes or joins."""
+    return [dataset.dataset] if "dataset" in dataset else dataset.get("datasets", [])
+
+
 def leaves(dataset: ConfigDict) -> list[ConfigDict]:
-    """The data sets that read files, under any wrappers that repeat, mix or join them."""
-    inner = [dataset.dataset] if "dataset" in dataset else dataset.get("datasets", [])
-    return [leaf for each in inner for leaf in leaves(each)] if inner else [dataset]
+    """The data sets that read files, under any wrappers."""
+    return [leaf for each in _wrapped(dataset) for leaf in leaves(each)] or [dataset]
 
 
-def _reads_as_coco(leaf: ConfigDict) -> bool:
-    """A subclass that only names its classes does. One that reads the file in its own way is left to the host."""
-    found = lookup(leaf.get("type"), DATASETS)
+def leaves_of(cfg: Config, *loaders: str) -> list[ConfigDict]:
+    return [leaf for name in loaders if cfg.get(name) for leaf in leaves(cfg[name].dataset)]
+
+
+def _reads_alike(dataset: ConfigDict) -> bool:
+    """Whether all its files are read as `CocoDataset` reads them, and are then treated alike."""
+    if parts := _wrapped(dataset):
+        first, *others = (_reading(part, Path(), ()) for part in parts)
+        return all(each == first for each in others) and all(map(_reads_alike, parts))
+    found = lookup(dataset.get("type"), DATASETS)  # a subclass that only names its classes passes
     return all(getattr(found, method, None) is getattr(CocoDataset, method) for method in _READING)
 
 
 def own_sources(loader: ConfigDict | None) -> tuple[Source, ...]:
     """The COCO files that a loader reads, if it treats them all alike, so that they can be joined into one."""
-    found = leaves(loader.dataset) if loader else []
-    if not (loader and all(map(_reads_as_coco, found)) and _alike(loader.dataset)):
+    if not (loader and _reads_alike(loader.dataset)):
         return ()
-    roots = [Path(leaf.get("data_root") or "") for leaf in found]
-    return tuple(
-        Source(root / leaf.get("ann_file", ""), root / leaf.get("data_prefix", {}).get("img", ""))
-        for root, leaf in zip(roots, found, strict=True)
-    )
+    return tuple(map(_source, leaves(loader.dataset)))
 
 
-def _alike(dataset: ConfigDict) -> bool:
-    parts = [dataset.dataset] if "dataset" in dataset else dataset.get("datasets", [])
-    treatments = [_reading(part, Path(), ()) for part in parts]
-    return all(each == treatments[0] for each in treatments) and all(map(_alike, parts))
+def _source(leaf: ConfigDict) -> Source:
+    root = Path(leaf.get("data_root") or "")
+    return Source(root / leaf.get("ann_file", ""), root / value_at(leaf, "data_prefix.img", ""))
 
 
 def own_source(loader: ConfigDict | None) -> Source | None:
@@ -62,27 +69,21 @@ def own_source(loader: ConfigDict | None) -> Source | None:
 
 def own_classes(cfg: Config) -> tuple[str, ...] | None:
     """Those that the config names, or that its data set's class has in place of COCO's."""
-    loaders = [cfg[key] for key in ("train_dataloader", "val_dataloader", "test_dataloader") if cfg.get(key)]
-    found = [leaf for loader in loaders for leaf in leaves(loader.dataset)]
+    found = leaves_of(cfg, *LOADERS)
     built_in = [getattr(lookup(leaf.get("type"), DATASETS), "METAINFO", None) for leaf in found]
     for about in [*(leaf.get("metainfo") for leaf in found), *built_in]:
         if about and about is not CocoDataset.METAINFO and (classes := about.get("classes")):
-            return (classes,) if isinstance(classes, str) else tuple(classes)
+            return as_names(classes)
     return None
 
 
-def nested_dicts(node: Any) -> Iterator[ConfigDict]:
+def nested_dicts(node: Any) -> list[ConfigDict]:
     """Every dict in a section of a config, but for a model's parts that know nothing of the objects' classes."""
-    if isinstance(node, Mapping):
-        yield node
-        node = [value for key, value in node.items() if key not in _OTHER_COUNTS]
-    if isinstance(node, list | tuple):
-        for item in node:
-            yield from nested_dicts(item)
+    return [part for key, part in sections(node) if _OTHER_COUNTS.isdisjoint(key.split("."))]
 
 
 def iou_types(cfg: Config) -> tuple[IouType, ...]:
-    parts = list(nested_dicts(cfg.model))
+    parts = nested_dicts(cfg.model)
     if any(part.get("mask_iou_head") or part.get("panoptic_fusion_head") for part in parts):
         raise UserError("This model scores masks apart from boxes: run it with MMDetection's own tools.")
     if cfg.model.get("language_model"):
@@ -94,7 +95,7 @@ def mask_loaders(cfg: Config) -> list[ConfigDict]:
     return [step for step in _training_steps(cfg) if step.get("with_mask")]
 
 
-def _training_steps(cfg: Config) -> Iterator[ConfigDict]:
+def _training_steps(cfg: Config) -> list[ConfigDict]:
     """Those of the training pipeline, and of any that a hook switches to for the last epochs."""
     return nested_dicts([cfg.get("train_dataloader"), cfg.get("custom_hooks")])
 
@@ -114,9 +115,8 @@ def set_classes(cfg: Config, classes: Sequence[str]) -> None:
     if tuple(classes) == (own_classes(cfg) or CocoDataset.METAINFO["classes"]) and class_count(cfg) == len(classes):
         return
     set_class_count(cfg, len(classes))
-    for key in ("train_dataloader", "val_dataloader", "test_dataloader"):
-        for leaf in leaves(cfg[key].dataset) if cfg.get(key) else []:
-            leaf.metainfo = {**(leaf.get("metainfo") or {}), "classes": tuple(classes)}
+    for leaf in leaves_of(cfg, *LOADERS):
+        leaf.metainfo = {**value_at(leaf, "metainfo", {}), "classes": tuple(classes)}
 
 
 def set_data(cfg: Config, train: Path, val: Path, classes: Sequence[str]) -> None:

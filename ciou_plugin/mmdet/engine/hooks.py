@@ -19,8 +19,7 @@ from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.checkpoints import mark_last
 from ciou_plugin.hosts.keys import flatten
-from ciou_plugin.hosts.overflow import reset_overflowed_statistics
-from ciou_plugin.hosts.protocol import Monitor
+from ciou_plugin.hosts.protocol import Monitor, reset_overflowed_statistics
 from ciou_plugin.mmdet.engine.data import iou_types
 from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 

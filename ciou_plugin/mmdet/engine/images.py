@@ -19,11 +19,11 @@ from ciou_plugin.data.images import read_image
 from ciou_plugin.data.pixels import plain_bytes
 from ciou_plugin.data.records import Image, PixelRange
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.mmdet.config.parts import add_import, lookup
-from ciou_plugin.mmdet.engine.data import nested_dicts, type_name
+from ciou_plugin.mmdet.engine.data import LOADERS, nested_dicts, type_name
 
 BACKEND = "ciou"
-LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader", "custom_hooks", "tta_pipeline")
 
 
 @register_backend(BACKEND, force=True)
@@ -40,7 +40,7 @@ class Loading:
     """What a config's loading steps ask for. By default that is upright 8-bit colour."""
 
     def __init__(self, cfg: Config) -> None:
-        steps = list(nested_dicts([cfg.get(key) for key in LOADERS]))
+        steps = nested_dicts([cfg.get(key) for key in (*LOADERS, "custom_hooks", "tta_pipeline")])
         self.raw_steps = [
             step
             for step in steps
@@ -50,7 +50,7 @@ class Loading:
         classes = (lookup(step.get("type"), TRANSFORMS) for step in steps)
         stock = all(cls.__module__.startswith("mm") for cls in classes if cls)  # a user's own step may add bands
         unusual = any(step.get("color_type", "color") != "color" for step in steps)
-        self._bands = (cfg.model.get("backbone") or {}).get("in_channels", 3) if stock and unusual else None
+        self._bands = value_at(cfg, "model.backbone.in_channels", 3) if stock and unusual else None
 
     def check_upright(self, image: Image) -> None:
         if image.storage.orientation > 1 and not self._turns:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,36 +26,39 @@ from mmengine.registry import init_default_scope
 from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.checkpoints import classes_of_unnamed
+from ciou_plugin.hosts.checkpoints import check_whole, classes_of_unnamed
+from ciou_plugin.hosts.config import Config as LoadedConfig
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.hosts.predictor import Pixels, Predictor
 from ciou_plugin.hosts.protocol import Candidates
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.candidates import recording
-from ciou_plugin.mmdet.engine.checkpoints import load_exactly, read, reshaped_keys
+from ciou_plugin.mmdet.engine.checkpoints import Checkpoint
 from ciou_plugin.mmdet.engine.images import Loading
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
 
 
-def load(cfg: Config, checkpoint: Path, classes: Sequence[str] | None, device: str, tta: bool) -> Predictor:
-    weights, stored, pixel_range = read(str(checkpoint))
+def load(config: LoadedConfig, path: Path, classes: Sequence[str], device: str) -> Predictor:
+    """Changes `config`, which must be a copy."""
+    cfg, checkpoint = config.cfg, Checkpoint(path)
     init_default_scope(cfg.get("default_scope") or "mmdet")
-    loader, count = data.test_loader(cfg), data.class_count(cfg)
+    loader, count, stored = data.test_loader(cfg), data.class_count(cfg), checkpoint.classes
     own = data.own_classes(cfg) or CocoDataset.METAINFO["classes"]
-    unnamed = partial(classes_of_unnamed, checkpoint, own, count or len(own), classes or ())
+    unnamed = partial(classes_of_unnamed, path, own, count or len(own), classes)
     model = _build(cfg, len(names := stored or unnamed()))
-    if stored and count and reshaped_keys(model, weights) and not reshaped_keys(_build(cfg, count), weights):
+    if stored and count and checkpoint.reshaped_keys(model) and not checkpoint.reshaped_keys(_build(cfg, count)):
         # MMDetection stores its data set's names, however many outputs the config gives the model.
         spare = [f"unnamed {label}" for label in range(len(stored), count)]
         model = _build(cfg, len(names := [*stored, *spare] if spare else unnamed()))
-    load_exactly(model, weights, checkpoint)
+    check_whole(path, checkpoint.load_into(model), ("backbone.", "neck."))
     model = revert_sync_batchnorm(model).eval().to(device)
     if device == "cpu":
         optimize_for_cpu(model)
-    if tta:
+    if config.tta:
         model = MODELS.build({**cfg.tta_model, "module": model}).eval()
         data.leaves(loader.dataset)[0].pipeline = cfg.tta_pipeline
-    predictor = MMDetPredictor(model, cfg, loader, names, (cfg.get("test_cfg") or {}).get("fp16", False))
-    predictor.pixel_range = pixel_range
+    predictor = MMDetPredictor(model, cfg, loader, names, value_at(cfg, "test_cfg.fp16", False))
+    predictor.pixel_range = checkpoint.pixel_range
     return predictor
 
 
@@ -110,15 +112,10 @@ class MMDetPredictor(Predictor):
         return calls
 
 
-@dataclass
-class _FurtherResize:
+def _resize_further(step: Resize, record: dict[str, Any]) -> dict[str, Any]:
     """MMDetection's resizing steps each record their own scale, so it would undo only the last of several."""
-
-    step: Resize
-
-    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
-        (x, y), record = record["scale_factor"], self.step(record)
-        return record | {"scale_factor": (x * record["scale_factor"][0], y * record["scale_factor"][1])}
+    (x, y), record = record["scale_factor"], step(record)
+    return record | {"scale_factor": (x * record["scale_factor"][0], y * record["scale_factor"][1])}
 
 
 def _in_image_pixels(pipeline: Compose, augments: bool = False) -> Compose:
@@ -130,7 +127,7 @@ def _in_image_pixels(pipeline: Compose, augments: bool = False) -> Compose:
                 "be in the wrong place: take that step out."
             )
         if isinstance(step, Resize) and type(step).__module__.startswith(("mmcv.", "mmdet.")):
-            pipeline.transforms[at] = _FurtherResize(step)
+            pipeline.transforms[at] = partial(_resize_further, step)
         for view in getattr(step, "subroutines", ()):
             _in_image_pixels(view, augments=True)
     return pipeline
@@ -138,8 +135,6 @@ def _in_image_pixels(pipeline: Compose, augments: bool = False) -> Compose:
 
 def _detections(sample: DetDataSample) -> Detections:
     found = sample.pred_instances.cpu()
-    masks = None
-    if "masks" in found:
-        masks = [as_text(mask) for mask in encode_mask_results(found.masks.numpy())]
+    masks = list(map(as_text, encode_mask_results(found.masks.numpy()))) if "masks" in found else None
     boxes = get_box_tensor(found.bboxes).float().numpy().reshape(-1, 4)
     return Detections(boxes, found.scores.float().numpy(), found.labels.long().numpy(), masks)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import itertools
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -25,18 +27,25 @@ from mmengine.runner import Runner
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.files import replacing, write_text
 from ciou_plugin.hosts import distributed
-from ciou_plugin.hosts.checkpoints import find_last
+from ciou_plugin.hosts.checkpoints import check_initial_weights, find_last
 from ciou_plugin.hosts.config import Config as LoadedConfig
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.hosts.protocol import Training
 from ciou_plugin.mmdet.config.parts import lookup
-from ciou_plugin.mmdet.engine import data, logs
-from ciou_plugin.mmdet.engine.checkpoints import load_initial_weights
+from ciou_plugin.mmdet.engine import data
+from ciou_plugin.mmdet.engine.checkpoints import Checkpoint
 from ciou_plugin.mmdet.engine.hooks import CarefulCheckpointHook, MonitoredValLoop, MonitorHook, watched_metrics
 from ciou_plugin.mmdet.engine.images import set_images
 from ciou_plugin.mmdet.engine.schedule import fit_schedule
 from ciou_plugin.progress import note
 
 _RUN_NUMBERS = itertools.count(1)
+_NOISE = (
+    "will be deprecated in future",
+    "metainfo from the resumed checkpoint",
+    "Advance dataloader",
+    "No pre-trained weights",  # for a backbone, whose weights then come with the whole model's
+)
 
 
 class CpuAmpOptimWrapper(OptimWrapper):
@@ -61,15 +70,26 @@ class PluginRunner(Runner):
         """The log goes to its file, and only warnings reach the terminal. Loggers are shared by name."""
         self._experiment_name = f"{self._experiment_name}_{next(_RUN_NUMBERS)}"  # type: ignore[has-type]
         logger = super().build_logger(log_level, log_file, **keywords)
-        logs.show_only_warnings(logger)
+        for handler in logger.handlers:
+            if type(handler) is logging.StreamHandler:
+                handler.setStream(sys.stderr)
+                handler.setLevel(max(handler.level, logging.WARNING))
+                handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
         return logger
+
+    def close(self) -> None:
+        """MMEngine goes on using the latest logger, whose file belongs to this run alone."""
+        for handler in [each for each in self.logger.handlers if isinstance(each, logging.FileHandler)]:
+            self.logger.removeHandler(handler)
+            handler.close()
+        self.visualizer.close()
 
     def load_checkpoint(self, filename: str, *arguments: Any, **keywords: Any) -> Any:
         if self._resume:
             with redirect_stdout(io.StringIO()):  # MMEngine names the file, as we already have
                 return super().load_checkpoint(filename, *arguments, **keywords)
         model = self.model.module if is_model_wrapper(self.model) else self.model
-        load_initial_weights(model, filename)
+        check_initial_weights(Path(filename).name, Checkpoint(filename).load_into(model), "backbone.")
         self.call_hook("after_load_checkpoint", checkpoint={"state_dict": model.state_dict()})  # for averaged weights
         self.logger.info(f"Load checkpoint from {filename}")
         return None
@@ -102,10 +122,10 @@ class PluginRunner(Runner):
         super().register_default_hooks({**(hooks or {}), "checkpoint": saving})
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
-        if isinstance(optim_wrapper, dict) and optim_wrapper.get("type") == "AmpOptimWrapper" and get_device() == "cpu":
+        if value_at(optim_wrapper, "type") == "AmpOptimWrapper" and get_device() == "cpu":
             plain = {key: value for key, value in optim_wrapper.items() if key not in ("loss_scale", "dtype")}
             optim_wrapper = {**plain, "type": CpuAmpOptimWrapper}
-        name = optim_wrapper.get("optimizer", {}).get("type") if isinstance(optim_wrapper, dict) else None
+        name = value_at(optim_wrapper, "optimizer.type")
         if isinstance(name, str) and OPTIMIZERS.get(name) is None:
             raise UserError(f"MMEngine has no optimizer called {name}: choose another, such as SGD or AdamW.")
         return super().build_optim_wrapper(optim_wrapper)
@@ -126,7 +146,7 @@ def _configure(config: LoadedConfig, training: Training) -> Config:
             f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
         )
     data.set_data(cfg, training.train, training.val, training.classes)
-    for leaf in data.leaves(cfg.train_dataloader.dataset) if training.pixel_range else ():
+    for leaf in data.leaves_of(cfg, "train_dataloader") if training.pixel_range else ():
         leaf.metainfo["pixel_range"] = training.pixel_range  # which goes into every checkpoint
     set_images(cfg, training.images, training.pixel_range)
     for step in () if training.polygons else data.mask_loaders(cfg):
@@ -138,17 +158,16 @@ def _configure(config: LoadedConfig, training: Training) -> Config:
     watched_metrics(cfg, training.classes)
     cfg.work_dir = str(training.work_dir)
     cfg.launcher = "pytorch" if distributed.count() > 1 else "none"
-    cfg.randomness = {**cfg.get("randomness", {}), "seed": training.seed}
+    cfg.randomness = {**value_at(cfg, "randomness", {}), "seed": training.seed}
     if training.amp:
         cfg.optim_wrapper.type = "AmpOptimWrapper"
-    if cfg.get("auto_scale_lr", {}).get("enable") and "base_batch_size" not in cfg.auto_scale_lr:
+    if value_at(cfg, "auto_scale_lr.enable") and "base_batch_size" not in cfg.auto_scale_lr:
         raise UserError("The learning rate cannot be scaled: add auto_scale_lr.base_batch_size to the config.")
     if training.resume and (last := find_last(training.work_dir)):
         cfg.resume, cfg.load_from = True, str(last)
     elif cfg.get("resume") and not cfg.get("load_from") and not training.resume:
         raise UserError("The config sets resume=True and names no checkpoint: add `resume`.")
-    start = (cfg.model.get("backbone") or {}).get("init_cfg")
-    if cfg.get("load_from") and isinstance(start, dict) and start.get("type") == "Pretrained":
+    if cfg.get("load_from") and value_at(cfg, "model.backbone.init_cfg.type") == "Pretrained":
         cfg.model.backbone.init_cfg = None  # or it is downloaded, only to be replaced
     return Config(cfg._cfg_dict, filename=cfg.filename, format_python_code=False)  # yapf would run at every checkpoint
 
@@ -193,8 +212,7 @@ def train(config: LoadedConfig, training: Training) -> Path:
     finally:
         device_utils.DEVICE = usual_device
         if runner is not None:
-            logs.close_file(runner.logger)
-            runner.visualizer.close()
+            runner.close()
     last = distributed.on_first(lambda: find_last(training.work_dir))
     if last is None:
         raise UserError("Training took no step, so there is no checkpoint: give train_cfg at least one epoch.")

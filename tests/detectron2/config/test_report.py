@@ -66,7 +66,7 @@ def test_a_written_config_has_the_datas_classes(name, tmp_path):
     config = models.config(name, Swap(nms="ours"))
     output = tmp_path / f"out{config.path.suffix}"
     config.with_classes(["a", "b", "c"]).save(output)
-    assert changed(str(output)).settings().num_classes == 3
+    assert changed(str(output)).num_classes == 3
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,8 @@ def test_every_loss_and_weight_swaps_into_an_adapted_config(recipe):
     texts = set()
     for loss in LOSSES:
         config = changed(str(RECIPES / recipe), swap=Swap(loss, 7))
-        assert {site.loss for site in config.heads()} == {LOSSES[loss].kind}
-        assert [site.weight for site in config.heads()] == ([2, 7] if "rcnn" in recipe else [7])
+        assert {head.loss for head in config.heads()} == {LOSSES[loss].kind}
+        assert [head.weight for head in config.heads()] == ([2, 7] if "rcnn" in recipe else [7])
         texts.add(config.text)
     assert len(texts) == len(LOSSES)
 
@@ -228,3 +228,26 @@ def test_a_training_script_cannot_freeze_our_nms_onto_stock_heads():
     cfg.MODEL.CIOU.NMS.DECAY = "distance"
     with pytest.raises(UserError, match="CIoUStandardROIHeads"):
         cfg.freeze()
+
+
+def test_an_option_switches_off_a_setting_that_holds_text():
+    assert changed("detectron2/small_ciou", ["MODEL.CIOU.NMS.DECAY=None"]).detector.final.ours.decay is None
+
+
+def test_a_backbone_without_a_classifier_is_not_given_the_datas_classes(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from ciou_plugin.detectron2 import load_lazy_config\n"
+        f"globals().update(load_lazy_config({LAZY_MASK!r}))\n"
+        "model.backbone.bottom_up.num_classes = None\n"
+    )
+    assert changed(tmp_path / "mine.py").num_classes == 80
+    assert changed(tmp_path / "mine.py").with_classes("abc").edits == {"model.roi_heads.num_classes": 3}
+
+
+def test_a_config_that_is_a_link_keeps_the_base_beside_the_link(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/top.yaml").write_text("_BASE_: base.yaml")
+    (tmp_path / "base.yaml").write_text(f"_BASE_: {FASTER}\nSEED: 7")
+    (tmp_path / "top.yaml").symlink_to(tmp_path / "elsewhere/top.yaml")
+    written = changed(tmp_path / "top.yaml").adapted().save(tmp_path / "ours.yaml")
+    assert changed(written).summary.seed == 7

@@ -70,8 +70,8 @@ def test_swapping_an_adapted_config_equals_swapping_the_stock_one(name):
 
 
 def test_every_cascade_stage_changes_and_the_rpn_does_not():
-    cfg = stock(CASCADE)
-    lines = apply_swap(cfg, SWAP)
+    config = changed(f"mmdet::{CASCADE}", swap=SWAP)
+    cfg, lines = config.cfg, config.changes
     for head in cfg.model.roi_head.bbox_head:
         assert head.reg_decoded_bbox and head.loss_bbox == dict(type="CompleteIoULoss", loss_weight=12.0)
     assert cfg.model.test_cfg.rcnn.nms == OUR_NMS
