@@ -36,7 +36,10 @@ from ciou_plugin.errors import UserError
 IF_EMPTY = "put the labels of images/NAME.jpg in labels/NAME.txt, or beside the image"
 CONTENTS = re.compile(r"\A\s*\d+(\.0*)?([ \t]+-?[\d.]+([eE][-+]?\d+)?){4}")
 BACKGROUND = "it counts as background, and `ciou data check` names the label files that are not used"
-NO_NAMES = "no one list of class names lies near: write them into a classes.txt there, one a line, from class 0."
+NO_NAMES = (
+    "no one list of class names lies near: write them into a classes.txt there, one a line, from class 0, "
+    "or give a data.yaml both `names:` and the paths `train:` and `val:`."
+)
 
 
 def owns(path: Path) -> bool:
