@@ -78,7 +78,7 @@ def _gains_table(metric: int, results: Mapping[str, Mapping[str, np.ndarray]]) -
     for row, title in list(ROWS.items())[1:]:
         gains = np.array([each[row][metric] for each in results.values()]) - stock
         rows.append([title, *map(signed, gains), signed(gains.mean())])
-    return Table(METRICS[metric], [METRICS[metric], *results, "Mean gain"], rows, "l" + "r" * (len(results) + 1))
+    return Table(METRICS[metric], [METRICS[metric], *results, "Mean gain"], rows)
 
 
 def _default_table(searches: Mapping[str, Search]) -> Table:
@@ -96,7 +96,7 @@ def _default_table(searches: Mapping[str, Search]) -> Table:
         ["Ours, as chosen on the other three", *map(signed, left_out), signed(left_out.mean())],
         ["The paper's S+D, with merge", *map(signed, paper), signed(paper.mean())],
     ]
-    return Table("Gain in AP", ["Gain in AP", *searches, "Mean gain"], rows, "l" + "r" * (len(searches) + 1))
+    return Table("Gain in AP", ["Gain in AP", *searches, "Mean gain"], rows)
 
 
 def _costs_table(replays: Mapping[str, Replay], searches: Mapping[str, Search]) -> Table:
@@ -111,7 +111,7 @@ def _costs_table(replays: Mapping[str, Replay], searches: Mapping[str, Search]) 
         own = np.array([measured(name, row) for name in replays])
         rows.append([ROWS[row], f"{(own[:, 0] / stock[:, 0]).max():.2f}", *map(signed, (own - stock)[:, 1:].min(0))])
     header = ["At worst", "Boxes, times stock", *(f"F1 from {cut}" for cut in CUTS)]
-    return Table("At a fixed score", header, rows, "l" + "r" * (len(CUTS) + 1))
+    return Table("At a fixed score", header, rows)
 
 
 def main() -> None:

@@ -62,11 +62,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 def print_report_table(table: tables.Table) -> None:
-    if not table.grouped:
-        print_table(table.title, table.header, table.rows, text_columns=table.align.index("r"))
-        return
-    for name, rows in table.groups():
-        print_table(f"{table.title}: {name}", table.header[1:], rows)
+    print_table(table.title, table.header, table.rows)
 
 
 def print_metrics(metrics: Mapping[str, Any], as_json: bool) -> None:

@@ -18,9 +18,10 @@ from ciou_plugin.engine import folders, video, writers
 from ciou_plugin.engine.data import as_path
 from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.frames import Frame, Skip, find_files, read_frames
-from ciou_plugin.engine.outputs import SHOWN_FROM_SCORE, check_new_file, check_new_folder
+from ciou_plugin.engine.outputs import SHOWN_FROM_SCORE, check_new_file
 from ciou_plugin.engine.tiles import as_xywh, note_if_shrunk, predict_in_tiles
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.evaluation.overlaps import box_pairs
 from ciou_plugin.files import check_writable
 from ciou_plugin.hosts.config import Config, PathLike
@@ -29,7 +30,8 @@ from ciou_plugin.ops.checks import check_fraction
 from ciou_plugin.progress import note, track
 
 STOCK, OURS, ALONE = "stock", "ours", "detections"  # the passes over an image
-HIGHER_CAPS, LEAST_CONFIDENT = (3, 10), 0.1  # times the config's cap, for an image that fills it with such scores
+CAP_FACTORS = 1, 3, 10  # an image that fills one of these multiples of the config's cap gets the next
+LEAST_CONFIDENT = 0.1  # a cap that is filled with lower scores hides no object
 FILES_AT_ONCE, FRAMES_AT_ONCE = 64, 16
 
 
@@ -79,21 +81,22 @@ def detect(
 
     out, counts, yolo, show_dir = map(as_path, (out, counts, yolo, show_dir))
     check_fraction("`score_thr`", score_thr or 0)
+    check_settings(max_dets, None)
     check_new_file("out", out, ".json", ".csv")
     check_new_file("counts", counts, ".csv")
-    check_new_folder("yolo", yolo)
-    check_new_folder("show_dir", show_dir)
+    folders.refuse_if_used(yolo, "yolo")
+    folders.refuse_if_used(show_dir, "show_dir")
     if out and counts and out.resolve() == counts.resolve():
         raise UserError(f"`out` and `counts` are both {out}: give each a file of its own.")
     only_draws = not (out or counts or yolo)
     check_writable(folders.WORK_DIRS if only_draws and not show_dir else None)
     detector = as_detector(model, **loading).down_to(score_thr)
-    files = find_files([Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths)), skip)
+    files = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, skip)
 
     has_video = any(map(video.is_video, files))
     detector.announce()
     cuts = np.array(detector.cuts or [SHOWN_FROM_SCORE] if score_thr is None else [score_thr])
-    lowest = (score_thr or 0) if out else cuts.min()
+    lowest = (score_thr or 0) if out else cuts.min()  # of the scores that any output needs
     in_pairs = only_draws and not (has_video or loading.get("adapt") or loading.get("stock_nms"))
     predictors: dict[str, Any] = {
         name: each.predictor if max_dets else _Uncapped(each, cuts.min(), lowest)
@@ -115,7 +118,7 @@ def detect(
         write_all = stack.enter_context(results(out, classes)) if out else None
         sorts = ((writers.class_counts, counts), (writers.yolo_labels, yolo))
         write_shown = [stack.enter_context(writer(path, classes)) for writer, path in sorts if path]
-        draw = stack.enter_context(writers.pictures(show_dir, classes, captions)) if show_dir else None
+        draw = stack.enter_context(writers.pictures(show_dir, classes if captions else None)) if show_dir else None
         for frame, passes in track(itertools.chain([first], found), None if has_video else len(files), "Detecting"):
             kept = {name: _best(each, lowest, max_dets) for name, each in passes.items()}
             shown = {name: _best(each, cuts[each.labels]) for name, each in kept.items()}
@@ -141,12 +144,12 @@ def detect(
 
 
 def _passes(detector: Detector, in_pairs: bool, max_dets: int | None) -> dict[str, Detector]:
+    """The detector alone or, where it has an NMS to swap, with the stock NMS and with ours."""
     if detector.config is None:
         if max_dets and detector.cap and detector.cap < max_dets:
             raise UserError(f"`max_dets` is {max_dets}, but {_capped(detector)}.")
         return {ALONE: detector}
-    config = detector.config.swapped(max_dets=max_dets)
-    detector = detector.with_config(config)
+    detector = detector.with_config(config := detector.config.swapped(max_dets=max_dets))
     if not (in_pairs and config.detector.final):
         return {ALONE: detector}
     stock, ours = (replace(detector, config=each) for each in config.nms_pair())
@@ -156,7 +159,7 @@ def _passes(detector: Detector, in_pairs: bool, max_dets: int | None) -> dict[st
 def _predict(
     predictors: Mapping[str, Predictor], frames: Iterator[Frame], tile: int | None, at_once: int, skip: Skip
 ) -> Iterator[tuple[Frame, dict[str, Detections]]]:
-    """Some damage shows only in decoding. Then the frames of that group are tried one by one."""
+    """Each frame with its detections in each pass. If a group of frames fails, they are tried one by one."""
     while group := list(itertools.islice(frames, at_once)):
         pixels = [frame.pixels for frame in group]
         pending = [predict_in_tiles(each, pixels, tile) for each in predictors.values()]
@@ -191,23 +194,21 @@ class _Uncapped:
         return getattr(self._usual.predictor, name)
 
     def predict(self, images: Iterable[Pixels]) -> Iterator[Detections]:
-        images, usual = list(images), self._usual
-        for image, found in zip(images, usual.predictor.predict(images), strict=True):
-            detector = usual
-            for factor in HIGHER_CAPS if usual.config else HIGHER_CAPS[:1]:
-                if self._fills(found, detector.cap) and (detector := self._roomier(factor)) is not usual:
-                    [found] = detector.predictor.predict([image])
+        (images, again), cap = itertools.tee(images), self._usual.cap or 0
+        for found, image in zip(self._usual.predictor.predict(images), again, strict=True):
+            for lower, higher in itertools.pairwise(CAP_FACTORS):
+                if self._fills(found, lower * cap) and (predictor := self._roomier(higher * cap)):
+                    [found] = predictor.predict([image])
             yield found
 
-    def _with_cap(self, factor: int) -> Detector:
-        usual, cap = self._usual, factor * (self._usual.cap or 0)
-        if usual.config is None:
-            note(f"Objects are likely missing in some images, since {_capped(usual)}.")
-            return usual
+    def _with_cap(self, cap: int) -> Predictor | None:
+        if (config := self._usual.config) is None:
+            note(f"Objects are likely missing in some images, since {_capped(self._usual)}.")
+            return None
         note(f"Some images fill the cap, so they get one of {cap}: `max_dets` sets another.")
-        return usual.with_config(usual.config.swapped(max_dets=cap))
+        return self._usual.with_config(config.swapped(max_dets=cap)).predictor
 
-    def _fills(self, found: Detections, cap: int | None) -> bool:
+    def _fills(self, found: Detections, cap: int) -> bool:
         """Duplicates, which a decay keeps, are no sign of more objects. A host may drop a few boxes after the cap."""
         if not (cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= self._confident):
             return False

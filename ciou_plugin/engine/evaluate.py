@@ -13,7 +13,7 @@ from ciou_plugin.data.layout import DataSpec, find_ground_truth, find_split
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine import outputs, processes, workdir
 from ciou_plugin.engine.data import as_path, data_spec, load_val
-from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh
+from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh, refuse_if_used
 from ciou_plugin.engine.scoring import Run, label_map, relabel, score, score_detector
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import find_by_name
@@ -85,7 +85,7 @@ def evaluate(
         for name in filter(unused.get, unused):
             raise UserError(f"`{name}` has no effect on detections that are already made: drop it.")
         named = as_path(None if work_dir is True else work_dir)
-        outputs.check_new_folder("work_dir", named)
+        refuse_if_used(named)
         results = _read_detections(model, spec, split, iou_type or "bbox", conventions)
         scores = score(results.dataset, results, [iou_type or "bbox"], max_dets, score_thr)
         drawn = outputs.write_plots(results, scores, fresh(named, WORK_DIRS / "eval")) if plots else {}
@@ -96,7 +96,7 @@ def evaluate(
         raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
     predictions, pictures = as_path(out), as_path(show_dir)
     outputs.check_new_file("out", predictions, ".json", *outputs.PICKLES)
-    outputs.check_new_folder("show_dir", pictures)
+    refuse_if_used(pictures, "show_dir")
     work_dir = work_dir or plots or None
     if is_exported(getattr(model, "checkpoint", model)) and (gpus > 1 or launcher):
         raise UserError("An ONNX file runs in one process, on the CPU: drop `gpus` and `launcher`.")

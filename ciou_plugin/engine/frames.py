@@ -34,18 +34,20 @@ class Frame(NamedTuple):
     pixels: Image | np.ndarray
 
 
-def find_files(paths: Sequence[Path], skip: Skip) -> list[str]:
+def find_files(paths: Sequence[str | os.PathLike], skip: Skip) -> list[str]:
     """Each file, and the images and videos in and below each folder, but for hidden ones and our own work folders."""
     files, visited = list[str](), set[Path]()
 
     def unlisted(error: OSError) -> None:
         skip(UserError(f"{error.filename} cannot be listed ({error.strerror}): check its permissions."))
 
-    for path in paths:
+    for path in map(Path, paths):
         if not path.exists():
             raise UserError(f"{path} does not exist: name images, videos, or folders of them.")
-        files += [] if path.is_dir() else [str(path)]
-        for folder, inner, names in os.walk(path, onerror=unlisted, followlinks=True) if path.is_dir() else ():
+        if not path.is_dir():
+            files.append(str(path))
+            continue
+        for folder, inner, names in os.walk(path, onerror=unlisted, followlinks=True):
             if (real := Path(folder).resolve()) in visited:  # links can lead in a circle
                 inner.clear()
                 continue
@@ -54,7 +56,8 @@ def find_files(paths: Sequence[Path], skip: Skip) -> list[str]:
             wanted = (name for name in names if name.lower().endswith((*IMAGE_SUFFIXES, *video.SUFFIXES)))
             files += (str(Path(folder, name)) for name in sorted(wanted) if name[0] != ".")
     if not files:
-        raise UserError(f"{paths[0]} holds no image or video: name such files, or a folder that they lie in.")
+        searched = paths[0] if paths else "An empty list"
+        raise UserError(f"{searched} holds no image or video: name such files, or a folder that they lie in.")
     return list(dict.fromkeys(files))
 
 
@@ -66,7 +69,8 @@ def read_frames(files: Sequence[str], skip: Skip, pixel_range: PixelRange | None
         deep = []
         for file in files:
             with suppress(UserError):
-                deep += [image] if not video.is_video(file) and (image := read_image(Path(file))).extremes else []
+                if not video.is_video(file) and (image := read_image(Path(file))).extremes:
+                    deep.append(image)
         shared = pixel_range or find_range(image.extremes for image in deep)
         note_range(deep, shared)
         return shared
@@ -74,7 +78,7 @@ def read_frames(files: Sequence[str], skip: Skip, pixel_range: PixelRange | None
     stems_differ = len({canonical(Path(file).stem) for file in files}) == len(files)
     root = os.path.commonpath({os.path.dirname(os.path.abspath(file)) for file in files})  # noqa: PTH100, PTH120
     uses = Counter(str(Path(os.path.relpath(file, root)).with_suffix("")) for file in files if not stems_differ)
-    uses["classes"] = 2  # which names the classes among YOLO labels
+    uses["classes"] = 2  # classes.jpg keeps its suffix too, as classes.txt is taken among YOLO labels
     for file in files:
         path, inner = Path(file), os.path.relpath(file, root)
         image_id = canonical(path.stem) if stems_differ else file

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -39,10 +38,8 @@ class TrainingMonitor:
     ) -> None:
         self._work_dir, self._val, self._iou_types, self._bar, self._max_dets = work_dir, val, iou_types, bar, max_dets
         self._steps = self._in_a_row = self.skipped = 0
-        self._times, self._losses = (
-            [time.perf_counter()],
-            list[Mapping[str, float]](),
-        )  # since the last entry of the log
+        self._clock = time.perf_counter()
+        self._recent: list[dict[str, float]] = []  # the steps since the last entry of the log
         self._log: list[dict[str, float]] = []
         self.final_detections: Sequence[Detections] | None = None
 
@@ -60,15 +57,13 @@ class TrainingMonitor:
         self.skipped += bool(broken)
         loss = losses.get("loss", sum(losses.values()))
         self._bar.update(iteration, total, f"loss {loss:.3f}")
-        self._times.append(time.perf_counter())
-        self._losses += [] if broken else [{"loss": loss, **losses}]
-        if iteration % math.ceil(total / LOG_ENTRIES) == 0 and self._losses:
-            seconds = median(after - before for before, after in pairwise(self._times))
-            means = {
-                name: fmean(each.get(name, 0) for each in self._losses) for name in self._losses[-1] if "loss" in name
-            }
-            self._log.append({"iteration": iteration, **means, "seconds": seconds})
-            self._times, self._losses = self._times[-1:], []
+        before, self._clock = self._clock, time.perf_counter()
+        if not broken:
+            self._recent.append({"loss": loss, **losses, "seconds": self._clock - before})
+        if iteration % math.ceil(total / LOG_ENTRIES) == 0 and (steps := self._recent):
+            means = {name: fmean(each.get(name, 0) for each in steps) for name in steps[-1] if "loss" in name}
+            self._log.append({"iteration": iteration, **means, "seconds": median(each["seconds"] for each in steps)})
+            steps.clear()
         return not broken
 
     def validate(self, iteration: int, predictor: Predictor, final: bool = False) -> Mapping[IouType, Scores]:
@@ -93,7 +88,7 @@ class TrainingMonitor:
 
     def draw(self) -> None:
         """The picture of the run so far."""
-        from ciou_plugin.reporting.curves import training
+        from ciou_plugin.reporting.plots import training
 
         training(self._work_dir / "training.png", **self._record())
 
@@ -108,8 +103,6 @@ class TrainingMonitor:
 
 def _likely_cause(updates: int, mixed_precision: bool) -> str:
     overflow = "mixed precision may overflow for good, so try without `amp`; or " if mixed_precision else ""
-    if updates == 0:
-        return (
-            f"{overflow}no weight has been updated yet, so check the initial weights, the loss weights and the images"
-        )
-    return f"{overflow}the learning rate is likely too high for this batch size, so lower it or clip the gradients"
+    if updates:
+        return f"{overflow}the learning rate is likely too high for this batch size, so lower it or clip the gradients"
+    return f"{overflow}no weight has been updated yet, so check the initial weights, the loss weights and the images"

@@ -10,10 +10,10 @@ from pathlib import Path
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.confusion import confusion_matrix
 from ciou_plugin.evaluation.conventions import COCO_IDS
 from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import Scores
+from ciou_plugin.evaluation.mistakes import confusion_matrix
 from ciou_plugin.evaluation.operating_point import rank
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.files import check_writable, replacing
@@ -34,12 +34,6 @@ def check_new_file(keyword: str, path: Path | None, *suffixes: str) -> None:
     if path.suffix in PICKLES and not find_spec("torch"):
         raise UserError(f"{path} would hold tensors, and torch is not installed: end its name with .json.")
     check_writable(path)
-
-
-def check_new_folder(keyword: str, folder: Path | None) -> None:
-    if folder is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not empty: give `{keyword}` a new folder.")
-    check_writable(folder)
 
 
 def category_ids(classes: Sequence[str]) -> tuple[int, ...]:
@@ -75,16 +69,17 @@ def write_pictures(detections: Sequence[Detections], dataset: Dataset, folder: P
 
 def write_plots(results: Results, scores: Mapping[IouType, Scores], folder: Path) -> dict[str, list[str]]:
     """Returns their entry among the metrics."""
-    from ciou_plugin.reporting import curves
+    from ciou_plugin.reporting import plots
 
     if not scores:
         note("The split has no labels, so `plots` has nothing to draw.")
     dataset, paths = results.dataset, list[Path]()
     for iou_type, each in scores.items():
-        [matches], cut = match(dataset, results, iou_type, max_dets=each.max_dets), each.operating_point.score_threshold
-        if not paths:
+        [matches] = match(dataset, results, iou_type, max_dets=each.max_dets)
+        cut = each.operating_point.score_threshold
+        if not paths:  # one matrix is enough, as it is of boxes
             paths.append(folder / "confusion.png")
-            curves.confusion(paths[-1], confusion_matrix(dataset, results, cut), dataset.classes)
+            plots.confusion(paths[-1], confusion_matrix(dataset, results, cut), dataset.classes)
         paths.append(folder / f"precision_recall_{iou_type}.png")
-        curves.precision_recall(paths[-1], rank(matches), dataset.classes, cut)
+        plots.precision_recall(paths[-1], rank(matches), dataset.classes, cut)
     return {"plots": list(map(str, paths))}

@@ -21,8 +21,6 @@ from ciou_plugin.reporting.tables import OURS, STOCK, one_line
 
 TITLES = {"stock": STOCK, "ours": OURS, "detections": "Detections"}  # of the passes over an image
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # to a spreadsheet
-
-
 Writer = Callable[[Frame, Detections], object]
 
 
@@ -101,15 +99,16 @@ def yolo_labels(folder: Path, classes: Sequence[str]) -> Iterator[Writer]:
 
 
 @contextmanager
-def pictures(folder: Path, classes: Sequence[str], captions: bool) -> Iterator[Callable[[Frame, Any], Path]]:
-    """A JPEG file for each image and an MP4 file for each video. Several passes are drawn side by side."""
+def pictures(folder: Path, classes: Sequence[str] | None) -> Iterator[Callable[[Frame, Any], Path]]:
+    """A JPEG file for each image and an MP4 file for each video, with captions unless `classes` is None.
+
+    Several passes are drawn side by side.
+    """
     from ciou_plugin.reporting import drawing
 
     def write(frame: Frame, passes: Mapping[str, Detections]) -> Path:
         panels = {
-            f"{TITLES.get(name)}: {len(each.scores)} found": drawing.draw(
-                frame.pixels, each, classes, captions=captions
-            )
+            f"{TITLES.get(name)}: {len(each.scores)} found": drawing.draw(frame.pixels, each, classes)
             for name, each in passes.items()
         }
         picture = drawing.side_by_side(panels) if len(panels) > 1 else panels.popitem()[1]
@@ -119,7 +118,7 @@ def pictures(folder: Path, classes: Sequence[str], captions: bool) -> Iterator[C
                 picture.save(draft, "JPEG", quality=92, subsampling=0)
             return path
         if path not in copies:
-            open_copy.close()
+            open_copy.close()  # the last video is finished
             copies.clear()
             copies[path] = open_copy.enter_context(video.writing_copy(Path(frame.file), path, picture.size))
         copies[path](picture)

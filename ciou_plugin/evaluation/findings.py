@@ -12,15 +12,20 @@ import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation import bootstrap
-from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU, class_scores, mean_of_classes, units
+from ciou_plugin.evaluation.bootstrap import (
+    AP_AT_EACH_IOU,
+    class_scores,
+    mean_of_classes,
+    precision_curves,
+    resample_dataset,
+    units,
+)
 from ciou_plugin.evaluation.comparison import Comparison, Contrast, Scoring, Setup
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
-from ciou_plugin.evaluation.error_types import error_types
 from ciou_plugin.evaluation.interval import Difference, difference, holm
-from ciou_plugin.evaluation.matches import ALL, detection_cap, match
+from ciou_plugin.evaluation.matches import ALL, match
 from ciou_plugin.evaluation.metrics import SIZES, Scores, evaluate
-from ciou_plugin.evaluation.operating_point import Mistakes, mistakes
+from ciou_plugin.evaluation.mistakes import error_types, mistakes_per_image
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.files import read_stored
 from ciou_plugin.progress import track
@@ -39,7 +44,7 @@ class Scored:
     resampled: dict[Metric, np.ndarray]  # its value on each resample
     units: dict[Metric, int]  # how many images, or groups of them, hold an object that it counts
     curves: np.ndarray  # IoU thresholds x recall levels
-    mistakes: Mistakes
+    mistakes: np.ndarray  # for each image, at the operating point
     error_types: dict[str, float] | None
     detections: np.ndarray  # how many each image has
     history: Curve  # the AP at each validation
@@ -60,12 +65,13 @@ class Findings:
         return len(self.comparison.setups[0].runs)
 
     @property
-    def max_dets(self) -> int:
-        return self.comparison.scoring.max_dets or detection_cap(self.dataset)
+    def sample(self) -> Scored:
+        """Any run, for what all have in common: the cap, and the names of the metrics."""
+        return self.first_scored(self.comparison.setups[0])[0]
 
     @property
     def headline_metrics(self) -> tuple[str, ...]:
-        return "AP", "AP75", f"AR{self.max_dets}"
+        return "AP", "AP75", f"AR{self.sample.scores.max_dets}"
 
     def sides(self, contrast: Contrast) -> tuple[Setup, Setup]:
         """The baseline and the candidate."""
@@ -80,6 +86,7 @@ class Findings:
         return self.scored[setup][self.comparison.iou_types[0]]
 
     def finished(self, setup: Setup, iou_type: IouType) -> list[Scored]:
+        """The runs that did not diverge."""
         return [each for run, each in zip(setup.runs, self.scored[setup][iou_type], strict=True) if not run.diverged]
 
     def arrivals(self, iou_type: IouType) -> dict[float, tuple[float, dict[Setup, Arrival]]]:
@@ -125,8 +132,8 @@ def _score(
         summary={**{name: float(resampled[name][0]) for name in AP_AT_EACH_IOU}, **scores.summary},
         resampled=resampled,
         units=independent,
-        curves=bootstrap.precision_curves(matches),
-        mistakes=mistakes(matches),
+        curves=precision_curves(matches),
+        mistakes=mistakes_per_image(matches, scores.operating_point.score_threshold),
         error_types=error_types(dataset, results, iou_type, matches.max_dets),
         detections=np.bincount(results.image, minlength=len(dataset.image_ids)),
         history={each["iteration"]: each[iou_type]["AP"] or 0.0 for each in validations},
@@ -149,9 +156,7 @@ def _why_withheld(findings: Findings, contrast: Contrast) -> str | None:
     if all(setup.diverged == len(setup.runs) for setup in sides):
         return "every run diverged"
     for setup, other in () if findings.comparison.scoring.whole_split else (sides, sides[::-1]):
-        for run, own, partner in zip(
-            setup.runs, findings.first_scored(setup), findings.first_scored(other), strict=True
-        ):
+        for run, own, partner in zip(setup.runs, *map(findings.first_scored, (setup, other)), strict=True):
             if run.foreign and _lacks_images(own.detections, partner.detections):
                 return (
                     f"{run.results} has no detection on {own.scores.images_without_detections:,} of "
@@ -176,7 +181,7 @@ def _differences(findings: Findings, contrast: Contrast, iou_type: IouType) -> D
 
 
 def _correct(findings: Findings, contrasts: list[Contrast], iou_type: IouType) -> None:
-    """For their number. And the row that diverges more often is never the better one."""
+    """Correct the verdicts for their number. The row that diverges more often is never called the better one."""
     family = [findings.differences[contrast][iou_type] for contrast in contrasts]
     for metric in family[0] if family else ():
         for contrast, table, found in zip(contrasts, family, holm([each[metric] for each in family]), strict=True):
@@ -186,18 +191,20 @@ def _correct(findings: Findings, contrasts: list[Contrast], iou_type: IouType) -
             table[metric] = found
 
 
-def analyse(comparison: Comparison, folder: Path, dataset: Dataset, earlier: Findings | None = None) -> Findings:
-    """`earlier` is the same comparison on its first seeds, whose runs are not scored again."""
-    counts, iou_types = bootstrap.resample_dataset(dataset), comparison.iou_types
-    kept: Any = earlier.scored.values() if earlier else [{each: [] for each in iou_types} for _ in comparison.setups]
-    findings = Findings(comparison, folder, dataset, dict(zip(comparison.setups, kept, strict=True)), {}, {})
-    runs = [(setup, run) for setup in comparison.setups for run in setup.runs[earlier.seeds if earlier else 0 :]]
-    for setup, run in track(runs, len(runs), "Resampling the images"):
+def analyse(comparison: Comparison, folder: Path, dataset: Dataset, known: dict | None = None) -> Findings:
+    """`known` keeps each run's scores, so that a later call with more seeds scores only the new runs."""
+    counts, iou_types = resample_dataset(dataset), comparison.iou_types
+    known = {} if known is None else known
+    new = [run for setup in comparison.setups for run in setup.runs if run not in known]
+    for run in track(new, len(new), "Resampling the images"):
         results = comparison.scoring.read(run, folder, dataset)
         log = read_stored(folder / run.history) if run.history and not run.diverged else {}
-        for iou_type, scored in findings.scored[setup].items():
-            scored.append(_score(dataset, results, iou_type, counts, comparison.scoring, log))
+        known[run] = {each: _score(dataset, results, each, counts, comparison.scoring, log) for each in iou_types}
+    scored = {
+        setup: {each: [known[run][each] for run in setup.runs] for each in iou_types} for setup in comparison.setups
+    }
 
+    findings = Findings(comparison, folder, dataset, scored, {}, {})
     for contrast in comparison.contrasts:
         if reason := _why_withheld(findings, contrast):
             findings.withheld[contrast] = reason

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ciou_plugin.evaluation.matches import AT_50, EVERY_THRESHOLD, THRESHOLDS, Matches, stable_order
+from ciou_plugin.evaluation.matches import AT_50, Matches, stable_order
 from ciou_plugin.evaluation.overlaps import place_in_run
 
 FEWEST_OBJECTS = 20  # that a class needs for a cut of its own
@@ -91,10 +91,6 @@ def best_cuts(ranking: Ranking, aim: Aim, images: np.ndarray) -> np.ndarray:
     return np.array([*cuts, shared])
 
 
-def best_f1_cut(ranking: Ranking) -> float:
-    return _best_cut(ranking, "f1", slice(None), ranking.objects.sum())
-
-
 def _best_cut(ranking: Ranking, aim: Aim, rows: np.ndarray | slice, objects: int) -> float:
     """A short decimal between two scores, so that it cuts at the same place when printed, or under `>` for `>=`."""
     scores = ranking.scores[rows]
@@ -119,32 +115,18 @@ def _between(low: float, high: float) -> float:
 def operating_point(matches: Matches, cut: Cut | None = None) -> tuple[OperatingPoint, list[dict[str, Any]]]:
     """At one cut or one for each class, or else at that of the best F1: all classes together, and each alone."""
     ranking = rank(matches)
-    cuts = np.broadcast_to(best_f1_cut(ranking) if cut is None else cut, len(matches.objects))
+    if cut is None:
+        cut = _best_cut(ranking, "f1", slice(None), ranking.objects.sum())
+    cuts, images = np.broadcast_to(cut, len(matches.objects)), max(matches.objects.shape[1], 1)
 
-    def figures(cut: float, found: int, true: int, duplicates: int, objects: int, miscounted: int) -> OperatingPoint:
-        shares = (
-            true / found if found else None,
-            true / objects if objects else None,
-            2 * true / max(found + objects, 1),
-        )
-        return OperatingPoint(float(cut), *shares, duplicates, miscounted / max(matches.objects.shape[1], 1))
+    def point(cut: float, found: int, true: int, duplicates: int, objects: int, miscounted: int) -> OperatingPoint:
+        precision, recall = (true / each if each else None for each in (found, objects))
+        f1 = 2 * true / max(found + objects, 1)
+        return OperatingPoint(float(cut), precision, recall, f1, duplicates, miscounted / images)
 
     counts = np.stack(tally(ranking, cuts[ranking.labels], by_class=True), axis=1)
-    return figures(cuts.min(), *counts.sum(axis=0).tolist()), [
-        {**vars(figures(cut, *row)), "detections": row[0], "objects": row[3]}
+    of_classes = [
+        {**vars(point(cut, *row)), "detections": row[0], "objects": row[3]}
         for cut, row in zip(cuts, counts.tolist(), strict=True)
     ]
-
-
-class Mistakes(NamedTuple):
-    """A run at the cut that gives its best F1."""
-
-    cut: float
-    per_image: np.ndarray  # false detections plus missed objects, averaged over the IoU thresholds
-
-
-def mistakes(matches: Matches) -> Mistakes:
-    cut, objects = best_f1_cut(rank(matches)), matches.objects.sum(axis=0)
-    share = np.array([bits.bit_count() / THRESHOLDS for bits in range(EVERY_THRESHOLD + 1)])
-    added = (matches.scores >= cut) * (1 - share[matches.ignored] - 2 * share[matches.hits])
-    return Mistakes(cut, objects + np.bincount(matches.images, added, len(objects)))
+    return point(cuts.min(), *counts.sum(axis=0).tolist()), of_classes

@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 from hotcoco import mask as rle
 from PIL import Image as Pillow
-from PIL import ImageDraw, ImageEnhance, ImageFont
+from PIL import ImageDraw, ImageEnhance, ImageFont, ImageOps
 
 from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.data.records import Detections, Image
@@ -35,25 +35,25 @@ def colour(label: int) -> str:
 def draw(
     image: Image | np.ndarray,
     detections: Detections,
-    classes: Sequence[str],
+    classes: Sequence[str] | None,
     *,
     truth: np.ndarray | None = None,
     side: int | None = None,
-    captions: bool = True,
 ) -> Picture:
     """The image with every detection, in its class's colour, over the `truth` boxes in white.
 
-    `side` is the picture's longer side. By default a small image is enlarged, so that captions fit, and a huge one
-    reduced.
+    With `classes`, each box has a caption. `side` is the picture's longer side. By default a small image is
+    enlarged, so that captions fit, and a huge one reduced.
     """
     whole = Pillow.fromarray(read_pixels(image.path, image.pixel_range) if isinstance(image, Image) else image)
     side = side or min(max(*whole.size, SMALLEST_SIDE), LARGEST_SIDE)
-    size = max(round(whole.width * side / max(whole.size)), 1), max(round(whole.height * side / max(whole.size)), 1)
-    picture = whole.resize(size, Pillow.Resampling.BICUBIC)
+    width, height = (max(round(each * side / max(whole.size)), 1) for each in whole.size)
+    picture = whole.resize((width, height))
     if truth is not None:
         picture = ImageEnhance.Brightness(picture).enhance(DIMMED)
     scale = np.tile(np.divide(picture.size, whole.size), 2)
-    pen, width, font = ImageDraw.Draw(picture), max(side // 400, 2 if truth is None else 3), _font(max(side // 60, 11))
+    pen, font = ImageDraw.Draw(picture), _font(max(side // 60, 11))
+    stroke = max(side // 400, 2 if truth is None else 3)
     rows = np.argsort(detections.scores, kind="stable")  # the surest lie on top
     colours = [colour(label) for label in detections.labels]
 
@@ -64,27 +64,27 @@ def draw(
         pixels = Pillow.fromarray(np.ascontiguousarray(rle.decode(mask)) * np.uint8(MASK_OPACITY))
         picture.paste(colours[row], mask=pixels.resize(picture.size, Pillow.Resampling.BILINEAR))
     for box in () if truth is None else truth:
-        pen.rectangle(corners(box), outline="white", width=width - 1)
+        pen.rectangle(corners(box), outline="white", width=stroke - 1)
     for row in rows:
-        pen.rectangle(corners(detections.boxes[row]), outline=colours[row], width=width)
-    for row in rows if captions else ():
+        pen.rectangle(corners(detections.boxes[row]), outline=colours[row], width=stroke)
+    if classes is None:
+        return picture
+    for row in rows:
         text = f"{one_line(classes[detections.labels[row]])} {detections.scores[row]:.2f}"
         left, top = corners(detections.boxes[row])[:2]
-        length, height = font.getlength(text) + 4, font.size + 3
-        left, top = max(min(left, picture.width - length), 0), max(top - height, 0)
-        pen.rectangle((left, top, left + length, top + height), fill=colours[row])
+        length, band = font.getlength(text) + 4, font.size + 3
+        left, top = max(min(left, width - length), 0), max(top - band, 0)
+        pen.rectangle((left, top, left + length, top + band), fill=colours[row])
         pen.text((left + 2, top), text, fill="black", font=font)
     return picture
 
 
 def side_by_side(panels: dict[str, Picture]) -> Picture:
     """Pictures of one size in a row, each under its title."""
-    width, height = next(iter(panels.values())).size
-    font, gap = _font(max(width // 32, 12)), 8
-    band = round(font.size * 1.8)
-    sheet = Pillow.new("RGB", (len(panels) * (width + gap) - gap, band + height), "white")
-    for position, (title, picture) in enumerate(panels.items()):
-        left = position * (width + gap)
-        sheet.paste(picture, (left, band))
-        ImageDraw.Draw(sheet).text((left + width / 2, band / 2), title, fill="black", font=font, anchor="mm")
-    return sheet
+    framed = []
+    for title, picture in panels.items():
+        size = max(picture.width // 32, 12)
+        picture = ImageOps.expand(picture, (4, 2 * size, 4, 0), "white")
+        ImageDraw.Draw(picture).text((picture.width / 2, size), title, "black", _font(size), anchor="mm")
+        framed.append(np.asarray(picture))
+    return Pillow.fromarray(np.hstack(framed))

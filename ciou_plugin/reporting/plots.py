@@ -1,15 +1,14 @@
-"""The plots of reports. They use no pyplot state, and take labels as plain text."""
+"""The style of all plots, and the plots of one detector. None uses pyplot's state, and labels are plain text."""
 
 from __future__ import annotations
 
-import base64
-import io
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -17,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ciou_plugin.evaluation.interval import Difference
+from ciou_plugin.evaluation.operating_point import Ranking
 from ciou_plugin.files import replacing
 from ciou_plugin.reporting.tables import one_line
 
@@ -24,7 +24,8 @@ COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 VERDICT_COLOURS = {"better": "#00795a", "worse": "#b84a00", "no clear difference": "#555555"}
 WIDTH = 4.6  # inches: the text stays legible on a phone
 LABEL_WIDTH = 26  # characters
-MOST_BANDS = 4  # more would blur into one
+MOST_CLASSES = 20  # that a plot names
+RECALL_AXES: dict[str, Any] = {"xlabel": "Recall", "ylabel": "Precision", "xlim": (0, 1), "ylim": (0, 1.02)}
 STYLE = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -57,76 +58,81 @@ def saved(path: Path, width: float, height: float) -> Iterator[Figure]:
         figure.savefig(draft, format="png", dpi=130)
 
 
-def new_axes(height: float = 3.0) -> Axes:
-    return Figure((WIDTH, height), layout="constrained").subplots()
-
-
-def as_data_url(axes: Axes) -> str:
-    """The figure as SVG, in a data address for a page's `img`."""
-    buffer = io.BytesIO()
-    cast(Figure, axes.figure).savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
-
-
 def label(text: str) -> str:
-    return textwrap.fill(one_line(text), LABEL_WIDTH, max_lines=3, placeholder="…")
+    wrapped = textwrap.fill(one_line(text), LABEL_WIDTH, max_lines=3, placeholder="…")
+    return f" {wrapped}" if wrapped.startswith("_") else wrapped  # which a legend would leave out
 
 
-def draw_intervals(axes: Axes, rows: Sequence[tuple[str, Difference]], metric: str) -> None:
+def draw_intervals(axes: Axes, rows: Mapping[str, Difference], metric: str) -> None:
     """Each difference as a point with its interval, and each seed's own as a small ring."""
     axes.axvline(0, color="black", linewidth=0.8)
-    for row, (_, difference) in enumerate(rows):
+    for row, difference in enumerate(rows.values()):
         colour = VERDICT_COLOURS[difference.verdict]
         axes.plot([100 * difference.low, 100 * difference.high], [row, row], color=colour, linewidth=2)
         axes.plot(100 * difference.mean, row, "o", color=colour)
         if len(difference.per_seed) > 1:
             seeds = 100 * np.array(difference.per_seed)
             axes.plot(seeds, np.full(len(seeds), row + 0.22), "o", color=colour, markersize=3, fillstyle="none")
-    axes.set_yticks(range(len(rows)), [label(name) for name, _ in rows])
+    axes.set_yticks(range(len(rows)), list(map(label, rows)))
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"Difference in {metric}")
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x", alpha=0.25)
 
 
-def intervals(rows: Sequence[tuple[str, Difference]], metric: str) -> str:
-    lines = max(label(name).count("\n") for name, _ in rows) + 1
-    axes = new_axes(0.7 + len(rows) * (0.14 + 0.14 * lines))
-    draw_intervals(axes, rows, metric)
-    return as_data_url(axes)
-
-
-def _legend(axes: Axes, names: Sequence[str]) -> None:
-    """Under the plot, which grows to make room."""
-    labels, figure = [label(name) for name in names], cast(Figure, axes.figure)
-    figure.legend(axes.lines, labels, loc="outside lower center", ncols=2)
-    figure.set_figheight(figure.get_figheight() + 0.09 * sum(each.count("\n") + 1 for each in labels))
+def _finish(axes: Axes, legend_title: str | None = None, **settings: Any) -> None:
+    axes.set(**settings)
     axes.grid(alpha=0.25)
+    axes.legend(*axes.get_legend_handles_labels(), title=legend_title, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def training(curves: Mapping[str, Sequence[Mapping[int, float]]], metric: str) -> str:
-    """For each model, each seed's values by iteration. The band spans the seeds."""
-    axes = new_axes()
-    for index, seeds in enumerate(curves.values()):
-        iterations = sorted(set.intersection(*map(set, seeds)))
-        values = np.array([[each[at] for at in iterations] for each in seeds])
-        colour = COLOURS[index % len(COLOURS)]
-        dashes = "-" if index < len(COLOURS) else "--"
-        axes.plot(
-            iterations, values.mean(axis=0), dashes, color=colour, marker="o", markersize=3 * (len(iterations) < 30)
-        )
-        if len(curves) <= MOST_BANDS:
-            axes.fill_between(iterations, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.15, linewidth=0)
-    axes.set(xlabel="Iteration", ylabel=metric, xlim=(0, None))
-    _legend(axes, list(curves))
-    return as_data_url(axes)
+def training(path: Path, validations: Sequence[Any], steps: Sequence[Any]) -> None:
+    """The losses and the AP, from the lists of a run's history.json."""
+    with saved(path, 2 * WIDTH, 3.6) as figure:
+        left, right = figure.subplots(1, 2)
+        for name in dict.fromkeys(name for entry in steps for name in entry if "loss" in name):
+            points = [(entry["iteration"], entry[name]) for entry in steps if name in entry]
+            left.plot(*np.transpose(points), ".-", markersize=2, linewidth=1, label=label(name))
+        for kind, metric in product(("bbox", "segm"), ("AP", "AP50")):
+            scored = [entry for entry in validations if kind in entry]
+            if points := [(entry["iteration"], 100 * (entry[kind][metric] or 0)) for entry in scored]:
+                right.plot(*np.transpose(points), "o-", markersize=4, label=f"{kind} {metric}")
+        for axes, title in ((left, "Training losses"), (right, "AP on the validation split")):
+            _finish(axes, title=title, xlabel="Iteration", xlim=(0, None), ylim=(0, None))
 
 
-def precision_recall(recalls: np.ndarray, curves: Mapping[str, tuple[int, bool, np.ndarray]]) -> str:
-    """For each setup: its model's colour, whether it is dashed, and the precisions."""
-    axes = new_axes()
-    for colour, dashed, precision in curves.values():
-        axes.plot(recalls, precision, "--" if dashed else "-", color=COLOURS[colour % len(COLOURS)], linewidth=1.3)
-    axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
-    _legend(axes, list(curves))
-    return as_data_url(axes)
+def precision_recall(path: Path, ranking: Ranking, classes: Sequence[str], cut: float) -> None:
+    """The classes with the most objects are coloured and named, with a dot at `cut`. The others are grey."""
+    objects = ranking.objects.sum(axis=1)
+    with saved(path, 1.5 * WIDTH, 4) as figure:
+        axes = figure.subplots()
+        for place, at in enumerate(np.argsort(-objects, kind="stable")[: np.count_nonzero(objects)], 1):
+            true = np.cumsum(ranking.true[rows := ranking.labels == at])
+            curve = true / objects[at], true / np.arange(1, len(true) + 1)
+            if place < len(COLOURS):
+                last = np.flatnonzero(ranking.scores[rows] >= cut)[-1:].tolist()
+                name = label(f"{classes[at]} ({objects[at]:,})")
+                axes.plot(*curve, "o-", markevery=last, clip_on=False, label=name)
+            else:
+                axes.plot(*curve, color="0.85", linewidth=0.6, zorder=1)
+        _finish(axes, "Class (objects)", title="At IoU 0.5, with a dot at the operating point", **RECALL_AXES)
+
+
+def confusion(path: Path, counts: np.ndarray, classes: Sequence[str]) -> None:
+    """`counts` is true classes x detected classes, each followed by none. Colours are shares of a row."""
+    shown = np.sort(np.argsort(-counts[:-1].sum(axis=1), kind="stable")[:MOST_CLASSES])
+    names = [label(classes[at]) for at in shown] + ["(other classes)"] * (len(classes) > len(shown))
+    place = np.full(len(counts), len(shown))
+    place[shown], place[-1] = range(len(shown)), len(names)
+    joined = np.zeros((len(names) + 1,) * 2, int)
+    np.add.at(joined, np.ix_(place, place), counts)
+    shares, side = joined / np.maximum(joined.sum(axis=1, keepdims=True), 1), 3.5 + 0.3 * len(joined)
+    with saved(path, side, side) as figure:
+        axes = figure.subplots()
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        for row, column in np.argwhere(joined):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, joined[row, column], ha="center", va="center", color=colour, fontsize=8)
+        axes.set_xticks(range(len(joined)), [*names, "(missed)"], rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(joined)), [*names, "(no object)"])
+        axes.set(xlabel="Detected as", ylabel="True class", title="Boxes at the operating point")

@@ -10,7 +10,6 @@ from ciou_plugin.evaluation.interval import Difference
 
 STOCK, OURS = "stock NMS", "Cluster-NMS"
 NOT_DEFINED = "n/a"
-DIFFERENCE_COLUMNS = ("Difference", "95% interval", "Verdict")
 MARKS = {"better": "↑", "worse": "↓"}
 SYMBOLS = ("alpha", "beta", "gamma", "delta", "lambda", "sigma", "Delta", "uparrow", "downarrow")
 LATEX = str.maketrans(
@@ -37,15 +36,12 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    align: str  # "l" or "r" for each column
-    grouped: bool = False  # the first cell names a group of rows, and is empty in all but the group's first
     note: str = ""
 
-    def groups(self) -> list[tuple[str, list[Sequence[str]]]]:
-        """For narrow pages: each group's name, and its rows without that column."""
-        starts = [index for index, row in enumerate(self.rows) if row[0]]
-        spans = zip(starts, [*starts[1:], None], strict=True)
-        return [(self.rows[start][0], [row[1:] for row in self.rows[start:end]]) for start, end in spans]
+    @property
+    def align(self) -> str:
+        """For each column, "l" or "r". The rows' names and any verdicts are set left, and figures right."""
+        return "l" + "".join("l" if name == "Verdict" else "r" for name in self.header[1:])
 
 
 def points(fraction: float | None) -> str:
@@ -58,12 +54,6 @@ def signed(fraction: float) -> str:
 
 def interval(difference: Difference) -> str:
     return f"{signed(difference.low)} to {signed(difference.high)}"
-
-
-def difference_cells(difference: Difference | None) -> list[str]:
-    if difference is None:
-        return [NOT_DEFINED, NOT_DEFINED, "too few images"]
-    return [signed(difference.mean), interval(difference), difference.verdict]
 
 
 def in_words(difference: Difference | None, metric: str) -> str:

@@ -69,6 +69,14 @@ def test_duplicates_that_fill_the_cap_do_not_raise_it(small, trained, monkeypatc
         assert caps == [True, False][:passes]
 
 
+@pytest.mark.parametrize(
+    ("paths", "max_dets", "words"), [([], None, "holds no image"), (".", 0, "1 or more"), (".", -1, "1 or more")]
+)
+def test_no_files_and_a_cap_below_one_are_refused(tmp_path, paths, max_dets, words):
+    with pytest.raises(ciou.UserError, match=words):
+        ciou.detect(tmp_path / "model.onnx", paths, out=tmp_path / "found.json", max_dets=max_dets)
+
+
 def rows(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

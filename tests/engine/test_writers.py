@@ -67,7 +67,7 @@ def test_the_drawn_copy_has_every_frame_at_the_same_rate(tmp_path, suffix):
     av = pytest.importorskip("av")
     write_video(tmp_path / f"clip{suffix}", [np.full((34, 70, 3), (40 * step, 0, 0), np.uint8) for step in range(5)])
     frames, _ = frames_of(tmp_path)
-    with writers.pictures(tmp_path / "out", ["a", "b"], True) as draw:
+    with writers.pictures(tmp_path / "out", ["a", "b"]) as draw:
         [path] = {draw(frame, {"": FOUND}) for frame in frames}
     assert [frame.pixels[0, 0, 0] for frame in frames_of(path)[0]] == pytest.approx([0, 40, 80, 120, 160], abs=6)
     with av.open(str(path)) as copy:

@@ -7,9 +7,9 @@ import pytest
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Detections, Source
 from ciou_plugin.evaluation.bootstrap import resample_counts
-from ciou_plugin.evaluation.confusion import confusion_matrix
 from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import evaluate
+from ciou_plugin.evaluation.mistakes import confusion_matrix
 from ciou_plugin.evaluation.operating_point import (
     FEWEST_OBJECTS,
     OperatingPoint,

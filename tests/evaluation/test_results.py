@@ -11,8 +11,8 @@ from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import COCO_IDS
-from ciou_plugin.evaluation.error_types import error_types
 from ciou_plugin.evaluation.metrics import evaluate
+from ciou_plugin.evaluation.mistakes import error_types
 from ciou_plugin.evaluation.results import read_results, write_results
 from tests.data.samples import evaluate_files, paint, read, sample, save
 from tests.data.writers import write

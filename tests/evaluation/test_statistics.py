@@ -17,7 +17,7 @@ from ciou_plugin.evaluation.bootstrap import (
 from ciou_plugin.evaluation.interval import Difference, difference, holm, next_seed_count, seeds_for, seeds_needed
 from ciou_plugin.evaluation.matches import ALL, LARGE, MEDIUM, SMALL, match
 from ciou_plugin.evaluation.metrics import evaluate
-from ciou_plugin.evaluation.operating_point import mistakes
+from ciou_plugin.evaluation.mistakes import mistakes_per_image
 from ciou_plugin.evaluation.results import collect, read_results
 from tests.evaluation.simulated import noisy_detections, simulated_rows
 
@@ -71,14 +71,14 @@ def test_no_detections_score_zero_and_miss_every_object(dataset):
     nothing = [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))] * len(dataset.images)
     [matches] = match(dataset, collect(dataset, nothing), "bbox")
     assert on_all_images(matches, "AP") == 0
-    assert mistakes(matches).per_image.tolist() == np.bincount(dataset.objects.image).tolist()
+    assert mistakes_per_image(matches, 0).tolist() == np.bincount(dataset.objects.image).tolist()
 
 
 def test_mistakes_are_counted_on_the_image_that_has_them(dataset):
     found = [Detections(*(column[::3] for column in each[:3])) for each in noisy_detections(dataset, 0, 0.0)]
     found[4] = Detections(*(column[2:] for column in found[4][:3]))
     [matches] = match(dataset, collect(dataset, found), "bbox")
-    assert mistakes(matches).per_image == pytest.approx(2 * (np.arange(len(found)) == 4))
+    assert mistakes_per_image(matches, 0) == pytest.approx(2 * (np.arange(len(found)) == 4))
 
 
 def test_with_no_variation_between_images_the_interval_is_the_paired_t_interval():

@@ -110,7 +110,7 @@ def test_the_tables_beside_the_page_keep_names_as_text(report):
 
 @given(st.text(st.sampled_from("ab \\`*_[]()<>|&;$~#!\n"), max_size=12))
 def test_any_name_fills_exactly_one_markdown_cell(name):
-    table = tables.Table("T", ["A", "B"], [[f"x{name}x", "end"]], "lr")
+    table = tables.Table("T", ["A", "B"], [[f"x{name}x", "end"]])
     page = Page(MarkdownIt().enable(["table", "strikethrough"]).render(tables.markdown(table)))
     assert page.tags == {"h2", "table", "thead", "tbody", "tr", "th", "td"}
     assert f"x{tables.one_line(name)}x\nend" in page.text
@@ -168,6 +168,13 @@ def test_ap_at_each_iou_falls_and_averages_to_the_ap(report):
     aps = [rough[f"AP{iou}"] for iou in range(50, 100, 5)]
     assert aps == sorted(aps, reverse=True) and sum(aps) / 10 == pytest.approx(rough["AP"])
     assert all("Box AP at each IoU" in (report / f"report.{kind}").read_text() for kind in ("md", "tex", "html"))
+
+
+def test_a_row_whose_name_starts_with_an_underscore_is_in_the_legends(runs, tmp_path):
+    compare(baseline=f"_old={runs}/rough0.json", candidate=runs / "boxes.json", data=runs / "data", work_dir=tmp_path)
+    sources = Page((tmp_path / "report.html").read_text()).sources
+    plots = [base64.b64decode(source.partition(",")[2]) for source in sources if "svg" in source[:20]]
+    assert [b"_old" in plot for plot in plots if b"Recall" in plot] == [True, True]
 
 
 def test_finished_comparisons_make_one_table_and_one_plot(runs, report, command, tmp_path):

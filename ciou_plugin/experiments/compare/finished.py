@@ -19,6 +19,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup, validation_of
 from ciou_plugin.experiments.compare.tasks import divergence_in
 from ciou_plugin.files import read_stored
+from ciou_plugin.hosts.config import PathLike
 
 # The lines of a stored config in which the runs of one model may differ.
 _OF_ONE_RUN = re.compile(r"([\w.]*\.)?(seed|output_dir|experiment_name)\b", re.IGNORECASE)
@@ -35,29 +36,18 @@ class _Finished(NamedTuple):
         return self.record.seed if self.record else None
 
 
-def _rows(baseline: Sequence[str], candidate: Sequence[str]) -> dict[str, list[Path]]:
-    """Each value is RUN or NAME=RUN. Runs under one name are one row, and the baseline's comes first."""
+def _rows(keyword: str, values: Sequence[PathLike]) -> dict[str, list[Path]]:
+    """Each value is RUN or NAME=RUN. Runs under one name are one row."""
     rows: dict[str, list[Path]] = {}
-    for flag, values in (("`baseline`", baseline), ("`candidate`", candidate)):
-        earlier = set(rows)
-        for value in values:
-            name, pattern = flag.strip("`").capitalize(), value
-            if "=" in value[1:] and not _matching(value):
-                name, _, pattern = value.partition("=")
-            if not (paths := _matching(pattern)):
-                raise UserError(f"There is no {pattern}: give {flag} a work folder or a COCO results file.")
-            if name in earlier:
-                raise UserError(f"{name} names both the baseline and a candidate: give each row a name of its own.")
-            row = rows.setdefault(name, [])
-            row += paths
-            if len(set(row)) < len(row):
-                raise UserError(
-                    f"{flag} names one run twice, which would pass for two seeds that agree: name each once."
-                )
-        if not values or (not earlier and len(rows) > 1):
-            raise UserError(
-                "Finished runs need one baseline and a candidate: give `baseline` one name, and `candidate`."
-            )
+    for value in map(str, values):
+        name, pattern = keyword.capitalize(), value
+        if "=" in value[1:] and not _matching(value):
+            name, _, pattern = value.partition("=")
+        if not (paths := _matching(pattern)):
+            raise UserError(f"There is no {pattern}: give `{keyword}` a work folder or a COCO results file.")
+        rows[name] = row = rows.get(name, []) + paths
+        if len(set(row)) < len(row):
+            raise UserError(f"`{keyword}` names one run twice, which would pass for two seeds: name each once.")
     return rows
 
 
@@ -152,9 +142,14 @@ def _shared_iou_types(setups: Sequence[Setup], dataset: Dataset, scoring: Scorin
 
 
 def describe_finished(
-    baseline: Sequence[str], candidate: Sequence[str], spec: DataSpec, scoring: Scoring, split: str
+    baseline: Sequence[PathLike], candidate: Sequence[PathLike], spec: DataSpec, scoring: Scoring, split: str
 ) -> tuple[Comparison, Dataset]:
-    rows = {name: [_open(path) for path in paths] for name, paths in _rows(baseline, candidate).items()}
+    first, later = _rows("baseline", baseline), _rows("candidate", candidate)
+    if len(first) != 1 or not later:
+        raise UserError("Finished runs need one baseline and a candidate: give `baseline` one name, and `candidate`.")
+    for name in first.keys() & later:
+        raise UserError(f"{name} names both the baseline and a candidate: give each row a name of its own.")
+    rows = {name: list(map(_open, paths)) for name, paths in (first | later).items()}
     for name, runs in rows.items():
         _check_one_model(name, runs)
     rows, remarks = _pair(rows)

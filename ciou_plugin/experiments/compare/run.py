@@ -105,10 +105,9 @@ def compare(
     scoring = Scoring(group_by, max_dets, score_thr, whole_split, box_format, image_ids, category_ids)
     if baseline or candidate:
         _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")
-        sides = [list(map(str, _listed(side))) for side in (baseline, candidate)]
         folders.check_folder(folder or folders.WORK_DIRS)
-        comparison, dataset = describe_finished(sides[0], sides[1], spec, scoring, split or "val")
-        dataset = with_groups(dataset, group_by)
+        comparison, dataset = describe_finished(_listed(baseline), _listed(candidate), spec, scoring, split or "val")
+        dataset = with_groups(dataset, group_by)  # before a folder is made, as it may refuse the pattern
         folder = folder or create_new(folders.WORK_DIRS / "compare")
         with folders.claiming(folder):
             return _report(analyse(comparison, folder, dataset))
@@ -179,8 +178,8 @@ def _train_and_compare(
     val = with_groups(splits[configs[0].source][1], scoring.group_pattern)
     rows, facts = [], {}
     for model in plan.models:
-        own = _facts(model.config, splits[model.config.source], design)
-        rows.append(model_tasks(model, design, splits[model.config.source], own))
+        own = _facts(model.config, data := splits[model.config.source], design)
+        rows.append(model_tasks(model, design, data, own))
         facts[model.title] = {**own, **rows[-1][0].inputs}
     own_val = None if names_val(spec) else abouts[0].val
     comparison = Comparison(
@@ -194,15 +193,16 @@ def _train_and_compare(
         remarks=tuple(plan.remarks),
         precision=design.precision and design.precision / 100,
     )
-    findings, done, seeds = None, 0, design.seeds
+    known: dict = {}
+    done, seeds = 0, design.seeds
     with folders.claiming(folder):
-        while findings is None or done < seeds:
+        while done < seeds:
             tasks = [row[at] for at in range(done, seeds) for row in rows]  # an interruption leaves whole pairs
             pace = workers.run_tasks(tasks, folder, design, jobs)
             if not done and all(task.divergence(folder) for task in tasks):
                 raise UserError(f"Every run diverged. {tasks[0].title}: {tasks[0].divergence(folder)}")
             setups = tuple(setup for row in rows for setup in setups_of(row[:seeds], folder))
-            findings = analyse(replace(comparison, setups=setups), folder, val, findings)
+            findings = analyse(replace(comparison, setups=setups), folder, val, known)
             done, seeds = seeds, _next_seeds(findings, design.most_seeds, pace * len(rows))
         return _report(findings)
 
@@ -227,11 +227,8 @@ def _load_splits(configs: Sequence[Config], spec: DataSpec, split: str) -> dict[
     for config in configs:
         about = config.summary
         key = (about.train, about.val, about.classes, about.iou_types, about.trains_on_masks)
-        if key not in loaded:
-            loaded[key] = load_splits(config, spec, split)
-        splits[config.source] = loaded[key]
-        first, own = splits[configs[0].source], loaded[key]
-        if (own[1].path.resolve(), own[1].classes) != (first[1].path.resolve(), first[1].classes):
+        splits[config.source] = loaded[key] = loaded.get(key) or load_splits(config, spec, split)
+        if len({(val.path.resolve(), val.classes) for _, val in loaded.values()}) > 1:
             raise UserError(
                 f"{configs[0].path.name} and {config.path.name} are validated on different data or "
                 "classes, so that their AP cannot be compared: pass `data` for all of them."
@@ -240,7 +237,7 @@ def _load_splits(configs: Sequence[Config], spec: DataSpec, split: str) -> dict[
 
 
 def _facts(config: Config, splits: Splits, design: Design) -> dict[str, str]:
-    """What fixes a run's result beside its config and what that names."""
+    """What else fixes a run's result, beside its config and the files that the config names."""
     device = design.device or config.summary.device
     return {
         "Training data": fingerprint(splits[0]),
@@ -255,7 +252,7 @@ def _facts(config: Config, splits: Splits, design: Design) -> dict[str, str]:
 
 
 def _merged(facts: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
-    """Those that all rows share stand once, and the others under each row's title."""
+    """Facts that all rows share stand once, and the others under each row's title."""
     return {
         name if all(other.get(name) == value for other in facts.values()) else f"{name} ({title})": value
         for title, own in facts.items()

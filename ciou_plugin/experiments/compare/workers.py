@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import gc
 import io
-import os
 import sys
 import time
 from collections import deque
@@ -15,6 +14,8 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any
+
+from loky import cpu_count
 
 from ciou_plugin import progress
 from ciou_plugin.engine.detector import Detector
@@ -84,8 +85,7 @@ def run_tasks(tasks: Sequence[Task], root: Path, design: Design, jobs: int | Non
         return 0.0
     gpus, started = visible_gpus(design.device), time.monotonic()
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(design.threads))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(jobs or len(gpus) or max(cores // design.threads, 1), total)
+    count = min(jobs or len(gpus) or max(cpu_count() // design.threads, 1), total)
     progress.note(f"Runs to do: {total}, {count} at a time, in {root}")
     workers: dict[int, Any] = {}
     running: dict[Future, tuple[int, Task]] = {}
@@ -110,9 +110,8 @@ def run_tasks(tasks: Sequence[Task], root: Path, design: Design, jobs: int | Non
                 raise UserError(f"{task.title}: {error}") from None
             pace = (time.monotonic() - started) / max(done, count)
             left = f". About {duration(pace * (total - done))} left" * (done < total)
-            progress.note(
-                f"{'Diverged' if task.divergence(root) else 'Finished'}, {done} of {total}: {task.title}{left}"
-            )
+            outcome = "Diverged" if task.divergence(root) else "Finished"
+            progress.note(f"{outcome}, {done} of {total}: {task.title}{left}")
             begin(place, task)
     finally:
         for worker in workers.values():

@@ -76,7 +76,9 @@ def tune_nms(
     config = detector.config or config
     final = config.detector.final
     assert final is not None
-    limits: dict[str, Any] = {"max_num": final.max_num, "class_agnostic": final.class_agnostic}
+    limits: dict[str, Any] = {"max_num": final.max_num}
+    if final.class_agnostic:
+        limits["class_agnostic"] = True
     if metric == "ap":  # the other metrics choose new cuts
         limits |= {"min_score": final.min_score, "class_min_scores": final.ours and final.ours.class_min_scores}
         if final.min_score is not None and final.min_score < (config.detector.score_threshold or 0):
@@ -88,7 +90,6 @@ def tune_nms(
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{ours.checkpoint} finds no box, so there is nothing to tune: train it for longer.")
     labels, threshold = label_map(ours.classes, dataset), config.detector.score_threshold
-    limits = {name: value for name, value in limits.items() if value is not None and value is not False}
     replay = Replay(dataset, candidates, labels, threshold, soft_nms=config.soft_nms, max_dets=max_dets, **limits)
 
     def real_results(nms: Any) -> Results:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resample_dataset, units
 from ciou_plugin.evaluation.interval import Difference, difference
-from ciou_plugin.evaluation.matches import Matches, match
+from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.evaluation.operating_point import best_cuts, rank, tally
 from ciou_plugin.evaluation.results import Results
@@ -122,16 +122,15 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
     if isinstance(stock, Results):
         on_all["stock"] = held_out["stock"] = stock
         cuts["stock"] = _try(replay, stock, metric, subsets).cuts
-    for name, choices in ((name, choices) for name, choices in rows.items() if choices):
-        best = [choices[at] for at in np.argmax([trials[each].merits for each in choices], axis=0)]
+    for name in filter(rows.get, rows):
+        best = [rows[name][at] for at in np.argmax([trials[each].merits for each in rows[name]], axis=0)]
         settings[name], on_all[name] = best[0], replay.results(best[0])
         held_out[name] = replay.results([best[1 + at] for at in fold])
         cuts[name] = np.array([trials[each].cuts[subset] for subset, each in enumerate(best)])
+    digits = 6 if metric == "count" else 12  # rounding removes the F1 that breaks ties of counts
     return Search(
         metric=metric,
-        tried={
-            each: abs(round(float(trial.merits[0]), 6 if metric == "count" else 12)) for each, trial in trials.items()
-        },
+        tried={each: abs(round(float(trial.merits[0]), digits)) for each, trial in trials.items()},
         settings=settings,
         cuts={name: each[0] for name, each in cuts.items() if metric != "ap"},
         scores={
@@ -142,15 +141,13 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
     )
 
 
-def _matches(replay: Replay, results: Results) -> Matches:
-    return match(replay.dataset, results, "bbox", max_dets=replay.max_dets)[0]
-
-
 def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) -> _Trial:
-    matches, counts = _matches(replay, results), subsets.astype(np.int32)
+    [matches] = match(replay.dataset, results, "bbox", max_dets=replay.max_dets)
+    counts = subsets.astype(np.int32)
     if metric == "ap":
         return _Trial(np.nan_to_num(mean_of_classes(class_scores(matches, counts)["AP"])), np.zeros(len(subsets)))
-    ranking, lowest = rank(matches), round((replay.score_threshold or 0) + 1e-4, 8)  # a cut lies above the host's own
+    ranking = rank(matches)
+    lowest = round((replay.score_threshold or 0) + 1e-4, 8)  # a cut lies above the host's own threshold
     cuts, merits = np.maximum([best_cuts(ranking, metric, subset) for subset in subsets], lowest), []
     for of_classes, weights in zip(cuts, counts, strict=True):
         counted = tally(ranking, of_classes[ranking.labels])
@@ -165,7 +162,7 @@ def _gains(
     """Of every row over the stock NMS, and of the tuned one over every row. `cuts` are images x classes."""
     counts, resampled = resample_dataset(replay.dataset), {}
     for name, results in held_out.items():
-        matches = _matches(replay, results)
+        [matches] = match(replay.dataset, results, "bbox", max_dets=replay.max_dets)
         if metric == "ap":
             resampled[name] = {key: mean_of_classes(values) for key, values in class_scores(matches, counts).items()}
         else:

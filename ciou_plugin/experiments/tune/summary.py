@@ -13,7 +13,7 @@ from ciou_plugin.experiments.tune.search import F1, KEYS, ROWS, Search, is_plain
 from ciou_plugin.hosts.config import Config
 from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.reporting import plots
-from ciou_plugin.reporting.tables import Table, difference_cells, in_words, points
+from ciou_plugin.reporting.tables import Table, in_words, interval, points, signed
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +45,7 @@ class Tuning:
 
 
 def _gain(found: Search, row: str, baseline: str = "stock") -> Difference | None:
-    """In the metric that was tuned for. Tables and plots show fractions in percent, and a count error is in objects."""
+    """In the metric that was tuned for. A count error is divided by 100, as tables and plots multiply it again."""
     gain = found.gains[row, baseline][KEYS[found.metric]]
     if gain is None or found.metric != "count":
         return gain
@@ -61,22 +61,19 @@ def table(tuning: Tuning) -> Table:
             *(points(scores.summary[metric]) for metric in metrics),
             points(scores.operating_point.f1),
             f"{scores.operating_point.count_error:.2f}",
-            *(difference_cells(_gain(found, row))[:2] if row != "stock" else ["", ""]),
+            *((signed(gain.mean), interval(gain)) if row != "stock" and (gain := _gain(found, row)) else ("", "")),
         ]
         for row, scores in found.scores.items()
     ]
     header = ["NMS", *metrics, F1, "Count err.", "Held out", "95% interval"]
     title = f"On all images, and the change in {KEYS[found.metric]} on held-out ones, of {len(found.tried)} settings"
     masks = ", ".join(f"{points(ap)} with the {ROWS[row]}" for row, ap in tuning.mask_ap.items())
-    return Table(title, header, rows, "lrrrrrr", note=masks and f"Mask AP on all images, with no new cut: {masks}.")
+    return Table(title, header, rows, masks and f"Mask AP on all images, with no new cut: {masks}.")
 
 
 def as_json(tuning: Tuning) -> dict[str, Any]:
     def row(setting: Setting | None, scores: Scores) -> dict[str, Any]:
-        figures = scores_as_json({"bbox": scores})
-        return {"nms": setting.in_effect() if setting else {}} | {
-            key: figures[key] for key in ("bbox", "operating_point", "per_class")
-        }
+        return {"nms": setting.in_effect() if setting else {}, **scores_as_json({"bbox": scores})}
 
     found = tuning.found
     return {
@@ -126,5 +123,5 @@ def plot(found: Search, path: Path) -> None:
         left.grid(alpha=0.25)
         left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3)
         gains = {f"{ROWS[row]} against {ROWS[baseline]}": _gain(found, row, baseline) for row, baseline in found.gains}
-        plots.draw_intervals(right, [(name, gain) for name, gain in gains.items() if gain], key)
+        plots.draw_intervals(right, {name: gain for name, gain in gains.items() if gain}, key)
         right.set_title("Held out, with 95% intervals")

@@ -5,25 +5,24 @@ from __future__ import annotations
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.bootstrap import RECALLS
-from ciou_plugin.evaluation.comparison import Contrast
-from ciou_plugin.evaluation.convergence import Curve
+from ciou_plugin.evaluation.comparison import Contrast, Setup
 from ciou_plugin.evaluation.findings import Findings
+from ciou_plugin.evaluation.interval import Difference
 from ciou_plugin.evaluation.matches import AT_50, AT_75
-from ciou_plugin.evaluation.results import Results
 from ciou_plugin.reporting import drawing, plots
 from ciou_plugin.reporting.comparison import summary, wording
 from ciou_plugin.reporting.tables import OURS
 
-MOST_CLASSES = 20  # in a plot; the table has all
-MOST_WITH_BOTH_NMS = 3  # models in a plot of precision
+MOST_BANDS = 4  # more would blur into one
+MOST_WITH_BOTH_NMS = 6  # setups in a plot of precision
 EXAMPLES_EACH_WAY = 3  # shared between the rows, but at least one for each
 PICTURE_SIDE = 640
 
@@ -33,73 +32,87 @@ class Shown(NamedTuple):
     address: str  # a data address, so that the page needs no other file
 
 
-def overview(named: dict[str, Findings]) -> list[Shown]:
-    rows = [
-        (label, found)
-        for label, findings, contrast, iou_type in summary.leading_differences(named)
-        if (found := findings.differences[contrast][iou_type]["AP"])
-    ]
-    caption = "Differences in AP, with 95% intervals. Rings are single seeds."
-    return [Shown(caption, plots.intervals(rows, "AP"))] if rows else []
+def _shown(caption: str, picture: Figure | drawing.Picture) -> Shown:
+    buffer, kind = io.BytesIO(), "jpeg"
+    if isinstance(picture, Figure):
+        kind = "svg+xml"
+        picture.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    else:
+        picture.save(buffer, "JPEG", quality=85, subsampling=0)
+    return Shown(caption, f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}")
+
+
+def _intervals(caption: str, differences: Mapping[str, Difference | None], metric: str) -> Iterator[Shown]:
+    """One plot, or none if no difference can be judged."""
+    if rows := {name: each for name, each in differences.items() if each}:
+        lines = max(plots.label(name).count("\n") for name in rows) + 1
+        figure = Figure((plots.WIDTH, 0.7 + 0.14 * len(rows) * (1 + lines)), layout="constrained")
+        plots.draw_intervals(figure.subplots(), rows, metric)
+        yield _shown(caption, figure)
+
+
+def _curves(caption: str, curves: Mapping[Setup, Sequence[Mapping[Any, float]]], **settings: Any) -> Shown:
+    """The mean of each setup's seeds, each given as y by x. A model has one colour, and our NMS is dashed."""
+    models = list(dict.fromkeys(setup.model for setup in curves))
+    legend_lines = sum(plots.label(setup.name).count("\n") + 1 for setup in curves)
+    figure = Figure((plots.WIDTH, 3 + 0.09 * legend_lines), layout="constrained")
+    axes = figure.subplots()
+    for setup, seeds in curves.items():
+        x = sorted(set.intersection(*map(set, seeds)))
+        y, model = np.array([[seed[at] for at in x] for seed in seeds]), models.index(setup.model)
+        colour = f"C{model}"
+        style = "o--" if setup.nms == OURS or model >= len(plots.COLOURS) else "o-"
+        axes.plot(x, y.mean(axis=0), style, color=colour, ms=3 * (len(x) < 30), label=plots.label(setup.name))
+        if len(seeds) > 1 and len(models) <= MOST_BANDS and setup.nms != OURS:
+            axes.fill_between(x, y.min(axis=0), y.max(axis=0), color=colour, alpha=0.15, linewidth=0)
+    axes.set(**settings)
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside lower center", ncols=2)
+    band = ", and a band spans them" if axes.collections else ""
+    return _shown(f"{caption}. A line is the mean of the seeds{band}.", figure)
+
+
+def overview(named: dict[str, Findings]) -> Iterator[Shown]:
+    rows = {label: found for label, *_, found in summary.leading_differences(named)}
+    return _intervals("Differences in AP, with 95% intervals. Rings are single seeds.", rows, "AP")
 
 
 def training(findings: Findings) -> list[Shown]:
     """Each kind of AP at each validation, and the loss."""
-    curves: dict[str, dict[str, Sequence[Curve]]] = defaultdict(dict)
+    curves: dict[str, dict] = defaultdict(dict)
     for setup, scored in findings.scored.items():
         for iou_type, runs in scored.items():
             if seeds := [{at: 100 * ap for at, ap in run.history.items()} for run in runs if run.history]:
-                curves[f"{wording.IOU_TYPES[iou_type]} AP at each validation"][setup.model] = seeds
+                curves[f"{wording.IOU_TYPES[iou_type]} AP at each validation"][setup] = seeds
         if seeds := [{each["iteration"]: each["loss"] for each in run.steps} for run in runs if run.steps]:
-            curves["Training loss of all terms"][setup.model] = seeds
-    seeds_note = " A line is the mean of the seeds, and a band spans them." * (findings.seeds > 1)
-    return [Shown(f"{name}.{seeds_note}", plots.training(each, name)) for name, each in curves.items()]
+            curves["Training loss of all terms"][setup] = seeds
+    return [_curves(name, each, xlabel="Iteration", ylabel=name, xlim=(0, None)) for name, each in curves.items()]
 
 
-def precision_recall(findings: Findings, iou_type: IouType) -> list[Shown]:
-    models = list(dict.fromkeys(setup.model for setup in findings.comparison.setups))
-    setups = [setup for setup in findings.comparison.setups if len(models) <= MOST_WITH_BOTH_NMS or setup.nms != OURS]
-    means = {setup: np.mean([run.curves for run in findings.scored[setup][iou_type]], axis=0) for setup in setups}
-    return [
-        Shown(
-            f"{wording.IOU_TYPES[iou_type]} precision and recall at IoU {iou}, averaged over classes and seeds.",
-            plots.precision_recall(
-                RECALLS,
-                {setup.name: (models.index(setup.model), setup.nms == OURS, mean[at]) for setup, mean in means.items()},
-            ),
-        )
-        for iou, at in (("0.5", AT_50), ("0.75", AT_75))
-    ]
+def precision_recall(findings: Findings, iou_type: IouType) -> Iterator[Shown]:
+    for iou, at in ((0.5, AT_50), (0.75, AT_75)):
+        curves = {
+            setup: [dict(zip(RECALLS, run.curves[at], strict=True)) for run in scored[iou_type]]
+            for setup, scored in findings.scored.items()
+            if len(findings.scored) <= MOST_WITH_BOTH_NMS or setup.nms != OURS
+        }
+        caption = f"{wording.IOU_TYPES[iou_type]} precision and recall at IoU {iou}, averaged over classes"
+        yield _curves(caption, curves, **plots.RECALL_AXES)
 
 
-def breakdown(findings: Findings, contrast: Contrast, iou_type: IouType) -> list[Shown]:
-    shown = []
-    metric = f"{wording.IOU_TYPES[iou_type].lower()} AP"
+def breakdown(findings: Findings, contrast: Contrast, iou_type: IouType) -> Iterator[Shown]:
+    metric, half = f"{wording.IOU_TYPES[iou_type].lower()} AP", plots.MOST_CLASSES // 2
     for by, found in summary.breakdown(findings, contrast, iou_type).items():
-        rows = [(name, difference) for name, difference in found.items() if difference]
-        cut = ""
-        if len(rows) > MOST_CLASSES:
+        caption, rows = f"Difference in {metric} by {by}.", [(name, each) for name, each in found.items() if each]
+        if len(rows) > plots.MOST_CLASSES:
+            caption += f" Of {len(rows)}, those at either end are shown."
             rows.sort(key=lambda row: -row[1].mean)
-            cut = f" Of {len(rows)}, those at either end are shown."
-            rows = rows[: MOST_CLASSES // 2] + rows[-MOST_CLASSES // 2 :]
-        if rows:
-            shown.append(Shown(f"Difference in {metric} by {by}.{cut}", plots.intervals(rows, metric)))
-    return shown
+            del rows[half:-half]
+        yield from _intervals(caption, dict(rows), metric)
 
 
 def _corners(boxes: np.ndarray) -> np.ndarray:
     return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
-
-
-def _picture(dataset: Dataset, image: int, results: Results, drawn: np.ndarray) -> str:
-    found = Detections(_corners(results.boxes), results.scores, results.labels, results.masks).select(drawn)
-    truth = _corners(dataset.objects.boxes[(dataset.objects.image == image) & ~dataset.objects.crowd])
-    picture = drawing.draw(
-        dataset.images[image], found, dataset.classes, truth=truth, side=PICTURE_SIDE, captions=False
-    )
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=85, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def examples(findings: Findings, contrast: Contrast) -> Iterator[tuple[str, list[Shown], dict[str, str]]]:
@@ -111,16 +124,19 @@ def examples(findings: Findings, contrast: Contrast) -> Iterator[tuple[str, list
     pair = next((at for at in range(findings.seeds) if not any(setup.runs[at].diverged for setup in setups)), None)
     if pair is None:
         return
-    runs = [findings.first_scored(setup)[pair].mistakes for setup in setups]
+    runs = [findings.first_scored(setup)[pair] for setup in setups]
     results = [findings.comparison.scoring.read(setup.runs[pair], findings.folder, dataset) for setup in setups]
-    gain = (runs[0].per_image - runs[1].per_image).round(6)
-    order, count = np.argsort(-gain, kind="stable"), max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)
-    for image in (*order[gain[order] > 0][:count], *order[gain[order] < 0][::-1][:count]):
-        panels, labels = [], set()
-        for setup, run, found in zip(setups, runs, results, strict=True):
-            drawn = (found.image == image) & (found.scores >= run.cut)
-            caption = f"{setup.name}: {run.per_image[image]:.1f} mistakes at scores from {run.cut:.2f}"
-            panels.append(Shown(caption, _picture(dataset, image, found, drawn)))
-            labels.update(found.labels[drawn])
-        key = {dataset.classes[label]: drawing.colour(label) for label in sorted(labels)}
-        yield dataset.images[image].path.name, panels, key
+    gain = (runs[0].mistakes - runs[1].mistakes).round(6)
+    order = np.argsort(-gain, kind="stable")
+    count = max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)
+    for at in (*order[gain[order] > 0][:count], *order[gain[order] < 0][::-1][:count]):
+        image, panels, labels = dataset.images[at], [], set[int]()
+        truth = _corners(dataset.objects.boxes[(dataset.objects.image == at) & ~dataset.objects.crowd])
+        for setup, run, every in zip(setups, runs, results, strict=True):
+            cut = run.scores.operating_point.score_threshold
+            found = Detections(_corners(every.boxes), every.scores, every.labels, every.masks)
+            found = found.select((every.image == at) & (every.scores >= cut))
+            picture = drawing.draw(image, found, None, truth=truth, side=PICTURE_SIDE)
+            panels.append(_shown(f"{setup.name}: {run.mistakes[at]:.1f} mistakes at scores from {cut:.2f}", picture))
+            labels.update(found.labels)
+        yield image.path.name, panels, {dataset.classes[label]: drawing.colour(label) for label in sorted(labels)}

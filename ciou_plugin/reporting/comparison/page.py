@@ -38,32 +38,32 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals.update(summary=summary, wording=wording, figures=figures, config_difference=_config_difference)
 
 
-def _write(folder: Path, template: str, for_paper: list[Table], further: list[Table], **values: Any) -> None:
-    """The page, and the same tables in Markdown and LaTeX. `values` has a title, sentences and notes."""
-    every, sentences, notes = for_paper + further, values["sentences"], values["notes"]
+def _write(
+    folder: Path, template: str, for_paper: list[Table], title: str, sentences: list[str], notes: list[str], **more: Any
+) -> None:
+    """The page, and every table that it shows in Markdown and LaTeX too. `more` is for the template."""
+    shown: list[Table] = []  # the template adds each table as it lays it out
+    more.update(title=title, sentences=sentences, notes=notes, on_page=shown)
+    with plots.styled():
+        write_text(folder / PAGE, _TEMPLATES.get_template(template).render(more))
     markdown = [
-        f"# {tables.markdown_text(values['title'])}",
+        f"# {tables.markdown_text(title)}",
         "\n".join(f"- {tables.markdown_text(sentence)}" for sentence in sentences),
         *map(tables.markdown_text, notes),
-        *map(tables.markdown, every),
+        *map(tables.markdown, shown),
     ]
     write_text(folder / "report.md", "\n\n".join(markdown) + "\n")
     comments = "\n".join(f"% {tables.one_line(line)}" for line in (LATEX_NEEDS, *sentences, *notes))
-    for name, shown in (("report.tex", every), (PAPER_TABLE, for_paper)):
-        write_text(folder / name, "\n\n".join([comments, *map(tables.latex, shown)]) + "\n")
-    with plots.styled():
-        write_text(folder / PAGE, _TEMPLATES.get_template(template).render(values))
+    for name, chosen in (("report.tex", shown), (PAPER_TABLE, for_paper)):
+        write_text(folder / name, "\n\n".join([comments, *map(tables.latex, chosen)]) + "\n")
 
 
 def write_report(findings: Findings) -> None:
-    comparison = findings.comparison
-    write_json(findings.folder / "report.json", record.as_json(findings))
-    for_paper = [table for iou_type in comparison.iou_types for table in summary.scores_tables(findings, iou_type)]
-    further = [table for iou_type in comparison.iou_types for table in summary.further_tables(findings, iou_type)]
-    further += summary.training_tables(findings)
-    notes = [*wording.warnings(findings), wording.method(findings)]
-    words = {"title": comparison.title, "sentences": wording.verdicts(findings), "notes": notes}
-    _write(findings.folder, "page.html.jinja", for_paper, further, findings=findings, **words)
+    comparison, folder = findings.comparison, findings.folder
+    write_json(folder / "report.json", record.as_json(findings))
+    for_paper = [table for each in comparison.iou_types for table in summary.scores_tables(findings, each)]
+    sentences, notes = wording.verdicts(findings), [*wording.warnings(findings), wording.method(findings)]
+    _write(folder, "page.html.jinja", for_paper, comparison.title, sentences, notes, findings=findings)
 
 
 def write_overview(named: dict[str, Findings], folder: Path) -> None:
@@ -72,5 +72,5 @@ def write_overview(named: dict[str, Findings], folder: Path) -> None:
     sentences = [f"{name} is {each.comparison.title}." for name, each in named.items()]
     notes = [f"{name}: {text}" for name, each in named.items() for text in wording.warnings(each)]
     notes.append("Each comparison has its own seeds and images. The verdicts are not corrected across them.")
-    words = {"title": f"{len(named)} comparisons", "sentences": sentences, "notes": notes}
-    _write(folder, "overview.html.jinja", [summary.overview_table(named)], [], named=named, **words)
+    for_paper, title = [summary.overview_table(named)], f"{len(named)} comparisons"
+    _write(folder, "overview.html.jinja", for_paper, title, sentences, notes, named=named)

@@ -64,7 +64,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "precision": comparison.precision,
         "images": len(findings.dataset.groups),
         "groups": findings.dataset.group_count,
-        "max_dets": findings.max_dets,
+        "max_dets": findings.sample.scores.max_dets,
         "arms": [_setup(findings, setup) for setup in comparison.setups],
         "differences": differences,
         "convergence": convergence,

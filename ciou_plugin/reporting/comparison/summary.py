@@ -9,11 +9,11 @@ from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU
 from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.evaluation.convergence import Arrival, delay
-from ciou_plugin.evaluation.error_types import ERROR_TYPES
 from ciou_plugin.evaluation.findings import Findings
 from ciou_plugin.evaluation.interval import Difference
+from ciou_plugin.evaluation.mistakes import ERROR_TYPES
 from ciou_plugin.reporting.comparison.wording import IOU_TYPES, leading, paired_by_seed, question
-from ciou_plugin.reporting.tables import MARKS, NOT_DEFINED, Table, difference_cells, interval, points, signed
+from ciou_plugin.reporting.tables import MARKS, NOT_DEFINED, Table, interval, points, signed
 
 SIZES = {"APs": "Small", "APm": "Medium", "APl": "Large"}
 PAPER_COLUMNS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
@@ -30,17 +30,13 @@ def _spread(values: list[float], found: Difference | None) -> str:
     return _mean(values) + mark + (f" ± {points(statistics.stdev(values))}" if len(values) > 1 else "")
 
 
-def _figures(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], note: str = "") -> Table:
-    return Table(title, header, rows, "l" + "r" * (len(header) - 1), note=note)
-
-
 def scores_tables(
     findings: Findings, iou_type: IouType, columns: Sequence[str] = PAPER_COLUMNS, measure: str = "AP"
 ) -> list[Table]:
     """One for each NMS. Each row is set against its baseline, where all the columns have verdicts."""
     spread = f", mean ± standard deviation of {findings.seeds} seeds" if findings.seeds > 1 else ""
     setups, tables = findings.comparison.setups, []
-    judged = set(columns) <= findings.scored[setups[0]][iou_type][0].units.keys()
+    judged = set(columns) <= findings.sample.units.keys()
     own = [each for each in findings.comparison.contrasts if each.topic != "Loss and NMS"]
     contrasts = {setups[each.candidate]: each for each in reversed(own) if judged}
     for nms in dict.fromkeys(setup.nms for setup in setups):
@@ -57,20 +53,20 @@ def scores_tables(
         title = f"{IOU_TYPES[iou_type]} {measure}" + (f" with {nms}" if nms else "") + spread
         header = ["Model", *columns, *["ΔAP (95% interval)"] * (columns is PAPER_COLUMNS)]
         note = f"↑ and ↓ mark a clear difference (p < 0.05) from {' or '.join(dict.fromkeys(baselines))}."
-        tables.append(_figures(title, header, rows, note if baselines else ""))
+        tables.append(Table(title, header, rows, note if baselines else ""))
     return tables
 
 
 def other_scores_tables(findings: Findings, iou_type: IouType) -> list[Table]:
-    recalls = [name for name in findings.scored[findings.comparison.setups[0]][iou_type][0].summary if "AR" in name]
+    recalls = [name for name in findings.sample.summary if "AR" in name]
     tables = scores_tables(findings, iou_type, AP_AT_EACH_IOU, "AP at each IoU")
     return tables + scores_tables(findings, iou_type, recalls, "AR")
 
 
 def training_tables(findings: Findings) -> list[Table]:
-    """None for runs that kept no record of their steps."""
+    """One table, or none if the runs kept no record of their steps."""
     rows = []
-    for setup in findings.comparison.setups:
+    for setup in findings.scored:
         if runs := [run.steps for run in findings.finished(setup, findings.comparison.iou_types[0]) if run.steps]:
             losses = [step["loss"] for steps in runs for step in steps[len(steps) * 9 // 10 :]]
             seconds = statistics.median(step["seconds"] for steps in runs for step in steps)
@@ -79,15 +75,13 @@ def training_tables(findings: Findings) -> list[Table]:
         "The loss is the sum of all terms, over the last tenth of training. Box losses have different scales, so a "
         "lower one is no better. The time is the median, with data loading, beside whatever else was running."
     )
-    return [_figures("Training", ["Model", "Final loss", "Step (ms)"], rows, note)] if rows else []
+    return [Table("Training", ["Model", "Final loss", "Step (ms)"], rows, note)] if rows else []
 
 
-def _cells(findings: Findings, contrast: Contrast, difference: Difference | None) -> list[str]:
-    if contrast in findings.withheld:
-        return [NOT_DEFINED] * 3 + ["no verdict"]
-    *figures, verdict = difference_cells(difference)
-    p = NOT_DEFINED if difference is None else "<0.001" if difference.p < 0.001 else f"{difference.p:.3f}"
-    return [*figures, p, verdict]
+def _cells(findings: Findings, contrast: Contrast, found: Difference | None) -> list[str]:
+    if found is None:
+        return [NOT_DEFINED] * 3 + ["no verdict" if contrast in findings.withheld else "too few images"]
+    return [signed(found.mean), interval(found), "<0.001" if found.p < 0.001 else f"{found.p:.3f}", found.verdict]
 
 
 def differences_table(findings: Findings, iou_type: IouType, metric: str = "AP") -> Table:
@@ -95,7 +89,7 @@ def differences_table(findings: Findings, iou_type: IouType, metric: str = "AP")
         [question(findings, contrast), *_cells(findings, contrast, found[iou_type][metric])]
         for contrast, found in findings.differences.items()
     ]
-    return Table(f"{IOU_TYPES[iou_type]} differences in {metric}", ["Comparison", *COLUMNS], rows, "lrrrl")
+    return Table(f"{IOU_TYPES[iou_type]} differences in {metric}", ["Comparison", *COLUMNS], rows)
 
 
 def seeds_table(findings: Findings, iou_type: IouType) -> Table:
@@ -105,7 +99,7 @@ def seeds_table(findings: Findings, iou_type: IouType) -> Table:
         [f"Seed {run.seed}" if paired else f"Run {at + 1}", *(points(column[at]) for column in columns)]
         for at, run in enumerate(setups[0].runs)
     ]
-    return _figures(f"{IOU_TYPES[iou_type]} AP of each run", ["", *(setup.name for setup in setups)], rows)
+    return Table(f"{IOU_TYPES[iou_type]} AP of each run", ["", *(setup.name for setup in setups)], rows)
 
 
 def _iterations(arrival: Arrival | None, sign: str = "") -> list[str]:
@@ -133,19 +127,19 @@ def convergence_tables(findings: Findings, iou_type: IouType) -> list[Table]:
         if any(each.at_most for each in arrivals.values()):
             note += " ≤ marks a row with a run that was there by its first validation: validate earlier to see when."
         header = ["Model", "Iterations", "95% interval", "Difference", "95% interval"]
-        tables.append(_figures(title, header, rows, note))
+        tables.append(Table(title, header, rows, note))
     return tables
 
 
 def errors_table(findings: Findings, iou_type: IouType) -> Table:
     rows = []
-    for setup in findings.comparison.setups:
+    for setup in findings.scored:
         runs = [run.error_types for run in findings.finished(setup, iou_type) if run.error_types]
         rows.append([setup.name, *(_mean([run[name] for run in runs]) for name in ERROR_TYPES)])
     note = "TIDE's error types: the AP50 that a row would gain if each were fixed, as the mean of its finished runs."
     if any(NOT_DEFINED in row[1:] for row in rows):
         note += " A row has none if it has no detections, or too many in each image to set against every object."
-    return _figures(f"{IOU_TYPES[iou_type]} AP50 lost to each error", ["Model", *ERROR_TYPES.values()], rows, note)
+    return Table(f"{IOU_TYPES[iou_type]} AP50 lost to each error", ["Model", *ERROR_TYPES.values()], rows, note)
 
 
 def operating_table(findings: Findings, iou_type: IouType) -> Table:
@@ -158,7 +152,7 @@ def operating_table(findings: Findings, iou_type: IouType) -> Table:
         "Count error": ("count_error", "{:.2f}".format),
     }
     rows = []
-    for setup in findings.comparison.setups:
+    for setup in findings.scored:
         runs = [run.scores.operating_point for run in findings.finished(setup, iou_type)]
         cells = [_mean([getattr(run, name) for run in runs], write) for name, write in columns.values()]
         rows.append([setup.name, *cells])
@@ -167,7 +161,7 @@ def operating_table(findings: Findings, iou_type: IouType) -> Table:
         f"Each run is cut at {'the score of its best F1' if given is None else f'the score {given}'}, and judged at "
         "IoU 0.5. The count error is the mean for an image. The figures are means of the finished runs."
     )
-    return _figures(f"{IOU_TYPES[iou_type]} operating point", ["Model", *columns], rows, note)
+    return Table(f"{IOU_TYPES[iou_type]} operating point", ["Model", *columns], rows, note)
 
 
 def breakdown(findings: Findings, contrast: Contrast, iou_type: IouType) -> dict[str, dict[str, Difference | None]]:
@@ -183,38 +177,25 @@ def breakdown_tables(findings: Findings, contrast: Contrast, iou_type: IouType) 
             f"{IOU_TYPES[iou_type]} AP by {by}: {question(findings, contrast)}",
             [by.capitalize(), *COLUMNS],
             [[name, *_cells(findings, contrast, difference)] for name, difference in rows.items()],
-            "lrrrl",
         )
         for by, rows in breakdown(findings, contrast, iou_type).items()
     ]
 
 
-def further_tables(findings: Findings, iou_type: IouType) -> list[Table]:
-    """All but those of `scores_tables`, for the files beside the page."""
-    return [
-        *(differences_table(findings, iou_type, metric) for metric in findings.headline_metrics),
-        *other_scores_tables(findings, iou_type),
-        seeds_table(findings, iou_type),
-        *convergence_tables(findings, iou_type),
-        errors_table(findings, iou_type),
-        operating_table(findings, iou_type),
-        *(table for contrast in leading(findings) for table in breakdown_tables(findings, contrast, iou_type)),
-    ]
-
-
-def leading_differences(named: dict[str, Findings]) -> Iterator[tuple[str, Findings, Contrast, IouType]]:
-    """What the verdicts of several comparisons speak of, each with a label."""
+def leading_differences(
+    named: dict[str, Findings],
+) -> Iterator[tuple[str, Findings, Contrast, IouType, Difference | None]]:
+    """The differences in AP of which the verdicts of several comparisons speak, each after its label."""
     for name, findings in named.items():
         for contrast in leading(findings):
-            for iou_type in findings.comparison.iou_types:
+            for iou_type, found in findings.differences[contrast].items():
                 label = f"{name}: " * bool(name) + question(findings, contrast) + ", masks" * (iou_type == "segm")
-                yield label, findings, contrast, iou_type
+                yield label, findings, contrast, iou_type, found["AP"]
 
 
 def overview_table(named: dict[str, Findings]) -> Table:
     rows = []
-    for label, findings, contrast, iou_type in leading_differences(named):
+    for label, findings, contrast, iou_type, found in leading_differences(named):
         ap = _mean(findings.over_seeds(findings.sides(contrast)[1], iou_type, "AP"))
-        found = findings.differences[contrast][iou_type]["AP"]
         rows.append([label, str(findings.seeds), ap, *_cells(findings, contrast, found)])
-    return Table("Differences in AP", ["Comparison", "Seeds", "AP", *COLUMNS], rows, "lrrrrrl")
+    return Table("Differences in AP", ["Comparison", "Seeds", "AP", *COLUMNS], rows)

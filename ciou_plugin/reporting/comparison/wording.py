@@ -9,7 +9,7 @@ from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation.comparison import Contrast, Setup
 from ciou_plugin.evaluation.findings import ROW_TOPICS, Findings
 from ciou_plugin.evaluation.interval import Difference, seeds_for
-from ciou_plugin.reporting.tables import in_words, points
+from ciou_plugin.reporting.tables import OURS, in_words, points
 
 USUAL_PRECISION = 0.005  # papers claim gains of about half a point
 NARROW = 0.01  # an interval with this half-width rules out something worth saying
@@ -18,13 +18,11 @@ IOU_TYPES: dict[IouType, str] = {"bbox": "Box", "segm": "Mask"}
 
 def question(findings: Findings, contrast: Contrast) -> str:
     baseline, candidate = findings.sides(contrast)
-    if contrast.topic == "Loss":
-        return f"{candidate.model} against {baseline.model}"
     if contrast.topic == "NMS":
         return f"{candidate.nms} against {baseline.nms}, on {candidate.model}"
     if contrast.topic == "Loss and NMS":
         return f"{candidate.model} with {candidate.nms} against {baseline.model} with {baseline.nms}"
-    return f"{candidate.name} against {baseline.name}"
+    return f"{candidate.model} against {baseline.model}"
 
 
 def between_rows(findings: Findings) -> list[Contrast]:
@@ -36,11 +34,6 @@ def leading(findings: Findings) -> list[Contrast]:
     rows = between_rows(findings)
     others = [each for each in findings.comparison.contrasts if each not in rows and each.baseline == 0]
     return rows + [each for each in others if each.topic == "NMS" or len(rows) == 1]
-
-
-def _ruled_out(found: Difference, metric: str) -> str:
-    gain, drop = (math.ceil(1000 * end) / 10 for end in (found.high, -found.low))
-    return f"Any gain in {metric} is below {gain}, and any drop below {drop}."
 
 
 def _width(found: Difference, precision: float | None) -> str:
@@ -66,7 +59,8 @@ def _verdict(findings: Findings, contrast: Contrast) -> str:
     if contrast.topic in ROW_TOPICS and (known := {name: each for name, each in aps.items() if each}):
         for name, each in known.items():
             if findings.seeds > 1 and each.low < 0 < each.high and each.margin <= NARROW:
-                sentences.append(_ruled_out(each, name))
+                gain, drop = (math.ceil(1000 * end) / 10 for end in (each.high, -each.low))
+                sentences.append(f"Any gain in {name} is below {gain}, and any drop below {drop}.")
         sentences.append(_width(max(known.values(), key=lambda each: each.margin), findings.comparison.precision))
     return " ".join(sentences)
 
@@ -85,14 +79,12 @@ def _divergence(findings: Findings, setup: Setup) -> str:
 
 def warnings(findings: Findings) -> list[str]:
     """What a reader must know before the verdicts are believed."""
-    diverged = {setup.model: setup for setup in reversed(findings.comparison.setups) if setup.diverged}
-    sentences = [_divergence(findings, setup) for setup in reversed(diverged.values())]
-    for setup in findings.comparison.setups:
+    sentences = [_divergence(findings, setup) for setup in findings.scored if setup.diverged and setup.nms != OURS]
+    for setup in findings.scored:
         runs = zip(setup.runs, findings.first_scored(setup), strict=True)
-        if empty := max((each.scores.images_without_detections for run, each in runs if run.foreign), default=0):
-            sentences.append(
-                f"{setup.name} has no detection on up to {empty:,} of {len(findings.dataset.groups):,} images."
-            )
+        if empty := max(each.scores.images_without_detections if run.foreign else 0 for run, each in runs):
+            images = len(findings.dataset.groups)
+            sentences.append(f"{setup.name} has no detection on up to {empty:,} of {images:,} images.")
     return [*sentences, *findings.comparison.remarks]
 
 
@@ -120,7 +112,7 @@ def method(findings: Findings) -> str:
             f" The verdicts and p-values of the {family} comparisons between rows are corrected for their number "
             "(Holm), so the chance that any is false is 5% for each metric. The intervals are not corrected."
         )
-    return f"{text} {findings.first_scored(findings.comparison.setups[0])[0].scores.rules}"
+    return f"{text} {findings.sample.scores.rules}"
 
 
 def paired_by_seed(findings: Findings) -> bool:

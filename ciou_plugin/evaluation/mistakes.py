@@ -1,4 +1,4 @@
-"""TIDE's six types of error, from hotcoco: the AP at IoU 0.5 that a run would gain if each were fixed."""
+"""What a detector gets wrong: on which images, between which classes, and by type of error."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation.matches import ALL, AREAS
+from ciou_plugin.evaluation.matches import ALL, AREAS, EVERY_THRESHOLD, THRESHOLDS, Matches
+from ciou_plugin.evaluation.overlaps import box_pairs
 from ciou_plugin.evaluation.results import Results
 
 ERROR_TYPES = {
@@ -24,8 +25,42 @@ ERROR_TYPES = {
 MOST_PAIRS = 250_000_000  # hotcoco holds 8 bytes for each pair of a detection and an object in one image
 
 
+def mistakes_per_image(matches: Matches, cut: float) -> np.ndarray:
+    """False detections plus missed objects, averaged over the IoU thresholds."""
+    objects = matches.objects.sum(axis=0)
+    share = np.array([bits.bit_count() / THRESHOLDS for bits in range(EVERY_THRESHOLD + 1)])
+    added = (matches.scores >= cut) * (1 - share[matches.ignored] - 2 * share[matches.hits])
+    return objects + np.bincount(matches.images, added, len(objects))
+
+
+def confusion_matrix(dataset: Dataset, results: Results, cut: float) -> np.ndarray:
+    """True classes x detected classes, of boxes at IoU 0.5. The last row is no object, and the last column a miss.
+
+    Detections first take objects of their own class, best first, as they do for AP. Those on a crowd do not count.
+    """
+    objects, none = dataset.objects, len(dataset.classes)
+    rows = np.flatnonzero(results.scores >= cut)
+    pairs = box_pairs(results.image[rows], results.boxes[rows], objects.image, objects.boxes, objects.crowd)
+    labels, scores = results.labels[rows], results.scores[rows]
+    mistaken, on_crowd = labels[pairs.detections] != objects.labels[pairs.objects], objects.crowd[pairs.objects]
+    order = np.lexsort((-pairs.iou, on_crowd, -scores[pairs.detections], mistaken))
+
+    is_free, detected_as = np.ones(len(rows), bool), np.full(len(objects.labels), none)
+    for pair in order[~(mistaken & on_crowd)[order]]:
+        detection, other = pairs.detections[pair], pairs.objects[pair]
+        if is_free[detection] and (on_crowd[pair] or detected_as[other] == none):
+            is_free[detection], detected_as[other] = False, labels[detection]
+    counts = np.zeros((none + 1, none + 1), int)
+    np.add.at(counts, (objects.labels[~objects.crowd], detected_as[~objects.crowd]), 1)
+    np.add.at(counts[none], labels[is_free], 1)
+    return counts
+
+
 def error_types(dataset: Dataset, results: Results, iou_type: IouType, max_dets: int) -> dict[str, float] | None:
-    """None where there is no detection, or there are too many pairs."""
+    """TIDE's six types, from hotcoco: the AP at IoU 0.5 that a run would gain if each were fixed.
+
+    None where there is no detection, or there are too many pairs.
+    """
     objects, with_masks, count = dataset.objects, iou_type == "segm", len(dataset.image_ids)
     pairs = np.bincount(results.image, minlength=count) @ np.bincount(objects.image, minlength=count)
     if not len(results) or pairs > MOST_PAIRS:
