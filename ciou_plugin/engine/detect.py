@@ -46,7 +46,7 @@ class Detected(NamedTuple):
 
 def detect(
     model: Detector | Config | PathLike,
-    paths: PathLike | Sequence[PathLike],
+    paths: PathLike | Iterable[PathLike],
     *,
     out: PathLike | None = None,
     counts: PathLike | None = None,
@@ -105,8 +105,9 @@ def detect(
     *_, predictor = predictors.values()
     classes, cuts = predictor.classes, np.resize(cuts, len(predictor.classes))
     frames = read_frames(files, skip, predictor.pixel_range)
-    found = _predict(predictors, frames, tile, FRAMES_AT_ONCE if has_video else 1 if tile else FILES_AT_ONCE, skip)
-    if (first := next(found, None)) is None:
+    at_once = FRAMES_AT_ONCE if has_video else 1 if tile else FILES_AT_ONCE
+    found = _predict(predictors, frames, tile, at_once, skip)
+    if (first := next(found, None)) is None:  # nothing is created until one frame has worked
         raise UserError(skipped[0] if skipped else f"{files[0]} holds no frame: name another video.")
     if only_draws:
         show_dir = folders.fresh(show_dir, folders.WORK_DIRS / f"detect_{detector.name}")
@@ -120,6 +121,7 @@ def detect(
         write_shown = [stack.enter_context(writer(path, classes)) for writer, path in sorts if path]
         draw = stack.enter_context(writers.pictures(show_dir, classes if captions else None)) if show_dir else None
         for frame, passes in track(itertools.chain([first], found), None if has_video else len(files), "Detecting"):
+            # A results file gets all that is kept. Pictures, counts and labels show only what passes the cuts.
             kept = {name: _best(each, lowest, max_dets) for name, each in passes.items()}
             shown = {name: _best(each, cuts[each.labels]) for name, each in kept.items()}
             kept = shown if only_draws else kept
@@ -209,7 +211,11 @@ class _Uncapped:
         return self._usual.with_config(config.swapped(max_dets=cap)).predictor
 
     def _fills(self, found: Detections, cap: int) -> bool:
-        """Duplicates, which a decay keeps, are no sign of more objects. A host may drop a few boxes after the cap."""
+        """Whether the cap may have hidden objects.
+
+        Nine tenths count as full, as a host may drop a few boxes after the cap. Duplicates, which a decay keeps, are
+        no sign of more objects: half may be such while all scores pass the cut, and otherwise a tenth.
+        """
         if not (cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= self._confident):
             return False
         boxes = as_xywh(found.boxes)

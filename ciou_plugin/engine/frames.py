@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,15 +34,15 @@ class Frame(NamedTuple):
     pixels: Image | np.ndarray
 
 
-def find_files(paths: Sequence[str | os.PathLike], skip: Skip) -> list[str]:
+def find_files(paths: Iterable[str | os.PathLike], skip: Skip) -> list[str]:
     """Each file, and the images and videos in and below each folder, but for hidden ones and our own work folders."""
-    files, visited = list[str](), set[Path]()
+    files, visited, path = list[str](), set[Path](), None
 
     def unlisted(error: OSError) -> None:
         skip(UserError(f"{error.filename} cannot be listed ({error.strerror}): check its permissions."))
 
     for path in map(Path, paths):
-        if not path.exists():
+        if not os.path.lexists(path):  # a broken link is skipped later, as a file that cannot be read
             raise UserError(f"{path} does not exist: name images, videos, or folders of them.")
         if not path.is_dir():
             files.append(str(path))
@@ -56,9 +56,8 @@ def find_files(paths: Sequence[str | os.PathLike], skip: Skip) -> list[str]:
             wanted = (name for name in names if name.lower().endswith((*IMAGE_SUFFIXES, *video.SUFFIXES)))
             files += (str(Path(folder, name)) for name in sorted(wanted) if name[0] != ".")
     if not files:
-        searched = paths[0] if paths else "An empty list"
-        raise UserError(f"{searched} holds no image or video: name such files, or a folder that they lie in.")
-    return list(dict.fromkeys(files))
+        raise UserError(f"{path or 'An empty list'} holds no image or video: name such files, or their folder.")
+    return list({os.path.abspath(file): file for file in files}.values())  # noqa: PTH100  (links stay apart)
 
 
 def read_frames(files: Sequence[str], skip: Skip, pixel_range: PixelRange | None = None) -> Iterator[Frame]:

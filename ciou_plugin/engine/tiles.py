@@ -66,6 +66,7 @@ def _spans(length: int, size: int) -> list[tuple[int, int]]:
 
 
 def _joined(found: list[Detections], views: np.ndarray, margin: float, class_agnostic: bool) -> Detections:
+    """One detection for each object. `views` holds the corners of each view, and first those of the whole image."""
     boxes, scores, labels = (np.concatenate(column) for column in zip(*(each[:3] for each in found), strict=True))
     view_of = np.repeat(np.arange(len(views)), [len(each.scores) for each in found])
     borders = views[view_of]
@@ -78,7 +79,7 @@ def _joined(found: list[Detections], views: np.ndarray, margin: float, class_agn
     total, mass = np.zeros((2, count, 4))
     np.add.at(total, group, weights * boxes)
     np.add.at(mass, group, weights)
-    by_score = np.argsort(-scores, kind="stable")
+    by_score = np.argsort(-scores, kind="stable")  # an object takes the score and label of its best box
     best = by_score[np.sort(np.unique(group[by_score], return_index=True)[1])]
     best = best[mass[group[best]].all(axis=1)]
     masks = None
@@ -96,6 +97,7 @@ def _groups(
     from scipy.optimize import linear_sum_assignment
     from scipy.sparse import coo_array, csgraph
 
+    # In each pair of views that overlap, the boxes are clipped to the common part, and matched one to one.
     rows_of = np.split(np.arange(len(boxes)), np.searchsorted(view_of, np.arange(1, len(views))))
     starts_before = (views[:, None, :2] < views[None, :, 2:]).all(axis=2)
     pairs = [np.zeros((2, 0), int)]

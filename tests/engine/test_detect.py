@@ -70,7 +70,7 @@ def test_duplicates_that_fill_the_cap_do_not_raise_it(small, trained, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("paths", "max_dets", "words"), [([], None, "holds no image"), (".", 0, "1 or more"), (".", -1, "1 or more")]
+    ("paths", "max_dets", "words"), [(iter(()), None, "holds no image"), (".", 0, "1 or more"), (".", -1, "1 or more")]
 )
 def test_no_files_and_a_cap_below_one_are_refused(tmp_path, paths, max_dets, words):
     with pytest.raises(ciou.UserError, match=words):

@@ -34,6 +34,14 @@ def test_folders_are_searched_once_and_every_file_gets_a_name_of_its_own(tmp_pat
     assert [frame.image_id for frame in frames_of(tmp_path / "in" / "deep")[0]] == [7]
 
 
+def test_a_file_counts_once_however_it_is_spelt_and_a_named_broken_link_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(PIXELS).save("a.jpg")
+    (tmp_path / "gone.jpg").symlink_to("nowhere.jpg")
+    [frame], [skipped] = frames_of("a.jpg", tmp_path / "a.jpg", f"../{tmp_path.name}/a.jpg", "gone.jpg")
+    assert frame.name == "a" and "gone.jpg" in skipped
+
+
 def test_names_stay_text_in_a_spreadsheet(tmp_path):
     classes, frame = ["=1+1", 'a,"b"\nü'], Frame("@x\udcff.jpg", None, 1, "x", PIXELS)
     with writers.csv_results(tmp_path / "a.csv", classes) as a, writers.class_counts(tmp_path / "b.csv", classes) as b:
