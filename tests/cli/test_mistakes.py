@@ -47,7 +47,7 @@ def refusal(*arguments):
         ),
         ("test small_ciou weights.pth --adapt --stock-nms", "drop one"),
         ("test small_ciou weights.pth --out results.txt", ".json"),
-        ("test small_ciou weights.pth --show-dir .", "not empty"),
+        ("test small_ciou weights.pth --show-dir .", "new or empty folder with --show-dir"),
         pytest.param("adapt small_ciou -o broken.py", "--force", marks=MMDET),
         pytest.param("train small_ciou", "pass --data", marks=MMDET),
         pytest.param("train small_ciou --data nowhere", "nowhere", marks=MMDET),
