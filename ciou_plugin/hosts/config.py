@@ -82,13 +82,13 @@ class Config(ABC):
     lost_options: tuple[str, ...] = ()  # the keys of options that a later change of loss or NMS replaced
     changes: tuple[str, ...] = ()  # in words: what was changed since loading, and what could not be
     tta = False
+    _origin: tuple[Any, ...]  # the function and the arguments that made it
     epochs: int | None = None  # these two enter `cfg` only once the data are known
     batch_size: int | None = None
 
     def __init__(self, source: str, path: Path, cfg: Any) -> None:
         """`source` is the absolute path or the model-zoo name of the file `path`, and `cfg` the host's own object."""
         self.source, self.path, self.cfg = source, path, cfg
-        self._origin: tuple[Any, ...] = type(self), (source,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads the file and repeats the changes, which also imports the user's modules there."""
@@ -287,7 +287,7 @@ class Config(ABC):
         return new
 
     def _import(self, sources: Sequence[str]) -> None:
-        self.imports += tuple(map(import_code, sources))
+        self.imports = tuple(dict.fromkeys([*self.imports, *map(import_code, sources)]))
 
     def _set_options(self, options: Options) -> None:
         for option in [options] if isinstance(options, str) else options:

@@ -42,7 +42,8 @@ def load_config(config: PathLike | Config, options: Options | None = None, impor
             )
         with without_host_warnings():
             read = importlib.import_module(f"ciou_plugin.{host}.config.loading").read_config(source)
-        config, read._origin = read, (load_config, (source,))  # another process, too, silences the host
+        # Another process, too, must import the user's code before it reads the file.
+        config, read._origin = read, (load_config, (source, None, sources))
     assert isinstance(config, Config)
     return (config._derived("_import", sources) if sources else config).with_options(options or {})
 

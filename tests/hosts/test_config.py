@@ -1,6 +1,7 @@
 """What a config file means, wherever it lies and however it is laid out."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -118,3 +119,21 @@ def test_an_option_may_name_an_item_of_a_list_as_python_does(name, key):
 @MMDET
 def test_a_section_that_is_none_counts_as_left_out():
     assert load_config("mmdet/small_ciou", {"randomness": None}).summary.seed is None
+
+
+@MMDET
+def test_another_process_imports_the_users_code_before_it_reads_the_config(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/my_thresholds.py").write_text("SCORE = 0.3")
+    (tmp_path / "mine.py").write_text(
+        f"_base_ = {recipe('mmdet/small_ciou')!r}\n"
+        "model = dict(test_cfg=dict(score_thr=__import__('my_thresholds').SCORE))"
+    )
+    config = load_config(tmp_path / "mine.py", imports=tmp_path / "code/my_thresholds.py")
+    program = (
+        "import pickle, sys; it = pickle.load(sys.stdin.buffer); print(it.detector.score_threshold, len(it.imports))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(config)).split() == [
+        b"0.3",
+        b"1",
+    ]

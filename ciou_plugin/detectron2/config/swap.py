@@ -39,13 +39,16 @@ def apply_swap(config: Detectron2Config, before: DetectorSettings, swap: Swap) -
 
 def honour_thresholds(config: Detectron2Config) -> None:
     """Detectron2's own keys for the two thresholds must not go unread when an option sets them."""
-    for head in [head for head in config.heads() if head.score_threshold_key][-1:]:
-        section, keys = (head.score_threshold_key or "").rpartition(".")[0], config.option_keys
-        for parent, _, name in (key.rpartition(".") for key in keys):
-            if name in ("SCORE_THRESH_TEST", "NMS_THRESH_TEST") and f"{section}.{name}" not in keys:
-                raise UserError(f"The option {parent}.{name} would have no effect on this model: set {section}.{name}.")
-        if head.nms and head.nms_threshold is not None and _options_for_stock_nms(config, head.nms_key):
-            head.set_nms(replace(head.nms, iou_threshold=head.nms_threshold))
+    heads, keys = config.heads(), config.option_keys
+    if not (heads and (head := heads[-1]).score_threshold_key):
+        return
+    section = head.score_threshold_key.rpartition(".")[0]
+    for key in keys:
+        name = key.rpartition(".")[2]
+        if name in ("SCORE_THRESH_TEST", "NMS_THRESH_TEST") and f"{section}.{name}" not in keys:
+            raise UserError(f"The option {key} would have no effect on this model: set {section}.{name}.")
+    if head.nms and head.nms_threshold is not None and _options_for_stock_nms(config, head.nms_key):
+        head.set_nms(replace(head.nms, iou_threshold=head.nms_threshold))
 
 
 def options_for_other_nms(config: Detectron2Config) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import detectron2
 import torch
-import yaml  # type: ignore[import-untyped]
+import yaml  # type: ignore[import-untyped, unused-ignore]
 from detectron2 import modeling
 from detectron2.config import CfgNode, get_cfg
 from detectron2.data import DatasetMapper, build_detection_train_loader

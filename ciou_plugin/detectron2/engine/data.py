@@ -28,7 +28,8 @@ def catalog_sources(names: Sequence[str]) -> tuple[Source, ...]:
 
 
 def catalog_classes(names: Sequence[str]) -> tuple[str, ...] | None:
-    return tuple(MetadataCatalog.get(names[0]).get("thing_classes", ())) or None if names else None
+    classes = names and MetadataCatalog.get(names[0]).get("thing_classes")
+    return tuple(classes) if classes else None
 
 
 def read_records(path: Path, filter_empty: bool) -> list[Record]:

@@ -1,1 +1,1 @@
-"""Training and predicting with MMDetection, behind the host protocol."""
+"""Training and predicting with MMEngine's runner and MMDetection's own pipelines."""
