@@ -182,8 +182,8 @@ def test_the_manuals_mmdetection_examples_run(release, tmp_path, monkeypatch):
     try:
         assert __import__("opting_in").batched_nms.write_back == "boxes"
     finally:
+        uninstall()  # first, or it would import the module again
         del sys.modules["opting_in"]
-        uninstall()
         install()
 
 
