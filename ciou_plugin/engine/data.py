@@ -41,21 +41,22 @@ def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dat
     training, validation = read_splits(
         train, val, classes=None if is_named else own.classes, masks=masks, pixel_range=spec.pixel_range
     )
-    return _said(training), _said(validation)
+    return note_read(training), note_read(validation)
 
 
 def load_val(config: Config, spec: DataSpec, split: str = "val", unlabelled: bool = False) -> Dataset:
     """The split to score. As in the hosts' own tests, a config's test data come before its validation data."""
     own, masks = config.summary, "segm" in config.summary.iou_types
     if names_val(spec) or split == "train":
-        return _said(read_dataset(find_split(spec, split), masks=masks, unlabelled=unlabelled))
+        return note_read(read_dataset(find_split(spec, split), masks=masks, unlabelled=unlabelled))
     if split != "val" and own.test in (None, own.val):
         raise UserError(f"{config.path.name} names no {split} split beside its validation data: pass `data`.")
     [source] = _own(config, spec, [own.test or own.val], spec.val_images, "score")
     return read_dataset(source, classes=own.classes, masks=masks, unlabelled=unlabelled)
 
 
-def _said(dataset: Dataset) -> Dataset:
+def note_read(dataset: Dataset) -> Dataset:
+    """Say what was read from where, and return it."""
     folder = os.path.commonprefix(list(dataset.files)).rpartition("/")[0]
     note(f"{dataset.path}: {len(dataset.objects):,} objects in {len(dataset.files):,} images from {folder}")
     return dataset

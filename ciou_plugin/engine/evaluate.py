@@ -12,7 +12,7 @@ from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.layout import DataSpec, find_ground_truth, find_split
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine import outputs, processes, workdir
-from ciou_plugin.engine.data import as_path, data_spec, load_val
+from ciou_plugin.engine.data import as_path, data_spec, load_val, note_read
 from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh, refuse_if_used
 from ciou_plugin.engine.scoring import Run, label_map, relabel, score, score_detector
 from ciou_plugin.errors import UserError
@@ -143,6 +143,8 @@ def _read_detections(
         find_ground_truth(spec.folder, split) if spec.folder and not spec.val_annotations else find_split(spec, split)
     )
     dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
+    if any(dataset.facts):  # YOLO labels, which are found through their images' folder
+        note_read(dataset)
     if isinstance(found, str) or not isinstance(found, Sequence | Mapping):
         results = read_results(Path(found), dataset, **conventions)
     elif isinstance(found, Sequence) and all(isinstance(each, Mapping) for each in found):

@@ -40,6 +40,11 @@ def test_results_are_scored_by_file_stems_and_category_ids_from_1(command, coco,
         assert scores["bbox"]["AP"] == pytest.approx(1)
 
 
+def test_eval_says_which_folder_it_read(ciou, coco, tmp_path):
+    done = ciou("eval", write_yolo(coco, tmp_path / "set"), save(tmp_path / "found.json", []))
+    assert f"4 objects in 2 images from {tmp_path}/set/images/val" in done.stderr
+
+
 @every_format
 def test_check_counts_the_objects_and_changes_nothing(command, coco, tmp_path, write):
     place = write(coco, tmp_path / "other")
