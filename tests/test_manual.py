@@ -14,7 +14,7 @@ import pytest
 from tests.engine.videos import write_video
 from tests.manual import PAGES, ROOT, examples
 
-IMAGES_IN_A_SPLIT = 4
+IMAGES_IN_A_SPLIT = 12
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from ciou_plugin.progress import reworded
 if TYPE_CHECKING:
     from ciou_plugin.reporting import tables
 
-out = Console(markup=False, emoji=False, highlight=False)
+out = Console(markup=False, emoji=False, highlight=False, width=None if os.isatty(1) else 200)
 IOU_TYPES = {"bbox": "Boxes", "segm": "Masks"}
 
 
@@ -58,7 +58,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     for row in rows:
         table.add_row(*row)
     out.print(f"\n{title}", style="bold", soft_wrap=True)
-    out.print(table, width=None if out.is_terminal else 200)
+    out.print(table)
 
 
 def print_report_table(table: tables.Table) -> None:

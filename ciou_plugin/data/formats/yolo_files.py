@@ -89,7 +89,7 @@ def _read_names(file: Path) -> list[str]:
 
 def _read_yaml(file: Path) -> dict[str, Any]:
     """The keys that have a value. Every value is text, so that a class may be named "no" or "010"."""
-    import yaml  # type: ignore[import-untyped]
+    import yaml  # type: ignore[import-untyped, unused-ignore]
 
     try:
         stated = yaml.load(folders.read_text(file), yaml.BaseLoader)
