@@ -1,7 +1,5 @@
 """The error that the commands show as one sentence, with no traceback."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Writing files so that a crash or a full disk never leaves half of one, and our own versioned JSON files."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile

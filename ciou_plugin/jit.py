@@ -1,7 +1,5 @@
 """Compiling with Numba, with a cache on disk that can cost time but never the result. Imports no torch."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The `ciou` command: it parses, calls the Python API and prints. That imports late, so help is quick."""
 
-from __future__ import annotations
-
 import atexit
 import gc
 import os

@@ -1,7 +1,5 @@
 """The list of commands, and what happens around all of them."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence

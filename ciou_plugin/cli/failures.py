@@ -1,7 +1,5 @@
 """One sentence in place of a traceback, for every failure that is not a fault of ours."""
 
-from __future__ import annotations
-
 import errno
 import re
 

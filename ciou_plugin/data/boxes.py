@@ -1,7 +1,5 @@
 """The ways to write a box as four numbers. Ours is COCO's: [x, y, width, height] in pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import chain
 

@@ -3,8 +3,6 @@
 # Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
 # ruff: noqa: PTH111, PTH116, PTH120, PTH123
 
-from __future__ import annotations
-
 import hashlib
 import io
 import os

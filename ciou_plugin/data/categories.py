@@ -1,7 +1,5 @@
 """From a file's categories to classes, which are matched between files and checkpoints by name."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections import Counter

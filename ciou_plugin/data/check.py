@@ -1,7 +1,5 @@
 """A survey of a whole data folder: every fault of every split, and the number of objects in each class."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

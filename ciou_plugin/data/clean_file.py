@@ -1,7 +1,5 @@
 """The COCO file that a host trains on, whatever format the data came in."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The one reader of annotations, for training, testing and scoring. It never changes the user's files."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """From more than 8 bits a value to 8. One range of values serves a whole data set, so brightness keeps its meaning."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Fetching COCO 2017 into a folder. A file or folder takes its final name only when it is whole."""
 
-from __future__ import annotations
-
 import shutil
 import zipfile
 import zlib

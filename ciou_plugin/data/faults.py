@@ -1,7 +1,5 @@
 """What is wrong with a file, gathered so that one reading can list all of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

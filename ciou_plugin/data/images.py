@@ -3,8 +3,6 @@
 # Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
 # ruff: noqa: PTH113, PTH118
 
-from __future__ import annotations
-
 import os
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Which annotations in a folder are which split, whatever their format."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Instance masks: COCO's polygons and run-length encodings, checked and brought to the forms that every tool reads."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From an image file to upright 8-bit RGB pixels. Depth, channels and orientation are decided here, and only here."""
 
-from __future__ import annotations
-
 import io
 import math
 import struct
@@ -50,8 +48,8 @@ def plain_bytes(path: Path | str, pixel_range: PixelRange | None = None, compres
 def measure(file: BinaryIO) -> tuple[int, int, Storage, PixelRange | None]:
     """The width and height of what `read_pixels` gives, how it is stored, and a deep image's extremes.
 
-    Raises Unreadable where reading would fail. An 8-bit JPEG or PNG is only checked to be whole: decoding every image
-    would take minutes on COCO.
+    Raises Unreadable where reading would fail. An 8-bit JPEG or PNG is only checked to be whole: decoding
+    every image would take minutes on COCO.
     """
     with _decoding():
         with suppress(PIL.UnidentifiedImageError):

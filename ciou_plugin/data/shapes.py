@@ -1,7 +1,5 @@
 """A generated data set of crowded, overlapping shapes, with masks, that a small detector learns in under a minute."""
 
-from __future__ import annotations
-
 import colorsys
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """What must hold between a training split and a validation split."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Dividing an export with one split into a training split and a validation split."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 pooch and torch.hub do not resume, and a resumed part must not be joined to another version of the file.
 """
 
-from __future__ import annotations
-
 import shutil
 import time
 from pathlib import Path

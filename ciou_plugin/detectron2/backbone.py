@@ -1,7 +1,5 @@
 """Layers for the recipes: a ResNet that is both shallow and narrow, which YAML configs lack, and a group norm."""
 
-from __future__ import annotations
-
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, ResNet

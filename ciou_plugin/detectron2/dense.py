@@ -1,10 +1,8 @@
 """The parts that predict a box at every anchor: RetinaNet, FCOS and the RPN.
 
-Their `losses` methods are all of a piece, so each subclass calls its parent and replaces the box entry. The parent's
-own box loss is then computed on detached deltas, with no backward pass, and dropped.
+Their `losses` methods are all of a piece, so each subclass calls its parent and replaces the box entry. The
+parent's own box loss is then computed on detached deltas, with no backward pass, and dropped.
 """
-
-from __future__ import annotations
 
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Our losses, under the names that Detectron2's `box_reg_loss_type` takes, and their settings in its configs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from detectron2.config import CfgNode

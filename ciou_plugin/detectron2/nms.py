@@ -1,7 +1,5 @@
 """Our NMS, on Detectron2's `Instances`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -36,8 +34,8 @@ class ClusterNMS(nn.Module):
     ) -> tuple[Instances, Tensor]:
         """One image's detections, best first, and their indices among `candidates`.
 
-        The other arguments are the detector's: its NMS threshold, its most detections (negative for any), and its
-        score threshold, below which a decay takes no box that is returned.
+        The other arguments are the detector's: its NMS threshold, its most detections (negative for any), and
+        its score threshold, below which a decay takes no box that is returned.
         """
         options = self.options_at(threshold).for_detector(score_threshold, limit)
         labels = candidates.pred_classes

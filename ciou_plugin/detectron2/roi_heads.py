@@ -1,7 +1,5 @@
 """The R-CNN family. The output layers hold the loss and the NMS; the ROI heads put them in place."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

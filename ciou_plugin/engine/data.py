@@ -1,7 +1,5 @@
 """The data of a run: those that the caller names, or else the config's own."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Detecting in loose images and videos: into files, or into pictures that set the stock NMS beside ours."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -66,10 +66,10 @@ class Detector:
     def predict(self, images: Any, tile: int | None = None) -> Any:
         """Find the objects in one image, or in each of a list.
 
-        An image is a path, a PIL image, or an H x W x 3 array of RGB bytes, or of deeper values if the detector has a
-        `pixel_range`. The result has NumPy arrays: `boxes` as
-        x1, y1, x2, y2 in the image's pixels, falling `scores`, `labels` that index `classes`, and `masks` or None.
-        `tile` slices a large image into tiles of that many pixels.
+        An image is a path, a PIL image, or an H x W x 3 array of RGB bytes, or of deeper values if the
+        detector has a `pixel_range`. The result has NumPy arrays: `boxes` as x1, y1, x2, y2 in the image's
+        pixels, falling `scores`, `labels` that index `classes`, and `masks` or None. `tile` slices a large
+        image into tiles of that many pixels.
 
         >>> found = detector.predict("street.jpg")
         >>> [detector.classes[label] for label in found.labels[found.scores > 0.5]]

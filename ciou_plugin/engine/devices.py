@@ -1,7 +1,5 @@
 """Choosing the device of a run, and naming it."""
 
-from __future__ import annotations
-
 import os
 import re
 

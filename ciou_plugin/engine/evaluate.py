@@ -1,7 +1,5 @@
 """Scoring a detector, or detections that were made elsewhere."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """The folders that experiments write to."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager

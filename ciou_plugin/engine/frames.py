@@ -1,7 +1,5 @@
 """From the files and folders that a user names to the frames that a detector sees."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Watching a training run: progress, non-finite losses, and AP over time."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping, Sequence

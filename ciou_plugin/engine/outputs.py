@@ -1,7 +1,5 @@
 """The outputs that a test or a detection may be asked for: files of predictions, and pictures."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec

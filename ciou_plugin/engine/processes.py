@@ -1,7 +1,5 @@
 """Several processes in one run: starting them, or joining them under torchrun, Slurm or MPI."""
 
-from __future__ import annotations
-
 import os
 import socket
 import subprocess
@@ -18,8 +16,8 @@ from ciou_plugin.progress import console
 
 T = TypeVar("T")
 
-# Where each launcher puts RANK, WORLD_SIZE and LOCAL_RANK. Slurm's step variables exist only under srun, so the
-# script of a batch job with many tasks counts as one process.
+# Where each launcher puts RANK, WORLD_SIZE and LOCAL_RANK. Slurm's step variables exist only under srun, so
+# the script of a batch job with many tasks counts as one process.
 LAUNCHERS = {
     "pytorch": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),

@@ -1,11 +1,9 @@
 """Predicting on a large image in overlapping tiles, and joining what they find.
 
-Each tile is a view of the image, and so is the whole image, which shows the objects that are larger than a tile. Two
-views have found the same object if their boxes agree within the part that both see. That also pairs the pieces of an
-object that a tile's border cuts, which an NMS over all boxes would keep apart.
+Each tile is a view of the image, and so is the whole image, which shows the objects that are larger than a
+tile. Two views have found the same object if their boxes agree within the part that both see. That also pairs
+the pieces of an object that a tile's border cuts, which an NMS over all boxes would keep apart.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator

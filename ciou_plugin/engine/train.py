@@ -1,7 +1,5 @@
 """Training, the same way for either host."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec

@@ -1,7 +1,5 @@
 """From a checkpoint as the user names it, by path, work folder, web address or `zoo`, to a file on this disk."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit

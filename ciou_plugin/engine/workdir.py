@@ -1,7 +1,5 @@
 """Work folders: each belongs to one run, and no run writes over another's."""
 
-from __future__ import annotations
-
 import dataclasses
 import glob
 from collections.abc import Callable, Iterator, Mapping

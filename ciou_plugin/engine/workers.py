@@ -1,7 +1,5 @@
 """Processes of our own. Unlike those of `multiprocessing`, they never run the caller's script again."""
 
-from __future__ import annotations
-
 import gc
 import multiprocessing
 import os

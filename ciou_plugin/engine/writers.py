@@ -1,7 +1,5 @@
 """The files of `detect`. Each is written frame by frame, so that memory stays flat, and appears once it is whole."""
 
-from __future__ import annotations
-
 import csv
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

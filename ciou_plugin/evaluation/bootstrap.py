@@ -1,11 +1,9 @@
 """COCO's AP and AR on resampled images.
 
-Detections are matched to objects once. A resample is then only a count for each image, so scoring it is one pass over
-the sorted matches. hotcoco's own bootstrap serves a single pair of runs and does not give its resamples' values, which
-an interval over several seeds needs.
+Detections are matched to objects once. A resample is then only a count for each image, so scoring it is one
+pass over the sorted matches. hotcoco's own bootstrap serves a single pair of runs and does not give its
+resamples' values, which an interval over several seeds needs.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 

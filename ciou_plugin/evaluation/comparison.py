@@ -1,7 +1,5 @@
 """`comparison.json`: which results are compared with which. A report follows from it, with no host and no training."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Literal
 

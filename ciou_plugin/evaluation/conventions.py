@@ -3,8 +3,6 @@
 The ground truth's boxes never decide it. Where the ids can be read in two ways, the user is asked.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from os.path import commonprefix

@@ -1,7 +1,5 @@
 """How soon training runs reach a given AP."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """From a comparison's results files to its figures: each setup's scores and each contrast's differences."""
 
-from __future__ import annotations
-
 import statistics
 from dataclasses import dataclass, replace
 from itertools import product

@@ -4,16 +4,14 @@ Seed s on a sample of images gives the difference  truth + seed's effect + image
 The spread between seeds measures the first and the last of these errors. The images' effect is common to all seeds, so
 that spread cannot see it: it is the covariance of two seeds' differences over the same resamples of the images.
 
-Each of the two gives a margin with its own Student quantile, and the margins add in squares (Banerjee). Welch's degrees
-of freedom would declare a false difference up to 12% of the time with two seeds, and 8% with three. Cochran and Cox's
-mean of the quantiles is too short in the tail that Holm's correction needs.
-A few seeds may agree by luck, so the interval is never narrower than the resamples of their mean make it.
+Each of the two gives a margin with its own Student quantile, and the margins add in squares (Banerjee).
+Welch's degrees of freedom would declare a false difference up to 12% of the time with two seeds, and 8% with
+three. Cochran and Cox's mean of the quantiles is too short in the tail that Holm's correction needs. A few
+seeds may agree by luck, so the interval is never narrower than the resamples of their mean make it.
 
 Adding seeds until an interval is narrow tends to stop where they agree by luck, which would double the rate of false
 verdicts. So such a comparison has at least `LEAST_SEEDS`, and its seeds' variance is raised by 1 + LEAST_SEEDS / seeds.
 """
-
-from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
@@ -59,8 +57,8 @@ def _squared_seed_margin(variance: float, seeds: int, sequential: bool, level: f
 def difference(baseline: np.ndarray, candidate: np.ndarray, images: int, sequential: bool = False) -> Difference | None:
     """Both are seeds x resamples, and column 0 is the data set itself.
 
-    `images` counts the images, or groups, that hold a scored object. With fewer than two, nothing can be said: None.
-    `sequential` says that the number of seeds was chosen by `next_seed_count`.
+    `images` counts the images, or groups, that hold a scored object. With fewer than two, nothing can be
+    said: None. `sequential` says that the number of seeds was chosen by `next_seed_count`.
     """
     if images < 2:
         return None

@@ -1,7 +1,5 @@
 """Which detections are right at each IoU threshold, by COCO's rules. Every figure that we give follows from these."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """COCO's AP and AR, and the operating point, of one set of detections."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -22,8 +20,8 @@ from ciou_plugin.evaluation.results import Results
 class Scores:
     """Fractions between 0 and 1, or None where there is no object to find.
 
-    AR1, AR10 and AR100 are always COCO's. The others count up to `max_dets` detections, and where that is not 100,
-    one more AR is named after it, such as AR400.
+    AR1, AR10 and AR100 are always COCO's. The others count up to `max_dets` detections, and where that is not
+    100, one more AR is named after it, such as AR400.
     """
 
     summary: dict[str, float | None]  # AP, AP50, AP75, APs, APm, APl, AR1, AR10, AR100, ARs, ARm, ARl

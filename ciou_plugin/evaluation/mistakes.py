@@ -1,7 +1,5 @@
 """What a detector gets wrong: on which images, between which classes, and by type of error."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import hotcoco

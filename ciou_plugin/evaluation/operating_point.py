@@ -1,7 +1,5 @@
 """A detector cut at a score: precision, recall, F1, duplicates and the error of its counts, at IoU 0.5."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 

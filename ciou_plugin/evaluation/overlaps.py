@@ -3,8 +3,6 @@
 Only these pairs are held, never a matrix of all, so that time and memory follow the number of boxes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Detections for a whole data set, and COCO's results files, ours or another program's."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -105,8 +103,8 @@ def read_results(
 ) -> Results:
     """Read the detections for `dataset`, from a file or from a list of its records.
 
-    By default, masks are read if the data set's were. The last three say how another program wrote its boxes and
-    ids, as in `ciou eval --help`. `ours` says that we wrote the file for this data set.
+    By default, masks are read if the data set's were. The last three say how another program wrote its boxes
+    and ids, as in `ciou eval --help`. `ours` says that we wrote the file for this data set.
     """
     if ours:
         box_format, image_ids, category_ids = "xywh", "ids", "ids"

@@ -1,7 +1,5 @@
 """The whole job on generated images: a comparison of a detector that is small enough for a CPU."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from ciou_plugin.data import shapes

@@ -1,7 +1,5 @@
 """What both hosts' checkpoints share: a work folder's last and best, classes with no names, and initial weights."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -47,8 +45,8 @@ def path_or_address(weights: str) -> Path | str:
 def classes_of_unnamed(path: Path, own: Sequence[str], count: int | None, given: Sequence[str]) -> Sequence[str]:
     """For a checkpoint with no class names, from the config's `own` names and class `count`, and the data's names.
 
-    A COCO model keeps COCO's order on data that share its classes, so one that they spell otherwise is then refused
-    by name. The data's order is taken only where no shared name speaks against it.
+    A COCO model keeps COCO's order on data that share its classes, so one that they spell otherwise is then
+    refused by name. The data's order is taken only where no shared name speaks against it.
     """
     shared = {row: at for row, at in enumerate(match_names(given, own)) if at is not None}
     if len(own) == count and len(given) == count and len(shared) < count:

@@ -111,8 +111,8 @@ class Config(ABC):
     def with_nms(self, rule: str | None = None, **options: Any) -> Config:
         """With our NMS. `rule` is "recipe", "merge-only" for the stock NMS's boxes better placed, or "stock".
 
-        `options` are keywords of `cluster_nms`. They change the named `rule` if there is one, or else the config's
-        own settings of our NMS, or else the recipes'.
+        `options` are keywords of `cluster_nms`. They change the named `rule` if there is one, or else the
+        config's own settings of our NMS, or else the recipes'.
         """
         return self.swapped(nms=named_nms(self.detector, rule, **options)).checked()
 

@@ -1,7 +1,5 @@
 """What a host reports of a config's detector: its box losses, its NMS, its score threshold and its cap."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """From what the user typed to a loaded config of the right host."""
 
-from __future__ import annotations
-
 import ast
 import importlib
 import os

@@ -1,7 +1,5 @@
 """Passing values between the processes of one run."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """A config's settings under the dotted keys that options name, for either host."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

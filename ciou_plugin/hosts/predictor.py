@@ -1,7 +1,5 @@
 """Running a model on images: what both hosts' models and an ONNX file share."""
 
-from __future__ import annotations
-
 import itertools
 import tempfile
 from collections import deque

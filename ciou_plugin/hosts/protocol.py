@@ -33,8 +33,8 @@ class Monitor(Protocol):
     def step(self, iteration: int, total: int, losses: Mapping[str, float], mixed_precision: bool = False) -> bool:
         """After each iteration, counted from 1, and before any checkpoint of it. Returns whether all losses are finite.
 
-        Raises Diverged if not: at once, or only if it lasts under `mixed_precision`, which skips such an update.
-        The host then calls `reset_overflowed_statistics`.
+        Raises Diverged if not: at once, or only if it lasts under `mixed_precision`, which skips such an
+        update. The host then calls `reset_overflowed_statistics`.
         """
 
     def validate(self, iteration: int, predictor: Predictor, final: bool = False) -> Mapping[IouType, Scores]:

@@ -1,7 +1,5 @@
 """The shipped recipes, by name."""
 
-from __future__ import annotations
-
 import difflib
 import importlib.util
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What `epochs` and `batch_size` do to a schedule, for either host."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The one policy of what changes in a config. A host reports its detector, `decide` chooses, and the host applies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace

@@ -4,8 +4,6 @@ MMDeploy's `torch2onnx` gets the graph of `ciou export` in place of those heads,
 other way in which MMDeploy would trace such a model is refused. Nothing here imports MMDeploy unless it is in use.
 """
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Mapping

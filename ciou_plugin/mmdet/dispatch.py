@@ -3,11 +3,9 @@
 mmcv has no registry of NMS types, passes no labels to the NMS, and discards the boxes that it returns. So each module
 gets a dispatcher, which runs `ClusterNMS` itself and hands every other call to the module's own function, untouched.
 
-The host drops a key of `test_cfg` that it does not read without a word, so a model that names our types is checked
-as it is built.
+The host drops a key of `test_cfg` that it does not read without a word, so a model that names our types is
+checked as it is built.
 """
-
-from __future__ import annotations
 
 import sys
 import threading

@@ -1,7 +1,5 @@
 """What each family of heads can take. A head belongs to the first family among its base classes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from mmdet.models import dense_heads as dense

@@ -3,8 +3,6 @@
 They add no parameters, so the stock heads' checkpoints load unchanged.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """The IoU losses, the matching cost and the IoU calculator, in MMDetection's calling conventions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

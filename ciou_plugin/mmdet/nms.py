@@ -1,7 +1,5 @@
 """`ClusterNMS`, the NMS type that configs name."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache

@@ -16,8 +16,8 @@ from ciou_plugin.ops.checks import check_choice
 from ciou_plugin.ops.loss_table import KINDS, RUNNING_MEAN, SETTINGS, has_running_mean, parse_loss
 from ciou_plugin.ops.losses import REDUCTIONS, checked_settings, evaluate
 
-# Processes pair their running means by the order in which they built them. Each always sends this many, so that they
-# never disagree on a message's size, even if one still holds a model that another has freed.
+# Processes pair their running means by the order in which they built them. Each always sends this many, so
+# that they never disagree on a message's size, even if one still holds a model that another has freed.
 SLOTS = 256
 _serials = itertools.count()
 _in_slot: weakref.WeakValueDictionary[int, BoxLoss] = weakref.WeakValueDictionary()

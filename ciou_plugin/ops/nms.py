@@ -59,8 +59,8 @@ def cluster_nms(
 ) -> NMSResult:
     """Greedy NMS within each label, which is the fixed point of Cluster-NMS, and its variants (arXiv 2005.03572).
 
-    Boxes are taken in order of falling score, with ties to the lower index. A row that holds NaN or an infinity is left
-    out. The inputs are not changed, and the outputs carry no gradient.
+    Boxes are taken in order of falling score, with ties to the lower index. A row that holds NaN or an
+    infinity is left out. The inputs are not changed, and the outputs carry no gradient.
 
     Args:
         boxes: (N, 4), as x1, y1, x2, y2. With a NumPy array here, the results are arrays too.

@@ -1,7 +1,5 @@
 """Drawing detections on images."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The style of all plots, and the plots of one detector. None uses pyplot's state, and labels are plain text."""
 
-from __future__ import annotations
-
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence

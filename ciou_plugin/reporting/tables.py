@@ -1,7 +1,5 @@
 """Tables of plain text, and how they are written in Markdown and LaTeX. Users' names stay text in both."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

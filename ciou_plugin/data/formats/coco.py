@@ -1,7 +1,5 @@
 """COCO's JSON files. The records are as loosely typed as exporters write them. Other formats give them too."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

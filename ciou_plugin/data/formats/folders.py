@@ -1,7 +1,5 @@
 """What the formats share: reading text, and telling splits and images from the names of files and folders."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

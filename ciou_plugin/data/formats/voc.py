@@ -3,8 +3,6 @@
 A split's annotations are a folder of those files, or a list of their names such as ImageSets/Main/val.txt.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator

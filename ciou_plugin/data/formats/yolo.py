@@ -1,14 +1,12 @@
 """YOLO labels: a text file for each image, with a line for each object, in fractions of the image's size.
 
-A split's annotations are a data.yaml, Darknet's obj.data, or a file of class names such as classes.txt. The file alone
-stands for the validation split, and `data.yaml#train` or `data.yaml#test` for the others. A folder or a list of images
-is one split, with the class names that lie near it.
+A split's annotations are a data.yaml, Darknet's obj.data, or a file of class names such as classes.txt. The
+file alone stands for the validation split, and `data.yaml#train` or `data.yaml#test` for the others. A folder
+or a list of images is one split, with the class names that lie near it.
 """
 
 # Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
 # ruff: noqa: PTH100, PTH119, PTH120, PTH208
-
-from __future__ import annotations
 
 import os
 import re

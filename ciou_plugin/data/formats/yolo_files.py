@@ -2,8 +2,6 @@
 
 # ruff: noqa: PTH100, PTH110
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The lines of YOLO's label files: a box, a box and further values, or a polygon."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import compress

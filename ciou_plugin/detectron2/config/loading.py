@@ -1,7 +1,5 @@
 """From a file to a config of the right format."""
 
-from __future__ import annotations
-
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from ciou_plugin.detectron2.config.base import Detectron2Config

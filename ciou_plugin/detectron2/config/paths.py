@@ -1,7 +1,5 @@
 """The names of the model zoo's configs (`detectron2::...`) and of our recipes (`ciou::...`), also as bases."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Reading checkpoints with a check that they fit, and writing them whole or not at all."""
 
-from __future__ import annotations
-
 import io
 from pathlib import Path
 from typing import Any

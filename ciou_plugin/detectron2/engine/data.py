@@ -1,7 +1,5 @@
 """Our clean COCO files as Detectron2's training records, and its catalog as our sources."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """A Detectron2 model and its test mapper, in the terms of `hosts.export`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any

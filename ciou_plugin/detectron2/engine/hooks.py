@@ -1,7 +1,5 @@
 """The parts that we put into Detectron2's trainers: reports to the monitor."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Detectron2's logs and warnings: off the terminal, and into the work folder."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Iterator

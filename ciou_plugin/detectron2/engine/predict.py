@@ -1,7 +1,5 @@
 """Predicting with a Detectron2 model."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 from pathlib import Path

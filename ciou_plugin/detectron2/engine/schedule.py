@@ -1,7 +1,5 @@
 """Fitting a config's schedule to `epochs` and `batch_size`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

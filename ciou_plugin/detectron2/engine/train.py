@@ -1,7 +1,5 @@
 """One training run, on Detectron2's trainers and hooks."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Generator, Mapping

@@ -1,7 +1,5 @@
 """A comparison of runs that were made elsewhere: work folders of `ciou train` or `ciou test`, or COCO results files."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

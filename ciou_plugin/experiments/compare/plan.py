@@ -1,7 +1,5 @@
 """Which models a comparison trains, and which are set against which."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

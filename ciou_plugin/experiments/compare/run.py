@@ -1,7 +1,5 @@
 """The three ways to a report: train and compare, compare finished runs, or rebuild from a comparison's folder."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version

@@ -1,7 +1,5 @@
 """The runs of a comparison. Each lives in a folder that is named after all that fixes its result."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

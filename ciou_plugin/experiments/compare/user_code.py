@@ -1,7 +1,5 @@
 """The user's own files that a config imports, found from their source without running it. Each counts whole."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import importlib.util

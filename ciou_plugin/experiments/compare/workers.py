@@ -3,8 +3,6 @@
 Every task runs in a worker, with a fixed number of threads, so its result does not depend on how many run beside it.
 """
 
-from __future__ import annotations
-
 import gc
 import io
 import sys

@@ -1,7 +1,5 @@
 """The regression cases of Zheng et al., "Distance-IoU Loss" (arXiv 1911.08287), run for each loss."""
 
-from __future__ import annotations
-
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 

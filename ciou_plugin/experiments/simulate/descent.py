@@ -1,10 +1,8 @@
 """Moving boxes to a target, step by step, in a kernel built on the losses' own geometry and gradient.
 
-Boxes here are centre x, centre y, width, height. A step is B ← B + rate · (2 − IoU) · g, with g the direction that
-lowers the loss.
+Boxes here are centre x, centre y, width, height. A step is B ← B + rate · (2 − IoU) · g, with g the direction
+that lowers the loss.
 """
-
-from __future__ import annotations
 
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """The pictures of the simulation, and those that explain the losses."""
 
-from __future__ import annotations
-
 import itertools
 from pathlib import Path
 

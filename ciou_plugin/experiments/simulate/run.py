@@ -1,7 +1,5 @@
 """Running the simulation, and saving its figures and pictures."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

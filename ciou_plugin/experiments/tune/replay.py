@@ -1,7 +1,5 @@
 """A detector's output under any NMS settings, from the candidates that it gave once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any

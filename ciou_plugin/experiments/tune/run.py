@@ -1,7 +1,5 @@
 """Tuning from start to end: one pass of the network, the search, and the files that it leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, get_args

@@ -1,11 +1,9 @@
 """The search over NMS settings, and the cross-validation that says what it gains on new images.
 
-The best of some hundred settings always looks better than it is on the images that chose it. So the images are cut into
-folds, and each fold is scored with the setting that the other folds chose. The grid is fixed, so that no fold has a say
-in what is tried on it.
+The best of some hundred settings always looks better than it is on the images that chose it. So the images
+are cut into folds, and each fold is scored with the setting that the other folds chose. The grid is fixed, so
+that no fold has a say in what is tried on it.
 """
-
-from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence

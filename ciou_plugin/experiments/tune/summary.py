@@ -1,7 +1,5 @@
 """What a search of NMS settings found: in words, in tables, as JSON and as a plot."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any

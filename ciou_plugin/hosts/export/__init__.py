@@ -3,8 +3,6 @@
 A trace keeps the example's answer to each `if`, `len` and `min`, so sizes and counts stay tensors in the steps.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Whether an exported model finds what its host finds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory

@@ -1,7 +1,5 @@
 """Resizing, padding and normalising N x 3 x H x W images in a graph. Sizes are a height and a width."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

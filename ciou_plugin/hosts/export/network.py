@@ -1,7 +1,5 @@
 """A host's detector as a module that a trace turns into a graph, for images of any size or of one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An exported file as a `Predictor`. It needs ONNX Runtime, and neither torch nor a host."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The second stage of an R-CNN in a graph: features for regions, and masks pasted into the image."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Tracing a detector into the contents of an ONNX file."""
 
-from __future__ import annotations
-
 import inspect
 import io
 import json

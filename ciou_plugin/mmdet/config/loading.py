@@ -1,7 +1,5 @@
 """An MMDetection config as a `Config`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property

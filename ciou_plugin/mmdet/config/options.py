@@ -1,7 +1,5 @@
 """Setting one key of a loaded config. MMDetection would take any key, and drop those that nothing reads."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping
 from typing import Any

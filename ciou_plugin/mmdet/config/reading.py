@@ -1,7 +1,5 @@
 """Reading an MMDetection config's file."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 import inspect

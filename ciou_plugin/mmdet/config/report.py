@@ -1,7 +1,5 @@
 """Reading an MMDetection config's losses, NMS, threshold and cap, without building its model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Applying the swap policy's changes to an MMDetection config."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from typing import Any
 

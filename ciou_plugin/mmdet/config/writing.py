@@ -1,7 +1,5 @@
 """Writing a config as the short Python text that turns a base config into it."""
 
-from __future__ import annotations
-
 import copy
 import json
 import re

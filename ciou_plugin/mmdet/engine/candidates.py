@@ -1,7 +1,5 @@
 """Recording the boxes that enter a model's final NMS, so that other settings can be tried without the network."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

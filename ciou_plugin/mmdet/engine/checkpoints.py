@@ -1,7 +1,5 @@
 """Reading checkpoints, with a check that they fit the model."""
 
-from __future__ import annotations
-
 import re
 from collections import OrderedDict
 from pathlib import Path

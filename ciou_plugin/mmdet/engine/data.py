@@ -1,7 +1,5 @@
 """The data side of a config: what it reads, and pointing it at other files and classes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

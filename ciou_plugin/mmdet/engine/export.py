@@ -1,7 +1,5 @@
 """An MMDetection model and its test pipeline, in the terms of `hosts.export`."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial

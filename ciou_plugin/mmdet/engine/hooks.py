@@ -1,7 +1,5 @@
 """The parts that we put into MMEngine's runner: reports to the monitor, and checkpoints that survive a crash."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -3,8 +3,6 @@
 Saved configs import this module by name, so that they read the same pixels in MMDetection's own tools.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Predicting with an MMDetection model."""
 
-from __future__ import annotations
-
 import copy
 import threading
 from collections.abc import Sequence

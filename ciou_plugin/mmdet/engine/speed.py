@@ -1,7 +1,5 @@
 """Quicker testing on a CPU. The model computes the same function, up to rounding."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -10,8 +8,8 @@ from mmdet.models import backbones, dense_heads, necks
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-# Exactly these classes are known to work on channels-last tensors. Others may `view` them, or pass them to mmcv's
-# operators, which assume the usual order.
+# Exactly these classes are known to work on channels-last tensors. Others may `view` them, or pass them to
+# mmcv's operators, which assume the usual order.
 _ANY_LAYOUT = {
     *(backbones.CSPDarknet, backbones.CSPNeXt, backbones.Darknet, backbones.MobileNetV2, backbones.ResNet),
     *(necks.CSPNeXtPAFPN, necks.FPN, necks.YOLOXPAFPN),

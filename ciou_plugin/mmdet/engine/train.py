@@ -1,7 +1,5 @@
 """Training through MMEngine's runner. What we add stays out of the config, whose dump runs in the stock tools."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import logging

@@ -39,8 +39,8 @@ def loss(
 ) -> tuple[Tensor, Tensor | None, Any, Any]:
     """Each row's loss times its weight and `scale`, or their `total`. Boxes are (N, 4), weights (N,) or (N, 4).
 
-    Next comes the gradient, which only a kernel gives. If rows are weighed by a running `mean` of S, the last two
-    results are the sum of S over the rows that have a weight and are finite, and their number.
+    Next comes the gradient, which only a kernel gives. If rows are weighed by a running `mean` of S, the last
+    two results are the sum of S over the rows that have a weight and are finite, and their number.
     """
     pred, target, used = pred.t().contiguous(), target.t().contiguous(), None
     if weight is not None:

@@ -1,7 +1,7 @@
 """The derivative of a loss by the prediction's edges, for the kernels, which have no autograd.
 
-It makes autograd's choices where the loss has a kink: edges that coincide share the gradient equally, so a perfect
-prediction is at rest.
+It makes autograd's choices where the loss has a kink: edges that coincide share the gradient equally, so a
+perfect prediction is at rest.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The geometry of a pair of boxes, written once: overlap S, centre distance D and aspect ratio V.
 
-The names are those of Zheng et al., "Enhancing Geometric Factors in Model Learning and Inference for Object Detection
-and Instance Segmentation" (arXiv 2005.03572).
+The names are those of Zheng et al., "Enhancing Geometric Factors in Model Learning and Inference for Object
+Detection and Instance Segmentation" (arXiv 2005.03572).
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from torch import absolute, atan, detach, div, maximum, minimum, where
 Values = Any  # one number for each pair of boxes
 Box = Any  # the four Values x1, y1, x2, y2
 
-# An area below this counts as zero. It stands in for the usual epsilon, which would make results depend on scale.
-# Its reciprocal times a side of 1e9 is still finite in float32.
+# An area below this counts as zero. It stands in for the usual epsilon, which would make results depend on
+# scale. Its reciprocal times a side of 1e9 is still finite in float32.
 TINY = 1e-24
 INFINITY = math.inf
 RIGHT_ANGLE = math.pi / 2

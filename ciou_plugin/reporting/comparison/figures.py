@@ -1,7 +1,5 @@
 """The plots and pictures of a comparison's report."""
 
-from __future__ import annotations
-
 import base64
 import io
 from collections import defaultdict

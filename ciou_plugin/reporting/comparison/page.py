@@ -1,7 +1,5 @@
 """Putting a comparison's report together, and saving it."""
 
-from __future__ import annotations
-
 import difflib
 from pathlib import Path
 from typing import Any

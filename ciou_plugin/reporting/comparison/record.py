@@ -1,7 +1,5 @@
 """What a comparison found, as JSON: unrounded fractions, for programs."""
 
-from __future__ import annotations
-
 import statistics
 from dataclasses import asdict
 from typing import Any

@@ -1,7 +1,5 @@
 """What a comparison found, in tables."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """What a comparison found, in sentences."""
 
-from __future__ import annotations
-
 import math
 import statistics
 

@@ -33,8 +33,8 @@ NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 def kernel(function: Any, *variant: object, **names: Any) -> Any:
     """Compile on first use, and keep the result on disk under a name that holds `variant`.
 
-    `names` become globals of the function. Compiled functions must come this way, as in a closure they would give
-    the kernel another cache key in every process.
+    `names` become globals of the function. Compiled functions must come this way, as in a closure they would
+    give the kernel another cache key in every process.
     """
     function = FunctionType(function.__code__, function.__globals__ | names, closure=function.__closure__)
     # This names the cache's files. Numba itself would notice a change in the kernel's own source file only.

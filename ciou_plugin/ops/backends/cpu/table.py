@@ -1,8 +1,8 @@
 """One label's boxes, laid out for SIMD, and a tree that finds a box's neighbours among many.
 
-The table is a flat array of blocks. A block holds eight boxes: their x1, then their y1, and so on. Few boxes lie in
-order of rank, which is that of falling score. Many lie along a Z-order curve, under a packed R-tree. Its nodes are
-blocks too, each lane holding the bounds and the highest rank of one block in the level below.
+The table is a flat array of blocks. A block holds eight boxes: their x1, then their y1, and so on. Few boxes
+lie in order of rank, which is that of falling score. Many lie along a Z-order curve, under a packed R-tree.
+Its nodes are blocks too, each lane holding the bounds and the highest rank of one block in the level below.
 """
 
 from __future__ import annotations

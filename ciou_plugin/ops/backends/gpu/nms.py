@@ -1,9 +1,9 @@
 """Every variant of the NMS in one kernel, in linear memory, with one wait for the device: to learn the output's size.
 
-The sorted boxes are cut into tiles, one for each program. A program compares its tile with the earlier ones of the same
-labels, and waits for an earlier tile's verdict only where boxes overlap. It then decides its own tile by the paper's
-matrix iteration, and publishes the survivors as bits of one word. Programs draw their tiles from a counter, so the
-tile that one waits for always belongs to a program that is already running.
+The sorted boxes are cut into tiles, one for each program. A program compares its tile with the earlier ones
+of the same labels, and waits for an earlier tile's verdict only where boxes overlap. It then decides its own
+tile by the paper's matrix iteration, and publishes the survivors as bits of one word. Programs draw their
+tiles from a counter, so the tile that one waits for always belongs to a program that is already running.
 """
 
 from __future__ import annotations
