@@ -41,7 +41,10 @@ class Predictor:
         raise NotImplementedError
 
     def shape(self, prepared: Any) -> Any:
-        """Only inputs of one shape share a batch: padding would make a result depend on the image's neighbours."""
+        """The height and width that the network sees, or None where the metadata has them.
+
+        Only inputs of one shape share a batch: padding would make a result depend on the image's neighbours.
+        """
 
     def run(self, batch: list[Any]) -> list[Detections]:
         raise NotImplementedError

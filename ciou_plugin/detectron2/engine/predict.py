@@ -77,6 +77,9 @@ class Detectron2Predictor(Predictor):
         pixels = torch.as_tensor(changing.image.transpose(2, 0, 1).copy())
         return {"image": pixels, "width": image.shape[1], "height": image.shape[0]}
 
+    def shape(self, prepared: dict[str, Any]) -> torch.Size:
+        return prepared["image"].shape[1:]
+
     def run(self, batch: list[dict[str, Any]]) -> list[Detections]:
         with self._lock, torch.no_grad(), inference_context(self._network):
             found = self._network(batch)[0]["instances"].to("cpu")
