@@ -24,8 +24,10 @@ def _opened(path: Path) -> Iterator[Any]:
         import av
     except ImportError:
         raise UserError(f"{path} is a video, and reading one needs PyAV: run `pip install av`.") from None
+    # Before version 19, PyAV fails on a tag that is not UTF-8 unless it is told to ignore that.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        with av.open(str(path.absolute()), **lenient) as container:
             if not container.streams.video:
                 raise UserError(f"{path} holds no video: name a file that does.")
             yield container.streams.video[0]

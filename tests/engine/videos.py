@@ -1,5 +1,5 @@
 def write_video(path, frames):
-    """Losslessly but for colour, at 12 frames a second, with any index first."""
+    """Losslessly but for colour, at 12 frames a second, with any index first, and with a tag in Latin-1."""
     import av
 
     with av.open(str(path), "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as container:
@@ -8,3 +8,4 @@ def write_video(path, frames):
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))

@@ -290,20 +290,18 @@ def test_a_second_command_cannot_work_in_a_folder_that_is_held(report, command):
         ("compare --baseline rough0.json --candidate fine0.json", "pass --data or"),
         ("compare --baseline rough0.json --candidate fine0.json --data data --work-dir data", "holds other files"),
         ("demo --seeds 0", "from 1 to"),
-        pytest.param("tune-nms small_ciou gone.pth", "gone.pth is not a file", marks=pytest.mark.host("mmdet")),
-        pytest.param("tune-nms small_ciou boxes.json -o taken.py", "taken.py exists", marks=pytest.mark.host("mmdet")),
-        pytest.param(
-            "tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py", marks=pytest.mark.host("mmdet")
-        ),
-        pytest.param(
-            "tune-nms small_ciou boxes.json --work-dir data", "holds other files", marks=pytest.mark.host("mmdet")
-        ),
+        ("tune-nms small_ciou gone.pth", "gone.pth is not a file"),
+        ("tune-nms small_ciou boxes.json -o taken.py", "taken.py exists"),
+        ("tune-nms mmdet/small_ciou boxes.json -o new.yaml", "end its name in .py"),
+        ("tune-nms small_ciou boxes.json --work-dir data", "holds other files"),
         ("detect small_ciou boxes.json boxes.json", "is damaged or not"),
         ("detect small_ciou boxes.json report", "holds no image"),
         ("detect small_ciou boxes.json data/images --score-thr 30", "from 0 to 1"),
     ],
 )
 def test_a_mistake_gets_one_sentence_and_writes_nothing(runs, report, command, monkeypatch, arguments, words):
+    if "small_ciou" in arguments or "demo" in arguments:
+        pytest.importorskip("mmdet")
     monkeypatch.chdir(runs)
     before = set(runs.rglob("*"))
     sentence = command(*arguments.split(), refused=True)
