@@ -11,10 +11,24 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from ciou_plugin.data.shapes import generate
 from tests.engine.videos import write_video
 from tests.manual import PAGES, ROOT, examples
 
 IMAGES_IN_A_SPLIT = 12
+
+
+def write_slides(folder):
+    """Generated tiles of 12 bits, two from each slide."""
+    generate(folder, train=8, val=4)
+    for split in ("train", "val"):
+        contents = json.loads((folder / f"{split}.json").read_text())
+        for number, image in enumerate(contents["images"]):
+            grey = np.asarray(PIL.Image.open(folder / "images" / image["file_name"]).convert("L"))
+            image["file_name"] = f"{split}{number // 2}_{number % 2}.png"
+            PIL.Image.fromarray(grey.astype(np.uint16) << 4).save(folder / "images" / image["file_name"])
+        (folder / f"{split}.json").write_text(json.dumps(contents))
+    PIL.Image.fromarray(grey.astype(np.uint16) << 4).save(folder.parent / "frame.tif")
 
 
 @pytest.fixture
@@ -30,6 +44,11 @@ def users_folder(data, tmp_path):
         ids = {image["id"] for image in images}
         objects = [each for each in coco["annotations"] if each["image_id"] in ids]
         (tmp_path / f"my_data/{split}.json").write_text(json.dumps(coco | {"images": images, "annotations": objects}))
+    objects = json.loads((tmp_path / "my_data/val.json").read_text())["annotations"]
+    found = [{key: each[key] for key in ("image_id", "category_id", "bbox")} | {"score": 0.9} for each in objects]
+    (tmp_path / "old.json").write_text(json.dumps(found[::2]))
+    (tmp_path / "new.json").write_text(json.dumps(found))
+    write_slides(tmp_path / "slides")
     shutil.copytree(tmp_path / "my_data/images", tmp_path / "photos", ignore=shutil.ignore_patterns("t*"))
     photo = shutil.copy(min((tmp_path / "photos").iterdir()), tmp_path / "photo.jpg")
     write_video(tmp_path / "clip.mp4", [np.asarray(PIL.Image.open(photo).resize((320, 240)))] * 3)
