@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +56,10 @@ def writing_copy(source: Path, path: Path, size: tuple[int, int]) -> Iterator[An
     import av
 
     with _opened(source) as original:
-        rate = original.average_rate or original.guessed_rate
+        stated = original.average_rate or original.guessed_rate
+    rate = Fraction(stated.numerator, stated.denominator).limit_denominator(1001) if stated else None
     with replacing(path) as draft, av.open(str(draft.absolute()), "w", "mp4") as container:
-        stream: Any = container.add_stream("h264", rate and rate.limit_denominator(1001), {"preset": "veryfast"})
+        stream: Any = container.add_stream("h264", rate, {"preset": "veryfast"})
         stream.width, stream.height = (side + side % 2 for side in size)  # H.264 needs even sides
         yield lambda picture: container.mux(stream.encode(av.VideoFrame.from_image(picture)))
         container.mux(stream.encode())
