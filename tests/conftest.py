@@ -11,6 +11,9 @@ import ciou_plugin  # noqa: F401  (sets OpenCV's variable before any test import
 from ciou_plugin.cli import main
 from ciou_plugin.data.shapes import generate
 
+# On a busy machine, torch's threads wait for each other, and take several times as long as one thread would.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
