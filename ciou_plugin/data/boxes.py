@@ -13,6 +13,7 @@ REMEDY = "write each box as four numbers, [x, y, width, height] in pixels"
 # Under torchvision's names. With an "n" at its end, each stands for fractions of the image's size.
 BOX_FORMATS = {"xywh": "left, top, width and height", "xyxy": "two corners", "cxcywh": "a centre and a size"}
 FEWEST_OUTSIDE, MOST_JUDGED = 5, 50_000
+UNKNOWN_SIZE = np.zeros(2)
 
 
 def box_array(boxes: Sequence[tuple[float, ...] | None]) -> np.ndarray:
@@ -23,7 +24,7 @@ def box_array(boxes: Sequence[tuple[float, ...] | None]) -> np.ndarray:
     return array
 
 
-def to_xywh(boxes: np.ndarray, box_format: str, sizes: np.ndarray) -> np.ndarray:
+def to_xywh(boxes: np.ndarray, box_format: str, sizes: np.ndarray = UNKNOWN_SIZE) -> np.ndarray:
     """`sizes` holds the width and height of each box's image, or 0 where they are unknown."""
     if (form := box_format.removesuffix("n")) not in BOX_FORMATS:
         raise UserError(f"There is no box format {box_format!r}: choose from {', '.join(BOX_FORMATS)}.")

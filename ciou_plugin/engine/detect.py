@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ciou_plugin.data.boxes import to_xywh
 from ciou_plugin.data.records import Detections
 from ciou_plugin.engine import folders, video, writers
 from ciou_plugin.engine.data import as_path
 from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.frames import Frame, Skip, find_files, read_frames
 from ciou_plugin.engine.outputs import SHOWN_FROM_SCORE, check_new_file
-from ciou_plugin.engine.tiles import as_xywh, note_if_shrunk, predict_in_tiles
+from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.evaluation.overlaps import box_pairs
@@ -216,7 +217,7 @@ class _Uncapped:
         """
         if not (cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= self._confident):
             return False
-        boxes = as_xywh(found.boxes)
+        boxes = to_xywh(found.boxes.astype(float), "xyxy")
         pairs = box_pairs(found.labels, boxes, found.labels, boxes, np.zeros(len(boxes), bool))
         duplicates = len(np.unique(pairs.detections[pairs.detections > pairs.objects]))
         return duplicates < cap * (0.5 if found.scores.min() >= self._cut else 0.1)

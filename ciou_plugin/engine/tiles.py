@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from hotcoco import mask as rle
 
+from ciou_plugin.data.boxes import to_xywh
 from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError
@@ -102,17 +103,13 @@ def _groups(
     for a, b in np.argwhere(np.triu(starts_before & starts_before.T, 1)):
         if len(first := rows_of[a]) and len(second := rows_of[b]):
             low, high = np.tile(views[[a, b], :2].max(axis=0), 2), np.tile(views[[a, b], 2:].min(axis=0), 2)
-            seen = [as_xywh(boxes[rows].clip(low, high)) for rows in (first, second)]
+            seen = [to_xywh(boxes[rows].clip(low, high), "xyxy") for rows in (first, second)]
             iou = rle.iou(seen[0], seen[1], [False] * len(second))
             same = (iou > SAME_OBJECT) & (labels[first, None] == labels[second])
             i, j = linear_sum_assignment(same * iou * np.outer(scores[first], scores[second]), maximize=True)
             pairs.append(np.stack([first[i], second[j]])[:, same[i, j]])
     links = np.hstack(pairs)
     return csgraph.connected_components(coo_array((np.ones(links.shape[1]), links), (len(boxes),) * 2), False)
-
-
-def as_xywh(boxes: np.ndarray) -> np.ndarray:
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2].astype(float)])
 
 
 def _placed(mask: dict[str, Any], view: np.ndarray, whole: np.ndarray) -> dict[str, Any]:
