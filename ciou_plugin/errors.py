@@ -1,7 +1,8 @@
 """The error that the commands show as one sentence, with no traceback."""
 
+import difflib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,3 +31,10 @@ def as_user_error(subject: str, fix: str) -> Iterator[None]:
             raise
         cause = " ".join(str(error.args[0] if isinstance(error, KeyError) else error).split()).rstrip(".!")
         raise UserError(f"{subject} ({cause[:300] or type(error).__name__}): {fix}.") from error
+
+
+def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "", cutoff: float = 0.7) -> str:
+    """The end of a message about a misspelt name. Letter case does not count."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower, 1, cutoff)
+    return f"did you mean {by_lower[close[0]]}?" if close else otherwise

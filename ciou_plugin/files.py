@@ -27,6 +27,16 @@ def check_writable(*paths: Path | None) -> None:
             ) from None
 
 
+def check_new_file(keyword: str, path: Path | None, *suffixes: str, force: bool | None = None) -> None:
+    """The same for a file that must not exist yet. `force` is None where the caller has no such option."""
+    if path and (path.suffix.lower() not in suffixes or path.is_dir()):
+        raise UserError(f"`{keyword}` is {path}: end its name in {' or '.join(suffixes)}.")
+    if path and path.exists() and not force:
+        other_way = "remove that file" if force is None else "add `force` to replace it"
+        raise UserError(f"{path} exists already: give `{keyword}` another name, or {other_way}.")
+    check_writable(path)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to. It becomes `path` once it is whole and on disk."""

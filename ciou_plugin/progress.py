@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import length_hint
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -33,15 +34,12 @@ class _Output(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            if error.errno != errno.EPIPE and not (error.errno == errno.EIO and _is_device(self.fileno())):
+            is_terminal = stat.S_ISCHR(os.fstat(self.fileno()).st_mode)
+            if error.errno != (errno.EIO if is_terminal else errno.EPIPE):
                 raise
         with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), self.fileno())
         return len(data)
-
-
-def _is_device(descriptor: int) -> bool:
-    return stat.S_ISCHR(os.fstat(descriptor).st_mode)
 
 
 def outlive_readers() -> None:
@@ -113,7 +111,9 @@ class Bar:
             note(f"{self._title} {done}/{total or '?'} {detail}".rstrip())
 
 
-def track(items: Iterable[T], total: int | None, title: str) -> Iterator[T]:
+def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    """`total` is for items that do not know their own number."""
+    total = total or length_hint(items) or None
     with Bar(title) as bar:
         for done, item in enumerate(items, start=1):
             yield item

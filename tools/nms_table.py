@@ -22,7 +22,7 @@ from ciou_plugin.data.records import Source
 from ciou_plugin.evaluation.metrics import Scores, evaluate
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import Search, grid, search
-from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.hosts.predictor import Candidates
 from ciou_plugin.mmdet.config.loading import soft_nms
 from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.reporting.tables import Table, interval, markdown, points, signed

@@ -68,7 +68,7 @@ def examine(path: Path, output: Path) -> Outcome:
 def sweep(every: int = 1) -> dict[str, Outcome]:
     paths, outcomes = sorted(ZOO.rglob("*.py"))[::every], {}
     with tempfile.TemporaryDirectory() as folder:
-        for path in track(paths, len(paths), "Adapting"):
+        for path in track(paths, "Adapting"):
             try:
                 outcome = examine(path, Path(folder) / "adapted.py")
             except Exception as error:

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 def main(arguments: Sequence[str] | None = None) -> None:
     from ciou_plugin.cli.app import run
-    from ciou_plugin.engine.processes import launched_count
-    from ciou_plugin.engine.workers import own_process
+    from ciou_plugin.engine.processes import launched_count, own_process
 
     own_process()
     atexit.register(gc.freeze)  # which spares the exit a visit to each of a host's objects

@@ -6,8 +6,9 @@ from typing import Any
 from typer import Option
 
 import ciou_plugin as ciou
-from ciou_plugin.cli.options import CONFIG, JSON, SETTINGS, SWAPS, takes
-from ciou_plugin.cli.printing import print_json, print_line, print_table, working
+from ciou_plugin.cli.options import CONFIG, SETTINGS, SWAPS, takes
+from ciou_plugin.cli.printing import Output
+from ciou_plugin.reporting.tables import Table
 
 
 @takes("force", *SETTINGS, *SWAPS)
@@ -18,28 +19,23 @@ def adapt(
     merge_only: bool = Option(
         False, "--merge-only", help="Keep the stock NMS's boxes and scores, and only place them better."
     ),
-    as_json: bool = JSON,
     **keywords: Any,
-) -> None:
+) -> Output:
     """Write a short config that puts our loss and NMS into a stock one."""
-    with working():
-        own = ciou.load_config(config, keywords["cfg_options"], keywords["imports"])
-        adapted = own.adapted(keywords["loss"], keywords["loss_weight"], keywords["nms_only"], reset_nms, merge_only)
-        adapted.save(output, keywords["force"])
+    own = ciou.load_config(config, keywords["cfg_options"], keywords["imports"])
+    adapted = own.adapted(keywords["loss"], keywords["loss_weight"], keywords["nms_only"], reset_nms, merge_only)
+    adapted.save(output, keywords["force"])
     changes = adapted.changes or ["Nothing to change: the config already has what was asked for."]
-    if as_json:
-        print_json({"config": str(output), "changes": changes})
-    else:
-        print_line("\n".join([*changes, f"Wrote {output}"]))
+    return Output({"config": str(output), "changes": changes}, [*changes, f"Wrote {output}"])
 
 
-def recipes(as_json: bool = JSON) -> None:
+@takes()
+def recipes(**keywords: Any) -> Output:
     """List the shipped recipes. Any command takes their names in place of a config file."""
     from ciou_plugin.hosts.recipes import shipped
 
     rows = [{"name": recipe.name, "summary": recipe.summary, "path": str(recipe.path)} for recipe in shipped()]
-    if as_json:
-        print_json({"recipes": rows})
-    else:
-        title = "Recipes (without its host, a name means MMDetection's if that is installed and has one)"
-        print_table(title, ["Name", "Detector"], [[row["name"], row["summary"]] for row in rows], text_columns=2)
+    title = "Recipes (without its host, a name means MMDetection's if that is installed and has one)"
+    return Output(
+        {"recipes": rows}, [Table(title, ["Name", "Detector"], [[row["name"], row["summary"]] for row in rows])]
+    )

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typer import Argument, Exit, Option, Typer
 
-from ciou_plugin.cli.options import JSON, TRAIN_FILES, VAL_FILES, takes
-from ciou_plugin.cli.printing import print_json, print_line, print_table, working
+from ciou_plugin.cli.options import TRAIN_FILES, VAL_FILES, takes
+from ciou_plugin.cli.printing import Output, Text
+from ciou_plugin.reporting.tables import Table
 
 if TYPE_CHECKING:
     from ciou_plugin.data.check import Survey
@@ -26,40 +27,31 @@ app = Typer(help="Check, split and download data sets.", no_args_is_help=True)
 @takes("group_by", *TRAIN_FILES, *VAL_FILES)
 def check(
     folder: Path | None = Argument(None, metavar="DIR", help="A COCO, YOLO or Pascal VOC folder, or a data.yaml."),
-    as_json: bool = JSON,
     **keywords: Any,
-) -> None:
+) -> Output:
     """List a data set's faults and class counts. Ends with status 1 if a fault would stop a run."""
     from ciou_plugin.data.check import survey
     from ciou_plugin.engine.data import data_spec
 
-    with working():
-        report = survey(data_spec(folder, **keywords))
-    if as_json:
-        print_json({"ok": report.ok, **json.loads(json.dumps(asdict(report), default=str))})
-    else:
-        _print_counts(report)
-        _print_faults(report)
-    if not report.ok:
-        raise Exit(1)
+    report = survey(data_spec(folder, **keywords))
+    found = {"ok": report.ok, **json.loads(json.dumps(asdict(report), default=str))}
+    return Output(found, [*_counts(report), *_faults(report)], None if report.ok else Exit(1))
 
 
-def _print_counts(report: "Survey") -> None:
+def _counts(report: "Survey") -> Text:
     if not report.splits:
         return
     rows = [
         [each.split, str(each.file), *(f"{n:,}" for n in (each.images, each.empty_images, each.objects, each.crowds))]
         for each in report.splits
     ]
-    print_table("Splits", ["Split", "File", "Images", "Empty", "Objects", "Crowds"], rows, text_columns=2)
+    yield Table("Splits", ["Split", "File", "Images", "Empty", "Objects", "Crowds"], rows)
     for each in report.splits:
         values = "; pixel values from {:g} to {:g}".format(*each.pixel_range) if each.pixel_range else ""
-        print_line(
-            f"{each.split}: images in {_some(each.image_folders)}; labels in {_some(each.label_folders)}{values}"
-        )
+        yield f"{each.split}: images in {_some(each.image_folders)}; labels in {_some(each.label_folders)}{values}"
     names = dict.fromkeys(name for each in report.splits for name in each.classes)
     rows = [[name, *(f"{s.classes[name]:,}" if name in s.classes else "-" for s in report.splits)] for name in names]
-    print_table("Objects by class", ["Class", *(each.split for each in report.splits)], rows)
+    yield Table("Objects by class", ["Class", *(each.split for each in report.splits)], rows)
 
 
 def _some(names: list[str]) -> str:
@@ -67,21 +59,19 @@ def _some(names: list[str]) -> str:
     return ", ".join(name or "." for name in names[:SHOWN]) + more or "no file"
 
 
-def _print_faults(report: "Survey") -> None:
+def _faults(report: "Survey") -> Text:
     for folder, files in groupby(sorted(report.unread_labels, key=os.path.split), os.path.dirname):
         names = _some([Path(file).name for file in files])
-        print_line(f"\nNote: These label files in {folder or '.'} are not used: {names}.")
+        yield f"\nNote: These label files in {folder or '.'} are not used: {names}."
     for sentence in report.unreadable:
-        print_line(f"\nFault: {sentence}")
+        yield f"\nFault: {sentence}"
     for fault in sorted(report.faults, key=lambda fault: not fault.fatal):
-        print_line(f"\n{'Fault' if fault.fatal else 'Note'}: {fault}")
-        for example in fault.examples[1:]:
-            print_line(f"  {example}")
+        yield "\n  ".join([f"\n{'Fault' if fault.fatal else 'Note'}: {fault}", *fault.examples[1:]])
     for sentence in report.unused:
-        print_line(f"\nNote: {sentence} A run reads this file only if you name it.")
+        yield f"\nNote: {sentence} A run reads this file only if you name it."
     for sentence in report.advice[-1:]:
-        print_line(f"\nNote: {sentence}")
-    print_line("\nNo fault in these files stops a run." if report.ok else "\nFix these faults before a run.")
+        yield f"\nNote: {sentence}"
+    yield "\nNo fault in these files stops a run." if report.ok else "\nFix these faults before a run."
 
 
 @app.command()
@@ -93,17 +83,16 @@ def split(
     seed: int = Option(0, min=0, help="Fixes the choice of images."),
     images: Path | None = Option(None, "--images", "--train-images", metavar="DIR", help="Its folder of images."),
     **keywords: Any,
-) -> None:
+) -> Output:
     """Divide an export with one split into a training split and a validation split."""
     from ciou_plugin.data.splitting import split_dataset
 
-    with working():
-        sizes = split_dataset(
-            export, folder, images=images, val_fraction=val_fraction, seed=seed, group_pattern=keywords["group_by"]
-        )
-    for path, count in sizes.items():
-        print_line(f"{path}: {count:,} images")
-    print_line(f"Use it with --data {shlex.quote(str(folder))}. The images stay where they are.")
+    sizes = split_dataset(
+        export, folder, images=images, val_fraction=val_fraction, seed=seed, group_pattern=keywords["group_by"]
+    )
+    lines = [f"{path}: {count:,} images" for path, count in sizes.items()]
+    lines.append(f"Use it with --data {shlex.quote(str(folder))}. The images stay where they are.")
+    return Output({str(path): count for path, count in sizes.items()}, lines)
 
 
 @app.command()
@@ -115,6 +104,5 @@ def download(
     """Get COCO 2017. Run it again to resume a broken download."""
     from ciou_plugin.data.download import download as fetch
 
-    with working():
-        fetch(folder, ["val", "train"] if part == "all" else [part], mirror)
-    print_line(f"COCO 2017 is in {folder}. Use it with --data {shlex.quote(str(folder))}.")
+    fetch(folder, ["val", "train"] if part == "all" else [part], mirror)
+    print(f"COCO 2017 is in {folder}. Use it with --data {shlex.quote(str(folder))}.")

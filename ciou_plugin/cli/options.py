@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, Literal
 
 from typer import Argument, Option
 
+from ciou_plugin.cli.printing import Output, working
+from ciou_plugin.engine.processes import is_first
 from ciou_plugin.ops.loss_table import LOSSES
 
 CONFIG = Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
 MODEL = Argument(metavar="CONFIG", help="A config file, a shipped recipe, a model-zoo name, or a MODEL.onnx.")
 CHECKPOINT = Argument(metavar="CHECKPOINT", help="The weights: a file, a work folder, a web address, or zoo.")
-JSON = Option(False, "--json", help="Print one JSON object, and nothing else, on standard output.")
 
 # Options that go together, and the titles under which the help shows them.
 SETTINGS = ("cfg_options", "imports")
@@ -23,7 +25,7 @@ VAL_DATA = ("data", *VAL_FILES, "split", "pixel_range")
 FINISHED_RUNS = ("baseline", "candidate", "whole_split", *CONVENTIONS)
 SWAPS = ("loss", "loss_weight", "nms_only")
 FINE_TUNING = ("weights", "epochs", "batch_size")
-DEVICES = ("device", "gpus", "launcher")
+DEVICES = ("device", "gpus", "launcher", "local_rank")
 _PANELS = {
     "Data": (*VAL_DATA, *TRAIN_FILES),
     "Finished runs": FINISHED_RUNS,
@@ -36,6 +38,8 @@ _PANELS = {
 class _Options:
     """Typer makes each flag from its keyword, unless one is given."""
 
+    as_json: bool = Option(False, "--json", help="Print one JSON object, and nothing else, on standard output.")
+    local_rank: int = Option(0, "--local-rank", "--local_rank", hidden=True)  # torch's launcher also sets LOCAL_RANK
     cfg_options: list[str] | None = Option(None, metavar="KEY=VALUE ...", help="Change settings of the config.")
     imports: list[str] | None = Option(
         None, "--import", metavar="FILE|MODULE", help="Import your code first, such as a loss."
@@ -143,17 +147,26 @@ for _title, _names in _PANELS.items():
         getattr(_Options, _name).rich_help_panel = _title
 
 
-def takes(*names: str) -> Callable[[Any], Any]:
-    """Add these options to a command, which gets them as its `**keywords`."""
+def takes(*names: str) -> Callable[[Callable[..., Output]], Any]:
+    """Make a function a command with `--json` and these options, which it gets as its `**keywords`."""
 
-    def decorate(command: Any) -> Any:
-        *own, rest = inspect.signature(command).parameters.values()
+    def decorate(function: Callable[..., Output]) -> Any:
+        @wraps(function)
+        def command(as_json: bool, local_rank: int = 0, **keywords: Any) -> None:
+            with working():
+                output = function(**keywords)
+            if is_first():  # of the processes that a launcher started
+                output.show(as_json)
+            if output.failure:
+                raise output.failure
+
+        *own, rest = inspect.signature(function).parameters.values()
         added = [
             rest.replace(name=name, kind=rest.KEYWORD_ONLY, default=getattr(_Options, name), annotation=kind)
             for name, kind in _Options.__annotations__.items()
-            if name in names
+            if name in (*names, "as_json")
         ]
-        command.__signature__ = inspect.Signature([*own, *added])
+        vars(command)["__signature__"] = inspect.Signature([*own, *added])
         return command
 
     return decorate

@@ -45,7 +45,7 @@ def _converted(dataset: Dataset, copies: Path) -> list[str]:
     """Each image's own file, or its copy. The runs of a comparison share the folder."""
     files, digests = list(dataset.files), dataset.digests
     rows = [row for row, image in enumerate(dataset.images) if not image.storage.plain]
-    for row in track(rows, len(rows), "Converting images"):
+    for row in track(rows, "Converting images"):
         key = hashlib.sha256(digests[row] + str(dataset.pixel_range).encode()).hexdigest()[:16]
         copy = copies.absolute() / f"{Path(files[row]).stem[:60]}.{key}.png"
         copies.mkdir(parents=True, exist_ok=True)

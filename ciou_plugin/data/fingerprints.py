@@ -47,6 +47,6 @@ def fingerprint_matches(stored: str, *datasets: Dataset) -> bool:
 def first_version(dataset: Dataset) -> str:
     """The fingerprint that release 0.1.0 stored."""
     digest = _digest_labels(dataset, *np.hsplit(dataset.objects.stated, [4]))
-    for image in track(dataset.images, len(dataset.images), "Reading images"):
+    for image in track(dataset.images, "Reading images"):
         digest.update(image.path.read_bytes())
     return digest.hexdigest()

@@ -1,8 +1,8 @@
 """Which annotations in a folder are which split, whatever their format."""
 
 import shlex
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ciou_plugin.data.formats import FORMATS, coco, yolo
 from ciou_plugin.data.formats.folders import Splits, label_folders, split_of
@@ -12,8 +12,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
 
 
-@dataclass(frozen=True)
-class DataSpec:
+class DataSpec(NamedTuple):
     """What the command line says about the data. A named file or folder comes before what `folder` holds."""
 
     folder: Path | None = None  # or a YOLO data.yaml
@@ -22,8 +21,12 @@ class DataSpec:
     val_annotations: Path | None = None
     val_images: Path | None = None
     # A regular expression for the part of a file name that a group of images shares. It names no data.
-    group_pattern: str | None = field(default=None, compare=False)
-    pixel_range: PixelRange | None = field(default=None, compare=False)  # of deep images, for training
+    group_pattern: str | None = None
+    pixel_range: PixelRange | None = None  # of deep images, for training
+
+    @property
+    def names_val(self) -> bool:
+        return bool(self.folder or self.val_annotations)
 
 
 def find_split(spec: DataSpec, split: str) -> Source:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,14 +13,13 @@ IouType = Literal["bbox", "segm"]
 PixelRange = tuple[float, float]  # the values that become black and white, in an image of over 8 bits
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """Where one split lies: its annotations, in any format, and the folder of its images if that is known."""
 
     annotations: Path
     images: Path | None = None
-    guessed: bool = field(default=False, compare=False)  # found in a folder, not named by a flag or a config
-    group_pattern: str | None = field(default=None, compare=False)  # as in DataSpec
+    guessed: bool = False  # found in a folder, not named by a flag or a config
+    group_pattern: str | None = None  # as in DataSpec
 
 
 class Storage(NamedTuple):

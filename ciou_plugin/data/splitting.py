@@ -17,6 +17,7 @@ from ciou_plugin.data.formats import coco, format_of
 from ciou_plugin.data.layout import annotation_files, every_file, holds_splits, name_within
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
+from ciou_plugin.files import check_new_file
 from ciou_plugin.progress import note
 
 ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-f]+(?=\.\w+$)")  # what sets augmented copies of one picture apart
@@ -40,8 +41,7 @@ def split_dataset(
         raise UserError(f"`val_fraction` is {val_fraction}: give a number between 0 and 1, such as 0.2.")
     targets = output / "train.json", output / "val.json"
     for target in targets:
-        if target.exists():
-            raise UserError(f"{target} exists already: choose another output folder.")
+        check_new_file("output", target, ".json")
     source = Source(_only_split(export), images, group_pattern=group_pattern)
     dataset = read_dataset(source)
     in_val = _draw(dataset, val_fraction, seed)

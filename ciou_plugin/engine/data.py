@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ciou_plugin.data.dataset import Dataset, read_dataset
@@ -31,7 +30,7 @@ def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dat
     """The checked data to train on and to score. The config's classes go with the config's training data."""
     own, is_named = config.summary, spec.folder or spec.train_annotations
     train = [find_split(spec, "train")] if is_named else _own(config, spec, own.train, spec.train_images, "train")
-    is_own = split == "val" and not names_val(spec)
+    is_own = split == "val" and not spec.names_val
     [val] = _own(config, spec, [own.val], spec.val_images, "score") if is_own else [find_split(spec, split)]
     if spec.pixel_range and own.raw_pixels:
         raise UserError("`pixel_range` has no effect, as the config asks for each file's own values: drop it.")
@@ -45,7 +44,7 @@ def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dat
 def load_val(config: Config, spec: DataSpec, split: str = "val", unlabelled: bool = False) -> Dataset:
     """The split to score. As in the hosts' own tests, a config's test data come before its validation data."""
     own, masks = config.summary, "segm" in config.summary.iou_types
-    if names_val(spec) or split == "train":
+    if spec.names_val or split == "train":
         return note_read(read_dataset(find_split(spec, split), masks=masks, unlabelled=unlabelled))
     if split != "val" and own.test in (None, own.val):
         raise UserError(f"{config.path.name} names no {split} split beside its validation data: pass `data`.")
@@ -60,10 +59,6 @@ def note_read(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def names_val(spec: DataSpec) -> bool:
-    return bool(spec.folder or spec.val_annotations)
-
-
 def _own(config: Config, spec: DataSpec, own: Sequence[Source | None], images: Path | None, verb: str) -> list[Source]:
     name, sources = config.path.name, list(filter(None, own))
     if not sources:
@@ -74,4 +69,4 @@ def _own(config: Config, spec: DataSpec, own: Sequence[Source | None], images: P
                 f"{name} expects {source.annotations}, which does not exist: "
                 "pass `data`, or get COCO with `ciou data download`."
             )
-    return [replace(each, images=images or each.images, group_pattern=spec.group_pattern) for each in sources]
+    return [each._replace(images=images or each.images, group_pattern=spec.group_pattern) for each in sources]

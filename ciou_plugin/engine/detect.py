@@ -17,12 +17,12 @@ from ciou_plugin.engine import folders, video, writers
 from ciou_plugin.engine.data import as_path
 from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.frames import Frame, Skip, find_files, read_frames
-from ciou_plugin.engine.outputs import SHOWN_FROM_SCORE, check_new_file
+from ciou_plugin.engine.outputs import SHOWN_FROM_SCORE
 from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.evaluation.overlaps import box_pairs
-from ciou_plugin.files import check_writable
+from ciou_plugin.files import check_new_file, check_writable
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.predictor import Pixels, Predictor, size_of
 from ciou_plugin.ops.checks import check_fraction
@@ -80,7 +80,7 @@ def detect(
 
     out, counts, yolo, show_dir = map(as_path, (out, counts, yolo, show_dir))
     check_fraction("`score_thr`", score_thr or 0)
-    check_settings(max_dets, None)
+    check_settings(max_dets)
     check_new_file("out", out, ".json", ".csv")
     check_new_file("counts", counts, ".csv")
     folders.refuse_if_used(yolo, "yolo")
@@ -114,12 +114,12 @@ def detect(
 
     totals, count, largest = {name: np.zeros(len(classes), int) for name in predictors}, 0, first[0]
     with ExitStack() as stack:
-        results = writers.csv_results if out and out.suffix == ".csv" else writers.coco_results
+        results = writers.csv_results if out and out.suffix.lower() == ".csv" else writers.coco_results
         write_all = stack.enter_context(results(out, classes)) if out else None
         sorts = ((writers.class_counts, counts), (writers.yolo_labels, yolo))
         write_shown = [stack.enter_context(writer(path, classes)) for writer, path in sorts if path]
         draw = stack.enter_context(writers.pictures(show_dir, classes if captions else None)) if show_dir else None
-        for frame, passes in track(itertools.chain([first], found), None if has_video else len(files), "Detecting"):
+        for frame, passes in track(itertools.chain([first], found), "Detecting", None if has_video else len(files)):
             # A results file gets all that is kept. Pictures, counts and labels show only what passes the cuts.
             kept = {name: _best(each, lowest, max_dets) for name, each in passes.items()}
             shown = {name: _best(each, cuts[each.labels]) for name, each in kept.items()}

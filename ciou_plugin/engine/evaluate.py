@@ -17,6 +17,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import find_by_name
 from ciou_plugin.evaluation.metrics import check_settings, scores_as_json
 from ciou_plugin.evaluation.results import Results, collect, read_results, write_results
+from ciou_plugin.files import check_new_file
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.config import PathLike
 
@@ -78,6 +79,7 @@ def evaluate(
             "show_dir": show_dir,
             "tile": tile,
             "gpus": gpus > 1,
+            "launcher": launcher,
             **loading,
         }
         for name in filter(unused.get, unused):
@@ -93,7 +95,7 @@ def evaluate(
     for name in (name for name, value in {"iou_type": iou_type, **conventions}.items() if value):
         raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
     predictions, pictures = as_path(out), as_path(show_dir)
-    outputs.check_new_file("out", predictions, ".json", *outputs.PICKLES)
+    check_new_file("out", predictions, ".json", *outputs.PICKLES)
     refuse_if_used(pictures, "show_dir")
     work_dir = work_dir or plots or None
     if is_exported(getattr(model, "checkpoint", model)) and (gpus > 1 or launcher):
@@ -125,7 +127,7 @@ def _read_split(detector: Any, spec: DataSpec, split: str) -> Dataset:
 
 
 def _write_extras(run: Run, predictions: Path | None, pictures: Path | None, cut: float, plots: bool) -> dict[str, Any]:
-    if predictions is not None and predictions.suffix == ".json":
+    if predictions is not None and predictions.suffix.lower() == ".json":
         write_results(run.results, predictions)
     elif predictions is not None:
         outputs.write_pickle(run.detections, run.dataset, predictions)

@@ -11,19 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ciou_plugin.data.pixels import read_pixels
-from ciou_plugin.data.records import Image
-from ciou_plugin.engine.data import data_spec, load_val, names_val
+from ciou_plugin.engine.data import data_spec, load_val
 from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.frames import find_files, read_frames
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
-from ciou_plugin.files import check_writable, replacing
+from ciou_plugin.files import check_new_file, replacing
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.export import MOST_CANDIDATES, refusal
 from ciou_plugin.hosts.export.predictor import require
 from ciou_plugin.hosts.predictor import Pixels
+from ciou_plugin.ops.checks import check_counts
 from ciou_plugin.progress import note
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ def export(
     """
     path, spec = Path(output), data_spec(data, val_annotations=val_annotations, val_images=val_images)
     sides = _checked_size(size, batch, max_dets)
-    _check_destination(path, force)
+    check_new_file("output", path, ".onnx", force=force)
     require("onnx")
     require("onnxruntime")
     detector = as_detector(detector, **loading)
@@ -90,7 +89,7 @@ def export(
         detector = detector.with_config(config.swapped(max_dets=max_dets))
     own: Sequence[Pixels] = []
     count, cap = COUNTED_IMAGES if sides else CHECKED_IMAGES, COCO_CAP
-    if names_val(spec) or spec.val_images or split != "val":
+    if spec.names_val or spec.val_images or split != "val":
         val = load_val(config, spec, split, unlabelled=True)
         detector = detector.for_data(val.classes, cap := detection_cap(val))
         crowded = np.argsort(-np.bincount(val.objects.image, minlength=len(val.images)))[:count]
@@ -99,15 +98,12 @@ def export(
         with suppress(UserError):  # the config's data need not be on this machine
             own = _spread(load_val(config, spec, unlabelled=True).images, count)
     if images:
-        files = _spread(find_files(list(map(Path, images)), _refuse), count)
-        own = [frame.pixels for frame in islice(read_frames(files, _refuse, detector.pixel_range), count)]
+        files = _spread(find_files(images), count)
+        own = [frame.pixels for frame in islice(read_frames(files, pixel_range=detector.pixel_range), count)]
 
     from ciou_plugin.hosts.export import check  # torch comes after the host, and after quick refusals
 
-    pixels = [
-        read_pixels(each.path, detector.pixel_range or each.pixel_range) if isinstance(each, Image) else each
-        for each in own or check.generated_images()
-    ]
+    pixels = list(map(detector.predictor.pixels, own or check.generated_images()))
 
     def checked(detector: Detector) -> tuple[dict[str, Any], bytes, Agreement]:
         assert detector.config is not None
@@ -145,30 +141,19 @@ def _spread(items: Sequence[Any], count: int) -> list[Any]:
     return list(items[:: max(len(items) // count, 1)][:count])
 
 
-def _refuse(error: UserError) -> None:
-    raise error
-
-
 def _checked_size(size: Any, batch: int | None, max_dets: int | None) -> tuple[int, int] | None:
-    for name, value, most in (("batch", batch, LARGEST_BATCH), ("max_dets", max_dets, MOST_CANDIDATES)):
-        if value is not None and size is None:
-            raise UserError(f"`{name}` belongs to a file with fixed shapes: add `size`, or drop it.")
-        if value is not None and not (isinstance(value, int) and 0 < value <= most):
-            raise UserError(f"`{name}` is {value!r}: give a number from 1 to {most}.")
+    check_counts(1, LARGEST_BATCH, batch=batch)
+    check_counts(1, MOST_CANDIDATES, max_dets=max_dets)
+    if size is None and (batch or max_dets):
+        raise UserError(
+            f"`{'batch' if batch else 'max_dets'}` belongs to a file with fixed shapes: add `size`, or drop it."
+        )
     if size is None:
         return None
     sides = list(map(str, size)) if isinstance(size, tuple | list) else str(size).lower().split("x")
     if len(sides) not in (1, 2) or not all(side.isdecimal() and 0 < int(side) <= LONGEST_SIDE for side in sides):
         raise UserError(f"`size` is {size!r}: give a width and a height of up to {LONGEST_SIDE}, as in 640x480.")
     return int(sides[0]), int(sides[-1])
-
-
-def _check_destination(output: Path, force: bool) -> None:
-    if output.suffix.lower() != ".onnx" or output.is_dir():
-        raise UserError(f"`output` is {output}: name a file that ends in .onnx.")
-    if output.exists() and not force:
-        raise UserError(f"{output} exists: choose another name, or add `force` to replace it.")
-    check_writable(output)
 
 
 def _with_lower_threshold(detector: Detector, image: np.ndarray) -> Detector:

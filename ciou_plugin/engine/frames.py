@@ -32,7 +32,11 @@ class Frame(NamedTuple):
     pixels: Image | np.ndarray
 
 
-def find_files(paths: Iterable[str | os.PathLike], skip: Skip) -> list[str]:
+def _refuse(error: UserError) -> None:
+    raise error
+
+
+def find_files(paths: Iterable[str | os.PathLike], skip: Skip = _refuse) -> list[str]:
     """Each file, and the images and videos in and below each folder, but for hidden ones and our own work folders."""
     files, visited, path = list[str](), set[Path](), None
 
@@ -58,7 +62,7 @@ def find_files(paths: Iterable[str | os.PathLike], skip: Skip) -> list[str]:
     return list({os.path.abspath(file): file for file in files}.values())  # noqa: PTH100  (links stay apart)
 
 
-def read_frames(files: Sequence[str], skip: Skip, pixel_range: PixelRange | None = None) -> Iterator[Frame]:
+def read_frames(files: Sequence[str], skip: Skip = _refuse, pixel_range: PixelRange | None = None) -> Iterator[Frame]:
     """A video gives the frames that come before any damage. Deep images share one range, unless one is given."""
 
     @cache

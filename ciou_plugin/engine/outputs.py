@@ -2,36 +2,21 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
-from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import COCO_IDS
 from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.evaluation.mistakes import confusion_matrix
 from ciou_plugin.evaluation.operating_point import rank
 from ciou_plugin.evaluation.results import Results
-from ciou_plugin.files import check_writable, replacing
+from ciou_plugin.files import replacing
 from ciou_plugin.progress import note, track
 
 SHOWN_FROM_SCORE = 0.3
 PICKLES = ".pkl", ".pickle"
-
-
-def check_new_file(keyword: str, path: Path | None, *suffixes: str) -> None:
-    """Call this before the work, so that a refusal costs nothing."""
-    if path is None:
-        return
-    if path.suffix not in suffixes:
-        raise UserError(f"`{keyword}` is {path}: end it with {' or '.join(suffixes)}.")
-    if path.exists():
-        raise UserError(f"{path} exists: give `{keyword}` another name, or remove that file.")
-    if path.suffix in PICKLES and not find_spec("torch"):
-        raise UserError(f"{path} would hold tensors, and torch is not installed: end its name with .json.")
-    check_writable(path)
 
 
 def category_ids(classes: Sequence[str]) -> tuple[int, ...]:
@@ -59,7 +44,7 @@ def write_pictures(detections: Sequence[Detections], dataset: Dataset, folder: P
     from ciou_plugin.reporting.drawing import draw
 
     folder.mkdir(parents=True, exist_ok=True)
-    pairs = track(zip(dataset.images, detections, strict=True), len(dataset.images), "Drawing")
+    pairs = track(zip(dataset.images, detections, strict=True), "Drawing", len(dataset.images))
     for number, (image, found) in enumerate(pairs, start=1):
         picture = draw(image, found.select(found.scores >= cut), dataset.classes)
         picture.save(folder / f"{number}_{image.path.stem}.jpg")

@@ -1,18 +1,26 @@
-"""Several processes in one run: starting them, or joining them under torchrun, Slurm or MPI."""
+"""Several processes: starting them, or joining those of torchrun, Slurm or MPI.
 
+Unlike those of `multiprocessing`, the processes that we start never run the caller's script again.
+"""
+
+import gc
+import multiprocessing
 import os
+import signal
 import socket
 import subprocess
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import as_completed
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from ciou_plugin import progress
 from ciou_plugin.engine.devices import check_device, why_no_gpu
-from ciou_plugin.engine.workers import result_of, start_worker
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import distributed
-from ciou_plugin.progress import console
+from ciou_plugin.ops.registry import REGISTERED
 
 T = TypeVar("T")
 
@@ -94,7 +102,7 @@ def _joined(device: str | None) -> Iterator[None]:
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl" if on_gpus else "gloo", timeout=distributed.TIMEOUT)
-    console.quiet = not is_first()
+    progress.console.quiet = not is_first()
     yield  # the group then stays: freeing one of gloo can deadlock, as it waits for a thread that needs the GIL
     distributed.gather(None)  # nobody leaves while another still needs the group
 
@@ -104,3 +112,40 @@ def _meet_on_first_slurm_node() -> None:
     if "MASTER_ADDR" not in os.environ:
         command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
         os.environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+
+
+def start_worker(**variables: str) -> Any:
+    """An executor with one process, which has these environment variables and ends when this process does."""
+    from loky import ProcessPoolExecutor
+
+    losses = {kind: function for kind, function in REGISTERED.items() if ":" not in kind}  # those of the script
+    return ProcessPoolExecutor(1, env=variables, initializer=_settle_in, initargs=(os.getpid(), progress.flags, losses))
+
+
+def result_of(future: Any, advice: str) -> Any:
+    from loky.process_executor import TerminatedWorkerError
+
+    try:
+        return future.result()
+    except TerminatedWorkerError:
+        raise UserError(f"A process was killed, most often for want of memory: {advice}.") from None
+
+
+def own_process() -> None:
+    """For a process that runs nothing but our code. A library call leaves all this alone."""
+    progress.outlive_readers()
+    gc.set_threshold(100_000, 5, 1000)  # a host's import makes a million lasting objects, not worth visiting
+
+
+def _settle_in(parent: int, flags: Mapping[str, str], losses: Mapping[str, Any]) -> None:
+    def leave_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    own_process()
+    progress.flags.update(flags)
+    REGISTERED.update(losses)
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    multiprocessing.set_start_method(None, force=True)  # data loaders start as they would in the parent

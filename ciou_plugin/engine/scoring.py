@@ -120,7 +120,7 @@ def detect_all(predictor: Predictor, dataset: Dataset, tile: int | None = None) 
     """Detections for each image, with the data set's labels. Processes share the images, and none is seen twice."""
     labels, count = label_map(predictor.classes, dataset), distributed.count()
     mine = dataset.images[distributed.rank() :: count]
-    found = track(predict_in_tiles(predictor, mine, tile), len(mine), "Testing")
+    found = track(predict_in_tiles(predictor, mine, tile), "Testing", len(mine))
     shares = distributed.gather([relabel(each, labels) for each in found])
     return [shares[index % count][index // count] for index in range(len(dataset.images))]
 

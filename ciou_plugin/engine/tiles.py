@@ -17,20 +17,20 @@ from ciou_plugin.data.masks import as_text
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.predictor import Pixels, Predictor, size_of
+from ciou_plugin.ops.checks import check_counts
 from ciou_plugin.progress import note
 
 OVERLAP = 0.2  # of a tile, at least
 SAME_OBJECT = 0.5  # the IoU above which two views agree
 MARGIN = 0.01  # of a tile: a box that ends this close to its border is cut by it
-MOST_TILES, MOST_SHRINKING = 4000, 4
+SMALLEST_TILE, MOST_TILES, MOST_SHRINKING = 32, 4000, 4
 
 
 def predict_in_tiles(predictor: Predictor, images: Iterable[Pixels], tile: int | None) -> Iterator[Detections]:
     """Each image's detections, best first, from square tiles of that size and the whole image. None takes no tiles."""
     if tile is None:
         return predictor.predict(images)
-    if not isinstance(tile, int | np.integer) or tile < 32:
-        raise UserError(f"`tile` is {tile!r}: give a side of 32 pixels or more, such as 640.")
+    check_counts(SMALLEST_TILE, tile=tile)
     return (_one_image(predictor, image, tile) for image in images)
 
 
@@ -42,18 +42,15 @@ def note_if_shrunk(predictor: Predictor, image: Pixels, name: object) -> None:
 
 
 def _one_image(predictor: Predictor, image: Pixels, tile: int) -> Detections:
-    from ciou_plugin.data.pixels import read_pixels  # scoring a results file needs no Pillow
-
     width, height = size_of(image)
     tiles = [(x1, y1, x2, y2) for y1, y2 in _spans(height, tile) for x1, x2 in _spans(width, tile)]
     if len(tiles) == 1:
         return next(predictor.predict([image]))
     if len(tiles) > MOST_TILES:
         raise UserError(f"An image of {width} x {height} would take over {MOST_TILES:,} tiles: give a larger `tile`.")
-    if isinstance(image, Image):
-        if predictor.raw_pixels:
-            raise UserError("The config reads each file's own values, so it cannot take tiles: drop `tile`.")
-        image = read_pixels(image.path, predictor.pixel_range or image.pixel_range)
+    if predictor.raw_pixels and isinstance(image, Image):
+        raise UserError("The config reads each file's own values, so it cannot take tiles: drop `tile`.")
+    image = predictor.pixels(image)
     views = np.array([(0, 0, width, height), *tiles])
     found = predictor.predict(np.ascontiguousarray(image[y1:y2, x1:x2]) for x1, y1, x2, y2 in views)
     return _joined(list(found), views, MARGIN * tile, predictor.class_agnostic)

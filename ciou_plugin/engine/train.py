@@ -77,7 +77,7 @@ def train(
 
     >>> run = train("yolox_nano_ciou", "my_data", weights="coco.pth", epochs=4)
     """
-    check_settings(max_dets, None)
+    check_settings(max_dets)
     spec, folder = data_spec(data, None, pixel_range, **data_files), as_path(work_dir)
     if tensorboard and not find_spec("tensorboard"):
         raise UserError("`tensorboard` needs TensorBoard, which is not installed: run `pip install tensorboard`.")

@@ -42,7 +42,7 @@ def _in_zoo(config: Config) -> str:
 
 def _downloaded(url: str) -> Path:
     """The file keeps its name, by whose ending Detectron2 tells its format."""
-    from ciou_plugin.data.transfer import download_file
+    from ciou_plugin.data.download import download_file
 
     name = PurePosixPath(urlsplit(url).path).name.lstrip(".")[-100:] or "weights.pth"
     path = cache_folder() / "checkpoints" / hashlib.sha256(url.encode()).hexdigest()[:16] / name

@@ -194,7 +194,7 @@ def analyse(comparison: Comparison, folder: Path, dataset: Dataset, known: dict 
     counts, iou_types = resample_dataset(dataset), comparison.iou_types
     known = {} if known is None else known
     new = [run for setup in comparison.setups for run in setup.runs if run not in known]
-    for run in track(new, len(new), "Resampling the images"):
+    for run in track(new, "Resampling the images"):
         results = comparison.scoring.read(run, folder, dataset)
         log = read_stored(folder / run.history) if run.history and not run.diverged else {}
         known[run] = {each: _score(dataset, results, each, counts, comparison.scoring, log) for each in iou_types}

@@ -14,6 +14,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import ALL, AT_50, AT_75, COCO_CAP, SIZES, THRESHOLDS, Matches, match
 from ciou_plugin.evaluation.operating_point import Cut, OperatingPoint, operating_point
 from ciou_plugin.evaluation.results import Results
+from ciou_plugin.ops.checks import check_counts
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,8 @@ class Scores:
     """
 
     summary: dict[str, float | None]  # AP, AP50, AP75, APs, APm, APl, AR1, AR10, AR100, ARs, ARm, ARl
-    per_class: dict[str, dict[str, float | None]]  # AP, AP50, AP75, AR100
+    per_class: dict[str, dict[str, Any]]  # AP, AP50, AP75, AR100, the operating point, and the detections and objects
     operating_point: OperatingPoint
-    classes_at_cut: dict[str, dict[str, Any]]  # its figures for each class, with the detections and objects
     max_dets: int
     images: int
     images_without_detections: int
@@ -50,10 +50,7 @@ def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
     first = next(iter(scores.values()))
     return {
         **{iou_type: each.summary for iou_type, each in scores.items()},
-        "per_class": {
-            iou_type: {name: values | each.classes_at_cut[name] for name, values in each.per_class.items()}
-            for iou_type, each in scores.items()
-        },
+        "per_class": {iou_type: each.per_class for iou_type, each in scores.items()},
         "operating_point": {iou_type: asdict(each.operating_point) for iou_type, each in scores.items()},
         "rules": "LVIS" if first.lvis else "COCO",
         "max_dets": first.max_dets,
@@ -62,10 +59,9 @@ def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
     }
 
 
-def check_settings(max_dets: int | None, score_threshold: float | None) -> None:
-    if max_dets is not None and max_dets < 1:
-        raise UserError(f"`max_dets` is {max_dets}: give 1 or more, or 100 for COCO's rule.")
-    if score_threshold is not None and not math.isfinite(score_threshold):
+def check_settings(max_dets: int | None, score_threshold: float | None = None) -> None:
+    check_counts(max_dets=max_dets)
+    if not math.isfinite(score_threshold or 0):
         raise UserError(f"`score_thr` is {score_threshold}: give a score, such as 0.3.")
 
 
@@ -100,10 +96,10 @@ def evaluate(
         summary={name: _mean(values) for name, values in by_class.items()},
         per_class={
             name: {key: None if math.isnan(value := float(by_class[key][label])) else value for key in shown}
+            | at_cut[label]
             for label, name in enumerate(dataset.classes)
         },
         operating_point=point,
-        classes_at_cut=dict(zip(dataset.classes, at_cut, strict=True)),
         max_dets=cap,
         images=len(dataset.image_ids),
         images_without_detections=len(dataset.image_ids) - int(np.count_nonzero(np.bincount(results.image))),

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.files import check_writable, write_text
+from ciou_plugin.files import check_new_file, write_text
 from ciou_plugin.hosts.keys import is_under
 from ciou_plugin.hosts.swap import Swap, named_nms
+from ciou_plugin.ops.checks import check_counts
 from ciou_plugin.ops.registry import import_code
 
 if TYPE_CHECKING:
@@ -145,15 +146,11 @@ class Config(ABC):
         write_text(output, text)
         return output
 
-    def check_output(self, output: Path, force: bool = False) -> None:
+    def check_output(self, output: Path, force: bool | None = None) -> None:
         """Call this before any long work that ends in `save`."""
         if output.exists() and any(map(output.samefile, self.files)):
             raise UserError(f"The new config builds on {output}, so it cannot replace it: choose another name.")
-        check_writable(output)
-        if output.suffix not in self.suffixes:
-            raise UserError(f"{output} must have the format of {self.path.name}: end its name in {self.suffixes[0]}.")
-        if output.exists() and not force:
-            raise UserError(f"{output} exists: choose another name, or remove it (`force` replaces a saved config).")
+        check_new_file("output", output, *self.suffixes, force=force)
 
     def swapped(self, **changes: Any) -> Config:
         """With the changes that these fields of `Swap` ask for. Options that they replace are only noted."""
@@ -199,13 +196,12 @@ class Config(ABC):
 
     def fine_tuned(self, weights: Path | None, epochs: int | None, batch_size: int | None) -> Config:
         """With other initial weights, passes over the images, or images in a step of all processes together."""
+        check_counts(epochs=epochs, batch_size=batch_size)
         for name, value, keys in (
             ("weights", weights, [self.keys.weights]),
             ("epochs", epochs, self.keys.lengths),
             ("batch_size", batch_size, [self.keys.batch_size]),
         ):
-            if name != "weights" and value is not None and not (isinstance(value, int) and value > 0):
-                raise UserError(f"`{name}` is {value!r}: give a whole number of 1 or more.")
             if value is not None and (both := set(keys) & set(self.option_keys)):
                 raise UserError(f"`{name}` and the option {both.pop()} set the same thing: drop one.")
         return self._derived("_fine_tune", weights, epochs, batch_size)

@@ -7,20 +7,29 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ciou_plugin.data.depth import note_range
 from ciou_plugin.data.records import Detections, Image, IouType, PixelRange
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.protocol import Candidates
 
 Pixels = Image | np.ndarray  # a checked file, or H x W x 3 RGB bytes
 
 
 def size_of(image: Pixels) -> tuple[int, int]:
     return (image.width, image.height) if isinstance(image, Image) else (image.shape[1], image.shape[0])
+
+
+class Candidates(NamedTuple):
+    """One image's boxes as they enter the final NMS, and what the host does with those that come out."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+    scale: tuple[float, float] = (1.0, 1.0)  # x and y are multiplied by these
+    clip: bool = False  # then boxes are clipped to the image, and empty ones dropped
 
 
 class Predictor:
@@ -57,9 +66,15 @@ class Predictor:
             yield from self.run(batch)
 
     def candidates(self, images: Iterable[Pixels]) -> Iterator[Candidates]:
-        """The boxes that enter the final NMS. Raises UserError where the detections do not follow from one."""
+        """The boxes that enter our final NMS. Raises UserError where the detections do not follow from it."""
         for batch in self._batches(images):
             yield from self.run_to_nms(batch)
+
+    def pixels(self, image: Pixels) -> np.ndarray:
+        """The RGB bytes that it sees in an image."""
+        from ciou_plugin.data.pixels import read_pixels  # scoring a results file needs no Pillow
+
+        return read_pixels(image.path, self.pixel_range or image.pixel_range) if isinstance(image, Image) else image
 
     def note_range(self, images: Sequence[Image]) -> None:
         note_range([] if self.raw_pixels else images, self.pixel_range)

@@ -5,26 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    import numpy as np
     from torch.nn import Module
 
     from ciou_plugin.data.records import Image, IouType, PixelRange
     from ciou_plugin.evaluation.metrics import Scores
     from ciou_plugin.hosts.predictor import Predictor
-
-
-class Candidates(NamedTuple):
-    """One image's boxes as they enter the final NMS, and what the host does with those that come out."""
-
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
-    max_num: int | None = None  # how many are kept
-    scale: tuple[float, float] = (1.0, 1.0)  # then x and y are multiplied by these
-    clip: bool = False  # then boxes are clipped to the image, and empty ones dropped
 
 
 class Monitor(Protocol):

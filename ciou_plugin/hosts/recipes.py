@@ -1,11 +1,10 @@
 """The shipped recipes, by name."""
 
-import difflib
 import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, did_you_mean
 
 HOSTS = ("mmdet", "detectron2")
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -49,6 +48,7 @@ def recipe(name: str) -> str:
     found = [each for each in shipped() if host in ("", each.host) and file in (each.path.stem, each.path.name)]
     if found:
         return str(min(found, key=lambda recipe: not installed(recipe.host)).path)
-    close = difflib.get_close_matches(Path(name).stem, [recipe.path.stem for recipe in shipped()], n=1, cutoff=0.7)
-    fix = f"did you mean {close[0]}?" if close else "check the path, or see `ciou recipes`."
+    fix = did_you_mean(
+        Path(name).stem, [each.path.stem for each in shipped()], "check the path, or see `ciou recipes`."
+    )
     raise UserError(f"The config {name} is neither a file nor a shipped recipe: {fix}")

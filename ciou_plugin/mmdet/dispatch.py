@@ -8,8 +8,9 @@ checked as it is built.
 """
 
 import sys
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from numbers import Real
@@ -52,11 +53,17 @@ SECOND_PASSES = ("mmdet.models.test_time_augs.det_tta", "mmdet.utils.large_image
 TOOLBOX_CALLERS: dict[str, WriteBack] = {"mmyolo.models.dense_heads.rtmdet_ins_head": "boxes"}
 
 
-class _Watcher(threading.local):
-    report: Callable[..., None] | None = None  # while set, the dispatchers pass it the arguments of batched_nms
+# While a list is set, each run of our NMS that keeps a box adds its boxes, scores, labels and options. An RPN's do not.
+_recorded: ContextVar[list[Any] | None] = ContextVar("recorded", default=None)
 
 
-watcher = _Watcher()
+@contextmanager
+def recording() -> Iterator[list[Any]]:
+    token = _recorded.set(calls := list[Any]())
+    try:
+        yield calls
+    finally:
+        _recorded.reset(token)
 
 
 @dataclass
@@ -76,8 +83,6 @@ class Dispatcher:
         class_agnostic: bool = False,
         score_thr: float | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if watcher.report is not None:
-            watcher.report(boxes, scores, idxs, nms_cfg, class_agnostic)
         if nms_cfg is None or not is_ours(nms_cfg):
             return self.stock(boxes, scores, idxs, nms_cfg, class_agnostic)
         nms = from_config(nms_cfg)
@@ -89,6 +94,8 @@ class Dispatcher:
                 "pass score_thr= to batched_nms, or set min_score in the NMS."
             )
         kept, final, keep = nms(boxes, scores, idxs, class_agnostic, score_thr)
+        if (calls := _recorded.get()) is not None and len(keep) and not self.module.endswith("rpn_head"):
+            calls.append([boxes.clone(), scores.clone(), idxs, nms.options.for_detector(score_thr)])
         if self.write_back != "nothing" and nms.options.merge_threshold is not None:
             boxes.index_copy_(0, keep, kept)
         if self.write_back == "boxes and scores":

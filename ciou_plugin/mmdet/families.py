@@ -32,7 +32,6 @@ class Family:
     no_loss: str = ""
     no_nms: str = ""
     no_decay: str = ""
-    no_replay: str = ""  # why its detections do not follow from the candidates of one NMS
 
     @property
     def ignores_nms(self) -> bool:
@@ -85,13 +84,12 @@ HEADS: dict[type, Family] = {
 # What a part around the head rules out. Only the `no_` fields count here.
 OWNERS: dict[type, Family] = {
     object: Family(),
-    BaseMOTModel: Family(no_decay="would start tracks from the duplicates that decay keeps", no_replay="tracks"),
+    BaseMOTModel: Family(no_decay="would start tracks from the duplicates that decay keeps"),
     Detectron2Wrapper: Family(no_loss="wraps a Detectron2 model", no_nms="wraps a Detectron2 model"),
     SemiBaseDetector: Family(no_nms="also makes its training labels with that NMS"),
     roi.DynamicRoIHead: Family(no_loss="tunes smooth L1's beta as it trains, and takes no other loss"),
-    roi.GridRoIHead: Family(no_replay="moves its boxes after the NMS"),
     roi.PISARoIHead: Family(no_loss=ENCODED),
-    roi.TridentRoIHead: Family(no_decay="runs the NMS twice", no_replay="runs the NMS twice"),
+    roi.TridentRoIHead: Family(no_decay="runs the NMS twice"),
 }
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from ciou_plugin.errors import UserError
@@ -28,3 +29,11 @@ def number_check(wanted: str, holds: Callable[[Any], bool], stored: Any = float)
 
 
 check_fraction = number_check("a number from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def check_counts(least: int = 1, most: float = math.inf, /, **counts: Any) -> None:
+    """Each keyword's value must be None, or a whole number within the limits."""
+    for name, value in counts.items():
+        if value is not None and not (isinstance(value, Integral) and least <= int(value) <= most):
+            wanted = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+            raise UserError(f"`{name}` is {value!r}: give a whole number {wanted}.")

@@ -1,10 +1,13 @@
 """Tables of plain text, and how they are written in Markdown and LaTeX. Users' names stay text in both."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from ciou_plugin.evaluation.interval import Difference
+if TYPE_CHECKING:  # SciPy takes long to load, and every command prints tables
+    from ciou_plugin.evaluation.interval import Difference
 
 STOCK, OURS = "stock NMS", "Cluster-NMS"
 NOT_DEFINED = "n/a"
@@ -29,8 +32,7 @@ LATEX = str.maketrans(
 )
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -38,8 +40,8 @@ class Table:
 
     @property
     def align(self) -> str:
-        """For each column, "l" or "r". The rows' names and any verdicts are set left, and figures right."""
-        return "l" + "".join("l" if name == "Verdict" else "r" for name in self.header[1:])
+        """For each column, "l" or "r". Names and words are set left, and figures right."""
+        return "l" + "".join("l" if name in ("Verdict", "File", "Detector") else "r" for name in self.header[1:])
 
 
 def points(fraction: float | None) -> str:

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from filelock import FileLock
 
-from ciou_plugin.data import transfer
+from ciou_plugin.data import download as downloads
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.download import download
 from ciou_plugin.data.layout import DataSpec, find_split
@@ -67,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     """`cuts` holds, for each request for the validation images, after how many bytes the line breaks."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(transfer, "PAUSES", (0, 0))
+    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.url, server.cuts, server.ranges, server.resumes = f"http://127.0.0.1:{server.server_port}", [], [], True
     server.lengths = True
@@ -167,7 +167,7 @@ def test_a_wrong_mirror_and_a_second_download_get_a_sentence(server, tmp_path):
 def test_one_file_is_fetched_once_however_many_ask(server, tmp_path, lengths):
     server.lengths, path = lengths, tmp_path / "new/file[1].pth"
     with ThreadPoolExecutor() as pool:
-        list(pool.map(transfer.download_file, [server.url + VAL] * 3, [path] * 3))
+        list(pool.map(downloads.download_file, [server.url + VAL] * 3, [path] * 3))
     assert (path.read_bytes(), len(server.ranges)) == (server.files[VAL], 1)
 
 
@@ -175,7 +175,7 @@ def test_one_file_appears_only_when_it_is_whole(server, tmp_path):
     server.files[VAL], server.cuts, path = zipped(large(0)), [2**17, 1, 1], tmp_path / "file.pth"
     for address, message in ((VAL, "run this again to resume"), ("/nothing", "404.*download the file yourself")):
         with pytest.raises(UserError, match=message):
-            transfer.download_file(server.url + address, path)
+            downloads.download_file(server.url + address, path)
     assert not path.exists()
-    transfer.download_file(server.url + VAL, path)
+    downloads.download_file(server.url + VAL, path)
     assert path.read_bytes() == server.files[VAL] and server.ranges[-1] in RESUMED

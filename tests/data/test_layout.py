@@ -88,4 +88,5 @@ def test_the_test_split_is_found_and_never_stands_for_another(tmp_path):
     with pytest.raises(UserError, match="leave out `split`"):
         find_split(DataSpec(val_annotations=tmp_path / "val.json"), "test")
     test = export(tmp_path, sample(), "test.json", "test")
-    assert find_split(DataSpec(tmp_path), "test") == find_split(DataSpec(val_annotations=tmp_path), "test") == test
+    for spec in (DataSpec(tmp_path), DataSpec(val_annotations=tmp_path)):
+        assert find_split(spec, "test").annotations == test.annotations

@@ -1,13 +1,18 @@
 """Tiles, with a predictor that finds each patch of one grey level exactly, as far as its view shows it."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hotcoco import mask as rle
 
 from ciou_plugin.data.records import Detections
 from ciou_plugin.engine.tiles import predict_in_tiles
+from ciou_plugin.hosts.predictor import Predictor
+
+
+def predictor_with(predict, class_agnostic=False):
+    predictor = Predictor()
+    predictor.predict, predictor.class_agnostic = predict, class_agnostic
+    return predictor
 
 
 def finder(largest_view):
@@ -18,7 +23,7 @@ def finder(largest_view):
         scores = np.random.default_rng(pixels.sum()).uniform(0.5, 1, len(masks))
         return Detections(np.reshape(boxes, (-1, 4)), scores, np.zeros(len(masks), int), list(map(rle.encode, masks)))
 
-    return SimpleNamespace(class_agnostic=False, predict=lambda views: map(find, views))
+    return predictor_with(lambda views: map(find, views))
 
 
 @pytest.mark.parametrize("sees_whole_image", [False, True])
@@ -50,5 +55,5 @@ def test_views_that_disagree_on_the_class_are_joined_only_under_an_nms_across_cl
     def predict(views):
         return [each._replace(labels=each.labels + at) for at, each in enumerate(finder(150).predict(views))]
 
-    [found] = predict_in_tiles(SimpleNamespace(class_agnostic=class_agnostic, predict=predict), [pixels], 100)
+    [found] = predict_in_tiles(predictor_with(predict, class_agnostic), [pixels], 100)
     assert len(found.scores) == count

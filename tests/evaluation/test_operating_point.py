@@ -79,7 +79,7 @@ def with_labels_shifted(dataset):
 
 def test_a_surplus_of_one_class_does_not_hide_the_lack_of_another(dataset):
     scores, objects = evaluate(dataset, with_labels_shifted(dataset), "bbox", score_threshold=0), dataset.objects.labels
-    first, second, *_ = scores.classes_at_cut.values()
+    first, second, *_ = scores.per_class.values()
     assert scores.operating_point.count_error == 2 * (objects == 0).sum() / len(dataset.image_ids) > 0
     assert (first["detections"], first["objects"], first["recall"], first["precision"]) == (
         0,
@@ -99,7 +99,7 @@ def test_the_confusion_matrix_agrees_with_the_operating_point_on_coco(data):
     dataset = read_dataset(Source(data / "cocoapi" / "instances_val2014_100.json"), check_images=False)
     results = read_results(data / "cocoapi" / "instances_val2014_fakebbox100_results.json", dataset)
     counts = confusion_matrix(dataset, results, 0.3)
-    for label, figures in enumerate(evaluate(dataset, results, "bbox", score_threshold=0.3).classes_at_cut.values()):
+    for label, figures in enumerate(evaluate(dataset, results, "bbox", score_threshold=0.3).per_class.values()):
         assert (counts[label].sum(), counts[:, label].sum()) == (figures["objects"], figures["detections"])
         assert counts[label, label] == round((figures["recall"] or 0) * figures["objects"])
 

@@ -11,17 +11,17 @@ from ciou_plugin.data.records import Source
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import grid, search
-from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.hosts.predictor import Candidates
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, plain_nms
 from tests.configs import changed
 from tests.evaluation.simulated import noisy_detections
 
 
-def replay_of(shapes, seed=0, noise=0.06, **fields):
+def replay_of(shapes, seed=0, noise=0.06, cap=None, **fields):
     dataset = read_dataset(Source(shapes / "train.json"))
     found = noisy_detections(dataset, seed, noise)
     candidates = [Candidates(b.astype(np.float32), s.astype(np.float32), labels, **fields) for b, s, labels, _ in found]
-    return Replay(dataset, candidates, np.arange(len(dataset.classes)))
+    return Replay(dataset, candidates, np.arange(len(dataset.classes)), cap=cap)
 
 
 def test_the_grid_varies_every_setting_and_tunes_plain_nms_too():
@@ -87,7 +87,7 @@ def test_each_class_is_counted_at_its_own_cut_and_nms_across_classes_is_found(sh
 
 
 def test_a_replay_caps_scales_and_clips_as_the_host_would(shapes):
-    whole, cut = replay_of(shapes).results(plain_nms(0.5)), replay_of(shapes, max_num=2, scale=(3, 1), clip=True)
+    whole, cut = replay_of(shapes).results(plain_nms(0.5)), replay_of(shapes, cap=2, scale=(3, 1), clip=True)
     cut = cut.results(plain_nms(0.5))
     assert np.bincount(cut.image).max() == 2 < np.bincount(whole.image).max()
     assert (cut.boxes[:, 0] + cut.boxes[:, 2]).max() == 128
@@ -148,7 +148,7 @@ def test_the_name_of_the_output_is_checked_before_the_network_runs(small, comman
     zoo = {"mmdet": "mmdet::atss/atss_r50_fpn_1x_coco", "detectron2": "detectron2::Base-RetinaNet.yaml"}[small.host]
     (tmp_path / "empty.pth").touch()
     said = command("tune-nms", zoo, tmp_path / "empty.pth", "-o", tmp_path / "tuned.txt", refused=True)
-    assert said.endswith("end its name in .py." if small.host == "mmdet" else "end its name in .yaml.")
+    assert said.endswith("end its name in .py." if small.host == "mmdet" else "end its name in .yaml or .yml.")
 
 
 def test_the_written_config_gives_the_predicted_ap(small, checkpoint, command, tmp_path):

@@ -9,13 +9,14 @@ from mmdet.models.dense_heads import CenterNetUpdateHead, FCOSHead, GuidedAnchor
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks
-from mmengine import MessageHub
+from mmengine import ConfigDict, MessageHub
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData, PixelData
 
 from ciou_plugin.mmdet.config.reading import ZOO, read_file
 from ciou_plugin.mmdet.config.swap import apply_swap
+from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
 SIZE, CLASSES, WIDTH = 96, 3, 32
 RESNET = dict(type="ResNet", depth=18, base_channels=8, stem_channels=8, norm_eval=False)
@@ -154,3 +155,10 @@ def predict(model, data):
         model.bbox_head.training = True  # else it runs a masked convolution, which mmcv has for GPUs alone
     with torch.no_grad():
         return [sample.pred_instances for sample in model.test_step(data)]
+
+
+def replayed(cfg, model, scale=1.0):
+    """The candidates that `tune_nms` would get for a batch."""
+    given = batch(scale=scale)
+    images = [dict(zip(given, each, strict=True)) for each in zip(*given.values(), strict=True)]
+    return MMDetPredictor(model, cfg, ConfigDict(dataset=dict(pipeline=[])), "abc").run_to_nms(images)

@@ -6,17 +6,19 @@ import numpy as np
 import pytest
 import torch
 from mmdet.models.losses import GIoULoss
+from mmengine import Config
 
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss
 from ciou_plugin.mmdet.config.parts import parts_of
-from ciou_plugin.mmdet.engine.candidates import recording
+from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.families import HEADS
 from ciou_plugin.ops.options import NMSOptions
-from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock
+from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, replayed, shrink, stock
 
+ANY_CONFIG = Config(dict(model={}))
 NMS = dict(decay="distance", merge_threshold=0.3, min_score=0.0)  # low, so that untrained boxes merge
 BOTH = [
     "atss/atss_r50_fpn_1x_coco",
@@ -75,8 +77,12 @@ NMS_ONLY = [
 NOT_REPLAYED = ("paa", "tridentnet", "grid_rcnn")  # these go on changing the boxes after the NMS
 
 
+def adapted_config(name):
+    return shrink(stock(name, Swap("ciou", nms=NMSOptions(**NMS))))
+
+
 def adapted(name):
-    return build(shrink(stock(name, Swap("ciou", nms=NMSOptions(**NMS)))))
+    return build(adapted_config(name))
 
 
 def test_these_configs_cover_every_family_that_takes_something():
@@ -120,12 +126,11 @@ def test_training_step_reaches_the_box_branch_through_our_loss(name):
 @pytest.mark.parametrize("name", [name for name in BOTH + NMS_ONLY if not name.startswith(NOT_REPLAYED)])
 def test_detections_are_those_of_cluster_nms_on_the_candidates(name):
     model = adapted(name)
-    with recording(model) as calls:
-        found = predict(model, batch(scale=0.75))
+    found, calls = predict(model, batch(scale=0.75)), replayed(ANY_CONFIG, model, scale=0.75)
     moved = 0
     for detections, candidates in zip(found, calls, strict=True):
         inputs = [torch.from_numpy(column) for column in candidates[:3]]
-        boxes, scores, keep = cluster_nms(*inputs, **NMS, max_num=candidates.max_num)
+        boxes, scores, keep = cluster_nms(*inputs, **NMS, max_num=report(adapted_config(name)).cap)
         torch.testing.assert_close(detections.bboxes, boxes * torch.tensor(candidates.scale).repeat(2))
         assert torch.equal(detections.scores, scores)
         assert np.array_equal(detections.labels, candidates.labels[keep.numpy()])
@@ -140,8 +145,8 @@ def test_heads_that_go_on_after_the_nms_predict_through_it_and_refuse_replay(nam
     found = predict(model, batch())[-1]
     assert len(found) > 0
     assert torch.equal(found.scores.sort(descending=True).values, kept[-1].scores[: len(found)])
-    with pytest.raises(UserError, match="cannot be replayed"), recording(model):
-        pass
+    with pytest.raises(UserError, match="cannot be replayed"):
+        replayed(ANY_CONFIG, model)
 
 
 @pytest.mark.parametrize("name", [name for name in BOTH + NMS_ONLY if not name.startswith("cornernet")])  # it has none

@@ -11,7 +11,7 @@ from ciou_plugin import cluster_nms
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config.swap import apply_swap
-from ciou_plugin.mmdet.engine.candidates import recording
+from ciou_plugin.mmdet.dispatch import recording
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock
 
@@ -100,9 +100,9 @@ def test_masks_stay_with_their_boxes_through_decay_and_merging(name):
                 part.running_mean = part.running_var = None
         for layer in model.bbox_head.rtm_kernel if name == RTMDET_INS else []:
             torch.nn.init.normal_(layer.weight, std=0.3)
-        with recording(model) as calls:
+        with recording() as calls:
             found = predict(model, batch(scale=0.75))[0]
-        return found, cluster_nms(*map(torch.from_numpy, calls[0][:3]), **nms).keep
+        return found, cluster_nms(*calls[0][:3], **nms).keep
 
     everything, order = detect(criterion="iou", iou_threshold=1.0)  # each candidate, with its own mask
     found, keep = detect(decay="distance", merge_threshold=0.4, min_score=0.0)

@@ -18,9 +18,9 @@ from ciou_plugin.data import shapes
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config.reading import ZOO, read_file
-from ciou_plugin.mmdet.engine.candidates import recording
-from ciou_plugin.ops.options import RECIPE_NMS
-from tests.mmdet.shrunken import SIZE, batch, build, predict, shrink, stock
+from ciou_plugin.mmdet.dispatch import recording
+from ciou_plugin.ops.options import RECIPE_NMS, plain_nms
+from tests.mmdet.shrunken import SIZE, batch, build, predict, replayed, shrink, stock
 
 RECIPE = str(Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_ciou.py")
 FASTER, RETINA = "faster_rcnn/faster-rcnn_r50_fpn_1x_coco", "retinanet/retinanet_r50_fpn_1x_coco"
@@ -49,10 +49,10 @@ def test_the_hosts_test_script_and_both_inference_apis_give_the_same_detections(
     model = init_detector(RECIPE, checkpoint, device="cpu")
     inferencer = DetInferencer(str(tmp_path / "yolox_nano_ciou.py"), checkpoint, device="cpu", show_progress=False)
     for result in results:
-        with recording(model) as calls:
+        with recording() as calls:
             direct = inference_detector(model, result["img_path"]).pred_instances
         inferred = inferencer(result["img_path"], return_datasamples=True)["predictions"][0].pred_instances
-        expected = cluster_nms(*map(torch.from_numpy, calls[0][:3]), **RECIPE_NMS.changed(), min_score=0.01)
+        expected = cluster_nms(*calls[0][:3], **RECIPE_NMS.changed(), min_score=0.01)
         for found in (result["pred_instances"], direct, inferred):
             torch.testing.assert_close(found["bboxes"], expected.boxes, atol=1e-2, rtol=0)
             torch.testing.assert_close(found["scores"], expected.scores, atol=1e-4, rtol=0)
@@ -101,26 +101,29 @@ def test_augmented_views_are_merged_by_our_nms_after_a_dump(tmp_path):
 
 
 @pytest.mark.parametrize("name", [FASTER, RETINA])
-def test_recording_sees_the_same_candidates_under_the_stock_nms_and_ours(name):
+def test_the_candidates_do_not_depend_on_the_nms_and_are_never_the_rpns(name):
     recorded = []
-    for swap in (None, Swap(nms=RECIPE_NMS)):
-        model = build(shrink(stock(name, swap)))
-        with recording(model) as calls:
-            predict(model, batch())
-        predict(model, batch())
-        recorded.append(calls)
-    assert [len(calls) for calls in recorded] == [2, 2]
+    for nms in (plain_nms(0.5), RECIPE_NMS):
+        cfg = shrink(stock(name, Swap(nms=nms)))
+        cfg.model.test_cfg.get("rpn", {}).update(nms=dict(type="ClusterNMS", iou_threshold=0.7))
+        recorded.append(replayed(cfg, build(cfg)))
+    assert [len(each) for each in recorded] == [2, 2]
     for first, second in zip(*recorded, strict=True):
-        assert (first.boxes == second.boxes).all() and first.max_num == 100 and set(first.labels) <= {0, 1, 2}
+        assert len(first.boxes) and (first.boxes == second.boxes).all() and set(first.labels) <= {0, 1, 2}
 
 
 @pytest.mark.parametrize(
     ("name", "key"), [(RETINA, "score_thr"), (FASTER, "rcnn.score_thr"), (FASTER, "rpn.min_bbox_size")]
 )
 def test_images_with_no_candidates_keep_their_place(name, key):
-    cfg = shrink(stock(name))
+    cfg = shrink(stock(name, Swap(nms="ours")))
     cfg.merge_from_dict({f"model.test_cfg.{key}": 1000})
-    model = build(cfg)
-    with recording(model) as calls:
-        predict(model, batch())
-    assert [candidates.boxes.shape for candidates in calls] == [(0, 4)] * 2
+    assert [candidates.boxes.shape for candidates in replayed(cfg, build(cfg))] == [(0, 4)] * 2
+
+
+def test_an_image_with_no_candidates_does_not_take_its_neighbours():
+    model = build(cfg := shrink(stock(RETINA, Swap(nms="ours"))))
+    _, second = replayed(cfg, model)
+    model.bbox_head.retina_cls.register_forward_hook(lambda _, __, logits: logits.index_fill(0, torch.tensor(0), -99))
+    empty, again = replayed(cfg, model)
+    assert not len(empty.scores) and len(second.scores) and (again.boxes == second.boxes).all()

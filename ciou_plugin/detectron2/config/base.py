@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from torch import nn
 from ciou_plugin.detectron2.config.paths import ZOO, ZOO_FOLDER, config_path
 from ciou_plugin.detectron2.config.report import report
 from ciou_plugin.detectron2.config.swap import apply_swap, honour_thresholds, options_for_other_nms
-from ciou_plugin.errors import UserError, as_user_error
+from ciou_plugin.errors import UserError, as_user_error, did_you_mean
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config, Options, Summary
 from ciou_plugin.hosts.detector import DetectorSettings, Limit
@@ -183,9 +182,7 @@ class Detectron2Config(Config):
     def _set_option(self, key: str, value: Any, parse: bool) -> None:
         with as_user_error(f"The option {key}={value} cannot be applied", "give a value of the type that the key has"):
             if not self._has_key(key):
-                keys = {name.lower(): name for name in self.values()}
-                close = difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.75)
-                fix = f"did you mean {keys[close[0]]}?" if close else "check its spelling."
+                fix = did_you_mean(key, self.values(), "check its spelling.")
                 raise UserError(f"{self.path.name} has no key {key}: {fix}")
             self._merge(key, value, parse)
 

@@ -26,8 +26,7 @@ from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import classes_of_unnamed
-from ciou_plugin.hosts.predictor import Pixels, Predictor
-from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor
 
 
 def build_model(config: Detectron2Config, classes: Sequence[str], device: str) -> nn.Module:
@@ -86,20 +85,20 @@ class Detectron2Predictor(Predictor):
         return [Detections(*_arrays(found), _encode(found.pred_masks) if found.has("pred_masks") else None)]
 
     def run_to_nms(self, batch: list[dict[str, Any]]) -> list[Candidates]:
-        """The model must have our NMS, as the stock one cannot be watched. It keeps no box, and so draws no mask."""
+        """The NMS is made to keep no box, so that no mask is drawn."""
         layers, calls = [part for part in self.model.modules() if isinstance(part, ClusterNMS)], []
         if self._network is not self.model:
             raise UserError("Test-time augmentation runs the NMS twice, so it cannot be tuned: turn it off.")
 
         def record(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-            calls.append(arguments)
+            calls.append(arguments[0])
             return *arguments[:2], 0
 
         with layers[-1].register_forward_pre_hook(record):
             self.run(batch)
-        (found, _, limit, _), (image,) = calls.pop(), batch
+        found, (image,) = calls.pop(), batch
         scale = image["width"] / found.image_size[1], image["height"] / found.image_size[0]
-        return [Candidates(*_arrays(found.to("cpu")), limit if limit >= 0 else None, scale, clip=True)]
+        return [Candidates(*_arrays(found.to("cpu")), scale, clip=True)]
 
 
 def _arrays(found: Instances) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

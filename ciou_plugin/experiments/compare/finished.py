@@ -106,7 +106,7 @@ def _pair(rows: dict[str, list[_Finished]]) -> tuple[dict[str, list[_Finished]],
 
 def _validation_data(spec: DataSpec, split: str, runs: Sequence[_Finished]) -> tuple[Source, tuple[str, ...] | None]:
     """What `spec` names, or else the annotations and classes on which the work folders were scored."""
-    if spec.folder or spec.val_annotations or split != "val":
+    if spec.names_val or split != "val":
         return find_split(spec, split), None
     stored = [run.metrics for run in runs if run.metrics]
     if len({metrics["annotations"] for metrics in stored}) != 1:

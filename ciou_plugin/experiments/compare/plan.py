@@ -8,11 +8,11 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Contrast
 from ciou_plugin.hosts.config import Config
 from ciou_plugin.hosts.swap import BASELINE_LOSS, DEFAULT_LOSS
+from ciou_plugin.ops.checks import check_counts
 from ciou_plugin.ops.loss_table import parse_loss
 
 MAX_SEEDS = 1000
 MAX_SEEDS_FOR_PRECISION = 50  # by default
-_OTHER_LIMITS = ("first_seed", 0, 10**9), ("threads", 1, 1000)
 ORIGINAL = "original"  # the loss that the config has
 
 
@@ -36,9 +36,9 @@ class Design:
             raise UserError("`max_seeds` has no effect without `precision`: add that, or give `seeds`.")
         if self.precision is not None and not 0 < self.precision < 100:
             raise UserError(f"`precision` is {self.precision}: give a half-width in points of AP, such as 0.5.")
-        for name, least, most in ("seeds", 1, MAX_SEEDS), ("max_seeds", self.seeds, MAX_SEEDS), *_OTHER_LIMITS:
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and least <= value <= most):
-                raise UserError(f"`{name}` is {value}: give a number from {least} to {most}.")
+        check_counts(1, MAX_SEEDS, seeds=self.seeds, threads=self.threads)
+        check_counts(self.seeds, MAX_SEEDS, max_seeds=self.max_seeds)
+        check_counts(0, 10**9, first_seed=self.first_seed)
 
     @property
     def most_seeds(self) -> int:

@@ -14,7 +14,7 @@ from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders, processes
-from ciou_plugin.engine.data import as_path, data_spec, load_splits, names_val
+from ciou_plugin.engine.data import as_path, data_spec, load_splits
 from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.folders import create_new
 from ciou_plugin.engine.train import fine_tuned
@@ -179,7 +179,7 @@ def _train_and_compare(
         own = _facts(model.config, data := splits[model.config.source], design)
         rows.append(model_tasks(model, design, data, own))
         facts[model.title] = {**own, **rows[-1][0].inputs}
-    own_val = None if names_val(spec) else abouts[0].val
+    own_val = None if spec.names_val else abouts[0].val
     comparison = Comparison(
         title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
         validation=validation_of(val, spec.val_images or (own_val or find_split(spec, split)).images),

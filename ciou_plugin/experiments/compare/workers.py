@@ -18,10 +18,10 @@ from loky import cpu_count
 from ciou_plugin import progress
 from ciou_plugin.engine.detector import Detector
 from ciou_plugin.engine.devices import VISIBLE, visible_gpus
+from ciou_plugin.engine.processes import result_of, start_worker
 from ciou_plugin.engine.scoring import score_detector
 from ciou_plugin.engine.train import train_on
 from ciou_plugin.engine.workdir import METRICS, RESULTS
-from ciou_plugin.engine.workers import result_of, start_worker
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.experiments.compare.plan import Design
 from ciou_plugin.experiments.compare.tasks import DIVERGED, Task, inputs_of, is_scored

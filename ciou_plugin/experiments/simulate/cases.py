@@ -59,7 +59,7 @@ def simulate(count: int, published: bool) -> Simulation:
     pool = ThreadPoolExecutor()
     try:
         done = pool.map(lambda part: _run(points[part[1]], part[0], published), work)
-        for (curve, final), (name, rows) in zip(track(done, len(work), "Simulating"), work, strict=True):
+        for (curve, final), (name, rows) in zip(track(done, "Simulating", len(work)), work, strict=True):
             curves[name] += curve
             surfaces[name][rows] = final
     finally:

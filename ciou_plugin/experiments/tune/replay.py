@@ -13,7 +13,8 @@ from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.metrics import Scores, evaluate
 from ciou_plugin.evaluation.operating_point import Cut
 from ciou_plugin.evaluation.results import Results, collect
-from ciou_plugin.hosts.protocol import Candidates, SoftNmsFunction
+from ciou_plugin.hosts.predictor import Candidates
+from ciou_plugin.hosts.protocol import SoftNmsFunction
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import NMSOptions, plain_nms
 
@@ -45,15 +46,17 @@ class Replay:
         score_threshold: float | None = None,
         *,
         soft_nms: SoftNmsFunction | None = None,
+        cap: int | None = None,
         max_dets: int | None = None,
         **limits: Any,
     ) -> None:
-        """`labels` holds the data set's label for each of the detector's, or -1. `max_dets` is for scoring.
+        """`labels` holds the data set's label for each of the detector's, or -1.
 
-        `limits` are keywords of our NMS that hold whatever the rule: its cap, its cuts and `class_agnostic`.
+        `cap` is the detector's, and `max_dets` that of the scoring. `limits` are keywords of our
+        NMS that hold whatever the rule: its own cap, its cuts and `class_agnostic`.
         """
         self.dataset, self.labels, self.soft_nms, self.max_dets = dataset, labels, soft_nms, max_dets
-        self.score_threshold, self.limits, self._candidates = score_threshold, limits, candidates
+        self.score_threshold, self.cap, self.limits, self._candidates = score_threshold, cap, limits, candidates
         self._inputs = [[torch.from_numpy(np.ascontiguousarray(column)) for column in each[:3]] for each in candidates]
 
     def limited(self, setting: Setting) -> NMSOptions:
@@ -63,7 +66,7 @@ class Replay:
     def results(self, settings: Setting | Sequence[Setting]) -> Results:
         """The detections with one setting, or with one for each image."""
         each = settings if isinstance(settings, Sequence) else [settings] * len(self._inputs)
-        options = {setting: self.limited(setting).for_detector(self.score_threshold) for setting in set(each)}
+        options = {setting: self.limited(setting).for_detector(self.score_threshold, self.cap) for setting in set(each)}
         return collect(self.dataset, [self._detect(at, setting, options[setting]) for at, setting in enumerate(each)])
 
     def score(self, results: Results, cut: Cut | None = None, iou_type: IouType = "bbox") -> Scores:
@@ -73,8 +76,7 @@ class Replay:
         inputs, host = self._inputs[image], self._candidates[image]
         if isinstance(setting, SoftNms):
             inputs = self._soft(setting, *inputs)
-        found = suppress(inputs[0], inputs[1], inputs[2], options)
-        boxes, scores, keep = (column.numpy()[: host.max_num] for column in found)
+        boxes, scores, keep = map(Tensor.numpy, suppress(inputs[0], inputs[1], inputs[2], options))
         boxes, labels = boxes * np.array(host.scale * 2, np.float32), self.labels[inputs[2].numpy()[keep]]
         wanted = labels >= 0
         if host.clip:

@@ -22,6 +22,7 @@ from ciou_plugin.files import check_writable, write_stored
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.ops.checks import check_choice
+from ciou_plugin.ops.options import plain_nms
 from ciou_plugin.progress import note, quiet, track
 
 FEWEST_IMAGES = 2 * FOLDS
@@ -52,7 +53,7 @@ def tune_nms(
 
     >>> better = load(tune_nms(detector, "my_data", metric="count").config, detector.checkpoint)
     """
-    check_settings(max_dets, None)
+    check_settings(max_dets)
     check_choice("`metric`", metric, get_args(Metric))
     detector, path, named = as_detector(detector, **loading), as_path(output), as_path(work_dir)
     if (config := detector.config) is None:
@@ -83,18 +84,27 @@ def tune_nms(
             note(f"The config's NMS returns scores from {final.min_score:g}, so every NMS gets that threshold.")
             config = config.swapped(score_threshold=final.min_score)
     with quiet():
-        ours = detector.with_config(config.swapped(nms="ours"))
-    candidates = list(track(ours.predictor.candidates(dataset.images), len(dataset.images), "Running the network"))
+        ours = detector.with_config(config.swapped(nms=plain_nms(final.plain_threshold, min_score=0)))
+    candidates = list(track(ours.predictor.candidates(dataset.images), "Running the network", len(dataset.images)))
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{ours.checkpoint} finds no box, so there is nothing to tune: train it for longer.")
     labels, threshold = label_map(ours.classes, dataset), config.detector.score_threshold
-    replay = Replay(dataset, candidates, labels, threshold, soft_nms=config.soft_nms, max_dets=max_dets, **limits)
+    replay = Replay(
+        dataset,
+        candidates,
+        labels,
+        threshold,
+        soft_nms=config.soft_nms,
+        cap=config.detector.cap,
+        max_dets=max_dets,
+        **limits,
+    )
 
     def real_results(nms: Any) -> Results:
         """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
         predictor = replace(detector, config=config.swapped(nms=nms, score_threshold=threshold)).predictor
         cuts = np.resize(np.array(config.detector.cuts if metric == "ap" else [], np.float32), len(labels))
-        found = track(predictor.predict(dataset.images), len(dataset.images), "Running the network")
+        found = track(predictor.predict(dataset.images), "Running the network", len(dataset.images))
         return collect(dataset, [relabel(each.select(each.scores >= cuts[each.labels]), labels) for each in found])
 
     options = grid(final.plain_threshold, across_classes=len(labels) > 1 and not final.class_agnostic)

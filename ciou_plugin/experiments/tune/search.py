@@ -112,8 +112,7 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
     }
     everything = list(dict.fromkeys(itertools.chain(*rows.values())))
     trials = {
-        each: _try(replay, replay.results(each), metric, subsets)
-        for each in track(everything, len(everything), "Trying settings")
+        each: _try(replay, replay.results(each), metric, subsets) for each in track(everything, "Trying settings")
     }
 
     settings, on_all, held_out, cuts = {}, {}, {}, {}

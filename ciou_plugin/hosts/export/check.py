@@ -89,7 +89,7 @@ def _enough_candidates(whole: AnySize, inputs: Sequence[torch.Tensor], cap: int,
     """How many must enter the NMS for it to give, in each image, what it gives from all."""
     network, count = whole.network, min(int(CANDIDATES_A_DETECTION * cap), MOST_CANDIDATES)
     usual, most_found = count, 0
-    for image in track(inputs, len(inputs), "Counting candidates"):
+    for image in track(inputs, "Counting candidates"):
         normalised = whole.preparation.normalised(image[None])
         found = network.candidates(network.layers(normalised), normalised, size_of(image))
         order, exact = found.scores.argsort(descending=True), network.final(found)
@@ -116,7 +116,7 @@ def compare(
 ) -> Agreement:
     """Raises UserError where the host's detections and the file's disagree."""
     boxes = alike = 0
-    for image, right, found in track(zip(images, rights, founds, strict=True), len(images), "Checking"):
+    for image, right, found in track(zip(images, rights, founds, strict=True), "Checking", len(images)):
         same, count = _counts(right, found)
         if same + SPARE_BOXES < LEAST_SHARE_OF_IMAGE * count:
             raise _disagreement(same, count, f"an image of {image.shape[1]} x {image.shape[0]}")

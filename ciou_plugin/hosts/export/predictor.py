@@ -11,8 +11,7 @@ import numpy as np
 from hotcoco import mask as rle
 
 from ciou_plugin.data.masks import as_text
-from ciou_plugin.data.pixels import read_pixels
-from ciou_plugin.data.records import Detections, Image
+from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.predictor import Pixels, Predictor
 
@@ -106,7 +105,7 @@ class OnnxPredictor(Predictor):
 
     def prepare(self, image: Pixels) -> tuple[np.ndarray, np.ndarray]:
         """The image's pixels, and the file's input for it."""
-        pixels = read_pixels(image.path) if isinstance(image, Image) else image
+        pixels = self.pixels(image)
         return pixels, self._letterbox.fitted(pixels) if self._letterbox else pixels
 
     def run(self, batch: list[tuple[np.ndarray, np.ndarray]]) -> list[Detections]:

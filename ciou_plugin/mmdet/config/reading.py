@@ -1,6 +1,5 @@
 """Reading an MMDetection config's file."""
 
-import difflib
 import functools
 import inspect
 from pathlib import Path
@@ -11,7 +10,7 @@ from mmengine import Config
 from mmengine.config import utils as config_utils
 from mmengine.runner import Runner
 
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, did_you_mean
 from ciou_plugin.hosts.keys import flatten
 
 ZOO = Path(mmdet.__file__).parent / ".mim" / "configs"
@@ -34,8 +33,7 @@ def config_path(config: str) -> Path:
         return Path(config)
     name = config.removeprefix("mmdet::").removesuffix(".py") + ".py"
     if not (ZOO / name).is_file():
-        close = difflib.get_close_matches(name, [str(path.relative_to(ZOO)) for path in ZOO.rglob("*.py")], n=1)
-        fix = f"did you mean mmdet::{close[0]}?" if close else f"look in {ZOO}."
+        fix = did_you_mean(config, (f"mmdet::{path.relative_to(ZOO)}" for path in ZOO.rglob("*.py")), f"look in {ZOO}.")
         raise UserError(f"MMDetection ships no config {name}: {fix}")
     return ZOO / name
 

@@ -1,6 +1,5 @@
 """The parts that we put into MMEngine's runner: reports to the monitor, and checkpoints that survive a crash."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner, ValLoop
 
 from ciou_plugin.data.records import IouType
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, did_you_mean
 from ciou_plugin.hosts.checkpoints import mark_last
 from ciou_plugin.hosts.keys import flatten
 from ciou_plugin.hosts.protocol import Monitor, reset_overflowed_statistics
@@ -62,8 +61,8 @@ def watched_metrics(cfg: Config, classes: Sequence[str]) -> dict[str, tuple[IouT
             continue
         for name in value if isinstance(value, list | tuple) else [value]:
             if name not in known:
-                close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5) or ["bbox/AP"]
-                raise UserError(f"{key} is {name!r}, and no validation gives that metric: did you mean {close[0]}?")
+                fix = did_you_mean(str(name), known, "did you mean bbox/AP?", 0.5)
+                raise UserError(f"{key} is {name!r}, and no validation gives that metric: {fix}")
             watched[name] = known[name]
     return watched
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import numpy as np
 import torch
 from mmcv.transforms import CenterCrop, Compose, LoadImageFromFile, RandomFlip, Resize
 from mmdet.datasets import CocoDataset
@@ -27,13 +28,15 @@ from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import check_whole, classes_of_unnamed
 from ciou_plugin.hosts.config import Config as LoadedConfig
 from ciou_plugin.hosts.keys import value_at
-from ciou_plugin.hosts.predictor import Pixels, Predictor
-from ciou_plugin.hosts.protocol import Candidates
+from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor
+from ciou_plugin.mmdet.dispatch import recording
 from ciou_plugin.mmdet.engine import data
-from ciou_plugin.mmdet.engine.candidates import recording
 from ciou_plugin.mmdet.engine.checkpoints import Checkpoint
 from ciou_plugin.mmdet.engine.images import Loading
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
+from ciou_plugin.ops.nms import suppress
+
+NOT_REPLAYED = "The NMS cannot be replayed, as the detector"
 
 
 def load(config: LoadedConfig, path: Path, classes: Sequence[str], device: str) -> Predictor:
@@ -105,9 +108,15 @@ class MMDetPredictor(Predictor):
             return list(map(_detections, self.model.test_step(pseudo_collate(batch))))
 
     def run_to_nms(self, batch: list[dict[str, Any]]) -> list[Candidates]:
-        with recording(self.model) as calls:
-            self.run(batch)
-        return calls
+        """A head skips the NMS for an image with no candidates."""
+        with recording() as calls:
+            detections = self.run(batch)
+        if len(calls) != sum(len(found.scores) > 0 for found in detections):
+            raise UserError(f"{NOT_REPLAYED} does not run one NMS for each image: choose one that does.")
+        return [
+            _candidates(calls.pop(0), found, each["data_samples"]) if len(found.scores) else Candidates(*found[:3])
+            for found, each in zip(detections, batch, strict=True)
+        ]
 
 
 def _resize_further(step: Resize, record: dict[str, Any]) -> dict[str, Any]:
@@ -136,3 +145,14 @@ def _detections(sample: DetDataSample) -> Detections:
     masks = list(map(as_text, encode_mask_results(found.masks.numpy()))) if "masks" in found else None
     boxes = get_box_tensor(found.bboxes).float().numpy().reshape(-1, 4)
     return Detections(boxes, found.scores.float().numpy(), found.labels.long().numpy(), masks)
+
+
+def _candidates(call: list[Any], found: Detections, sample: DetDataSample) -> Candidates:
+    """Those of a recorded call of the NMS, if the detections follow from it."""
+    (boxes, scores, labels, _), kept = call, suppress(*call).boxes[: len(found.boxes)].float().cpu().numpy()
+    x, y = sample.get("scale_factor", (1, 1))
+    # Detectors with masks run the NMS at the network's scale, and map boxes to the image afterwards.
+    errors = {scale: np.abs(kept * (scale * 2) - found.boxes[: len(kept)]).max() for scale in ((1, 1), (1 / x, 1 / y))}
+    if errors[scale := min(errors, key=errors.__getitem__)] > 1:
+        raise UserError(f"{NOT_REPLAYED} moves its boxes after it: choose another, or turn off any score_voting.")
+    return Candidates(boxes.float().cpu().numpy(), scores.float().cpu().numpy(), labels.long().cpu().numpy(), scale)

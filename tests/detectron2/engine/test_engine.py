@@ -118,7 +118,7 @@ def test_the_candidates_predict_our_detections_exactly(name, scenes, tmp_path):
     images = load_val(models.config(name), DataSpec(scenes)).images
     ours = models.config(name, ADAPT).load(tmp_path / "weights.pth", "abc", "cpu")
     for entering, found in zip(ours.candidates(images), ours.predict(images), strict=True):
-        options = asdict(replace(RECIPE_NMS, max_num=entering.max_num))
+        options = asdict(replace(RECIPE_NMS, max_num=models.config(name).detector.cap))
         boxes, scores, keep = (each.numpy() for each in cluster_nms(*map(torch.from_numpy, entering[:3]), **options))
         boxes = (boxes * np.float32(entering.scale * 2)).clip(0, 64)
         shown = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
