@@ -5,12 +5,11 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
-from mmengine import Config
+from mmengine import Config, ConfigDict
 
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config as LoadedConfig
@@ -26,9 +25,9 @@ def short_text(config: LoadedConfig, as_read: dict[str, Any], output: Path) -> s
     notes = [line for line in config.changes if not line.startswith(("model.", "tta_model."))]
     if config.path.suffix == ".py" and Config._is_lazy_import(str(config.path)):
         notes.append("The config is written whole: a text config cannot build on one that imports its classes.")
-        code = list(statements({}, wanted))
+        code = [line for key in sorted(wanted) for line in _assignments(key, ..., wanted[key])]
     else:
-        code = [f"_base_ = {_base_name(config, output)}", *statements(base, wanted)]
+        code = [f"_base_ = {_base_name(config, output)}", *_assignments("_base_", base, wanted)]
     comments = [f"# {row}" for note in ("Written by ciou-plugin.", *notes) for row in textwrap.wrap(note, WIDTH - 2)]
     return "\n".join([*comments, *code, ""])
 
@@ -79,26 +78,8 @@ def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:
     return f"{opening}\n{''.join(rows)}{' ' * indent}{closing}"
 
 
-def statements(base: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
-    """MMEngine merges dicts but replaces lists whole, so the dicts inside a list are edited in `_base_` instead."""
-    merged: dict[str, Any] = {}
-    in_lists = {}
-    for path, old, new in _differences(base, wanted):
-        if any(isinstance(step, int) for step in path):
-            in_lists["_base_" + "".join(map(_step, path))] = new
-        else:
-            section = reduce(lambda node, key: node.setdefault(key, {}), path[:-1], merged)
-            section[path[-1]] = {"_delete_": True, **new} if old is not ... and isinstance(new, Mapping) else new
-    for target, value in [*sorted(merged.items()), *in_lists.items()]:
-        yield f"{target} = {literal(value, 0, len(target) + 3)}"
-
-
 def _is_name(key: Any) -> bool:
     return isinstance(key, str) and key.isascii() and key.isidentifier() and not iskeyword(key)
-
-
-def _step(key: Any) -> str:
-    return f".{key}" if _is_name(key) and not hasattr(dict, key) else f"[{literal(key)}]"
 
 
 def _is_dict_edit(old: Any, new: Any) -> bool:
@@ -108,15 +89,19 @@ def _is_dict_edit(old: Any, new: Any) -> bool:
     return old.get("type") == new.get("type") or any(isinstance(item, Mapping) for item in old.values())
 
 
-def _differences(old: Any, new: Any, *path: Any) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
-    """The path, the old value and the new one of each change. The old value of a new key is `...`."""
+def _assignments(target: str, old: Any, new: Any) -> Iterator[str]:
+    """The statements that turn `target` from `old` into `new`. The old value of a new key is `...`.
+
+    They edit `_base_` in place. That reaches into lists, and leaves names such as `model` free for the user's lines.
+    """
     if old == new:
         return
     if _is_dict_edit(old, new):
         for key, value in new.items():
-            yield from _differences(old.get(key, ...), value, *path, key)
+            step = f".{key}" if _is_name(key) and not hasattr(ConfigDict, key) else f"[{literal(key)}]"
+            yield from _assignments(target + step, old.get(key, ...), value)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and isinstance(old[0], Mapping):
         for index, value in enumerate(new):
-            yield from _differences(old[index], value, *path, index)
+            yield from _assignments(f"{target}[{index}]", old[index], value)
     else:
-        yield path, old, new
+        yield f"{target} = {literal(new, 0, len(target) + 3)}"

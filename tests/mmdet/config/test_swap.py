@@ -186,6 +186,14 @@ def test_a_zoo_name_gives_a_short_config_that_holds_the_options(name, tmp_path):
     assert len(output.read_text().splitlines()) < 50
 
 
+def test_a_line_that_the_user_adds_to_a_written_config_keeps_our_loss_and_nms(tmp_path):
+    config = changed(f"mmdet::{ATSS}", swap=SWAP)
+    output = config.save(tmp_path / "out.py")
+    output.write_text(output.read_text() + "model = dict(bbox_head=dict(num_classes=3))\n")
+    edited = changed(output)
+    assert edited.detector == config.detector and edited.cfg.model.bbox_head.num_classes == 3
+
+
 @pytest.mark.parametrize("output", ["out.py", "mine/out.py", "a/b/c/d/out.py", "link/out.py"])
 def test_a_config_on_a_relative_path_loads_from_anywhere_and_keeps_custom_imports(output, tmp_path, monkeypatch):
     for folder in ("configs", "far/away"):
