@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 from mmengine import Config
@@ -96,14 +98,6 @@ class MonitoredValLoop(ValLoop):
         return metrics
 
 
-class _PutOffRemovals(LocalBackend):
-    def __init__(self) -> None:
-        self.paths: list[Path] = []
-
-    def remove(self, filepath: str | Path) -> None:
-        self.paths.append(Path(filepath))
-
-
 class CarefulCheckpointHook(CheckpointHook):
     """MMEngine removes an old checkpoint before it writes the new one, and rewrites `last_checkpoint` in place."""
 
@@ -122,30 +116,28 @@ class CarefulCheckpointHook(CheckpointHook):
         super().after_train(runner)
 
     @contextmanager
-    def _removing_afterwards(self) -> Iterator[_PutOffRemovals]:
-        removals, backend = _PutOffRemovals(), self.file_backend  # type: ignore[has-type]
-        self.file_backend = removals
-        yield removals
+    def _removing_afterwards(self, runner: Runner) -> Iterator[None]:
+        backend = self.file_backend  # type: ignore[has-type]
+        self.file_backend, outdated = LocalBackend(), list[str]()
+        self.file_backend.remove = outdated.append
+        yield
         self.file_backend = backend
-        for path in removals.paths:
-            if is_main_process() and path.parent == Path(self.out_dir):  # not those of a run that we resumed from
-                path.unlink(missing_ok=True)
+        # The new checkpoint may have taken an old one's name. Those of a run that we resumed from stay too.
+        in_use = [name for key, name in runner.message_hub.runtime_info.items() if "ckpt" in key]
+        for name in outdated:
+            if name not in in_use and Path(name).parent == Path(self.out_dir):
+                Path(name).unlink(missing_ok=True)
 
     def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, float]) -> None:
-        with self._removing_afterwards():
+        with self._removing_afterwards(runner):
             super()._save_best_checkpoint(runner, metrics)
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
-        folder, name = Path(self.out_dir), self.filename_tmpl.format(step)
-        with self._removing_afterwards() as removals:
-            if self.max_keep_ckpts > 0 and step not in self.keep_ckpt_ids:
-                if len(self.keep_ckpt_ids) == self.max_keep_ckpts:
-                    oldest = self.filename_tmpl.format(self.keep_ckpt_ids.popleft())
-                    removals.paths += [folder / oldest] if oldest != name else []
-                self.keep_ckpt_ids.append(step)
-                runner.message_hub.update_info("keep_ckpt_ids", list(self.keep_ckpt_ids))
-            self.last_ckpt = str(folder / name)
-            saving = {key: getattr(self, key) for key in ("save_optimizer", "save_param_scheduler", "by_epoch")}
-            runner.save_checkpoint(self.out_dir, name, meta=meta, **saving, **self.args)
+        """MMEngine's `last_checkpoint` goes to a scratch folder, and ours to the work folder."""
+        with self._removing_afterwards(runner), TemporaryDirectory() as scratch:
+            stand_in = SimpleNamespace(
+                message_hub=runner.message_hub, save_checkpoint=runner.save_checkpoint, work_dir=scratch
+            )
+            super()._save_checkpoint_with_step(stand_in, step, meta)
             if is_main_process():
-                mark_last(folder, folder / name)
+                mark_last(Path(self.out_dir), Path(self.last_ckpt))
