@@ -33,11 +33,6 @@ class Family:
     no_nms: str = ""
     no_decay: str = ""
 
-    @property
-    def ignores_nms(self) -> bool:
-        """Whether it is known never to run the `nms` of its test_cfg."""
-        return self.no_nms in (NO_NMS, NO_BOXES, OWN_NMS)
-
 
 ENCODED = "regresses encoded offsets one by one, which an IoU loss cannot replace"
 NO_NMS = "predicts without NMS"
@@ -45,6 +40,7 @@ FOR_PROPOSALS = "makes proposals, whose NMS is left alone"
 NO_BOXES = "predicts masks without boxes"
 UNKNOWN = "derives from none of MMDetection's box heads"
 OWN_NMS = "runs a set NMS of its own"
+IGNORING_NMS = (NO_NMS, NO_BOXES, OWN_NMS)  # the heads with these reasons never run the `nms` of their test_cfg
 MASKS_ONLY = Family(no_loss=NO_BOXES, no_nms=NO_BOXES)
 OTHER_DENSE = Family()  # takes an IoU loss only where it has one already, which shows that it regresses boxes
 SET_PREDICTION = Family(("loss_iou",), matches=True, no_nms=NO_NMS)

@@ -12,7 +12,7 @@ from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss
-from ciou_plugin.mmdet.config.parts import parts_of
+from ciou_plugin.mmdet.config.parts import DetectorParts
 from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.families import HEADS
 from ciou_plugin.ops.options import NMSOptions
@@ -86,7 +86,7 @@ def adapted(name):
 
 
 def test_these_configs_cover_every_family_that_takes_something():
-    covered = {id(parts_of(stock(name)).heads[-1].family) for name in BOTH + LOSS_ONLY + NMS_ONLY}
+    covered = {id(DetectorParts(stock(name)).head.family) for name in BOTH + LOSS_ONLY + NMS_ONLY}
     missing = [
         cls for cls, family in HEADS.items() if id(family) not in covered and not (family.no_loss and family.no_nms)
     ]

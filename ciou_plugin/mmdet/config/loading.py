@@ -20,9 +20,9 @@ from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.config.options import set_option
-from ciou_plugin.mmdet.config.parts import custom_imports, parts_of
+from ciou_plugin.mmdet.config.parts import DetectorParts, custom_imports
 from ciou_plugin.mmdet.config.reading import ZOO, config_path, read_file, settings
-from ciou_plugin.mmdet.config.report import names_ours, nms_holders, report, stock_nms
+from ciou_plugin.mmdet.config.report import names_ours, report, stock_nms
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import short_text
 from ciou_plugin.mmdet.engine import checkpoints, data, images
@@ -47,7 +47,7 @@ class MMDetConfig(Config):
 
     def __init__(self, source: str) -> None:
         super().__init__(source, config_path(source), read_file(source))
-        for holder in nms_holders(self.cfg, parts_of(self.cfg)) if names_ours(self.cfg.model) else ():
+        for holder in DetectorParts(self.cfg).nms_holders if names_ours(self.cfg.model) else ():
             if is_ours(holder.settings.get("nms")):  # its bases are not read again later
                 holder.settings.stock_nms = stock_nms(self.cfg, holder)
         self.as_read = self.cfg.to_dict()

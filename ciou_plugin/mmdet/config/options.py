@@ -1,14 +1,14 @@
 """Setting one key of a loaded config. MMDetection would take any key, and drop those that nothing reads."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine import Config, DictAction
 
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.keys import value_at
-from ciou_plugin.mmdet.config.parts import parts_of
+from ciou_plugin.mmdet.config.parts import DetectorParts, is_stock
 from ciou_plugin.mmdet.config.reading import SETTINGS, settings
 
 # The keys of a final test_cfg that the stock heads read although a config may leave them out.
@@ -17,8 +17,7 @@ OPTIONAL_TEST_KEYS = ("nms", "stock_nms", "nms_pre", "min_bbox_size", "score_thr
 
 def set_option(cfg: Config, key: str, value: Any, parse: bool) -> None:
     _check_key(cfg, key)
-    if ".test_cfg." in key:
-        _check_test_key(cfg, key)
+    _check_test_key(cfg, key)
     with as_user_error(f"The option {key}={value} does not fit the config", "fix it"):
         value = DictAction._parse_iterable(value) if parse else value
         if isinstance(value, str) and isinstance(value_at(cfg, key), float):
@@ -30,7 +29,7 @@ def _no_effect(key: str, reason: str, fix: str) -> UserError:
     return UserError(f"The option {key} would have no effect, as {reason}: {fix}")
 
 
-def _unread(cfg: Config, key: str, ending: str, similar: list[str]) -> UserError:
+def _unread(cfg: Config, key: str, ending: str, similar: Sequence[str] = ()) -> UserError:
     close = [path for path in settings(cfg) if path.endswith(f".{ending}")] or similar
     fix = f"did you mean {close[0]}?" if close else "give the setting's whole path, as the config nests it."
     return _no_effect(key, "nothing reads that key", fix)
@@ -46,27 +45,28 @@ def _check_key(cfg: Config, key: str) -> None:
         raise _no_effect(key, "ciou scores with its own evaluator", "drop it.")
     if first in ("val_dataloader", "test_dataloader") and key.endswith(".indices"):
         raise _no_effect(key, "ciou scores every image", "name a smaller file with `val_annotations`.")
-    if key.startswith(("model.test_cfg.", "model.train_cfg.")):  # plain dicts, which no constructor checks
-        node: Any = cfg.model
-        for depth, part in enumerate(rest):
-            if not isinstance(node, Mapping):
-                return
-            if part not in node and (close := difflib.get_close_matches(part, list(node), n=1, cutoff=0.8)):
-                raise UserError(f"The option {key} names no setting: did you mean {close[0]} in place of {part}?")
-            if part not in node and "rcnn" in node:  # two-stage detectors keep every setting under a stage
-                raise _unread(cfg, key, ".".join(["rcnn", *rest[depth:]]), [])
-            if part not in node and part in ("rpn", "rcnn"):
-                raise _unread(cfg, key, ".".join(rest[depth + 1 :]), [])
-            node = node.get(part)
+    if not key.startswith(("model.test_cfg.", "model.train_cfg.")):
+        return
+    node = cfg.model  # those two are plain dicts, which no constructor checks
+    while rest and isinstance(node, Mapping) and rest[0] in node:
+        node = node[rest.pop(0)]
+    if rest and isinstance(node, Mapping):
+        new, *under = rest
+        if close := difflib.get_close_matches(new, node, n=1, cutoff=0.8):
+            raise UserError(f"The option {key} names no setting: did you mean {close[0]} in place of {new}?")
+        if "rcnn" in node:  # two-stage detectors keep every setting under a stage
+            raise _unread(cfg, key, ".".join(["rcnn", *rest]))
+        if new in ("rpn", "rcnn"):
+            raise _unread(cfg, key, ".".join(under))
 
 
 def _check_test_key(cfg: Config, key: str) -> None:
     """A key that is new to the final `test_cfg` must be a known one, unless a class of the user's may read it."""
-    parts, (path, _, name) = parts_of(cfg), key.rpartition(".")
-    if not (parts.heads and parts.test_cfg) or path != parts.test_cfg.path:
+    parts, (path, _, name) = DetectorParts(cfg), key.rpartition(".")
+    if not (parts.heads and parts.test_cfg.settings) or path != parts.test_cfg.path:
         return
-    if name == "max_per_img" and not parts.heads[-1].family.capped:
+    if name == "max_per_img" and not parts.head.family.capped:
         raise _no_effect(key, "this head has no cap", f"set {path}.nms.max_num.")
-    is_stock = all(part.cls.__module__.startswith(("mmdet.", "ciou_plugin.")) for part in parts.owners + parts.heads)
-    if is_stock and name not in (*parts.test_cfg.settings, *OPTIONAL_TEST_KEYS) and "mask" not in name:
+    is_known = name in (*parts.test_cfg.settings, *OPTIONAL_TEST_KEYS) or "mask" in name
+    if not is_known and all(is_stock(part.cls) for part in parts.owners + parts.heads):
         raise _unread(cfg, key, f"nms.{name}", [f"{path}.score_thr"] if name.startswith("score") else [])

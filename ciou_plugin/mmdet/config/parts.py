@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
+from mmdet.models.dense_heads import YOLACTHead
 from mmdet.registry import MODELS
 from mmengine import Config, ConfigDict, Registry
 
@@ -30,6 +32,11 @@ def lookup(name: Any, registry: Registry = MODELS, scope: str | None = None) -> 
     return registry.get(name)
 
 
+def is_stock(code: Any) -> bool:
+    """Whether a class or a function is the host's or ours, and not the user's."""
+    return code.__module__.startswith(("mmdet.", "ciou_plugin."))
+
+
 @dataclass(frozen=True)
 class Part:
     """A module's dict in a config, and its key as an option names it."""
@@ -42,12 +49,12 @@ class Part:
     def scope(self) -> str | None:
         return self.settings.get("_scope_") or self.outer_scope
 
-    def is_a(self, classes: tuple[type, ...], registry: Registry = MODELS) -> bool:
+    def is_a(self, *classes: type, registry: Registry = MODELS) -> bool:
         found = lookup(self.settings.get("type"), registry, self.scope)
         return isinstance(found, type) and issubclass(found, classes)
 
     @property
-    def cls(self) -> type:
+    def cls(self) -> Any:
         name = self.settings.get("type")
         if lookup(name, scope=self.scope) is CompleteIoUHead:
             name = self.settings.get("head")
@@ -68,9 +75,12 @@ class Part:
     @property
     def reduction(self) -> str | None:
         """The one that this head's loss must have. A subclass with its own `loss_by_feat` may need another."""
-        stock = next(base for base in self.cls.__mro__ if base in HEADS)
-        is_inherited = getattr(self.cls, "loss_by_feat", None) is getattr(stock, "loss_by_feat", ...)
-        return self.family.reduction if is_inherited else None
+        return self.family.reduction if self.family.reduction and is_stock(self.cls.loss_by_feat) else None
+
+    @property
+    def losses(self) -> list[Part]:
+        """This head's box losses. One that it lacks has no settings."""
+        return [Part(f"{self.path}.{name}", self.get(name) or {}, self.scope) for name in self.family.losses]
 
     def get(self, key: str) -> Any:
         """The value in the config, or else the constructor's default, or else None."""
@@ -103,39 +113,53 @@ class Part:
         yield f"{self.path}: {before.__name__} -> {self.settings.type}, which loads the same checkpoints."
 
 
-@dataclass(frozen=True)
 class DetectorParts:
-    """The parts of a detector that the loss and the NMS concern."""
+    """The parts of a config's detector that the loss and the NMS concern."""
 
-    detector: Part
-    owners: list[Part]  # from the whole model down to the part that holds the heads
-    heads: list[Part]  # those that regress the final boxes: one, or one for each stage
-    test_cfg: Part | None  # what the last of them predicts with
-    rpn: list[Part]  # the first stage of a two-stage detector
+    def __init__(self, cfg: Config) -> None:
+        detector = Part("model", cfg.model, cfg.get("default_scope"))
+        self.owners = [detector]  # from the whole model down to the part that holds the heads
+        while value_at(detector.settings, "detector.type"):  # inside a tracker, or a teacher and student
+            [detector] = detector.children("detector")
+            self.owners.append(detector)
+        self.cfg, self.detector = cfg, detector
+        if roi_heads := detector.children("roi_head"):
+            self.owners += roi_heads
+            heads, rpn = roi_heads[0].children("bbox_head"), detector.children("rpn_head")
+        else:
+            keys = ("bbox_head", "rpn_head", "mask_head", "panoptic_head")
+            heads, rpn = next(filter(None, map(detector.children, keys)), []), []
+        self.heads = _stages(heads)  # those that regress the final boxes: one, or one for each stage
+        self.rpn = _stages(rpn)  # the first stage of a two-stage detector
+        # What the last head predicts with. Where the config has none, its path and its settings are empty.
+        self.test_cfg, *_ = detector.children("test_cfg.rcnn" if roi_heads else "test_cfg") or [Part("", {})]
+
+    @property
+    def head(self) -> Part:
+        return self.heads[-1]
 
     def obstacle(self, field: str) -> str:
         """Why the detector cannot take something, from the `no_` field of that name. Empty where it can."""
-        families = [(owner, family_of(owner.cls, OWNERS)) for owner in self.owners]
-        for part, family in [*families, *((head, head.family) for head in self.heads)]:
-            if reason := getattr(family, field):
-                return f"{part.name} {reason}"
+        for parts, table in ((self.owners, OWNERS), (self.heads, HEADS)):
+            for part in parts:
+                if reason := getattr(family_of(part.cls, table), field):
+                    return f"{part.name} {reason}"
         return "" if self.heads else f"{self.detector.name} has no box head"
 
+    @cached_property
+    def no_nms(self) -> str:
+        reason, settings = self.obstacle("no_nms"), self.test_cfg.settings
+        if reason or settings.get("nms") or (settings and issubclass(self.head.cls, YOLACTHead)):
+            return reason
+        return f"the config gives {self.head.name} no test_cfg with an nms"
 
-def parts_of(cfg: Config) -> DetectorParts:
-    detector = Part("model", cfg.model, cfg.get("default_scope"))
-    owners, rpn = [detector], []
-    while (inner := detector.children("detector")) and "type" in inner[0].settings:  # trackers, teacher and student
-        detector = inner[0]
-        owners.append(detector)
-    if roi_heads := detector.children("roi_head"):
-        owners += roi_heads
-        heads, rpn = roi_heads[0].children("bbox_head"), _stages(detector.children("rpn_head"))
-    else:
-        keys = ("bbox_head", "rpn_head", "mask_head", "panoptic_head")
-        heads = _stages(next(filter(None, map(detector.children, keys)), []))
-    test_cfg = detector.children("test_cfg.rcnn" if roi_heads else "test_cfg")
-    return DetectorParts(detector, owners, heads, test_cfg[0] if test_cfg else None, rpn)
+    @cached_property
+    def nms_holders(self) -> list[Part]:
+        """The dicts whose `nms` the model runs on its detections: the final one's first."""
+        if self.no_nms:
+            return []
+        augmented = Part("tta_model.tta_cfg", value_at(self.cfg, "tta_model.tta_cfg", {}))
+        return [self.test_cfg, augmented] if augmented.settings.get("nms") else [self.test_cfg]
 
 
 def _stages(heads: list[Part]) -> list[Part]:

@@ -1,6 +1,6 @@
 """Reading an MMDetection config's losses, NMS, threshold and cap, without building its model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,9 @@ from ciou_plugin.hosts.detector import (
 )
 from ciou_plugin.hosts.keys import sections, value_at
 from ciou_plugin.hosts.swap import BASELINE_LOSS
-from ciou_plugin.mmdet.config.parts import DetectorParts, Part, lookup, parts_of
-from ciou_plugin.mmdet.families import OTHER_DENSE
-from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead, CompleteIoUYOLOV3Head
+from ciou_plugin.mmdet.config.parts import DetectorParts, Part, is_stock, lookup
+from ciou_plugin.mmdet.families import IGNORING_NMS, OTHER_DENSE
+from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead
 from ciou_plugin.mmdet.loss import CompleteIoULoss
 from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
 
@@ -34,22 +34,20 @@ WITHOUT_LOSS_BBOX = (SSDHead, YOLOV3Head)
 
 
 def report(cfg: Config) -> DetectorSettings:
-    parts = parts_of(cfg)
+    parts = DetectorParts(cfg)
     no_loss = parts.obstacle("no_loss") or next(filter(None, map(_no_loss, parts.heads)), "")
-    rpn = [head for head in parts.rpn if not head.family.no_loss and head.get("loss_bbox")]
-    losses = [loss for head in (*rpn, *parts.heads) for loss in _losses(head, rpn=head in rpn)] if not no_loss else []
-    final, holders = parts.test_cfg, nms_holders(cfg, parts)
-    is_capped = final and parts.heads and parts.heads[-1].family.capped and (final.settings.get("max_per_img") or 0) > 0
+    final = parts.test_cfg
+    is_capped = parts.heads and parts.head.family.capped and (final.settings.get("max_per_img") or 0) > 0
     return DetectorSettings(
-        losses=tuple(losses),
-        nms=tuple(_nms(cfg, parts, holder) for holder in holders),
+        losses=() if no_loss else tuple(_losses(parts)),
+        nms=tuple(_nms(parts, holder) for holder in parts.nms_holders),
         no_loss=no_loss,
-        no_nms=_no_nms(parts),
-        score_threshold=final.settings.get("score_thr") if final else None,
-        score_threshold_key=f"{final.path}.score_thr" if final and holders else None,
-        cap_key=f"{final.path}.max_per_img" if final and is_capped else None,
-        limits=tuple(_limits(parts, holders)),
-        problems=(*_unread(parts), *_reduced_twice(parts)),
+        no_nms=parts.no_nms,
+        score_threshold=final.settings.get("score_thr"),
+        score_threshold_key=None if parts.no_nms else f"{final.path}.score_thr",
+        cap_key=f"{final.path}.max_per_img" if is_capped else None,
+        limits=tuple(_limits(parts)),
+        problems=tuple(_problems(parts)) if parts.heads else (),
     )
 
 
@@ -58,107 +56,67 @@ def names_ours(model: Any) -> bool:
     return any("ClusterNMS" in name or "CompleteIoULoss" in name for name in types)
 
 
-def _reduced_twice(parts: DetectorParts) -> Iterator[str]:
-    """Each loss of ours with another reduction than its head needs."""
-    for head in parts.heads:
-        for loss in (loss for name in head.family.losses for loss in head.children(name)):
-            if loss.is_a((CompleteIoULoss,)) and head.reduction not in (None, loss.get("reduction")):
-                weight = "" if "loss_weight" in loss.settings else f", loss_weight={head.family.weight.value}"
-                yield (
-                    f"{head.name} averages its box loss itself, so {loss.path} would be far too small: "
-                    f"add reduction={head.reduction!r}{weight} to it."
-                )
-
-
 def _no_loss(head: Part) -> str:
     if head.get("with_reg") is False:
         return f"{head.name} regresses no boxes"
     if issubclass(head.cls, WITHOUT_LOSS_BBOX):
-        known = (*WITHOUT_LOSS_BBOX, CompleteIoUYOLOV3Head)
-        if not any(getattr(head.cls, "loss_by_feat", None) is base.loss_by_feat for base in known):
+        if not is_stock(head.cls.loss_by_feat):
             return f"{head.name} has a loss_by_feat of its own, with no place for a box loss"
     elif missing := [name for name in head.family.losses if not head.get(name)]:
         return f"{head.name} has no {missing[0]}"
-    elif head.family is OTHER_DENSE and not _loss_part(head, "loss_bbox").is_a(IOU_LOSSES):
+    elif head.family is OTHER_DENSE and not head.losses[0].is_a(*IOU_LOSSES):
         return f"{head.name} is of no known family, and may give its loss offsets, or boxes in another form"
     return ""
-
-
-def _loss_part(head: Part, name: str) -> Part:
-    return Part(f"{head.path}.{name}", head.get(name) or {}, head.scope)
 
 
 def needs_decoding(head: Part) -> bool:
     """Whether its loss is given encoded deltas."""
     flag = head.get("reg_decoded_bbox")
     if flag is None and issubclass(head.cls, SSDHead):  # our SSD head decodes for any loss that it is given
-        flag = bool(head.get("loss_bbox"))
+        flag = head.get("loss_bbox")
     return head.family.needs_flag and not flag
 
 
-def _losses(head: Part, rpn: bool) -> Iterator[HeadLoss]:
-    first, *_ = parts = [_loss_part(head, name) for name in head.family.losses]
-    for part in parts:
-        other_scale = needs_decoding(head) or not part.settings or part.is_a(COORDINATE_LOSSES)
-        weight, published = part.settings.get("loss_weight", 1.0), head.family.weight if other_scale else None
-        yield HeadLoss(part.path, _loss(part), weight, published, rpn, None if part is first else first.path)
+def _losses(parts: DetectorParts) -> Iterator[HeadLoss]:
+    rpn = [head for head in parts.rpn if not head.family.no_loss and head.get("loss_bbox")]
+    for head in rpn + parts.heads:
+        for part in head.losses:
+            other_scale = needs_decoding(head) or not part.settings or part.is_a(*COORDINATE_LOSSES)
+            weight, published = part.settings.get("loss_weight", 1.0), head.family.weight if other_scale else None
+            yield HeadLoss(part.path, _loss(part), weight, published, head in rpn, head.losses[0].path)
 
 
 def _loss(part: Part) -> Loss | None:
     if not part.settings:
         return None
-    if (found := lookup(part.settings["type"], scope=part.scope)) is CompleteIoULoss:  # a subclass is another loss
+    name = part.settings["type"]
+    if (found := lookup(name, scope=part.scope)) is CompleteIoULoss:  # a subclass is another loss
         ours = CompleteIoULoss(**{key: value for key, value in part.settings.items() if key not in PLUMBING})
         return Loss(ours.kind, True, ours.changed)
-    name = part.settings["type"]
     return Loss(BASELINE_LOSS if found is stock.GIoULoss else getattr(name, "__name__", name))
 
 
-def _is_yolact(parts: DetectorParts) -> bool:
-    return issubclass(parts.heads[-1].cls, YOLACTHead)
-
-
-def _no_nms(parts: DetectorParts) -> str:
-    if reason := parts.obstacle("no_nms"):
-        return reason
-    if parts.test_cfg is None or not (parts.test_cfg.settings.get("nms") or _is_yolact(parts)):
-        return f"the config gives {parts.heads[-1].name} no test_cfg with an nms"
-    return ""
-
-
-def nms_holders(cfg: Config, parts: DetectorParts) -> list[Part]:
-    """The dicts whose `nms` the model runs on its detections: the final one's first."""
-    if parts.test_cfg is None or _no_nms(parts):
-        return []
-    augmented = Part("tta_model", cfg.get("tta_model")).children("tta_cfg")
-    return [parts.test_cfg, *(holder for holder in augmented if holder.settings.get("nms"))]
-
-
-def _nms(cfg: Config, parts: DetectorParts, holder: Part) -> HeadNms:
-    present, own, head = holder.settings.get("nms") or {}, stock_nms(cfg, holder), parts.heads[-1]
-    is_final, thresholds = holder is parts.test_cfg, own or holder.settings  # YOLACT has `iou_thr` in test_cfg itself
+def _nms(parts: DetectorParts, holder: Part) -> HeadNms:
+    present, own, head = holder.settings.get("nms") or {}, stock_nms(parts.cfg, holder), parts.head
+    thresholds = own or holder.settings  # YOLACT has `iou_thr` in test_cfg itself
+    # mmcv's plain NMS calls its cut `score_threshold`. There and in Soft-NMS, it acts only above the head's threshold.
+    cut = present.get("min_score", present.get("score_threshold"))
     return HeadNms(
         key=f"{holder.path}.nms",
-        ours=from_config(present).options if is_ours(present) and not _runs_fast_nms(parts) else None,
+        ours=from_config(present).options if is_ours(present) and not _runs_fast_nms(head) else None,
         stock=own.get("type", "nms") if own else "fast_nms",
         stock_threshold=thresholds.get("iou_threshold", thresholds.get("iou_thr")),
         max_num=None if present.get("max_num") == -1 else present.get("max_num"),
-        min_score=_min_score(present, holder),
-        no_decay=parts.obstacle("no_decay") if is_final else "each view's scores have decayed already",
+        min_score=cut if is_ours(present) or (cut or 0) > (holder.settings.get("score_thr") or 0) else None,
+        no_decay=parts.obstacle("no_decay") if holder is parts.test_cfg else "each view's scores have decayed already",
         no_merge=f"{head.name} already moves its boxes by score voting" if head.get("score_voting") else "",
         class_agnostic=bool(present.get("class_agnostic")),
     )
 
 
-def _min_score(nms: Mapping[str, Any], holder: Part) -> float | None:
-    """mmcv's plain NMS calls it `score_threshold`. There and in Soft-NMS, it cuts only above the head's threshold."""
-    cut = nms.get("min_score", nms.get("score_threshold"))
-    return cut if is_ours(nms) or (cut or 0) > (holder.settings.get("score_thr") or 0) else None
-
-
-def _runs_fast_nms(parts: DetectorParts) -> bool:
+def _runs_fast_nms(head: Part) -> bool:
     """Whether it is a stock YOLACT, which never looks at `nms`."""
-    return _is_yolact(parts) and not issubclass(parts.heads[-1].cls, CompleteIoUYOLACTHead)
+    return issubclass(head.cls, YOLACTHead) and not issubclass(head.cls, CompleteIoUYOLACTHead)
 
 
 def stock_nms(cfg: Config, holder: Part) -> dict[str, Any] | None:
@@ -176,33 +134,35 @@ def stock_nms(cfg: Config, holder: Part) -> dict[str, Any] | None:
     return {"type": "nms", "iou_threshold": from_config(nms).options.iou_threshold}
 
 
-def _limits(parts: DetectorParts, holders: list[Part]) -> Iterator[Limit]:
-    final = {"max_per_img": DETECTIONS, "top_k": DETECTIONS, "nms_pre": CANDIDATES}
-    places = [(holder, final) for holder in holders or filter(None, [parts.test_cfg])]
-    for rpn in parts.detector.children("test_cfg.rpn") if parts.rpn else ():
-        places.append((rpn, {"max_per_img": PROPOSALS, "nms_pre": CANDIDATES}))
-    for part, needs in places:
-        for name, per_detection in needs.items():
+def _limits(parts: DetectorParts) -> Iterator[Limit]:
+    rpn = parts.detector.children("test_cfg.rpn") if parts.rpn else []
+    for part in (parts.nms_holders or [parts.test_cfg]) + rpn:
+        kept = PROPOSALS if part in rpn else DETECTIONS
+        for name, per_detection in {"max_per_img": kept, "top_k": kept, "nms_pre": CANDIDATES}.items():
             if (part.settings.get(name) or 0) > 0:
                 yield Limit(f"{part.path}.{name}", part.settings[name], per_detection)
 
 
-def _unread(parts: DetectorParts) -> Iterator[str]:
-    """Each `nms` of ours under a `test_cfg` that no head takes it from."""
-    if not parts.heads:
-        return
-    head, final = parts.heads[-1], parts.test_cfg and parts.test_cfg.path
+def _problems(parts: DetectorParts) -> Iterator[str]:
+    """Each `nms` of ours that no head reads, and each loss of ours with another reduction than its head needs."""
+    head, final = parts.head, parts.test_cfg.path
     # Building a detector copies its train_cfg and test_cfg into the head's dict, and a checkpoint's config keeps those.
-    inner = [part for part in (*parts.owners, *parts.heads) if part is not parts.detector]
-    owners = [parts.detector, *(part for part in inner if "train_cfg" not in part.settings)]
+    owners = [part for part in parts.owners + parts.heads if part is parts.detector or "train_cfg" not in part.settings]
     for owner, name in product(owners, ("test_cfg.nms", "test_cfg.rcnn.nms")):
         if not is_ours(value_at(owner.settings, name)):
             continue
         key = f"{owner.path}.{name}"
-        if head.family.ignores_nms:
+        if head.family.no_nms in IGNORING_NMS:
             yield unread(key, f"{head.name}, which {head.family.no_nms},", "remove it")
         elif final and key != f"{final}.nms":
             yield unread(key, parts.detector.name, f"move it to {final}.nms")
-        elif _runs_fast_nms(parts):
+        elif _runs_fast_nms(head):
             fix = f"set {head.path}.type to 'CompleteIoUYOLACTHead', or let `ciou adapt` write the config"
             yield unread(key, head.name, fix)
+    for loss in head.losses:
+        if head.reduction and loss.is_a(CompleteIoULoss) and loss.get("reduction") != head.reduction:
+            weight = "" if "loss_weight" in loss.settings else f", loss_weight={head.family.weight.value}"
+            yield (
+                f"{head.name} averages its box loss itself, so {loss.path} would be far too small: "
+                f"add reduction={head.reduction!r}{weight} to it."
+            )

@@ -11,8 +11,8 @@ from mmengine import Config
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms, Swap, decide
-from ciou_plugin.mmdet.config.parts import DetectorParts, Part, add_import, lookup, parts_of
-from ciou_plugin.mmdet.config.report import WITHOUT_LOSS_BBOX, needs_decoding, nms_holders, report, stock_nms
+from ciou_plugin.mmdet.config.parts import DetectorParts, Part, add_import, lookup
+from ciou_plugin.mmdet.config.report import WITHOUT_LOSS_BBOX, needs_decoding, report, stock_nms
 from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoUCost
@@ -25,17 +25,17 @@ PLUGIN = "ciou_plugin.mmdet"
 
 def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str]:
     """Change a loaded config in place. Returns a line for each change, and for each part that could not be changed."""
-    parts, changes = parts_of(cfg), decide(report(cfg), swap, fixed)
+    parts, changes = DetectorParts(cfg), decide(report(cfg), swap, fixed)
     lines: list[str] = []
-    for head in (*parts.rpn, *parts.heads):
+    for head in parts.rpn + parts.heads:
         for name in head.family.losses:
             if change := changes.losses.get(f"{head.path}.{name}"):
                 lines += _set_loss(cfg, head, name, change)
-                if change.loss and head.family.matches and head is parts.heads[-1]:
+                if change.loss and head.family.matches and head is parts.head:
                     lines += _set_costs(parts, change.loss)
-    for holder in nms_holders(cfg, parts):
+    for holder in parts.nms_holders:
         if nms := changes.nms.get(f"{holder.path}.nms"):
-            lines += _set_nms(cfg, parts, holder, nms)
+            lines += _set_nms(parts, holder, nms)
     for key, value in changes.values.items():
         cfg.merge_from_dict({key: value})
         lines.append(f"{key}: {value:g}.")
@@ -59,13 +59,13 @@ def _loss_settings(cfg: Config, head: Part, loss: Loss) -> dict[str, Any]:
     if loss.name == BASELINE_LOSS:
         return {"type": _host_type("GIoULoss", head)}
     found = lookup(loss.name, scope=head.scope)
-    if found is None or (found.__module__.startswith("mmdet.") and ".losses." not in found.__module__):
+    is_hosts = found and found.__module__.startswith("mmdet.")
+    if found is None or (is_hosts and ".losses." not in found.__module__):
         raise unknown_loss(loss.name, LOSSES)
     if not isinstance(found, type):
         raise UserError(f"{loss.name} is no class: put @ciou_plugin.register_loss(NAME) above it, and give that name.")
     with as_user_error(f"The loss {loss.name} cannot be built", "give its settings in brackets"):
         found(**loss.settings, loss_weight=1.0)
-    is_hosts = found.__module__.startswith("mmdet.")
     if not is_hosts and found.__module__ != "__main__":
         add_import(cfg, found.__module__)
     return {"type": _host_type(loss.name, head) if is_hosts and "." not in loss.name else loss.name, **loss.settings}
@@ -102,24 +102,24 @@ def _set_costs(parts: DetectorParts, loss: Loss) -> Iterator[str]:
     for stage in parts.detector.children("train_cfg.rcnn") or parts.detector.children("train_cfg"):
         for cost in stage.children("assigner.match_costs"):
             old, wanted = dict(cost.settings), {**new, "weight": cost.settings.get("weight", 1.0)}
-            if cost.is_a((IoUCost, CompleteIoUCost), TASK_UTILS) and old != wanted:
+            if cost.is_a(IoUCost, CompleteIoUCost, registry=TASK_UTILS) and old != wanted:
                 cost.settings.clear()
                 cost.settings.update(wanted)
                 yield f"{cost.path}: {old['type']} -> {literal(wanted)}, so that matching follows the loss."
 
 
-def _set_nms(cfg: Config, parts: DetectorParts, holder: Part, nms: NMSOptions | StockNms) -> Iterator[str]:
+def _set_nms(parts: DetectorParts, holder: Part, nms: NMSOptions | StockNms) -> Iterator[str]:
     """Beside ours, a config keeps the host's NMS as `stock_nms`.
 
     MMDetection never reads that key. It survives the dump in a work folder or a checkpoint, which `_base_` does not.
     """
-    old, stock = holder.settings.get("nms") or {}, stock_nms(cfg, holder)
+    old, stock = holder.settings.get("nms") or {}, stock_nms(parts.cfg, holder)
     if isinstance(nms, StockNms):
-        shared = {"class_agnostic": old["class_agnostic"]} if old.get("class_agnostic") is not None else {}
-        new = stock and {**stock, **shared, **{key: value for key, value in nms._asdict().items() if value is not None}}
+        shared = {"class_agnostic": old.get("class_agnostic"), **nms._asdict()}
+        new = stock and {**stock, **{key: value for key, value in shared.items() if value is not None}}
     else:
-        if issubclass(parts.heads[-1].cls, YOLACTHead | SSDHead):  # one ignores `nms`, one cannot predict in 3.3.0
-            yield from parts.heads[-1].extend()
+        if issubclass(parts.head.cls, YOLACTHead | SSDHead):  # one ignores `nms`, one cannot predict in 3.3.0
+            yield from parts.head.extend()
         new = {"type": "ClusterNMS", **nms.in_effect()}
         holder.settings.stock_nms = stock
     holder.settings.nms = new
