@@ -49,9 +49,7 @@ CALLERS: dict[str, WriteBack] = {
 
 # These join detections that have passed a threshold which they do not know. Their lowest score stands in for it.
 SECOND_PASSES = ("mmdet.models.test_time_augs.det_tta", "mmdet.utils.large_image")
-# Of toolboxes that build on MMDetection, for when they are in use.
-TOOLBOX_CALLERS: dict[str, WriteBack] = {"mmyolo.models.dense_heads.rtmdet_ins_head": "boxes"}
-
+MMYOLO_CALLER = "mmyolo.models.dense_heads.rtmdet_ins_head"  # rebound only where that toolbox is in use
 
 # While a list is set, each run of our NMS that keeps a box adds its boxes, scores, labels and options. An RPN's do not.
 _recorded: ContextVar[list[Any] | None] = ContextVar("recorded", default=None)
@@ -122,7 +120,7 @@ class Dispatcher:
         return None
 
 
-_installed: dict[str, Dispatcher] = {}
+_replaced: dict[str, Any] = {}  # each module's own function
 _build = build_functions.build_from_cfg  # which MMEngine looks up anew for each model
 
 
@@ -130,8 +128,8 @@ def _build_checked(cfg: Any, *arguments: Any, **keywords: Any) -> Any:
     if isinstance(cfg, Mapping) and "backbone" in cfg and names_ours(cfg):
         scope = DefaultScope.get_current_instance()
         report(Config({"model": cfg, "default_scope": scope and scope.scope_name})).check()
-        for name in TOOLBOX_CALLERS.keys() & sys.modules.keys():
-            install(name, TOOLBOX_CALLERS[name])
+        if MMYOLO_CALLER in sys.modules:
+            install(MMYOLO_CALLER, "boxes")
         return deploy.connect(_build(cfg, *arguments, **keywords))
     return _build(cfg, *arguments, **keywords)
 
@@ -147,8 +145,8 @@ def install(module: str | None = None, write_back: WriteBack = "nothing") -> Non
         namespace = vars(import_module(name))
         if "batched_nms" not in namespace:
             raise UserError(f"{name} does not import batched_nms: name the module that calls it.")
-        stock = _installed[name].stock if name in _installed else namespace["batched_nms"]
-        namespace["batched_nms"] = _installed[name] = Dispatcher(stock, written, name)
+        stock = _replaced.setdefault(name, namespace["batched_nms"])
+        namespace["batched_nms"] = Dispatcher(stock, written, name)
     if module is None:
         build_functions.build_from_cfg = _build_checked
 
@@ -156,6 +154,6 @@ def install(module: str | None = None, write_back: WriteBack = "nothing") -> Non
 def uninstall() -> None:
     """Give every module its own function back."""
     build_functions.build_from_cfg = _build
-    while _installed:
-        name, dispatcher = _installed.popitem()
-        vars(import_module(name))["batched_nms"] = dispatcher.stock
+    while _replaced:
+        name, stock = _replaced.popitem()
+        vars(import_module(name))["batched_nms"] = stock

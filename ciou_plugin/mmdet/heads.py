@@ -45,15 +45,13 @@ class CompleteIoUSSDHead(SSDHead):
         bbox_weights: Tensor,
         avg_factor: int,
     ) -> tuple[Tensor, Tensor]:
-        if self.loss_bbox is None:
-            return super().loss_by_feat_single(
-                cls_score, bbox_pred, anchor, labels, label_weights, bbox_targets, bbox_weights, avg_factor
-            )
         positive = bbox_weights.any(-1).nonzero().squeeze(1)
         pred, anchor, targets, weights = (rows[positive] for rows in (bbox_pred, anchor, bbox_targets, bbox_weights))
-        loss_cls, _ = super().loss_by_feat_single(
-            cls_score, pred.detach(), anchor, labels, label_weights, targets, weights, avg_factor
+        loss_cls, smooth_l1 = super().loss_by_feat_single(
+            cls_score, pred, anchor, labels, label_weights, targets, weights, avg_factor
         )
+        if self.loss_bbox is None:
+            return loss_cls, smooth_l1
         if self.reg_decoded_bbox:
             pred = get_box_tensor(self.bbox_coder.decode(anchor, pred))
         return loss_cls, self.loss_bbox(pred, targets, weights, avg_factor=avg_factor)
@@ -71,25 +69,17 @@ class CompleteIoUYOLOV3Head(YOLOV3Head):
         self.loss_bbox = MODELS.build(loss_bbox)
         self._reported = ("loss_cls", "loss_conf", *encoded)
 
-    def loss_by_feat(
-        self,
-        pred_maps: Sequence[Tensor],
-        batch_gt_instances: list[InstanceData],
-        batch_img_metas: list[dict],
-        batch_gt_instances_ignore: list[InstanceData] | None = None,
-    ) -> dict[str, list[Tensor]]:
-        sizes, device = [pred_map.shape[-2:] for pred_map in pred_maps], pred_maps[0].device
-        anchors = self.prior_generator.grid_priors(sizes, device=device)
-        flags = [self.responsible_flags(sizes, truth.bboxes, device) for truth in batch_gt_instances]
-        target_maps, negative_maps = self.get_targets([anchors] * len(flags), flags, batch_gt_instances)
-        losses: dict[str, list[Tensor]] = {name: [] for name in (*self._reported, "loss_bbox")}
-        for level, (pred_map, target_map) in enumerate(zip(pred_maps, target_maps, strict=True)):
-            stock = self.loss_by_feat_single(pred_map, target_map, negative_maps[level])
-            terms = dict(zip(("loss_cls", "loss_conf", "loss_xy", "loss_wh"), stock, strict=True))
-            terms["loss_bbox"] = self._box_loss(pred_map, target_map, anchors[level], self.featmap_strides[level])
-            for name, levels in losses.items():
-                levels.append(terms[name])
-        return losses
+    def get_targets(self, anchor_list: list[list[Tensor]], *args: Any, **kwargs: Any) -> tuple[list, list]:
+        """The stock `loss_by_feat` calls this. The box loss needs the same anchors and targets, so they are kept."""
+        target_maps, negative_maps = super().get_targets(anchor_list, *args, **kwargs)
+        self._assigned = target_maps, anchor_list[0]
+        return target_maps, negative_maps
+
+    def loss_by_feat(self, pred_maps: Sequence[Tensor], *args: Any, **kwargs: Any) -> dict[str, list[Tensor]]:
+        stock = super().loss_by_feat(pred_maps, *args, **kwargs)
+        loss_bbox = list(map(self._box_loss, pred_maps, *self._assigned, self.featmap_strides))
+        del self._assigned
+        return {name: stock[name] for name in self._reported} | {"loss_bbox": loss_bbox}
 
     def _box_loss(self, pred_map: Tensor, target_map: Tensor, anchors: Tensor, stride: int) -> Tensor:
         image, anchor = target_map[..., 4].nonzero(as_tuple=True)

@@ -28,7 +28,7 @@ from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import check_whole, classes_of_unnamed
 from ciou_plugin.hosts.config import Config as LoadedConfig
 from ciou_plugin.hosts.keys import value_at
-from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor
+from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor, size_of
 from ciou_plugin.mmdet.dispatch import recording
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.checkpoints import Checkpoint
@@ -85,17 +85,16 @@ class MMDetPredictor(Predictor):
         self.readers = max(loader.get("num_workers", 0), 1)
 
     def prepare(self, image: Pixels) -> dict[str, Any]:
-        record = {"img_id": 0, "instances": [], "seg_map_path": None, "scale_factor": (1.0, 1.0)}
+        width, height = size_of(image)
+        record = {"img_id": 0, "width": width, "height": height, "instances": [], "seg_map_path": None}
+        record["scale_factor"] = (1.0, 1.0)  # for a pipeline that does not resize
         loader, *steps = self._pipeline.transforms
         if isinstance(image, Image):
-            about = {"img_path": str(image.path), "width": image.width, "height": image.height}
-            return Compose(steps)(self._loading.checked(loader(record | about), image))
+            return Compose(steps)(self._loading.checked(loader(record | {"img_path": str(image.path)}), image))
         if type(loader) not in (LoadImageFromFile, LoadImageFromNDArray) or loader.imdecode_backend == "tifffile":
             raise UserError(f"The config's {type(loader).__name__} reads files in a way of its own: pass paths.")
         pixels = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if "gray" in loader.color_type else cv2.COLOR_RGB2BGR)
-        (height, width), pixels = image.shape[:2], pixels.astype("float32") if loader.to_float32 else pixels
-        about = {"img_path": None, "width": width, "height": height, "img": pixels}
-        return Compose(steps)(record | about | dict.fromkeys(("img_shape", "ori_shape"), (height, width)))
+        return Compose([LoadImageFromNDArray(to_float32=loader.to_float32), *steps])(record | {"img": pixels})
 
     def shape(self, prepared: dict[str, Any]) -> Any:
         return getattr(prepared["inputs"], "shape", None)

@@ -61,7 +61,12 @@ def _fit_length(config: LoadedConfig, epochs: int) -> Iterator[str]:
             yield from _set(config, path, {"times": 1})
     epoch = _iterations_in_epoch(cfg)
     scale = Rescaling(loop.max_epochs * epoch if "max_epochs" in loop else loop.max_iters, epochs, epoch)
-    scale = _with_closing_stage(cfg, scale)
+    # YOLOX holds its lowest rate through its last epochs, in which the batch-norm statistics converge.
+    for _, hook in sections(cfg.get("custom_hooks")):
+        old, new = _last_epochs(hook, scale)
+        if new and old * epoch < scale.old:
+            scale = replace(scale, closing=(scale.old - old * epoch, scale.new - new * epoch))
+            break
     yield str(scale)
     edits = [("train_cfg", _loop(loop, scale)), *_rescaled_schedulers(config, scale)]
     for name in ("default_hooks", "custom_hooks", "model"):
@@ -95,15 +100,6 @@ def _last_epochs(hook: ConfigDict, scale: Rescaling) -> tuple[int, int]:
     """YOLOX's, before and after. Its hook switches one epoch earlier than they say, so one is kept for mosaics."""
     old = hook.get("num_last_epochs", 15 if type_name(hook) == "YOLOXModeSwitchHook" else 0)
     return old, min(max(scale.in_proportion(old), 1), max(scale.epochs - 2, 0), old * scale.epochs)
-
-
-def _with_closing_stage(cfg: Config, scale: Rescaling) -> Rescaling:
-    """YOLOX holds its lowest rate through its last epochs, in which the batch-norm statistics converge."""
-    for _, hook in sections(cfg.get("custom_hooks")):
-        old, new = _last_epochs(hook, scale)
-        if new and old * scale.epoch < scale.old:
-            return replace(scale, closing=(scale.old - old * scale.epoch, scale.new - new * scale.epoch))
-    return scale
 
 
 def _interval(scale: Rescaling, interval: int, by_epoch: bool) -> int:

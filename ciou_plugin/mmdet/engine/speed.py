@@ -18,10 +18,9 @@ _ANY_LAYOUT = {
 _FUSED_ACTIVATIONS = {Swish: "swish", nn.SiLU: "swish", nn.ReLU: "relu"}
 
 
-def _takes_any_layout(part: nn.Module | None) -> bool:
+def _takes_any_layout(part: Any) -> bool:
     return (
-        part is not None
-        and type(part) in _ANY_LAYOUT
+        type(part) in _ANY_LAYOUT
         and not getattr(part, "plugins", None)
         and not any(type(layer).__module__.startswith("mmcv.ops") for layer in part.modules())
     )

@@ -5,7 +5,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 from urllib.error import URLError
@@ -186,15 +186,15 @@ def train(config: LoadedConfig, training: Training) -> Path:
     """Changes `config`, which must be a copy."""
     cfg, usual_device = config.cfg, get_device()
     mixed_precision = training.amp or data.type_name(cfg.get("optim_wrapper") or {}) == "AmpOptimWrapper"
-    monitor, runner = MonitorHook(training.monitor, mixed_precision), None
+    monitor = MonitorHook(training.monitor, mixed_precision)
     try:
         device_utils.DEVICE = torch.device(training.device).type  # the runner has no other setting for it
-        runner = PluginRunner.from_cfg(_configure(config, training))
-        runner.training = training
-        runner.register_hook(monitor)
-        with redirect_stdout(io.StringIO()):  # pycocotools reports each file that it opens
-            _ = runner.train_loop, runner.val_loop
-        runner.train()
+        with closing(PluginRunner.from_cfg(_configure(config, training))) as runner:
+            runner.training = training
+            runner.register_hook(monitor)
+            with redirect_stdout(io.StringIO()):  # pycocotools reports each file that it opens
+                _ = runner.train_loop, runner.val_loop
+            runner.train()
     except URLError as error:
         raise UserError(
             f"The config's pretrained weights cannot be downloaded ({error.reason}): check the network, or name a "
@@ -209,8 +209,6 @@ def train(config: LoadedConfig, training: Training) -> Path:
             raise
     finally:
         device_utils.DEVICE = usual_device
-        if runner is not None:
-            runner.close()
     last = distributed.on_first(lambda: find_last(training.work_dir))
     if last is None:
         raise UserError("Training took no step, so there is no checkpoint: give train_cfg at least one epoch.")
