@@ -1,9 +1,7 @@
 """`ciou data`: check, split and download data sets."""
 
-import json
 import os
 import shlex
-from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -30,11 +28,13 @@ def check(
     **keywords: Any,
 ) -> Output:
     """List a data set's faults and class counts. Ends with status 1 if a fault would stop a run."""
+    from msgspec import to_builtins
+
     from ciou_plugin.data.check import survey
     from ciou_plugin.engine.data import data_spec
 
     report = survey(data_spec(folder, **keywords))
-    found = {"ok": report.ok, **json.loads(json.dumps(asdict(report), default=str))}
+    found = {"ok": report.ok, **to_builtins(report, enc_hook=str)}
     return Output(found, [*_counts(report), *_faults(report)], None if report.ok else Exit(1))
 
 

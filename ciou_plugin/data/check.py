@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from ciou_plugin.data.dataset import Dataset, inspect
@@ -16,8 +16,7 @@ from ciou_plugin.data.splits import compare_splits
 from ciou_plugin.errors import UserError
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(msgspec.Struct, frozen=True):
     """What is sound in one annotation file."""
 
     split: str  # "train", "val", "test" or "all"
@@ -32,14 +31,13 @@ class Contents:
     pixel_range: PixelRange | None  # of its images of over 8 bits
 
 
-@dataclass
-class Survey:
-    splits: list[Contents] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
-    unreadable: list[str] = field(default_factory=list)  # a sentence for each file that cannot be read at all
-    advice: list[str] = field(default_factory=list)  # what training on this folder would ask for
-    unused: list[str] = field(default_factory=list)  # what would stop a run in files that no run reads unasked
-    unread_labels: list[str] = field(default_factory=list)  # label files that belong to none of the splits
+class Survey(msgspec.Struct):
+    splits: list[Contents] = []
+    faults: list[Fault] = []
+    unreadable: list[str] = []  # a sentence for each file that cannot be read at all
+    advice: list[str] = []  # what training on this folder would ask for
+    unused: list[str] = []  # what would stop a run in files that no run reads unasked
+    unread_labels: list[str] = []  # label files that belong to none of the splits
 
     @property
     def ok(self) -> bool:

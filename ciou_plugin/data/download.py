@@ -1,7 +1,7 @@
 """Fetching files, and COCO 2017. A file or folder takes its final name only when it is whole.
 
-A broken transfer is picked up again, also by a later run. pooch and torch.hub do not resume, and a resumed part
-must not be joined to another version of the file.
+A broken transfer is picked up again, also by a later run, and is never joined to another version of the file.
+pooch and parfive start again, resumable-urlretrieve joins versions, and pypdl would bring in aiohttp.
 """
 
 import shutil

@@ -66,22 +66,18 @@ def _parse_encoded(value: _Encoded, width: int, height: int) -> Rle | None:
         raise MaskError("has a run-length mask without a valid size")
     if width and value.size != (height, width):
         raise MaskError(f"has a mask of size {list(value.size)} on an image of height {height} and width {width}")
-    encoded = {"size": list(value.size), "counts": value.counts}
-    try:
-        if isinstance(value.counts, list):
-            encoded = as_text(rle.frPyObjects(encoded, *value.size))
-    except (ValueError, OverflowError, TypeError):
-        raise MaskError("has a mask whose run lengths do not fit its size") from None
-    pixels = value.size[0] * value.size[1]
-    if not _fits(encoded, pixels) or _fits(encoded, pixels - 1):  # pycocotools fills a short one with stray memory
+    pixels = math.prod(value.size)
+    # pycocotools would fill a short one with stray memory.
+    if not _fits(value.counts, pixels) or _fits(value.counts, pixels - 1):
         raise MaskError("has a mask whose run lengths do not add up to its size")
-    return encoded
+    encoded = {"size": list(value.size), "counts": value.counts}
+    return as_text(rle.frPyObjects(encoded, *value.size)) if isinstance(value.counts, list) else encoded
 
 
-def _fits(encoded: Rle, pixels: int) -> bool:
+def _fits(counts: str | list[int], pixels: int) -> bool:
     try:
-        rle.area({"size": [pixels, 1], "counts": encoded["counts"]})
-    except ValueError:
+        rle.area({"size": [pixels, 1], "counts": counts})
+    except (ValueError, OverflowError, TypeError):
         return False
     return True
 
@@ -96,4 +92,4 @@ def as_text(encoded: Rle) -> Rle:
 def to_rle(mask: Mask, width: int, height: int) -> Rle:
     if isinstance(mask, dict):
         return mask
-    return as_text(rle.merge([rle.fr_poly(polygon, height, width) for polygon in mask]))
+    return as_text(rle.merge(rle.frPyObjects(mask, height, width)))

@@ -4,6 +4,7 @@ import io
 import math
 import struct
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import PIL.Image
+from PIL import ImageOps
 from PIL import TiffImagePlugin as tiff
 
 from ciou_plugin.data.depth import extremes, find_range, to_8_bits
@@ -18,9 +20,7 @@ from ciou_plugin.data.records import PixelRange, Storage, Unreadable
 from ciou_plugin.errors import UserError
 
 ORIENTATION, GDAL_NODATA = 0x0112, 42113
-_Turn = PIL.Image.Transpose
-TURNS = {2: _Turn.FLIP_LEFT_RIGHT, 3: _Turn.ROTATE_180, 4: _Turn.FLIP_TOP_BOTTOM, 5: _Turn.TRANSPOSE}
-TURNS |= {6: _Turn.ROTATE_270, 7: _Turn.TRANSVERSE, 8: _Turn.ROTATE_90}
+TURNS = set(range(2, 9))  # the orientations that are not upright
 JPEG_END = b"\xff\xd9"
 WITHIN_A_JPEG = bytes([0, 0xC4, *range(0xD0, 0xD8), 0xDA, 0xDD, 0xFF])  # what may follow 0xFF among its pixels
 PNG_ORIENTATIONS = (b"eXIf", b"Raw profile type exif", b"tiff:Orientation")  # the chunks that may hold one
@@ -51,7 +51,8 @@ def measure(file: BinaryIO) -> tuple[int, int, Storage, PixelRange | None]:
     Raises Unreadable where reading would fail. An 8-bit JPEG or PNG is only checked to be whole: decoding
     every image would take minutes on COCO.
     """
-    with _decoding():
+    with _decoding(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
         with suppress(PIL.UnidentifiedImageError):
             picture = PIL.Image.open(file)
             storage = _storage(picture, _contents(file) if picture.format == "PNG" else b"")
@@ -85,11 +86,8 @@ def _decoding() -> Iterator[None]:
 
 
 def _contents(file: BinaryIO) -> bytes:
-    position = file.tell()
     file.seek(0)
-    data = file.read()
-    file.seek(position)
-    return data
+    return file.read()
 
 
 def _is_whole(picture: Any, file: BinaryIO) -> bool:
@@ -147,8 +145,9 @@ def _has_full_second_page(picture: Any) -> bool:
 
 def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Image, Storage, PixelRange | None]:
     """Pillow is given bytes: from a path it scrambles an uncompressed TIFF that has an orientation."""
-    values: np.ndarray | None = None
-    tags, ends = _tiff_tags(data), None
+    tags, values, ends = PIL.Image.Exif(), None, None
+    if data.startswith(tuple(tiff.PREFIXES)):
+        tags.load_from_fp(io.BytesIO(data))
     try:
         picture: Any = PIL.Image.open(io.BytesIO(data))
     except PIL.UnidentifiedImageError:
@@ -157,9 +156,8 @@ def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Imag
         storage, values = _tiff_storage(tags), _decode_with_opencv(data, tags)
     else:
         storage = _storage(picture, data)
-        if storage.bits > 8:
-            values = _deep_values(picture, data, tags)
-    if values is not None and storage.bits > 8:
+    if storage.bits > 8:
+        values = _deep_values(picture, data, tags) if values is None else values
         ends = extremes(values, _no_data(tags))
         values = to_8_bits(values, pixel_range or find_range([ends]) or (0, 1), _no_data(tags))
     if values is not None:
@@ -167,15 +165,10 @@ def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Imag
     picture.info.pop("transparency", None)  # alpha is dropped, as in both hosts, and Pillow would warn of that
     picture = picture.convert("RGB")
     if storage.format != "TIFF" and storage.orientation > 1:  # both libraries turn a TIFF as they load it
-        picture = picture.transpose(TURNS[storage.orientation])
+        picture.info.clear()  # or Pillow would write the file's other tags anew, and fail on broken ones
+        picture.getexif()[ORIENTATION] = storage.orientation
+        picture = ImageOps.exif_transpose(picture)
     return picture, storage, ends
-
-
-def _tiff_tags(data: bytes) -> PIL.Image.Exif:
-    tags = PIL.Image.Exif()
-    if data.startswith(tuple(tiff.PREFIXES)):
-        tags.load_from_fp(io.BytesIO(data))
-    return tags
 
 
 def _no_data(tags: PIL.Image.Exif) -> float:
@@ -199,14 +192,13 @@ def _deep_values(picture: Any, data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
     # Pillow keeps the high byte of a 16-bit colour. Told the other byte order, it gives the low one.
     other: Any = PIL.Image.open(io.BytesIO(data))
     if other.tile[0][3] == "LA;16B":  # a PNG's grey and alpha are four bytes, as a colour's are
-        other.tile = [_with_layout(tile, "RGBA") for tile in other.tile]
+        other.tile = [_with_layout(other.tile[0], "RGBA")]
         return np.asarray(other).view(">u2")[..., 0]
-    other.tile = [_with_layout(tile, None) for tile in other.tile]
-    high, low = (np.asarray(each)[..., :3] for each in (picture, other))
-    return high.astype(np.uint16) << 8 | low
+    other.tile = list(map(_with_layout, other.tile))
+    return (np.asarray(picture).astype(np.uint16) << 8 | np.asarray(other))[..., :3]
 
 
-def _with_layout(tile: Any, layout: str | None) -> Any:
+def _with_layout(tile: Any, layout: str | None = None) -> Any:
     """A part of a file, to be decoded as this raw mode, or else in the other byte order."""
     own, *rest = (tile[3],) if isinstance(tile[3], str) else tile[3]
     arguments = (layout or own[:-1] + OTHER_BYTE_ORDER[own[-1]], *rest)
@@ -227,10 +219,7 @@ def _decode_with_opencv(data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
         import cv2
     except ImportError:
         raise Unreadable(cause, "run `pip install opencv-python-headless`, as only OpenCV reads those") from None
-    try:
-        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    except cv2.error:
-        values = None
-    if values is None:
-        raise unread
-    return values[..., 2::-1] if values.ndim == 3 else values
+    with suppress(cv2.error):
+        if (values := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is not None:
+            return values[..., 2::-1] if values.ndim == 3 else values
+    raise unread
