@@ -8,7 +8,6 @@ import io
 import os
 import tempfile
 import time
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,23 +17,27 @@ import msgspec
 from ciou_plugin.data.records import PixelRange, Storage, Unreadable
 from ciou_plugin.progress import Bar
 
-FOLDER = "images-2"  # raise the number with any change to Facts, or to what `measure` finds
+FOLDER = "images-3"  # raise the number with any change to Facts, or to what `measure` finds
 TICK_NS = 10_000_000  # two changes to a file within this time may get the same time stamp
 IMAGES_A_STEP = 16  # of the progress bar, which takes longer to move than a known image to check
 UNUSED_SECONDS = 90 * 24 * 3600
 
 
 class Facts(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Of one sound image file."""
+    """Of one image file. The defaults stand for one that was not examined, or is not sound."""
 
-    length: int  # in bytes. While this and the next two stay the same, the file counts as unchanged
-    modified: int
-    changed: int  # `cp -p` and unpacking restore the time of modification, but not this one
-    width: int  # after the EXIF rotation
-    height: int
-    storage: Storage
-    extremes: PixelRange | None
-    digest: bytes | None  # SHA-256 of the file, where that has been asked for
+    width: int = 0  # after the EXIF rotation
+    height: int = 0
+    storage: Storage = Storage()
+    extremes: PixelRange | None = None
+    # The file's length and times, by which it counts as unchanged. `cp -p` and unpacking restore its time of
+    # modification, but not that of its last change.
+    stamp: tuple[int, ...] = ()
+    digest: bytes = b""  # SHA-256 of the file, where that has been asked for
+    error: Unreadable | None = None
+
+
+UNKNOWN = Facts()
 
 
 class ImageCache:
@@ -42,56 +45,52 @@ class ImageCache:
 
     def __init__(self, digests: bool) -> None:
         self._digests = digests
-        self._seen: dict[str, Facts | Unreadable] = {}
+        self._seen: dict[str, Facts] = {}
 
-    def examine(self, paths: Sequence[str]) -> list[Facts | Unreadable]:
-        """The paths are absolute."""
-        if new := [path for path in dict.fromkeys(paths) if path not in self._seen]:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
-                self._examine_all(new)
-        return [self._seen[path] for path in paths]
+    def examine(self, paths: Sequence[str]) -> dict[str, Facts]:
+        """The paths are absolute.
 
-    def _examine_all(self, paths: list[str]) -> None:
-        """One cache file serves the folder that they all lie in. What is read before an interruption is kept."""
+        One cache file serves the folder that they all lie in. What is read before an interruption is kept.
+        """
+        if not (paths := [path for path in paths if path not in self._seen]):
+            return self._seen
         folder = os.path.dirname(os.path.commonprefix(paths))
         file = cache_folder() / FOLDER / hashlib.sha256(os.fsencode(folder)).hexdigest()
         table, news = _load(file), False
         try:
             with Bar("Checking images") as bar:
                 for done, path in enumerate(paths, 1):
-                    known = table.get(key := os.fsencode(path[len(folder) :]))
+                    known = table.get(key := os.fsencode(path[len(folder) :]), UNKNOWN)
                     facts = self._seen[path] = self._examine(path, known)
-                    if facts is not known and isinstance(facts, Facts):
+                    if facts is not known and not facts.error:
                         table[key], news = facts, True
                     if not done % IMAGES_A_STEP:
                         bar.update(done, len(paths))
         finally:
             if news:
                 _save(file, table)
+        return self._seen
 
-    def _examine(self, path: str, known: Facts | None) -> Facts | Unreadable:
+    def _examine(self, path: str, known: Facts) -> Facts:
         try:
             status = os.stat(path)
             stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if known and (known.length, known.modified, known.changed) == stamp and (known.digest or not self._digests):
+            if known.stamp == stamp and (known.digest or not self._digests):
                 return known
+            from ciou_plugin.data.pixels import measure  # scoring a results file needs no Pillow
+
             if 0 <= time.time_ns() - status.st_ctime_ns < TICK_NS:
                 time.sleep(TICK_NS / 1e9)
-            return self._read(path, stamp)
+            with open(path, "rb") as file:
+                if not self._digests:
+                    return Facts(*measure(file), stamp)
+                data = file.read()
+            return Facts(*measure(io.BytesIO(data)), stamp, hashlib.sha256(data).digest())
         except OSError as error:
-            return Unreadable(f"cannot be read ({error.strerror})", "restore the file, or the right to read it")
-
-    def _read(self, path: str, stamp: tuple[int, int, int]) -> Facts | Unreadable:
-        from ciou_plugin.data import pixels  # scoring a results file opens no image, and needs no Pillow
-
-        with open(path, "rb") as file:
-            data = file.read() if self._digests else None
-            try:
-                width, height, storage, extremes = pixels.measure(file if data is None else io.BytesIO(data))
-            except Unreadable as error:
-                return Unreadable(error.cause, error.remedy)  # a copy, as the traceback holds the file's bytes
-        return Facts(*stamp, width, height, storage, extremes, None if data is None else hashlib.sha256(data).digest())
+            remedy = "restore the file, or the right to read it"
+            return Facts(error=Unreadable(f"cannot be read ({error.strerror})", remedy))
+        except Unreadable as error:
+            return Facts(error=Unreadable(error.cause, error.remedy))  # a copy, as the traceback holds the file's bytes
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,7 @@
 """The COCO file that a host trains on, whatever format the data came in."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,34 +20,20 @@ def write_clean(dataset: Dataset, path: Path, copies: Path | None = None) -> Non
     Image paths are absolute. Images, annotations and categories are numbered from 1, in the data set's order.
     Image files that a loader might misread are converted once, into the folder `copies` if there is one.
     """
-    objects = dataset.objects
-    boxes = objects.boxes.copy()
-    growth = np.maximum(1 - boxes[:, 2:], 0)  # MMDetection drops a box with a side under one pixel
-    boxes[:, :2] -= growth / 2
+    boxes = dataset.objects.boxes.copy()
+    boxes[:, :2] -= np.maximum(1 - boxes[:, 2:], 0) / 2  # MMDetection drops a box with a side under one pixel
     boxes[:, 2:] = np.maximum(boxes[:, 2:], 1)
-    columns = [objects.image + 1, objects.labels + 1, boxes, objects.areas, objects.crowd.astype(int)]
-    rows = zip(*(column.tolist() for column in columns), strict=True)
-    annotations = [
-        {"id": number, "image_id": image, "category_id": category, "bbox": box, "area": area, "iscrowd": crowd}
-        for number, (image, category, box, area, crowd) in enumerate(rows, 1)
-    ]
-    for annotation, mask in zip(annotations, objects.masks or (), strict=False):
-        annotation["segmentation"] = mask
     files = _converted(dataset, copies) if copies else dataset.files
-    images = [
-        {"id": number, "file_name": file, "width": width, "height": height}
-        for number, (file, (width, height)) in enumerate(zip(files, dataset.sizes.tolist(), strict=True), 1)
-    ]
-    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, 1)]
-    coco.write(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories})
+    clean = replace(dataset, files=files, objects=replace(dataset.objects, boxes=boxes))
+    coco.write(path, clean.as_coco(range(1, len(files) + 1), range(1, len(dataset.classes) + 1)))
 
 
 def _converted(dataset: Dataset, copies: Path) -> list[str]:
     """Each image's own file, or its copy. The runs of a comparison share the folder."""
-    files, digests = list(dataset.files), dataset.digests
-    rows = [row for row, image in enumerate(dataset.images) if not image.storage.plain]
+    files = list(dataset.files)
+    rows = [row for row, facts in enumerate(dataset.facts) if not facts.storage.plain]
     for row in track(rows, "Converting images"):
-        key = hashlib.sha256(digests[row] + str(dataset.pixel_range).encode()).hexdigest()[:16]
+        key = hashlib.sha256(dataset.facts[row].digest + str(dataset.pixel_range).encode()).hexdigest()[:16]
         copy = copies.absolute() / f"{Path(files[row]).stem[:60]}.{key}.png"
         copies.mkdir(parents=True, exist_ok=True)
         with FileLock(copies / ".lock"):

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ciou_plugin.data.cache import Facts, ImageCache
+from ciou_plugin.data.cache import UNKNOWN, Facts, ImageCache
 from ciou_plugin.data.categories import choose_classes, match_names
 from ciou_plugin.data.depth import find_range
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco, format_of, yolo
 from ciou_plugin.data.images import check_files
 from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
-from ciou_plugin.data.records import Image, PixelRange, Source, Storage
+from ciou_plugin.data.records import Image, PixelRange, Source
 from ciou_plugin.errors import UserError
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
@@ -40,7 +40,7 @@ class Dataset:
     image_ids: tuple[coco.Id, ...]  # the user's own
     names: Sequence[str]  # of the image files, as the annotations give them
     files: Sequence[str]  # absolute paths where the images were checked, or else their names
-    facts: Sequence[Facts | None]  # of each image file that was checked
+    facts: Sequence[Facts]  # of each image file
     sizes: np.ndarray  # width and height of each image; 0 where unknown
     groups: np.ndarray  # a number for each image, shared by the frames of a video or the tiles of a slide
     classes: tuple[str, ...]
@@ -49,7 +49,6 @@ class Dataset:
     categories: Sequence[coco.CategoryRecord] = ()  # all that the file lists, also those that are no class
     lvis_images: Sequence[coco.ImageRecord] = ()  # the images' records, if the file is LVIS's
     label_files: Sequence[str] = ()  # all that were read
-    shifted: bool = False  # as in `coco.Labels`
     given_range: PixelRange | None = None  # by the user
     training_range: PixelRange | None = None  # in a validation split, that of the training split
 
@@ -64,19 +63,18 @@ class Dataset:
     @property
     def digests(self) -> list[bytes]:
         """Of each image file's bytes. Empty for one that was not checked, or is not sound."""
-        return [(facts and facts.digest) or b"" for facts in self.facts]
+        return [facts.digest for facts in self.facts]
 
     @cached_property
     def pixel_range(self) -> PixelRange | None:
         """None where no image has over 8 bits."""
-        return self.given_range or self.training_range or find_range(each.extremes for each in self.facts if each)
+        return self.given_range or self.training_range or find_range(each.extremes for each in self.facts)
 
     @cached_property
     def images(self) -> Sequence[Image]:
-        stored = [(facts.storage, facts.extremes) if facts else (Storage(), None) for facts in self.facts]
         return [
-            Image(Path(file), width, height, *each, self.pixel_range)
-            for file, (width, height), each in zip(self.files, self.sizes.tolist(), stored, strict=True)
+            Image(Path(file), width, height, facts.storage, facts.extremes, self.pixel_range)
+            for file, (width, height), facts in zip(self.files, self.sizes.tolist(), self.facts, strict=True)
         ]
 
     @cached_property
@@ -94,6 +92,26 @@ class Dataset:
         stated: dict = {each.id: each.frequency for each in self.categories if each.frequency in ("r", "c", "f")}
         frequency = tuple(stated.get(id_, "") for id_ in self.category_ids)
         return Federated(pairs("neg_category_ids"), pairs("not_exhaustive_category_ids"), frequency)
+
+    def as_coco(self, image_ids: Sequence, category_ids: Sequence) -> dict[str, Any]:
+        """The contents of a COCO file in which the images and the classes have these ids."""
+        objects = self.objects
+        ids = np.array(image_ids, object)[objects.image], np.array(category_ids, object)[objects.labels]
+        columns = *ids, objects.boxes, objects.areas, objects.crowd.astype(int)
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        annotations = [
+            {"id": number, "image_id": image, "category_id": category, "bbox": box, "area": area, "iscrowd": crowd}
+            for number, (image, category, box, area, crowd) in enumerate(rows, 1)
+        ]
+        for annotation, mask in zip(annotations, objects.masks or (), strict=False):
+            if mask:
+                annotation["segmentation"] = mask
+        images = [
+            {"id": id_, "file_name": file, "width": width, "height": height}
+            for id_, file, (width, height) in zip(image_ids, self.files, self.sizes.tolist(), strict=True)
+        ]
+        categories = [{"id": id_, "name": name} for id_, name in zip(category_ids, self.classes, strict=True)]
+        return {"info": {}, "images": images, "annotations": annotations, "categories": categories}
 
 
 def read_dataset(source: Source, **options: Any) -> Dataset:
@@ -115,12 +133,13 @@ def inspect(
 
     Args:
         classes: Fixes the label order, matched by name.
-        masks: Whether to read the masks. None only notes what would matter to a mask task.
+        masks: Whether to read the masks. None reads those that there are, and only notes their faults.
         check_images: Read each image file whole, unless the cache knows it. A fingerprint needs this.
         unlabelled: Also accept a split with no annotations.
     """
     faults, cache, reader = Faults(source.annotations), ImageCache(check_images), format_of(source.annotations)
-    file, folder, label_files, shifted = reader.read(source, cache, faults)
+    split = reader.read(source, cache, faults)
+    file = split.contents
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
     image = _follow(file.annotations, "image_id", images, faults)
     category = _follow(file.annotations, "category_id", categories, faults)
@@ -134,12 +153,12 @@ def inspect(
 
     ids, sizes = tuple(record.id for record in images), _sizes(images, faults)
     names = [record.file_name or record.coco_url or "" for record in images]
-    files, facts = names, list[Facts | None]([None] * len(names))
+    files, facts = names, [UNKNOWN] * len(names)
     if check_images or reader is yolo:  # YOLO's boxes are fractions of the images' sizes
-        files, facts = check_files(folder, ids, names, sizes, cache, faults)
+        files, facts = check_files(split.images, ids, names, sizes, cache, faults)
     if not file.annotations and not unlabelled and not faults.fatal:
         faults.add("there are no annotations", reader.IF_EMPTY)
-    objects = ObjectReader(file, image, labels, sizes, faults).read(masks)
+    objects = ObjectReader(split, image, labels, sizes, faults).read(masks)
     # Tracking data sets give their still images the video id -1.
     videos = number_groups(None if each.video_id in (None, -1, "") else str(each.video_id) for each in images)
     dataset = Dataset(
@@ -155,8 +174,7 @@ def inspect(
         objects,
         categories,
         lvis_images=images if any(record.neg_category_ids is not None for record in images) else (),
-        label_files=label_files,
-        shifted=shifted,
+        label_files=split.files,
     )
     return with_groups(dataset, source.group_pattern), faults
 

@@ -5,7 +5,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from unicodedata import normalize
@@ -13,7 +12,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from ciou_plugin.data.cache import Facts, ImageCache
+from ciou_plugin.data.cache import UNKNOWN, Facts, ImageCache
 from ciou_plugin.data.depth import find_range
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats.coco import Id
@@ -29,8 +28,8 @@ PUT_IT_THERE = "put it there, or name the folder with `train_images` or `val_ima
 
 def check_files(
     given: Path | None, ids: Sequence[Id], names: Sequence[str], sizes: np.ndarray, cache: ImageCache, faults: Faults
-) -> tuple[list[str], list[Facts | None]]:
-    """The path of each image, and its facts if it is sound. Sizes that the annotations leave at 0 are filled in.
+) -> tuple[list[str], list[Facts]]:
+    """The path of each image, and its facts. Sizes that the annotations leave at 0 are filled in.
 
     `given` is the images' folder. If it is None, the folder is looked for near the annotations.
     """
@@ -40,10 +39,10 @@ def check_files(
 
     folder = str((given or _likeliest_folder(faults.file, names)).resolve())
     found = [_find(folder, name) for name in names]
+    files = [path or os.path.join(folder, name) for (_, path), name in zip(found, names, strict=True)]
     prefixes = {prefix for prefix, path in found if path}
     doubts = {prefix for prefix in prefixes if _in_doubt(prefix, prefixes, Path(folder), bool(given))}
-    examined = iter(cache.examine([path for _, path in found if path]))
-    sound: list[Facts | None] = [None] * len(names)
+    examined = cache.examine([path for _, path in found if path])
     first_user: dict[str, int] = {}
     turned, confirmed = [], False
     for row, ((_, path), stated) in enumerate(zip(found, sizes.tolist(), strict=True)):
@@ -54,10 +53,11 @@ def check_files(
         if names[other := first_user.setdefault(path, row)] != names[row]:
             shared = f"{image(row)} and {image(other)} both lead to {path}"
             faults.add(shared, "restore the folders that the names refer to")
-        if not isinstance(facts := next(examined), Facts):
-            faults.add(f"{image(row)} {facts.cause}", facts.remedy)
+        facts = examined[path]
+        if facts.error:
+            faults.add(f"{image(row)} {facts.error.cause}", facts.error.remedy)
             continue
-        sound[row], size, sideways = facts, [facts.width, facts.height], facts.storage.orientation > 4
+        size, sideways = [facts.width, facts.height], facts.storage.orientation > 4
         if facts.storage.stack:
             faults.add(f"{image(row)} has several pages", "the first is read, as in annotation tools", fatal=False)
         if not stated[0]:
@@ -75,7 +75,7 @@ def check_files(
             confirmed |= sideways and size[0] != size[1]
     faults.add_each(
         [row for row, (prefix, _) in enumerate(found) if prefix in doubts],
-        lambda row: f"{image(row)} is not in {folder}, and {found[row][1]} may be another picture",
+        lambda row: f"{image(row)} is not in {folder}, and {files[row]} may be another picture",
         "restore the folder that the name refers to, or correct the name",
     )
     faults.add_each(
@@ -84,7 +84,7 @@ def check_files(
         "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not",
         fatal=False,
     )
-    return [path or os.path.join(folder, name) for (_, path), name in zip(found, names, strict=True)], sound
+    return files, [examined.get(file, UNKNOWN) for file in files]
 
 
 def _likeliest_folder(annotations: Path, names: Sequence[str]) -> Path:
@@ -136,8 +136,7 @@ def read_image(path: Path) -> Image:
     from ciou_plugin.data import pixels  # scoring a results file opens no image, and needs no Pillow
 
     try:
-        with warnings.catch_warnings(), pixels.naming(path), path.open("rb") as file:
-            warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
+        with pixels.naming(path), path.open("rb") as file:
             return with_one_range([Image(path.resolve(), *pixels.measure(file))])[0]
     except OSError as error:
         raise UserError(f"{path} cannot be read as an image ({error.strerror}): name an image file.") from None

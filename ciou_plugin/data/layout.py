@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ciou_plugin.data.formats import FORMATS, coco, yolo
-from ciou_plugin.data.formats.folders import Splits, label_folders, split_of
-from ciou_plugin.data.formats.yolo_files import file_and_split, is_data_file
+from ciou_plugin.data.formats.folders import Splits, beginning, label_folders, split_of
+from ciou_plugin.data.formats.yolo_files import file_and_split, is_data_file, read_data_file
 from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
@@ -40,7 +40,7 @@ def find_split(spec: DataSpec, split: str) -> Source:
     if named is not None:
         if not file_and_split(named := _near(named, spec.folder))[0].exists():
             raise UserError(f"There is no file {named}: check the path after `{role}_annotations`.")
-        return Source(_named(named, split), images, False, spec.group_pattern)
+        return Source(_named(named, split), images, group_pattern=spec.group_pattern)
     if spec.folder is None:
         raise UserError(f"No {split} split is named: pass `data` or `{role}_annotations`.")
     return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
@@ -66,15 +66,15 @@ def every_file(splits: Splits) -> list[Path]:
 
 
 def _named(path: Path, split: str) -> Path:
-    if not holds_splits(path):
-        if split == "test" and split_of(path.parts[-2:]) != "test":
-            raise UserError(f"{path} is one split, not named test: leave out `split`, or name the whole folder.")
-        return path
-    everything = every_file(annotation_files(path))
-    return everything[0] if len(everything) == 1 and split != "test" else _choose(path, split)
+    if holds_splits(path):
+        return _choose(path, split, or_only=True)
+    if split == "test" and split_of(path.parts[-2:]) != "test":
+        raise UserError(f"{path} is one split, not named test: leave out `split`, or name the whole folder.")
+    return path
 
 
-def _choose(folder: Path, split: str) -> Path:
+def _choose(folder: Path, split: str, or_only: bool = False) -> Path:
+    """With `or_only`, a folder's only split may stand for the training or the validation split."""
     files = annotation_files(folder)
     choices = files.get(split, [])
     if not choices and split == "val" and "train" in files and len(files.get("test", [])) == 1:
@@ -88,6 +88,8 @@ def _choose(folder: Path, split: str) -> Path:
     if choices:
         raise UserError(f"{folder} has several {split} splits ({names}): choose one with {flag}.")
     if len(everything) == 1 and split != "test":
+        if or_only:
+            return everything[0]
         raise UserError(
             f"{folder} has only one split ({names}), and a model must not be scored on its training images: divide it "
             f"with `ciou data split {shlex.quote(str(folder))} -o NEW_DIR`, or name the {split} split with {flag}."
@@ -110,6 +112,9 @@ def annotation_files(folder: Path) -> Splits:
             break
     if not best:
         coco.refuse_labelme(folder)
+        for file in folder.glob("data*.y*ml"):
+            if not beginning(file).strip():
+                read_data_file(file)  # which says that it is empty
         if label_folders(folder, ".txt", yolo.CONTENTS):
             raise UserError(f"{folder} holds YOLO labels, but {yolo.NO_NAMES}")
         raise UserError(

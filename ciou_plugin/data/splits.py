@@ -38,18 +38,15 @@ def compare_splits(train: Dataset, val: Dataset, source: Source) -> Faults:
     )
     if (pattern := source.group_pattern) is not None:
         trained = dict(zip(group_keys(train.names, pattern), train.names, strict=True))
-        keys = group_keys(val.names, pattern)
-        faults.add_each(
-            [row for row, key in enumerate(keys) if key is not None and key in trained],
-            lambda row: f"{val.names[row]!r} is in one group with the training image {trained[keys[row]]!r}",
-            "AP will be higher than on new groups, unless you split the data with `ciou data split --group-by`",
-            fatal=False,
-        )
+        remedy = "AP will be higher than on new groups, unless you split the data with `ciou data split --group-by`"
+        for name, key in zip(val.names, group_keys(val.names, pattern), strict=True):
+            if key is not None and key in trained:
+                faults.add(f"{name!r} is in one group with the training image {trained[key]!r}", remedy, fatal=False)
     return faults
 
 
 def read_splits(
-    train: Source | Sequence[Source],
+    train: Sequence[Source],
     val: Source,
     *,
     classes: Sequence[str] | None = None,
@@ -60,8 +57,7 @@ def read_splits(
 
     Several training sources become one data set. Its range of pixel values serves both splits.
     """
-    sources = [train] if isinstance(train, Source) else train
-    training = _join([read_dataset(source, classes=classes, masks=masks) for source in sources])
+    training = _join([read_dataset(source, classes=classes, masks=masks) for source in train])
     validation = read_dataset(val, classes=classes, masks=masks)
     compare_splits(training, validation, val).report()
     if pixel_range and not training.pixel_range and not validation.pixel_range:

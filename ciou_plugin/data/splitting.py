@@ -1,18 +1,15 @@
 """Dividing an export with one split into a training split and a validation split."""
 
 import re
+from itertools import compress
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
-from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.categories import listed
 from ciou_plugin.data.dataset import Dataset, read_dataset
-from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats import coco, format_of
 from ciou_plugin.data.layout import annotation_files, every_file, holds_splits, name_within
 from ciou_plugin.data.records import Source
@@ -43,34 +40,21 @@ def split_dataset(
     for target in targets:
         check_new_file("output", target, ".json")
     source = Source(_only_split(export), images, group_pattern=group_pattern)
-    dataset = read_dataset(source)
-    in_val = _draw(dataset, val_fraction, seed)
+    if format_of(source.annotations) is coco:
+        dataset, contents = read_dataset(source), coco.decode(source.annotations, dict, coco.ANNOTATIONS)
+    else:
+        dataset = read_dataset(source, masks=None)
+        contents = dataset.as_coco(dataset.image_ids, dataset.category_ids)
+    in_val, annotations = _draw(dataset, val_fraction, seed), contents["annotations"]
 
-    contents = _as_coco(source)
-    positions = {identifier: at for at, identifier in enumerate(dataset.image_ids)}
-    records = {positions[record["id"]]: record for record in contents["images"]}
-    owners = coco.look_up([record["image_id"] for record in contents["annotations"]], positions)
-    sizes = {}
+    by_id = {record["id"]: record for record in contents["images"]}
+    records = [by_id[id_] | {"file_name": file} for id_, file in zip(dataset.image_ids, dataset.files, strict=True)]
+    positions = {id_: at for at, id_ in enumerate(dataset.image_ids)}
+    owners = coco.look_up([record["image_id"] for record in annotations], positions)
     for target, chosen in zip(targets, (~in_val, in_val), strict=True):
-        rows = np.flatnonzero(chosen).tolist()
-        part = {
-            "images": [records[row] | {"file_name": dataset.files[row]} for row in rows],
-            "annotations": [contents["annotations"][row] for row in np.flatnonzero(chosen[owners])],
-        }
+        part = {"images": list(compress(records, chosen)), "annotations": list(compress(annotations, chosen[owners]))}
         coco.write(target, contents | part)
-        sizes[target] = len(rows)
-    return sizes
-
-
-def _as_coco(source: Source) -> dict[str, Any]:
-    if (file_format := format_of(source.annotations)) is coco:
-        return coco.decode(source.annotations, dict[str, Any], coco.ANNOTATIONS)
-    file = file_format.read(source, ImageCache(digests=False), Faults(source.annotations))[0]
-    unique = {(each.image_id, each.category_id, each.bbox, bytes(each.segmentation)): each for each in file.annotations}
-    file.annotations = list(unique.values())
-    for number, record in enumerate(file.annotations, 1):
-        record.id, record.iscrowd = number, int(bool(record.iscrowd))
-    return msgspec.json.decode(msgspec.json.encode(file))
+    return dict(zip(targets, np.bincount(in_val).tolist(), strict=True))
 
 
 def _only_split(export: Path) -> Path:

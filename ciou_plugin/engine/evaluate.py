@@ -143,7 +143,7 @@ def _read_detections(
         find_ground_truth(spec.folder, split) if spec.folder and not spec.val_annotations else find_split(spec, split)
     )
     dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
-    if any(dataset.facts):  # YOLO labels, which are found through their images' folder
+    if any(facts.width for facts in dataset.facts):  # YOLO labels, which are found through their images' folder
         note_read(dataset)
     if isinstance(found, str) or not isinstance(found, Sequence | Mapping):
         results = read_results(Path(found), dataset, **conventions)

@@ -96,7 +96,7 @@ def pycocotools_scores(truth, results, iou_type):
 
 def load(folder, masks=False, **flags):
     spec = DataSpec(folder, **flags)
-    return read_splits(find_split(spec, "train"), find_split(spec, "val"), masks=masks)
+    return read_splits([find_split(spec, "train")], find_split(spec, "val"), masks=masks)
 
 
 def ground_truth(dataset):

@@ -36,7 +36,7 @@ def test_a_group_on_both_sides_is_pointed_out(tmp_path, capsys):
     export(tmp_path, sample(["a_1.jpg", "b_1.jpg"]), "train.json")
     export(tmp_path, sample(["b_2.jpg", "c_1.jpg"]), "val.json")
     spec = DataSpec(tmp_path, group_pattern="(.*)_")
-    read_splits(find_split(spec, "train"), find_split(spec, "val"))
+    read_splits([find_split(spec, "train")], find_split(spec, "val"))
     assert "'b_2.jpg' is in one group with the training image 'b_1.jpg': AP" in capsys.readouterr().err
 
 

@@ -5,14 +5,13 @@ from hotcoco import mask as rle
 from PIL import Image
 
 from ciou_plugin.data.fingerprints import fingerprint
-from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.shapes import generate
-from ciou_plugin.data.splits import read_splits
+from tests.data.samples import load
 
 
 def generated(folder, **keywords):
     generate(folder, train=12, val=4, **keywords)
-    return read_splits(*(find_split(DataSpec(folder), split) for split in ("train", "val")), masks=True)
+    return load(folder, masks=True)
 
 
 def test_the_seed_fixes_the_data(tmp_path):

@@ -10,7 +10,8 @@ from tests.data.samples import export, sample
 
 
 def divided(source, folder, **keywords):
-    return read_splits(*map(Source, split_dataset(source.annotations, folder, **keywords)))
+    train, val = map(Source, split_dataset(source.annotations, folder, **keywords))
+    return read_splits([train], val)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -36,7 +36,7 @@ class Place(str):
     __slots__ = ()
 
 
-class ImageRecord(msgspec.Struct, gc=False, omit_defaults=True):
+class ImageRecord(msgspec.Struct, gc=False):
     id: Id
     file_name: str | None = None
     coco_url: str | None = None  # LVIS has no file_name
@@ -47,14 +47,14 @@ class ImageRecord(msgspec.Struct, gc=False, omit_defaults=True):
     not_exhaustive_category_ids: tuple[Id, ...] | None = None
 
 
-class CategoryRecord(msgspec.Struct, gc=False, omit_defaults=True):
+class CategoryRecord(msgspec.Struct, gc=False):
     id: Id
     name: str | int
     supercategory: Any = None
     frequency: Any = None  # LVIS's "r", "c" or "f"
 
 
-class AnnotationRecord(msgspec.Struct, gc=False, omit_defaults=True):
+class AnnotationRecord(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
     id: Any = None  # only ever shown in messages
@@ -79,7 +79,7 @@ class Labels(NamedTuple):
     contents: AnnotationFile
     images: Path | None  # their folder, where that is known
     files: list[str]  # the label files that were read
-    shifted: bool = False  # Roboflow's corners were moved by a pixel, which fingerprints must not show
+    shifted: Sequence[bool] = ()  # for each annotation, whether Roboflow's corners were moved back by a pixel
 
 
 def find_splits(folder: Path) -> folders.Splits:

@@ -4,6 +4,7 @@ A split's annotations are a folder of those files, or a list of their names such
 """
 
 import re
+from codecs import BOM_UTF8
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -30,7 +31,7 @@ REMEDY = "correct the file, or export it again"
 
 def owns(path: Path) -> bool:
     if path.suffix.lower() == ".txt" and not path.is_dir():
-        return path.name not in NAME_FILES and _xml_folder(path.absolute().parent) is not None
+        return path.name not in NAME_FILES and _xml_folder(path) is not None
     return path.is_dir() and any(files_below(path, (".xml",)))
 
 
@@ -38,8 +39,9 @@ def find_splits(folder: Path) -> Splits:
     for depth in range(folders.MAX_DEPTH):
         found: Splits = {}
         for lists in files_at(folder, depth, "[iI]mage[sS]ets"):
-            for split, path in _lists(lists).items() if _xml_folder(lists / "Main") else ():
-                found.setdefault(split, []).append(path)
+            for split, path in _lists(lists).items():
+                if owns(path):
+                    found.setdefault(split, []).append(path)
         if found:
             return found
     return folders.label_folders(folder, ".xml", CONTENTS)
@@ -55,29 +57,28 @@ def _lists(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _xml_folder(lists: Path) -> Path | None:
-    near = (
-        base / name for base in (lists, *lists.parents[:2]) for name in ("Annotations", "annotations", "ANNOTATIONS")
-    )
-    return next((place for place in near if place.is_dir() and (lists.name == "Main" or owns(place))), None)
+def _xml_folder(list_file: Path) -> Path | None:
+    above = list_file.absolute().parents[:3]
+    near = (base / name for base in above for name in ("Annotations", "annotations", "ANNOTATIONS"))
+    return next((place for place in near if place.is_dir() and (above[0].name == "Main" or owns(place))), None)
 
 
 def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
     """Category ids count from 1, in the order of labels.txt or classes.txt, or else of the alphabet."""
     place, files = _xml_files(source.annotations, faults)
-    stated, images, shifted = {}, [], False
-    objects: list[coco.AnnotationRecord] = []
+    stated, images, objects, shifted = {}, [], [], []
     image_ids = folders.ids_from_names([f"{stem}.xml" for stem in files])
     for (stem, path), id_ in zip(files.items(), image_ids, strict=True):
         root = _parse(path, faults) if path else Element("annotation")
         stated[stem], database = _file_name(root), _text(root, "source/database")
-        shifted = "roboflow" in database.lower()
         images.append(image := coco.ImageRecord(id_))
         with suppress(ValueError):  # the size is then taken from the image
             image.width, image.height = float(_text(root, "size/width")), float(_text(root, "size/height"))
         # Annotation tools count pixels from 0. Roboflow counts from 1. So does the challenge, with both ends included.
-        growth = bool(CHALLENGE.search(database))
-        objects += _objects(root, id_, path, shifted or growth, growth, faults)
+        roboflow, challenge = "roboflow" in database.lower(), bool(CHALLENGE.search(database))
+        for record in _objects(root, id_, path, roboflow or challenge, challenge, faults):
+            objects.append(record)
+            shifted.append(roboflow)
 
     folder, pictures = _pictures(source, place, stated)
     for image, name in zip(images, _match_pictures(stated, pictures, place, faults), strict=True):
@@ -95,7 +96,7 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
 
 def _xml_files(annotations: Path, faults: Faults) -> tuple[Path, dict[str, str | None]]:
     """Their folder, and the split's files by their stems. A test split may list names that have none."""
-    place = annotations.absolute() if annotations.is_dir() else _xml_folder(annotations.absolute().parent)
+    place = annotations.absolute() if annotations.is_dir() else _xml_folder(annotations)
     assert place is not None
     files: dict[str, str | None] = {without_suffix(name): f"{place}/{name}" for name in files_below(place, (".xml",))}
     if not annotations.is_dir():
@@ -180,7 +181,8 @@ def _parse(path: Path | str, faults: Faults) -> Element:
             return root
         faults.add(f"{path} holds <{root.tag}> in place of <annotation>", REMEDY)
     except (ParseError, ValueError, LookupError) as error:  # the last two for its encoding
-        faults.add(f"{path} is not valid XML ({error}), in UTF-8 or the encoding that it declares", REMEDY)
+        invalid = f"not valid XML ({error}), in UTF-8 or the encoding that it declares"
+        faults.add(f"{path} is {invalid if data.removeprefix(BOM_UTF8).strip() else 'empty'}", REMEDY)
     return Element("annotation")
 
 

@@ -14,19 +14,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ciou_plugin.data.cache import Facts, ImageCache
+from msgspec.structs import replace
+
+from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.faults import Faults
-from ciou_plugin.data.formats import coco, folders
-from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, Splits, files_at, files_below, split_of, without_suffix
-from ciou_plugin.data.formats.yolo_files import (
-    NAME_FILES,
-    DataFile,
-    file_and_split,
-    has_its_lists,
-    is_data_file,
-    locate,
-    read_data_file,
-)
+from ciou_plugin.data.formats import coco, folders, yolo_files
+from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, Splits, files_below, split_of, without_suffix
+from ciou_plugin.data.formats.yolo_files import DataFile, file_and_split, is_data_file, read_data_file
 from ciou_plugin.data.formats.yolo_lines import read_objects
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
@@ -47,77 +41,39 @@ def owns(path: Path) -> bool:
 def find_splits(folder: Path) -> Splits:
     """`folder` may also be the data file itself."""
     found: Splits = {}
-    files = [folder] if folder.is_file() else _data_files(folder)
-    for file in files:
-        for split in _splits(file):
-            whole = split_of(file.relative_to(folder).parts[:-1]) if split == "all" else None
-            path = Path(f"{file}#{split}") if split in ("train", "test") else file
+    described = list(map(read_data_file, [folder] if folder.is_file() else yolo_files.find(folder)))
+    for data in described:
+        for split in _splits(data):
+            whole = split_of(data.file.relative_to(folder).parts[:-1]) if split == "all" else None
+            path = Path(f"{data.file}#{split}") if split in ("train", "test") else data.file
             found.setdefault(whole or split, []).append(path)
-    if folder.is_dir() and not any(read_data_file(file).entries for file in files):
+    if folder.is_dir() and not any(data.entries for data in described):
         for split, places in folders.label_folders(folder, ".txt", CONTENTS).items():
-            if split not in found and (split != "all" or not found) and _data_files_near(places[0]):
+            if split not in found and (split != "all" or not found) and yolo_files.find_near(places[0]):
                 found[split] = places
     return found
 
 
-def _data_files(folder: Path, depths: int = folders.MAX_DEPTH) -> list[Path]:
-    """The nearest YAML files, or else .data files, or else files of class names.
-
-    Files of class names that agree count once in each folder.
-    """
-    for depth in range(depths):
-        if files := [file for file in files_at(folder, depth, "*.[yY]*[lL]") if _names_classes(file)]:
-            return [file for file in files if file.stem in ("data", "dataset")] or files
-    for depth in range(depths):
-        if files := [file for file in files_at(folder, depth, "*.data") if has_its_lists(file)]:
-            return files
-    for depth in range(depths):
-        if files := [file for name in NAME_FILES for file in files_at(folder, depth, name)]:
-            return list({(file.parent, *folders.read_lines(file)): file for file in files[::-1]}.values())[::-1]
-    return []
-
-
-def _data_files_near(place: Path) -> list[Path]:
-    """The data files above a folder or a list of images, or else those in the training split's folder."""
-    bases = [place := place.absolute(), *place.parents[:2]]
-    others = [
-        base.parent / name
-        for base in bases[:2]
-        if base.name.lower() in folders.SPLIT_WORDS
-        for name in ("train", "Train")
-    ]
-    return next(filter(None, (_data_files(base, 1) for base in bases)), None) or [
-        file for other in others for file in _data_files(other, 2)
-    ]
-
-
-def _names_classes(file: Path) -> bool:
-    """Whether a YAML file describes a data set, and not a model or a run."""
-    keys = set(re.findall(r"""(?:^|[\r{,])[ \t]*["']?(\w+)["']?[ \t]*:""", folders.beginning(file).lower(), re.M))
-    return is_data_file(file) and bool(keys & {"names", "nc"} and keys & set(folders.SPLIT_WORDS))
-
-
-def _splits(file: Path) -> list[str]:
+def _splits(data: DataFile) -> list[str]:
     """The splits of a data file, without those that are empty or repeat another."""
-    data = read_data_file(file)
     if not data.entries:
-        by_split = _images_near(file.parent)
+        by_split = _images_near(data.file)
         labelled = any(_label_files([image for images in by_split.values() for image in images]))
         return [split for split in by_split if labelled and (split != "all" or len(by_split) == 1)]
     found: dict[str, list[Path | None]] = {}
     for split, entries in data.entries.items():
-        places = [locate(entry, file, data) for entry in entries]
+        places = list(map(data.locate, entries))
         if not all(places):
             if split != "test" and not data.roboflow:  # Roboflow names three splits, whichever there are
                 found[split] = places
-        elif places not in found.values() and any(any(_images_in(each, file, data)) for each in places if each):
+        elif places not in found.values() and any(any(_images_in(each, data)) for each in places if each):
             found[split] = places
     return list(found or data.entries)  # where none is there, reading them says so
 
 
-def _images_near(folder: Path) -> dict[str, list[str]]:
-    """The images that a folder's labels or class names are for, by the splits that their folders are named after."""
-    root = folder.absolute()
+def _images_near(place: Path) -> dict[str, list[str]]:
+    """The images that a folder of labels or a file of class names is for, by the splits in their folders' names."""
+    root = (place if place.is_dir() else place.parent).absolute()
     if "labels" in root.parts[-2:] and (beside := Path("/images".join(str(root).rsplit("/labels", 1)))).is_dir():
         root = beside
     found: dict[str, list[str]] = {}
@@ -129,23 +85,22 @@ def _images_near(folder: Path) -> dict[str, list[str]]:
 def _images(source: Source) -> tuple[DataFile, list[str]]:
     """What is stated, and the split's image files."""
     file, split = file_and_split(source.annotations)
-    places: dict[str, Path | None]
     if is_data_file(file):
-        data, folder = read_data_file(file), file.parent
-        places = {entry: locate(entry, file, data) for entry in data.entries.get(split, ())}
+        data = read_data_file(file)
     else:
-        near = list(map(read_data_file, _data_files_near(file)))
+        near = list(map(read_data_file, yolo_files.find_near(file)))
         if not near or any(each.names != near[0].names for each in near):
             raise UserError(f"{file} is taken for YOLO labels, but {NO_NAMES}")
-        data, folder, places = near[0], file, {} if file.is_dir() else {file.name: file}
-        data.entries, data.path = {}, ""  # only what it says of classes and lines applies
+        # Only what it says of classes and lines applies.
+        data = replace(near[0], file=file, path="", entries={} if file.is_dir() else {split: [file.name]})
+    places = {entry: data.locate(entry) for entry in data.entries.get(split, ())}
     lists = [place for place in places.values() if place and not place.is_dir()]
     if source.images is not None:  # it takes the place of the split's folders, and of those that its lists name
-        listed = {os.path.basename(image) for place in lists for image in _images_in(place, file, data)}
-        images = _images_in(source.images, file, data)
+        listed = {os.path.basename(image) for place in lists for image in _images_in(place, data)}
+        images = _images_in(source.images, data)
         return data, [image for image in images if not lists or os.path.basename(image) in listed]
-    if not data.entries and not places:
-        by_split = _images_near(folder)
+    if not data.entries:
+        by_split = _images_near(file)
         whole = [name for each in by_split.values() for name in each if split == "val"]
         return data, by_split.get(split, whole)
     if not places:
@@ -154,11 +109,11 @@ def _images(source: Source) -> tuple[DataFile, list[str]]:
     for entry, place in places.items():
         if place is None:
             raise UserError(f"{file} has `{split}: {entry}`, which is not there: put it there, or correct the path.")
-        found += _images_in(place, file, data)
+        found += _images_in(place, data)
     return data, list(dict.fromkeys(found))
 
 
-def _images_in(place: Path, file: Path, data: DataFile) -> Iterator[str]:
+def _images_in(place: Path, data: DataFile) -> Iterator[str]:
     """A folder, one image, or a text file of paths. Those start from its own folder, or from the data set's."""
     place = Path(os.path.abspath(place))  # links stay, as the labels lie beside them
     if place.is_dir():
@@ -168,13 +123,13 @@ def _images_in(place: Path, file: Path, data: DataFile) -> Iterator[str]:
     else:
         lines = [line.replace("\\", "/") for line in folders.read_lines(place) if ".DS_Store" not in line]
         ends = {"train": [min(lines), max(lines)]} if lines else {}  # all lines share the folders that these share
-        starts = (place, ""), (file, data.path), (place, "..")
+        roots = (place, ""), (data.file, data.path), (place, "..")
+        starts = [DataFile(file, entries=ends, path=root) for file, root in roots]
         found: dict[str, str] = {}
         for line in lines:
             folder, _, name = line.rpartition("/")
             if folder not in found:
-                paths = (locate(line, start, DataFile(entries=ends, path=root)) for start, root in starts)
-                if (path := next(filter(None, paths), None)) is None:
+                if not (path := next(filter(None, (start.locate(line) for start in starts)), None)):
                     yield os.path.abspath(place.parent / line)
                     continue
                 found[folder] = str(path.parent)
@@ -218,11 +173,11 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
     folder = Path(root or "/").resolve()
     examined = cache.examine([f"{folder}/{name}" for name in names])
     images, files, labelled = [], [], any(labels)
-    for id_, name, label, facts in zip(ids, names, labels, examined, strict=True):
-        size = (facts.width, facts.height) if isinstance(facts, Facts) else ()
-        images.append(coco.ImageRecord(id_, name, None, *size))
-        if label and size:
-            files.append((label, id_, size))
+    for id_, name, label in zip(ids, names, labels, strict=True):
+        facts = examined[f"{folder}/{name}"]
+        images.append(coco.ImageRecord(id_, name, width=facts.width, height=facts.height))
+        if label and not facts.error:
+            files.append((label, images[-1]))
         elif labelled and not label:
             faults.add(f"{name!r} has no label file", BACKGROUND, fatal=False)
     categories = [coco.CategoryRecord(index + 1, name) for index, name in data.names.items()]

@@ -4,6 +4,7 @@
 
 import os
 import re
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, files_at, split_of
 from ciou_plugin.errors import UserError
 
 NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")  # LabelImg's and Label Studio's, CVAT's, and Roboflow's
+DARKNET_ROOT = ".."  # its paths start from the folder above obj.data
+REMEDY = "give it `train:` and `val:` paths, and a list of `names:`"
 IMAGE_LIST = re.compile(rf"\s*.*({'|'.join(IMAGE_SUFFIXES)})\s*$", re.I | re.M)
 
 
 class DataFile(msgspec.Struct):
     """What is stated about a data set, under the keys of a data.yaml."""
 
+    file: Path
     names: dict[int, str] = {}
     nc: int = 0
     entries: dict[str, list[str]] = {}  # each split's folders and lists of images. If empty, folders' names tell
@@ -29,8 +33,34 @@ class DataFile(msgspec.Struct):
     task: str | None = None
     box_format: str | None = None
 
+    def locate(self, entry: str) -> Path | None:
+        """Where a path in the file leads.
 
-DARKNET = DataFile(path="..")  # its paths start from the folder above obj.data
+        Data are often moved away from the paths that they were saved with. So the leading folders that the
+        path shares with the training and validation splits' may stand for the file's own folder, and so may
+        Roboflow's `../`.
+        """
+
+        def parts_of(path: str) -> tuple[str, ...]:
+            return Path(self.path.replace("\\", "/"), path.replace("\\", "/")).parts
+
+        here, parts = Path(os.path.abspath(self.file.parent)), parts_of(entry)
+        others = [parts_of(each) for split in ("train", "val") for each in self.entries.get(split, ())]
+        shared = max(len(os.path.commonprefix([parts, *others])), parts.count(".."))
+        split = split_of(entry.replace("\\", "/").split("/")[-3:])
+        tails = [parts[start:] for start in range(1, min(shared + 1, len(parts)))]
+        moved = [here.joinpath(*tail) for tail in tails if not split or split_of(tail) == split]
+        bases = [here, here.parent, here / "datasets", Path.cwd()] if self.path not in ("", ".", "..") else [here]
+        stated, near = (
+            next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
+            for paths in ([base.joinpath(*parts) for base in bases], moved)
+        )
+        if stated and near and here not in stated.parents and not stated.samefile(near) and not self.roboflow:
+            raise UserError(
+                f"{self.file} leads to {stated}, but {near} lies beside it, as in a copy of the data: "
+                "write its paths from its own folder to read the copy, or move it away from there to read the other."
+            )
+        return (near or stated) if self.roboflow else (stated or near)
 
 
 def file_and_split(path: Path) -> tuple[Path, str]:
@@ -49,15 +79,15 @@ def read_data_file(file: Path) -> DataFile:
     if file.suffix.lower() in (".yaml", ".yml"):
         stated = _read_yaml(file)
     elif file.suffix == ".data":
-        stated = _darknet_keys(file) | {"path": ".."}
-        if not (place := locate(stated.get("names", "obj.names"), file, DARKNET)):
+        stated = _darknet_keys(file) | {"path": DARKNET_ROOT}
+        if not (place := DataFile(file, path=DARKNET_ROOT).locate(stated.get("names", "obj.names"))):
             raise UserError(f"{file} leads to no file of class names: correct its line `names =`.")
         stated["names"] = _read_names(place)
     else:
         lists = [path for path in files_at(file.parent, 0, "*.txt") if path.stem.lower() in folders.SPLIT_WORDS]
         stated = {path.stem.lower(): path.name for path in lists if IMAGE_LIST.match(folders.beginning(path))}
         if len(stated) < 2:
-            return DataFile(dict(enumerate(_read_names(file))))
+            return DataFile(file, dict(enumerate(_read_names(file))))
         stated["names"] = _read_names(file)
     entries = stated["entries"] = {}
     for key, split in folders.SPLIT_WORDS.items():
@@ -66,12 +96,12 @@ def read_data_file(file: Path) -> DataFile:
     if isinstance(stated.get("names"), list):
         stated["names"] = dict(enumerate(stated["names"]))
     try:
-        data = msgspec.convert(stated, DataFile, strict=False)
+        data = msgspec.convert(stated | {"file": file}, DataFile, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{file} is no YOLO data file, so correct this: {error}.") from None
     data.names = data.names or {index: f"class_{index}" for index in range(min(data.nc, coco.MAX_CLASSES + 1))}
     if not data.names or not entries:
-        raise UserError(f"{file} is no YOLO data file: give it `train:` and `val:` paths, and a list of `names:`.")
+        raise UserError(f"{file} is no YOLO data file: {REMEDY}.")
     if data.nc not in (0, len(data.names)):
         raise UserError(f"{file} has `nc: {data.nc}` but {len(data.names)} names: correct one of them.")
     return data
@@ -93,44 +123,46 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         stated = yaml.load(folders.read_text(file), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{file} is not valid YAML ({' '.join(str(error).split())[:200]}): correct it.") from None
+    if stated is None:
+        raise UserError(f"{file} is empty: {REMEDY}.")
     pairs = stated.items() if isinstance(stated, dict) else ()
     return {key.lower(): value for key, value in pairs if value not in ("", "null", "~", [])}
-
-
-def locate(entry: str, file: Path, data: DataFile) -> Path | None:
-    """Where a path in `file` leads.
-
-    Data are often moved away from the paths that they were saved with. So the leading folders that the path shares
-    with the training and validation splits' may stand for the file's own folder, and so may Roboflow's `../`.
-    """
-
-    def parts_of(path: str) -> tuple[str, ...]:
-        return Path(data.path.replace("\\", "/"), path.replace("\\", "/")).parts
-
-    here, parts = Path(os.path.abspath(file.parent)), parts_of(entry)
-    others = [parts_of(each) for split in ("train", "val") for each in data.entries.get(split, ())]
-    shared = max(len(os.path.commonprefix([parts, *others])), parts.count(".."))
-    split = split_of(entry.replace("\\", "/").split("/")[-3:])
-    tails = [parts[start:] for start in range(1, min(shared + 1, len(parts)))]
-    moved = [here.joinpath(*tail) for tail in tails if not split or split_of(tail) == split]
-    bases = [here, here.parent, here / "datasets", Path.cwd()] if data.path not in ("", ".", "..") else [here]
-    stated, near = (
-        next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
-        for paths in ([base.joinpath(*parts) for base in bases], moved)
-    )
-    if stated and near and here not in stated.parents and not stated.samefile(near) and not data.roboflow:
-        raise UserError(
-            f"{file} leads to {stated}, but {near} lies beside it, as in a copy of the data: "
-            "write its paths from its own folder to read the copy, or move it away from there to read the other."
-        )
-    return (near or stated) if data.roboflow else (stated or near)
 
 
 def _darknet_keys(file: Path) -> dict[str, Any]:
     return dict(re.findall(r"^\s*(\w+)[ \t]*=[ \t]*(.*\S)", folders.beginning(file), re.M))
 
 
-def has_its_lists(file: Path) -> bool:
+def _has_its_lists(file: Path) -> bool:
     """Whether a .data file's lists exist. Darknet comes with such files for other data sets."""
-    stated = _darknet_keys(file)
-    return "names" in stated and any(locate(stated[key], file, DARKNET) for key in stated.keys() & folders.SPLIT_WORDS)
+    stated, locate = _darknet_keys(file), DataFile(file, path=DARKNET_ROOT).locate
+    return "names" in stated and any(locate(stated[key]) for key in stated.keys() & folders.SPLIT_WORDS)
+
+
+def find(folder: Path, depths: int = folders.MAX_DEPTH) -> list[Path]:
+    """The nearest YAML files, or else .data files, or else files of class names.
+
+    Files that agree count once in each folder.
+    """
+    kinds = (["*.[yY]*[lL]"], _names_classes), (["*.data"], _has_its_lists), (NAME_FILES, Path.is_file)
+    for (patterns, counts), depth in product(kinds, range(depths)):
+        if files := [file for pattern in patterns for file in files_at(folder, depth, pattern) if counts(file)]:
+            unique: dict[tuple, Path] = {}
+            for file in [file for file in files if file.stem in ("data", "dataset")] or files:
+                unique.setdefault((file.parent, *folders.beginning(file).split()), file)
+            return list(unique.values())
+    return []
+
+
+def find_near(place: Path) -> list[Path]:
+    """The data files above a folder or a list of images, or else those in the training split's folder."""
+    bases = [place := place.absolute(), *place.parents[:2]]
+    splits = [base for base in bases[:2] if base.name.lower() in folders.SPLIT_WORDS]
+    above = next(filter(None, (find(base, 1) for base in bases)), None)
+    return above or [file for base in splits for name in ("train", "Train") for file in find(base.parent / name, 2)]
+
+
+def _names_classes(file: Path) -> bool:
+    """Whether a YAML file describes a data set, and not a model or a run."""
+    keys = set(re.findall(r"""(?:^|[\r{,])[ \t]*["']?(\w+)["']?[ \t]*:""", folders.beginning(file).lower(), re.M))
+    return is_data_file(file) and bool(keys & {"names", "nc"} and keys & set(folders.SPLIT_WORDS))

@@ -18,23 +18,23 @@ DECIMALS = 2  # of a pixel, as in COCO. More would only keep the error of the ro
 
 
 def read_objects(
-    files: Sequence[tuple[str, coco.Id, tuple[int, int]]], data: DataFile, faults: Faults
+    files: Sequence[tuple[str, coco.ImageRecord]], data: DataFile, faults: Faults
 ) -> list[coco.AnnotationRecord]:
-    """`files` holds each label file's path, and its image's id and size."""
+    """`files` holds each label file's path, and its image, whose size is known."""
     records: list[coco.AnnotationRecord] = []
     lines, longer = [], {}
     values: list[str] = []  # five for each line: the class and the box
-    sides: list[int] = []
-    for path, image_id, size in files:
+    sides: list[float | None] = []
+    for path, image in files:
         for number, line in enumerate(folders.read_text(path).splitlines(), 1):
             if words := line.split():
                 if len(words) > 5:
                     longer[len(records)] = _numbers(words[1:]).clip(-9, 9)  # nothing so far out is used
                 values += words[:5] if len(words) >= 5 else ["nan"] * 5
-                sides += size
-                records.append(coco.AnnotationRecord(image_id, 0, coco.Place(f"line {number} of {path}")))
+                sides += image.width, image.height
+                records.append(coco.AnnotationRecord(image.id, 0, coco.Place(f"line {number} of {path}")))
                 lines.append(line)
-    numbers, sizes = _numbers(values).reshape(-1, 5), np.reshape(sides, (-1, 2))
+    numbers, sizes = _numbers(values).reshape(-1, 5), np.array(sides).reshape(-1, 2)
     labels, given, scales = numbers[:, 0], numbers[:, 1:], np.tile(sizes, 2)
     polygons = longer if longer and _are_polygons(longer, records, data, faults) else {}
     if data.box_format is None:

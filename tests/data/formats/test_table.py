@@ -9,7 +9,7 @@ import pytest
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import Source
-from tests.data.samples import ground_truth, load, save
+from tests.data.samples import ground_truth, load, pycocotools_scores, save
 from tests.data.writers import write, write_voc, write_yolo
 
 every_format = pytest.mark.parametrize("write", [write_yolo, write_voc])
@@ -68,6 +68,18 @@ def test_a_folder_with_one_split_is_split(command, coco, tmp_path, write, layout
     train, val = map(ground_truth, load(tmp_path / "new", masks=write is write_yolo))
     assert len(val) == 2
     assert train | val == {name: each for split in load(coco) for name, each in ground_truth(split).items()}
+
+
+def test_a_split_of_yolo_labels_keeps_its_ids_and_masks_and_serves_pycocotools(command, coco, tmp_path):
+    write_yolo(coco, tmp_path / "set", images="images", labels="labels", polygons=True)
+    write(tmp_path / "set/labels/a.txt", "0 .5 .5 .25 .25\n" * 2)
+    command("data", "split", tmp_path / "set", "-o", tmp_path / "new")
+    parts = [json.loads((tmp_path / f"new/{split}.json").read_text()) for split in ("train", "val")]
+    records = [record for part in parts for record in part["annotations"]]
+    assert {record["image_id"] for record in records} == {"a", "b b", "c.v2", 7, "é"}
+    assert [record["image_id"] for record in records if "segmentation" not in record] == ["a"]
+    found = [record | {"score": 1} for record in parts[1]["annotations"]]
+    assert pycocotools_scores(parts[1], found, "bbox")[0][0] == pytest.approx(1)
 
 
 def test_a_folder_in_two_formats_is_read_as_coco_unless_the_yaml_is_named(coco):

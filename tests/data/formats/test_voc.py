@@ -160,3 +160,10 @@ def test_a_file_is_read_in_the_encoding_that_it_declares(tmp_path, encoding):
     (tmp_path / "a.xml").write_text(text, "GB2312")
     with pytest.raises(UserError, match="the encoding that it declares"):
         read_dataset(Source(tmp_path))
+
+
+@pytest.mark.parametrize("text", ["", "\r\n", "\ufeff"])
+def test_an_empty_file_is_called_so(tmp_path, text):
+    write(tmp_path / "b.xml", text)
+    with pytest.raises(UserError, match=r"b.xml is empty"):
+        one_image(tmp_path, [f"<name>a</name>{BOX}"])

@@ -281,3 +281,13 @@ def test_missing_names_or_images_are_called_so(command, coco, tmp_path):
     shutil.rmtree(folder / "images")
     with pytest.raises(UserError, match="leads to no image"):
         load(folder)
+
+
+@pytest.mark.parametrize("text", ["", "\r\n", "\ufeff"])
+def test_an_empty_yaml_is_called_so_unless_the_names_are_elsewhere(coco, same_as_coco, tmp_path, text):
+    yaml = write(write_yolo(coco, tmp_path / "set"), text)
+    for place in (yaml, yaml.parent):
+        with pytest.raises(UserError, match=r"data.yaml is empty: give it `train:`"):
+            load(place)
+    write(tmp_path / "set/classes.txt", "bolt\nécrou\n")
+    assert same_as_coco(load(tmp_path / "set"))
