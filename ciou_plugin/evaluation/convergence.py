@@ -1,10 +1,11 @@
 """How soon training runs reach a given AP."""
 
+import operator
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ciou_plugin.evaluation.interval import mean_interval
+from ciou_plugin.evaluation.interval import squared_seed_margin
 
 SHARES = (0.9, 0.95)  # of the baseline's final AP
 Curve = Mapping[int, float]  # iteration -> AP, in order
@@ -34,9 +35,13 @@ def first_reached(curve: Curve, target: float) -> float | None:
 
 def _summary(per_seed: Sequence[float | None], at_most: bool) -> Arrival:
     reached = [each for each in per_seed if each is not None]
-    if len(reached) < len(per_seed):
-        return Arrival(tuple(per_seed), None, None, at_most)
-    return Arrival(tuple(per_seed), statistics.mean(reached), None if at_most else mean_interval(reached), at_most)
+    mean = interval = None
+    if len(reached) == len(per_seed):
+        mean = statistics.mean(reached)
+        if len(reached) > 1 and not at_most:
+            margin = squared_seed_margin(statistics.variance(reached), len(reached), sequential=False) ** 0.5
+            interval = mean - margin, mean + margin
+    return Arrival(tuple(per_seed), mean, interval, at_most)
 
 
 def arrival(curves: Sequence[Curve], target: float) -> Arrival:
@@ -45,8 +50,7 @@ def arrival(curves: Sequence[Curve], target: float) -> Arrival:
 
 
 def delay(baseline: Arrival, candidate: Arrival) -> Arrival | None:
-    """The candidate's iterations minus the baseline's, seed by seed. None where either is only a bound."""
-    if baseline.at_most or candidate.at_most:
+    """The candidate's iterations minus the baseline's, seed by seed. None where either is unknown or only a bound."""
+    if any(each.at_most or each.mean is None for each in (baseline, candidate)):
         return None
-    pairs = zip(baseline.per_seed, candidate.per_seed, strict=True)
-    return _summary([None if before is None or after is None else after - before for before, after in pairs], False)
+    return _summary(list(map(operator.sub, candidate.per_seed, baseline.per_seed)), at_most=False)

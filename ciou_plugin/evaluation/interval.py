@@ -14,7 +14,7 @@ verdicts. So such a comparison has at least `LEAST_SEEDS`, and its seeds' varian
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -50,7 +50,8 @@ def _verdict(mean: float, p: float) -> Verdict:
     return "no clear difference" if p >= LEVEL else "better" if mean > 0 else "worse"
 
 
-def _squared_seed_margin(variance: float, seeds: int, sequential: bool, level: float = LEVEL) -> float:
+def squared_seed_margin(variance: float, seeds: int, sequential: bool, level: float = LEVEL) -> float:
+    """The square of the half-width of Student's interval, for the mean of that many seeds."""
     return variance / seeds * (1 + sequential * LEAST_SEEDS / seeds) * stdtrit(max(seeds - 1, 1), level / 2) ** 2
 
 
@@ -76,26 +77,26 @@ def difference(baseline: np.ndarray, candidate: np.ndarray, images: int, sequent
         of_images = max(of_mean - unbiased * interaction / seeds, 0.0)
 
     def margin(level: float) -> float:
-        by_seeds, by_images = (
-            _squared_seed_margin(of_seeds, seeds, sequential, level),
-            stdtrit(images - 1, level / 2) ** 2,
-        )
+        by_seeds = squared_seed_margin(of_seeds, seeds, sequential, level)
+        by_images = stdtrit(images - 1, level / 2) ** 2
         return float(max(by_seeds + of_images * by_images, of_mean * by_images) ** 0.5)
 
     mean, width = float(observed.mean()), margin(LEVEL)
-    p = _level_at(margin, abs(mean))
-    parts = (
-        float(max(of_seeds, interaction)) if seeds > 1 else None,
-        float(-stdtrit(images - 1, LEVEL / 2) * of_images**0.5),
-    )
-    return Difference(mean, mean - width, mean + width, _verdict(mean, p), tuple(observed.tolist()), p, *parts)
+    too_low, p = SMALLEST_P, 1.0
+    for _ in range(30):  # bisect for the least level whose interval leaves out zero
+        middle = (too_low * p) ** 0.5
+        too_low, p = (too_low, middle) if margin(middle) < abs(mean) else (middle, p)
+    seed_variance = float(max(of_seeds, interaction)) if seeds > 1 else None
+    image_margin = float(-stdtrit(images - 1, LEVEL / 2) * of_images**0.5)
+    verdict, per_seed = _verdict(mean, p), tuple(observed.tolist())
+    return Difference(mean, mean - width, mean + width, verdict, per_seed, p, seed_variance, image_margin)
 
 
 def seeds_for(found: Difference, margin: float, sequential: bool) -> int:
     """About how many seeds would give that half-width, which must be above the images' own."""
     room, variance = margin**2 - found.image_margin**2, found.seed_variance or 0.0
     return bisect_left(
-        range(10**6), True, 2, key=lambda seeds: _squared_seed_margin(variance, seeds, sequential) <= room
+        range(10**6), True, 2, key=lambda seeds: squared_seed_margin(variance, seeds, sequential) <= room
     )
 
 
@@ -114,15 +115,6 @@ def next_seed_count(seeds: int, needed: int, most: int) -> int:
     return min(needed, max(2 * seeds, LEAST_SEEDS), most)
 
 
-def _level_at(margin: Callable[[float], float], distance: float) -> float:
-    """The least level whose margin is under `distance`, by bisection."""
-    low, high = SMALLEST_P, 1.0
-    for _ in range(30):
-        middle = (low * high) ** 0.5
-        low, high = (low, middle) if margin(middle) < distance else (middle, high)
-    return high
-
-
 def holm(family: Sequence[Difference | None]) -> list[Difference | None]:
     """The same with corrected p-values and verdicts, so that the chance of any false verdict among them is 5%."""
     corrected, floor = list(family), 0.0
@@ -131,11 +123,3 @@ def holm(family: Sequence[Difference | None]) -> list[Difference | None]:
         floor = min(max(floor, p * (len(ranked) - rank)), 1.0)
         corrected[at] = replace(each, p=floor, verdict=_verdict(each.mean, floor))
     return corrected
-
-
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Student's 95% interval for the mean. None for a single value."""
-    if len(values) < 2:
-        return None
-    width = -stdtrit(len(values) - 1, LEVEL / 2) * np.std(values, ddof=1) / np.sqrt(len(values))
-    return float(np.mean(values) - width), float(np.mean(values) + width)

@@ -17,6 +17,7 @@ def test_a_run_arrives_where_its_curve_first_crosses_the_target():
 def test_a_seed_that_never_arrives_is_not_averaged_away():
     found = arrival([*SLOW, {}], 0.45)
     assert (found.per_seed[2:], found.mean, found.interval) == ((None, None), None, None)
+    assert delay(found, found) is None
 
 
 def test_a_run_that_starts_above_the_target_gives_only_a_bound():
