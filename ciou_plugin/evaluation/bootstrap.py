@@ -3,6 +3,8 @@
 Detections are matched to objects once. A resample is then only a count for each image, so scoring it is one
 pass over the sorted matches. hotcoco's own bootstrap serves a single pair of runs and does not give its
 resamples' values, which an interval over several seeds needs.
+
+`metrics.py` scores the data set itself without these kernels, so that `ciou eval` need not load Numba.
 """
 
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.fingerprints import fingerprint
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.results import Results, no_results, read_results
+from ciou_plugin.evaluation.results import Results, read_results
 
 FILE_NAME = "comparison.json"
 CONVENTIONS = ("box_format", "image_ids", "category_ids")
@@ -83,7 +83,7 @@ class Scoring(msgspec.Struct, frozen=True):
 
     def read(self, run: RunFiles, folder: Path, dataset: Dataset, masks: bool | None = None) -> Results:
         if run.diverged:
-            return no_results(dataset)
+            return read_results([], dataset, ours=True)
         conventions = {name: getattr(self, name) for name in CONVENTIONS}
         return read_results(folder / run.results, dataset, masks=masks, ours=not run.foreign, **conventions)
 

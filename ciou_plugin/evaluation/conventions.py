@@ -5,6 +5,7 @@ The ground truth's boxes never decide it. Where the ids can be read in two ways,
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 from os.path import commonprefix
 
 import numpy as np
@@ -53,8 +54,9 @@ def find_classes(dataset: Dataset, ids: list[Id], names: list[str], chosen: str 
     # Roboflow and LabelMe list a category 0 that has no objects, and that no model has a label for.
     unused_zero = 0 in labels_by_id and labels_by_id[0] not in dataset.objects.labels
     order = [label for id_, label in own.items() if not (unused_zero and id_ == 0)]
-    numbers = {"from-0": range(len(order)), "from-1": range(1, len(order) + 1), "coco": COCO_IDS}
+    numbers = {"from-0": count(0), "from-1": count(1), "coco": COCO_IDS}
     readings = {"ids": by_id}
+    # Another numbering is tried only if the user chose it, or if the ids could as well be in it.
     doubts = {
         "from-0": unused_zero and 0 in ids,
         "coco": list(own) == list(range(1, 81)) and dataset.classes[::79] == ("person", "toothbrush"),
@@ -96,7 +98,7 @@ def _choose(readings: dict[str, np.ndarray], chosen: str | None, option: str, fa
     noun, found = option.replace("_", " "), readings[possible[0]]
     if any((readings[way] != found).any() for way in possible):
         faults.add(
-            f"the {noun} may be {' or '.join(map(MEANINGS.__getitem__, possible))}",
+            f"the {noun} may be {' or '.join(MEANINGS[way] for way in possible)}",
             f"set `{option}` to {' or '.join(possible)}",
         )
     elif (found != readings["ids"])[found >= 0].any():

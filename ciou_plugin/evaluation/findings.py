@@ -1,12 +1,15 @@
 """From a comparison's results files to its figures: each setup's scores and each contrast's differences."""
 
 import statistics
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
@@ -18,11 +21,11 @@ from ciou_plugin.evaluation.bootstrap import (
     resample_dataset,
     units,
 )
-from ciou_plugin.evaluation.comparison import Comparison, Contrast, Scoring, Setup
+from ciou_plugin.evaluation.comparison import Comparison, RunFiles, Scoring, Setup
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
 from ciou_plugin.evaluation.interval import Difference, difference, holm
-from ciou_plugin.evaluation.matches import ALL, match
-from ciou_plugin.evaluation.metrics import SIZES, Scores, evaluate
+from ciou_plugin.evaluation.matches import SIZES, match
+from ciou_plugin.evaluation.metrics import Scores, evaluate
 from ciou_plugin.evaluation.mistakes import error_types, mistakes_per_image
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.files import read_stored
@@ -38,15 +41,44 @@ class Scored:
     """One run's boxes or masks, scored on the data set and on each resample of it."""
 
     scores: Scores
-    summary: dict[str, float | None]  # that of `scores`, and the AP at each IoU
+    figures: dict[str, float | None]  # AP at each IoU, the summary, the operating point and the error types
     resampled: dict[Metric, np.ndarray]  # its value on each resample
     units: dict[Metric, int]  # how many images, or groups of them, hold an object that it counts
     curves: np.ndarray  # IoU thresholds x recall levels
     mistakes: np.ndarray  # for each image, at the operating point
     error_types: dict[str, float] | None
-    detections: np.ndarray  # how many each image has
     history: Curve  # the AP at each validation
+
+
+class ScoredRun(RunFiles, frozen=True, kw_only=True):
+    scored: dict[IouType, Scored]
+    detections: np.ndarray  # how many each image has
     steps: list[dict[str, Any]]  # the training loss and the seconds of a step, up to each "iteration"
+
+    @property
+    def first(self) -> Scored:
+        """The boxes, unless only masks are scored."""
+        return next(iter(self.scored.values()))
+
+
+class ScoredSetup(Setup, frozen=True, eq=False):
+    runs: tuple[ScoredRun, ...]
+
+    def over_seeds(self, iou_type: IouType, figure: str, finished: bool = False) -> list[float]:
+        """Empty where the figure is undefined. A run that diverged counts as 0, or with `finished` not at all."""
+        values = (run.scored[iou_type].figures.get(figure) for run in self.runs if not (finished and run.diverged))
+        return [value for value in values if value is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """The answer to a `Contrast`."""
+
+    topic: str
+    baseline: ScoredSetup
+    candidate: ScoredSetup
+    withheld: str | None  # why it has no verdict
+    differences: dict[IouType, Differences]
 
 
 @dataclass(frozen=True)
@@ -54,54 +86,31 @@ class Findings:
     comparison: Comparison
     folder: Path
     dataset: Dataset
-    scored: dict[Setup, dict[IouType, list[Scored]]]  # a list has one for each seed
-    differences: dict[Contrast, dict[IouType, Differences]]
-    withheld: dict[Contrast, str]  # why these have no verdict
+    setups: list[ScoredSetup]
+    outcomes: list[Outcome]
 
     @property
     def seeds(self) -> int:
-        return len(self.comparison.setups[0].runs)
+        return len(self.setups[0].runs)
 
     @property
     def sample(self) -> Scored:
         """Any run, for what all have in common: the cap, and the names of the metrics."""
-        return self.first_scored(self.comparison.setups[0])[0]
+        return self.setups[0].runs[0].first
 
     @property
     def headline_metrics(self) -> tuple[str, ...]:
         return "AP", "AP75", f"AR{self.sample.scores.max_dets}"
 
-    def sides(self, contrast: Contrast) -> tuple[Setup, Setup]:
-        """The baseline and the candidate."""
-        return self.comparison.setups[contrast.baseline], self.comparison.setups[contrast.candidate]
-
-    def over_seeds(self, setup: Setup, iou_type: IouType, metric: str) -> list[float]:
-        """Empty where the metric is undefined. A run that diverged counts as 0."""
-        return [value for run in self.scored[setup][iou_type] if (value := run.summary[metric]) is not None]
-
-    def first_scored(self, setup: Setup) -> list[Scored]:
-        """For what boxes and masks have in common."""
-        return self.scored[setup][self.comparison.iou_types[0]]
-
-    def finished(self, setup: Setup, iou_type: IouType) -> list[Scored]:
-        """The runs that did not diverge."""
-        return [each for run, each in zip(setup.runs, self.scored[setup][iou_type], strict=True) if not run.diverged]
-
-    def arrivals(self, iou_type: IouType) -> dict[float, tuple[float, dict[Setup, Arrival]]]:
-        """For each share of the first row's final AP: that AP, and how soon each trained row reaches it."""
-        finals = [run.summary["AP"] or 0.0 for run in self.finished(self.comparison.setups[0], iou_type)]
-        curves = {
-            setup: [run.history for run in scored[iou_type]]
-            for setup, scored in self.scored.items()
-            if any(run.history for run in scored[iou_type])
-        }
-        if not (curves and any(finals)):
-            return {}
-        targets = {share: share * statistics.mean(finals) for share in SHARES}
-        return {
-            share: (target, {setup: arrival(each, target) for setup, each in curves.items()})
-            for share, target in targets.items()
-        }
+    def arrivals(self, iou_type: IouType) -> Iterator[tuple[float, float, dict[ScoredSetup, Arrival]]]:
+        """Each share of the first row's final AP, that AP, and how soon each trained row reaches it."""
+        finals = self.setups[0].over_seeds(iou_type, "AP", finished=True)
+        curves = {setup: [run.scored[iou_type].history for run in setup.runs] for setup in self.setups}
+        trained = {setup: each for setup, each in curves.items() if any(each)}
+        if trained and any(finals):
+            for share in SHARES:
+                target = share * statistics.mean(finals)
+                yield share, target, {setup: arrival(each, target) for setup, each in trained.items()}
 
 
 class Overview(NamedTuple):
@@ -111,10 +120,9 @@ class Overview(NamedTuple):
     comparisons: dict[str, Findings]
 
 
-def _score(
-    dataset: Dataset, results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict
-) -> Scored:
-    matches, *of_sizes = match(dataset, results, iou_type, [ALL, *SIZES.values()], max_dets=how.max_dets)
+def _score(results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict) -> Scored:
+    dataset = results.dataset
+    matches, *of_sizes = matched = match(dataset, results, iou_type, max_dets=how.max_dets, by_size=True)
     by_class = class_scores(matches, counts, AP_AT_EACH_IOU)
     resampled: dict[Metric, np.ndarray] = {metric: mean_of_classes(values) for metric, values in by_class.items()}
     independent = dict.fromkeys(resampled, units(dataset, matches))
@@ -123,19 +131,19 @@ def _score(
         independent[f"AP{size}"] = units(dataset, of_size)
     for label, values in enumerate(by_class["AP"].T):
         resampled[label], independent[label] = values, units(dataset, matches, label)
-    scores = evaluate(dataset, results, iou_type, max_dets=how.max_dets, score_threshold=how.score_threshold)
+    scores = evaluate(dataset, results, iou_type, score_threshold=how.score_threshold, matched=matched)
+    at_each_iou = {name: float(resampled[name][0]) for name in AP_AT_EACH_IOU}
+    errors = error_types(dataset, results, iou_type, matches.max_dets)
     validations = [each for each in log.get("validations", ()) if iou_type in each]
     return Scored(
         scores=scores,
-        summary={**{name: float(resampled[name][0]) for name in AP_AT_EACH_IOU}, **scores.summary},
+        figures=at_each_iou | scores.summary | vars(scores.operating_point) | (errors or {}),
         resampled=resampled,
         units=independent,
         curves=precision_curves(matches),
         mistakes=mistakes_per_image(matches, scores.operating_point.score_threshold),
-        error_types=error_types(dataset, results, iou_type, matches.max_dets),
-        detections=np.bincount(results.image, minlength=len(dataset.image_ids)),
+        error_types=errors,
         history={each["iteration"]: each[iou_type]["AP"] or 0.0 for each in validations},
-        steps=log.get("steps", []),
     )
 
 
@@ -149,64 +157,71 @@ def _lacks_images(own: np.ndarray, other: np.ndarray) -> bool:
     return lacking > max(min(2 * nearly_empty, len(own) / 5), len(own) / 100, 1)
 
 
-def _why_withheld(findings: Findings, contrast: Contrast) -> str | None:
-    sides = findings.sides(contrast)
-    if all(setup.diverged == len(setup.runs) for setup in sides):
+def _why_withheld(baseline: ScoredSetup, candidate: ScoredSetup, whole_split: bool) -> str | None:
+    runs, partners = baseline.runs + candidate.runs, candidate.runs + baseline.runs
+    if all(run.diverged for run in runs):
         return "every run diverged"
-    for setup, other in () if findings.comparison.scoring.whole_split else (sides, sides[::-1]):
-        for run, own, partner in zip(setup.runs, *map(findings.first_scored, (setup, other)), strict=True):
-            if run.foreign and _lacks_images(own.detections, partner.detections):
-                return (
-                    f"{run.results} has no detection on {own.scores.images_without_detections:,} of "
-                    f"{own.scores.images:,} images, and its partner on {partner.scores.images_without_detections:,}. "
-                    "Run both on the same images, or add `whole_split` if they were"
-                )
+    for run, partner in zip(runs, partners, strict=True):
+        if run.foreign and not whole_split and _lacks_images(run.detections, partner.detections):
+            own, other = run.first.scores, partner.first.scores
+            return (
+                f"{run.results} has no detection on {own.images_without_detections:,} of {own.images:,} images, "
+                f"and its partner on {other.images_without_detections:,}. "
+                "Run both on the same images, or add `whole_split` if they were"
+            )
     return None
 
 
-def _differences(findings: Findings, contrast: Contrast, iou_type: IouType) -> Differences:
-    setups = findings.sides(contrast)
-    sides = [findings.scored[setup][iou_type] for setup in setups]
-    units, sequential = sides[0][0].units, findings.comparison.precision is not None
-    if contrast.topic == "NMS":  # a model that diverged is so under either NMS, and says nothing of them
-        sides = [findings.finished(setup, iou_type) for setup in setups]
-    differences: Differences = dict.fromkeys(units)
-    for metric in () if contrast in findings.withheld else units:
-        before, after = (np.stack([run.resampled[metric] for run in side]) for side in sides)
-        if found := difference(before, after, units[metric], sequential):
-            differences[metric] = replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))
-    return differences
+def _difference(outcome: Outcome, iou_type: IouType, metric: Metric, sequential: bool) -> Difference | None:
+    if outcome.withheld:
+        return None
+    # A model that diverged is so under either NMS, and says nothing of them.
+    sides = [
+        [run.scored[iou_type] for run in setup.runs if not (run.diverged and outcome.topic == "NMS")]
+        for setup in (outcome.baseline, outcome.candidate)
+    ]
+    before, after = (np.stack([run.resampled[metric] for run in side]) for side in sides)
+    found = difference(before, after, sides[0][0].units[metric], sequential)
+    return found and replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))
 
 
-def _correct(findings: Findings, contrasts: list[Contrast], iou_type: IouType) -> None:
+def _correct(family: list[Outcome], iou_type: IouType, metric: Metric) -> None:
     """Correct the verdicts for their number. The row that diverges more often is never called the better one."""
-    family = [findings.differences[contrast][iou_type] for contrast in contrasts]
-    for metric in family[0] if family else ():
-        for contrast, table, found in zip(contrasts, family, holm([each[metric] for each in family]), strict=True):
-            baseline, candidate = findings.sides(contrast)
-            if found and found.mean * (candidate.diverged - baseline.diverged) > 0:
-                found = replace(found, verdict="no clear difference")
-            table[metric] = found
+    corrected = holm([outcome.differences[iou_type][metric] for outcome in family])
+    for outcome, found in zip(family, corrected, strict=True):
+        if found and found.mean * (outcome.candidate.diverged - outcome.baseline.diverged) > 0:
+            found = replace(found, verdict="no clear difference")
+        outcome.differences[iou_type][metric] = found
 
 
 def analyse(comparison: Comparison, folder: Path, dataset: Dataset, known: dict | None = None) -> Findings:
     """`known` keeps each run's scores, so that a later call with more seeds scores only the new runs."""
-    counts, iou_types = resample_dataset(dataset), comparison.iou_types
+    counts, iou_types, scoring = resample_dataset(dataset), comparison.iou_types, comparison.scoring
     known = {} if known is None else known
     new = [run for setup in comparison.setups for run in setup.runs if run not in known]
     for run in track(new, "Resampling the images"):
-        results = comparison.scoring.read(run, folder, dataset)
+        results = scoring.read(run, folder, dataset)
         log = read_stored(folder / run.history) if run.history and not run.diverged else {}
-        known[run] = {each: _score(dataset, results, each, counts, comparison.scoring, log) for each in iou_types}
-    scored = {
-        setup: {each: [known[run][each] for run in setup.runs] for each in iou_types} for setup in comparison.setups
-    }
+        known[run] = ScoredRun(
+            **asdict(run),
+            scored={each: _score(results, each, counts, scoring, log) for each in iou_types},
+            detections=np.bincount(results.image, minlength=len(dataset.image_ids)),
+            steps=log.get("steps", []),
+        )
+    setups = [
+        ScoredSetup(setup.model, setup.nms, tuple(known[run] for run in setup.runs), setup.config)
+        for setup in comparison.setups
+    ]
 
-    findings = Findings(comparison, folder, dataset, scored, {}, {})
+    outcomes = []
     for contrast in comparison.contrasts:
-        if reason := _why_withheld(findings, contrast):
-            findings.withheld[contrast] = reason
-        findings.differences[contrast] = {each: _differences(findings, contrast, each) for each in iou_types}
-    for iou_type, topics in product(iou_types, (ROW_TOPICS, ["Loss and NMS"])):
-        _correct(findings, [each for each in comparison.contrasts if each.topic in topics], iou_type)
+        baseline, candidate = setups[contrast.baseline], setups[contrast.candidate]
+        withheld = _why_withheld(baseline, candidate, scoring.whole_split)
+        outcomes.append(Outcome(contrast.topic, baseline, candidate, withheld, defaultdict(dict)))
+    findings, sequential = Findings(comparison, folder, dataset, setups, outcomes), comparison.precision is not None
+    for iou_type, metric in product(iou_types, findings.sample.units):
+        for outcome in outcomes:
+            outcome.differences[iou_type][metric] = _difference(outcome, iou_type, metric, sequential)
+        for topics in (ROW_TOPICS, ["Loss and NMS"]):
+            _correct([each for each in outcomes if each.topic in topics], iou_type, metric)
     return findings

@@ -1,6 +1,6 @@
 """Which detections are right at each IoU threshold, by COCO's rules. Every figure that we give follows from these."""
 
-from collections.abc import Sequence
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,7 +10,15 @@ from hotcoco import mask as rle
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.overlaps import LOWEST_IOU, Pairs, box_pairs, cells_of, mask_pairs, place_in_run
+from ciou_plugin.evaluation.overlaps import (
+    LOWEST_IOU,
+    Pairs,
+    box_pairs,
+    cells_of,
+    mask_pairs,
+    place_among_equals,
+    stable_order,
+)
 from ciou_plugin.evaluation.results import Results
 
 COCO_CAP, LVIS_CAP = 100, 300
@@ -18,9 +26,9 @@ THRESHOLDS = 10
 IOU_THRESHOLDS = np.linspace(LOWEST_IOU, 0.95, THRESHOLDS)
 AT_50, AT_75 = 0, 5  # positions among them
 EVERY_THRESHOLD = 2**THRESHOLDS - 1
-ALL, SMALL, MEDIUM, LARGE = range(4)  # positions in AREAS
-SIZES = {"s": SMALL, "m": MEDIUM, "l": LARGE}
-AREAS = ((0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10))
+SHARE_OF_THRESHOLDS = np.array([bits.bit_count() / THRESHOLDS for bits in range(EVERY_THRESHOLD + 1)])
+SIZES = ("s", "m", "l")
+AREAS = ((0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10))  # of all objects, and then of each size
 
 
 class Matches(NamedTuple):
@@ -46,38 +54,35 @@ def detection_cap(dataset: Dataset) -> int:
     if dataset.federated:
         return LVIS_CAP
     most = int(np.bincount(dataset.objects.image[~dataset.objects.crowd]).max(initial=0))
-    return COCO_CAP if most <= COCO_CAP else -(-2 * most // 100) * 100
-
-
-def stable_order(keys: np.ndarray) -> np.ndarray:
-    """For integers from 0. NumPy sorts those of 16 bits several times faster."""
-    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+    return COCO_CAP if most <= COCO_CAP else math.ceil(2 * most / 100) * 100
 
 
 def match(
-    dataset: Dataset,
-    results: Results,
-    iou_type: IouType,
-    sizes: Sequence[int] = (ALL,),
-    *,
-    max_dets: int | None = None,
+    dataset: Dataset, results: Results, iou_type: IouType, *, max_dets: int | None = None, by_size: bool = False
 ) -> list[Matches]:
-    """The matches for each of `sizes`. `max_dets` limits each class of an image, or in LVIS the whole image."""
+    """The matches of all objects and then, with `by_size`, those of each of `SIZES`.
+
+    `max_dets` limits each class of an image, or in LVIS the whole image.
+    """
     objects, with_masks = dataset.objects, iou_type == "segm"
     if with_masks and objects.masks is None:
         raise ValueError("read the data set with masks=True to score masks")
     if with_masks and results.masks is None and len(results):
         raise UserError("The detections have no masks: score their boxes, with the IoU type bbox.")
     max_dets = max_dets or detection_cap(dataset)
+    object_cells = cells_of(dataset, objects.image, objects.labels)
 
     by_class = stable_order(results.image)  # equal scores go by image, and then by their order in the file
     by_class = by_class[np.argsort(-results.scores[by_class], kind="stable")]
-    if dataset.federated:
-        by_class = by_class[_judged_in_lvis(dataset, results, by_class, max_dets)]
+    if lvis := dataset.federated:
+        # Only an image's best detections count, and only of classes that its labellers found present or absent.
+        by_class = by_class[place_among_equals(results.image[by_class]) < max_dets]
+        checked = np.append(object_cells, cells_of(dataset, *lvis.negative.T))
+        by_class = by_class[np.isin(cells_of(dataset, results.image, results.labels)[by_class], checked)]
     by_class = by_class[stable_order(results.labels[by_class])]
     rows = by_class[stable_order(results.image[by_class])]
     cells = cells_of(dataset, results.image[rows], results.labels[rows])
-    ranks = place_in_run(cells)
+    ranks = place_among_equals(cells)
     counted = ranks < max_dets
     rows, cells, ranks = rows[counted], cells[counted], ranks[counted]
 
@@ -87,19 +92,20 @@ def match(
     # As in both hosts, a mask counts as small, medium or large by its own area, not by its box's.
     areas = rle.area(masks) if masks else boxes[:, 2] * boxes[:, 3]
     if with_masks:
-        pairs = mask_pairs(dataset, cells, masks or [])
+        pairs = mask_pairs(cells, masks or [], object_cells, dataset)
     else:
-        pairs = box_pairs(cells, boxes, cells_of(dataset, objects.image, objects.labels), objects.boxes, objects.crowd)
+        pairs = box_pairs(cells, boxes, object_cells, objects.boxes, objects.crowd)
 
     unscored = _outside(objects.areas)
     unscored[objects.crowd] = EVERY_THRESHOLD
     hits, excused = _assign(pairs, cells, unscored, objects.crowd)
     forgiven = _outside(areas)
-    if dataset.federated:
-        forgiven[np.isin(cells, cells_of(dataset, *dataset.federated.not_exhaustive.T))] = EVERY_THRESHOLD
+    if lvis:
+        forgiven[np.isin(cells, cells_of(dataset, *lvis.not_exhaustive.T))] = EVERY_THRESHOLD
     ignored = excused | (forgiven & ~hits)
     on_object = np.bincount(pairs.detections, minlength=len(rows)) > 0
 
+    # Matching went image by image. The result goes class by class, without the detections over the cap.
     position = np.full(len(results), -1)
     position[rows] = np.arange(len(rows))
     order = position[by_class]
@@ -117,18 +123,7 @@ def match(
         columns = images[at], scores[at], hits[:, size][at], ignored[:, size][at]
         return Matches(starts, *columns, counts, ranks[at], on_object[at], max_dets)
 
-    return [of_size(size) for size in sizes]
-
-
-def _judged_in_lvis(dataset: Dataset, results: Results, by_score: np.ndarray, max_dets: int) -> np.ndarray:
-    """Which of those rows count: an image's best, where its labellers found the class present or absent."""
-    assert dataset.federated is not None
-    images, objects = results.image[by_score], dataset.objects
-    order = stable_order(images)
-    best = np.empty(len(images), bool)
-    best[order] = place_in_run(images[order]) < max_dets
-    checked = cells_of(dataset, objects.image, objects.labels), cells_of(dataset, *dataset.federated.negative.T)
-    return best & np.isin(cells_of(dataset, images, results.labels[by_score]), np.concatenate(checked))
+    return [of_size(size) for size in range(len(AREAS) if by_size else 1)]
 
 
 def _outside(areas: np.ndarray) -> np.ndarray:
@@ -147,7 +142,7 @@ def _assign(pairs: Pairs, cells: np.ndarray, unscored: np.ndarray, crowd: np.nda
     torn = np.bincount(pairs.detections)[pairs.detections[order]] > 1
     some = order[torn]
     order[torn] = some[np.lexsort((-pairs.objects[some], -pairs.iou[some], pairs.detections[some]))]
-    rounds = place_in_run(cells[pairs.detections[order]])
+    rounds = place_among_equals(cells[pairs.detections[order]])
     order = order[stable_order(rounds)]
     detections, objects, iou = (column[order] for column in pairs)
     bounds = [0, *np.cumsum(np.bincount(rounds)).tolist()]

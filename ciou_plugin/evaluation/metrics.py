@@ -11,7 +11,16 @@ from hotcoco.metrics import average_precision
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import ALL, AT_50, AT_75, COCO_CAP, SIZES, THRESHOLDS, Matches, match
+from ciou_plugin.evaluation.matches import (
+    AT_50,
+    AT_75,
+    COCO_CAP,
+    SHARE_OF_THRESHOLDS,
+    SIZES,
+    THRESHOLDS,
+    Matches,
+    match,
+)
 from ciou_plugin.evaluation.operating_point import Cut, OperatingPoint, operating_point
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.ops.checks import check_counts
@@ -72,9 +81,13 @@ def evaluate(
     *,
     max_dets: int | None = None,
     score_threshold: Cut | None = None,
+    matched: list[Matches] | None = None,
 ) -> Scores:
-    """By default the cap is `detection_cap(dataset)`, and the operating point is that of the best F1."""
-    whole, *of_sizes = match(dataset, results, iou_type, [ALL, *SIZES.values()], max_dets=max_dets)
+    """By default the cap is `detection_cap(dataset)`, and the operating point is that of the best F1.
+
+    A caller that has the matches by size already gives them as `matched`.
+    """
+    whole, *of_sizes = matched or match(dataset, results, iou_type, max_dets=max_dets, by_size=True)
     cap = whole.max_dets
     [uncapped] = [whole] if cap >= COCO_CAP else match(dataset, results, iou_type, max_dets=COCO_CAP)
     ap = _precisions(whole)
@@ -127,6 +140,6 @@ def _recalls(matches: Matches, most: int) -> np.ndarray:
     """AR for each class, from the `most` best detections of that class in each image."""
     objects = matches.objects.sum(axis=1)
     rows = np.flatnonzero((matches.hits != 0) & (matches.ranks < most))
-    found = np.unpackbits(matches.hits[rows].view(np.uint8)).reshape(-1, 16).sum(axis=1) / THRESHOLDS
+    found = SHARE_OF_THRESHOLDS[matches.hits[rows]]
     labels = np.searchsorted(matches.starts, rows, "right") - 1
     return np.bincount(labels, found, len(objects)) / np.where(objects > 0, objects, np.nan)

@@ -1,14 +1,12 @@
 """What a detector gets wrong: on which images, between which classes, and by type of error."""
 
-from typing import Any
-
 import hotcoco
 import msgspec
 import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation.matches import ALL, AREAS, EVERY_THRESHOLD, THRESHOLDS, Matches
+from ciou_plugin.evaluation.matches import SHARE_OF_THRESHOLDS, Matches
 from ciou_plugin.evaluation.overlaps import box_pairs
 from ciou_plugin.evaluation.results import Results
 
@@ -26,9 +24,9 @@ MOST_PAIRS = 250_000_000  # hotcoco holds 8 bytes for each pair of a detection a
 def mistakes_per_image(matches: Matches, cut: float) -> np.ndarray:
     """False detections plus missed objects, averaged over the IoU thresholds."""
     objects = matches.objects.sum(axis=0)
-    share = np.array([bits.bit_count() / THRESHOLDS for bits in range(EVERY_THRESHOLD + 1)])
-    added = (matches.scores >= cut) * (1 - share[matches.ignored] - 2 * share[matches.hits])
-    return objects + np.bincount(matches.images, added, len(objects))
+    # A false detection adds a mistake, an ignored one adds none, and a true one takes a miss away.
+    added = 1 - SHARE_OF_THRESHOLDS[matches.ignored] - 2 * SHARE_OF_THRESHOLDS[matches.hits]
+    return objects + np.bincount(matches.images, added * (matches.scores >= cut), len(objects))
 
 
 def confusion_matrix(dataset: Dataset, results: Results, cut: float) -> np.ndarray:
@@ -63,8 +61,13 @@ def error_types(dataset: Dataset, results: Results, iou_type: IouType, max_dets:
     pairs = np.bincount(results.image, minlength=count) @ np.bincount(objects.image, minlength=count)
     if not len(results) or pairs > MOST_PAIRS:
         return None
+    images = [{"id": id_, "width": w, "height": h} for id_, (w, h) in enumerate(dataset.sizes.tolist(), 1)]
+    if lvis := dataset.federated:
+        for key, cases in (("neg_category_ids", lvis.negative), ("not_exhaustive_category_ids", lvis.not_exhaustive)):
+            for image, label in cases.tolist():
+                images[image].setdefault(key, []).append(label + 1)
     truth = hotcoco.COCO.from_arrays(
-        _images(dataset),
+        images,
         [{"id": id_, "name": name} for id_, name in enumerate(dataset.classes, 1)],
         objects.image + 1,
         objects.labels + 1,
@@ -75,20 +78,10 @@ def error_types(dataset: Dataset, results: Results, iou_type: IouType, max_dets:
     )
     rows = np.column_stack([results.image + 1, results.boxes, results.scores, results.labels + 1])
     found = truth.load_res(rows, segmentation=list(results.masks) if with_masks and results.masks else None)
-    lvis = dataset.federated is not None
-    scorer = hotcoco.COCOeval(truth, found.cap_detections_per_image(max_dets) if lvis else found, iou_type, lvis)
+    scorer = hotcoco.COCOeval(truth, found.cap_detections_per_image(max_dets) if lvis else found, iou_type, bool(lvis))
     params = scorer.params
-    params.area_rng, params.area_rng_lbl = [list(AREAS[ALL])], ["all"]
+    params.area_rng, params.area_rng_lbl = params.area_rng[:1], ["all"]
     params.iou_thrs, params.max_dets = [0.5], [max_dets]
     scorer.evaluate()
     gains = scorer.tide_errors()["delta_ap"]
     return {name: gains[name] for name in ERROR_TYPES}
-
-
-def _images(dataset: Dataset) -> list[dict[str, Any]]:
-    images = [{"id": id_, "width": w, "height": h} for id_, (w, h) in enumerate(dataset.sizes.tolist(), 1)]
-    if lvis := dataset.federated:
-        for key, pairs in (("neg_category_ids", lvis.negative), ("not_exhaustive_category_ids", lvis.not_exhaustive)):
-            for image, label in pairs.tolist():
-                images[image].setdefault(key, []).append(label + 1)
-    return images

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ciou_plugin.evaluation.matches import AT_50, Matches, stable_order
-from ciou_plugin.evaluation.overlaps import place_in_run
+from ciou_plugin.evaluation.matches import AT_50, Matches
+from ciou_plugin.evaluation.overlaps import place_among_equals, stable_order
 
 FEWEST_OBJECTS = 20  # that a class needs for a cut of its own
 Aim = Literal["f1", "count"]
@@ -58,8 +58,7 @@ def rank(matches: Matches) -> Ranking:
     rows = rows[np.argsort(-matches.scores[rows], kind="stable")]
     images, labels = matches.images[rows], np.searchsorted(matches.starts, rows, "right") - 1
     cells = labels * matches.objects.shape[1] + images
-    order, surplus = stable_order(cells), np.empty(len(rows), bool)
-    surplus[order] = place_in_run(cells[order]) >= matches.objects.ravel()[cells[order]]
+    surplus = place_among_equals(cells) >= matches.objects.ravel()[cells]
     true = matches.hits[rows] >> AT_50 & 1 == 1
     duplicate = matches.on_object[rows] & ~true
     return Ranking(matches.scores[rows], images, labels, true, duplicate, surplus, matches.objects)
@@ -71,7 +70,8 @@ def tally(ranking: Ranking, cut: Cut, by_class: bool = False) -> Tally:
     kept = ranking.scores >= cut
     sorts = (kept, kept & ranking.true, kept & ranking.duplicate, kept & ranking.surplus)
     found, true, duplicates, surplus = (np.bincount(owners[rows], minlength=len(objects)) for rows in sorts)
-    return Tally(found, true, duplicates, objects, surplus + objects - (found - surplus))
+    lacking = objects - (found - surplus)
+    return Tally(found, true, duplicates, objects, surplus + lacking)
 
 
 def best_cuts(ranking: Ranking, aim: Aim, images: np.ndarray) -> np.ndarray:

@@ -29,10 +29,17 @@ def cells_of(dataset: Dataset, images: np.ndarray, labels: np.ndarray) -> np.nda
     return images.astype(np.int64) * len(dataset.classes) + labels
 
 
-def place_in_run(keys: np.ndarray) -> np.ndarray:
-    """0, 1, 2, ... along each run of equal keys."""
-    rows = np.arange(len(keys))
-    return rows - np.maximum.accumulate(rows * (np.diff(keys, prepend=-1) != 0))
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """For integers from 0. NumPy sorts those of 16 bits several times faster."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
+def place_among_equals(keys: np.ndarray) -> np.ndarray:
+    """For each key, how many equal ones come before it."""
+    order, rows = stable_order(keys), np.arange(len(keys))
+    places = np.empty_like(rows)
+    places[order] = rows - np.maximum.accumulate(rows * (np.diff(keys[order], prepend=-1) != 0))
+    return places
 
 
 def _joined(parts: list[Pairs]) -> Pairs:
@@ -92,17 +99,15 @@ def _box_iou(found: np.ndarray, truth: np.ndarray, crowd: np.ndarray) -> np.ndar
     return np.divide(shared, whole, out=np.zeros_like(shared), where=shared > 0)
 
 
-def mask_pairs(dataset: Dataset, cells: np.ndarray, masks: list[Rle]) -> Pairs:
-    """`cells` are sorted."""
+def mask_pairs(cells: np.ndarray, masks: list[Rle], object_cells: np.ndarray, dataset: Dataset) -> Pairs:
+    """The detections' `cells` are sorted."""
     objects = dataset.objects
     assert objects.masks is not None
-    object_cells = cells_of(dataset, objects.image, objects.labels)
-    order = np.argsort(object_cells, kind="stable")
-    parts = []
-    for rows in np.split(order, np.flatnonzero(np.diff(object_cells[order])) + 1) if len(order) else ():
-        start, stop = np.searchsorted(cells, [object_cells[rows[0]], object_cells[rows[0]] + 1])
-        if start == stop:
-            continue
+    order, parts = stable_order(object_cells), []
+    object_cells = object_cells[order]
+    for cell in np.intersect1d(cells, object_cells):
+        start, stop = np.searchsorted(cells, [cell, cell + 1])
+        rows = order[slice(*np.searchsorted(object_cells, [cell, cell + 1]))]
         size = dataset.sizes[objects.image[rows[0]]].tolist()
         truth = [to_rle(msgspec.json.decode(objects.masks[row]), *size) for row in rows]
         iou = mask_iou(masks[start:stop], truth, objects.crowd[rows])

@@ -19,7 +19,7 @@ from ciou_plugin.data.masks import MaskError, Rle, as_text, parse_mask, to_rle
 from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.evaluation.conventions import find_by_name, find_classes, find_images
-from ciou_plugin.evaluation.overlaps import box_pairs, cells_of, place_in_run
+from ciou_plugin.evaluation.overlaps import box_pairs, cells_of, place_among_equals
 
 RESULTS = 'COCO results (a list of objects with "image_id", "category_id", "bbox" and "score")'
 SAMPLE = 1000  # of the surest detections, which show whether a file is likely to be misread
@@ -50,10 +50,6 @@ class Results:
 
     def __len__(self) -> int:
         return len(self.scores)
-
-
-def no_results(dataset: Dataset) -> Results:
-    return collect(dataset, [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0))] * len(dataset.image_ids))
 
 
 def collect(dataset: Dataset, detections: Sequence[Detections]) -> Results:
@@ -108,10 +104,12 @@ def read_results(
     """
     if ours:
         box_format, image_ids, category_ids = "xywh", "ids", "ids"
-    path = Path("the results") if isinstance(results, list) else results
-    if path.is_dir():
-        raise UserError(f"{path} is a folder: give one JSON file of {RESULTS}, as Ultralytics' save_json writes.")
-    text = json.dumps(results, default=_plain_value) if isinstance(results, list) else None
+    if isinstance(results, list):
+        path, text = Path("the results"), json.dumps(results, default=_plain_value)
+    elif results.is_dir():
+        raise UserError(f"{results} is a folder: give one JSON file of {RESULTS}, as Ultralytics' save_json writes.")
+    else:
+        path, text = results, None
     records, faults = coco.decode(path, list[ResultRecord], RESULTS, text), Faults(path)
     files = _if_all_text([record.file_name for record in records])
     names = _if_all_text([record.class_name or record.category_name for record in records])
@@ -163,7 +161,7 @@ def _note_if_unlikely(results: Results, formats: Sequence[str], faults: Faults) 
     best = np.argsort(-results.scores, kind="stable")[: 100 * SAMPLE]
     best = best[np.argsort(results.image[best], kind="stable")]
     counts = np.bincount(objects.image, minlength=len(dataset.image_ids))
-    rows = best[place_in_run(results.image[best]) < counts[results.image[best]]][:SAMPLE]
+    rows = best[place_among_equals(results.image[best]) < counts[results.image[best]]][:SAMPLE]
     image = results.image[rows]
     cells = cells_of(dataset, image, results.labels[rows])
     truth = cells_of(dataset, objects.image, objects.labels), objects.boxes, objects.crowd

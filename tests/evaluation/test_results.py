@@ -284,7 +284,9 @@ def test_an_lvis_file_is_scored_by_lvis_rules(tmp_path, seed):
     assert errors == pytest.approx({name: gains[name] for name in errors})
 
 
-def test_results_may_be_a_list_of_records_with_numpy_values(tmp_path):
+def test_results_may_be_a_list_of_records_with_numpy_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "the results").mkdir()  # which is what messages call such a list
     found = [{"image_id": np.int64(2), "category_id": 1, "bbox": np.float32([4, 4, 20, 10]), "score": np.float32(0.5)}]
     results = read_results(found, read(tmp_path, sample()))
     assert (results.image.tolist(), results.boxes.tolist()) == ([1], [[4, 4, 20, 10]])

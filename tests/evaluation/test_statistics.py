@@ -15,7 +15,7 @@ from ciou_plugin.evaluation.bootstrap import (
     units,
 )
 from ciou_plugin.evaluation.interval import Difference, difference, holm, next_seed_count, seeds_for, seeds_needed
-from ciou_plugin.evaluation.matches import ALL, LARGE, MEDIUM, SMALL, match
+from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.mistakes import mistakes_per_image
 from ciou_plugin.evaluation.results import collect, read_results
@@ -40,7 +40,7 @@ def test_the_unresampled_values_are_cocos_on_real_results_with_crowds(data, kind
     dataset = read_dataset(Source(folder / "instances_val2014_100.json"), masks=True, check_images=False)
     results = read_results(folder / f"instances_val2014_fake{kind}100_results.json", dataset)
     expected = evaluate(dataset, results, kind).summary
-    whole, *sizes = match(dataset, results, kind, [ALL, SMALL, MEDIUM, LARGE])
+    whole, *sizes = match(dataset, results, kind, by_size=True)
     found = {metric: on_all_images(whole, metric) for metric in ("AP", "AP75", "AR100")}
     found |= {metric: on_all_images(each, "AP") for metric, each in zip(("APs", "APm", "APl"), sizes, strict=True)}
     found["AP50"] = precision_curves(whole)[0].mean()

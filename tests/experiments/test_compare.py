@@ -46,7 +46,7 @@ def test_the_report_gives_each_runs_own_ap_and_every_section(compared):
     page = (compared.folder / "report.html").read_text()
     assert all(words in page for words in ("AP at each validation", "Config difference", "<dd>0, 1</dd>", "<dt>torch"))
     assert all(words in page for words in ("Training loss of all terms", "Step (ms)", "AP at each IoU"))
-    steps = compared.scored[compared.comparison.setups[0]]["bbox"][0].steps
+    steps = compared.setups[0].runs[0].steps
     assert [each["iteration"] for each in steps] == list(range(1, 13))
     assert all(each["loss"] > 0 < each["seconds"] for each in steps)
 

@@ -208,7 +208,7 @@ def _train_and_compare(
 def _next_seeds(findings: Findings, most: int, seconds_each: float) -> int:
     """How many seeds to have at the next look. It tells the user what the wanted precision will take."""
     seeds, precision = findings.seeds, findings.comparison.precision
-    aps = [ap for found in findings.differences.values() for each in found.values() if (ap := each["AP"])]
+    aps = [ap for outcome in findings.outcomes for each in outcome.differences.values() if (ap := each["AP"])]
     if not (precision and aps) or (needed := seeds_needed(aps, seeds, precision)) == seeds:
         return seeds
     forecast = f"about {needed:,} are needed" + f", and `max_seeds` allows {most}" * (needed > most)

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.bootstrap import RECALLS
-from ciou_plugin.evaluation.comparison import Contrast, Setup
-from ciou_plugin.evaluation.findings import Findings
+from ciou_plugin.evaluation.findings import Findings, Outcome, ScoredSetup
 from ciou_plugin.evaluation.interval import Difference
 from ciou_plugin.evaluation.matches import AT_50, AT_75
 from ciou_plugin.reporting import drawing, plots
@@ -40,16 +39,16 @@ def _shown(caption: str, picture: Figure | drawing.Picture) -> Shown:
     return Shown(caption, f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}")
 
 
-def _intervals(caption: str, differences: Mapping[str, Difference | None], metric: str) -> Iterator[Shown]:
-    """One plot, or none if no difference can be judged."""
-    if rows := {name: each for name, each in differences.items() if each}:
+def _intervals(caption: str, rows: Mapping[str, Difference], metric: str) -> Iterator[Shown]:
+    """One plot, or none if there is no row."""
+    if rows:
         lines = max(plots.label(name).count("\n") for name in rows) + 1
         figure = Figure((plots.WIDTH, 0.7 + 0.14 * len(rows) * (1 + lines)), layout="constrained")
         plots.draw_intervals(figure.subplots(), rows, metric)
         yield _shown(caption, figure)
 
 
-def _curves(caption: str, curves: Mapping[Setup, Sequence[Mapping[Any, float]]], **settings: Any) -> Shown:
+def _curves(caption: str, curves: Mapping[ScoredSetup, Sequence[Mapping[Any, float]]], **settings: Any) -> Shown:
     """The mean of each setup's seeds, each given as y by x. A model has one colour, and our NMS is dashed."""
     models = list(dict.fromkeys(setup.model for setup in curves))
     legend_lines = sum(plots.label(setup.name).count("\n") + 1 for setup in curves)
@@ -71,18 +70,19 @@ def _curves(caption: str, curves: Mapping[Setup, Sequence[Mapping[Any, float]]],
 
 
 def overview(named: dict[str, Findings]) -> Iterator[Shown]:
-    rows = {label: found for label, *_, found in summary.leading_differences(named)}
+    rows = {label: found for label, *_, found in summary.leading_differences(named) if found}
     return _intervals("Differences in AP, with 95% intervals. Rings are single seeds.", rows, "AP")
 
 
 def training(findings: Findings) -> list[Shown]:
     """Each kind of AP at each validation, and the loss."""
     curves: dict[str, dict] = defaultdict(dict)
-    for setup, scored in findings.scored.items():
-        for iou_type, runs in scored.items():
-            if seeds := [{at: 100 * ap for at, ap in run.history.items()} for run in runs if run.history]:
+    for setup in findings.setups:
+        for iou_type in findings.comparison.iou_types:
+            histories = (run.scored[iou_type].history for run in setup.runs)
+            if seeds := [{at: 100 * ap for at, ap in each.items()} for each in histories if each]:
                 curves[f"{wording.IOU_TYPES[iou_type]} AP at each validation"][setup] = seeds
-        if seeds := [{each["iteration"]: each["loss"] for each in run.steps} for run in runs if run.steps]:
+        if seeds := [{each["iteration"]: each["loss"] for each in run.steps} for run in setup.runs if run.steps]:
             curves["Training loss of all terms"][setup] = seeds
     return [_curves(name, each, xlabel="Iteration", ylabel=name, xlim=(0, None)) for name, each in curves.items()]
 
@@ -90,17 +90,17 @@ def training(findings: Findings) -> list[Shown]:
 def precision_recall(findings: Findings, iou_type: IouType) -> Iterator[Shown]:
     for iou, at in ((0.5, AT_50), (0.75, AT_75)):
         curves = {
-            setup: [dict(zip(RECALLS, run.curves[at], strict=True)) for run in scored[iou_type]]
-            for setup, scored in findings.scored.items()
-            if len(findings.scored) <= MOST_WITH_BOTH_NMS or setup.nms != OURS
+            setup: [dict(zip(RECALLS, run.scored[iou_type].curves[at], strict=True)) for run in setup.runs]
+            for setup in findings.setups
+            if len(findings.setups) <= MOST_WITH_BOTH_NMS or setup.nms != OURS
         }
         caption = f"{wording.IOU_TYPES[iou_type]} precision and recall at IoU {iou}, averaged over classes"
         yield _curves(caption, curves, **plots.RECALL_AXES)
 
 
-def breakdown(findings: Findings, contrast: Contrast, iou_type: IouType) -> Iterator[Shown]:
+def breakdown(findings: Findings, outcome: Outcome, iou_type: IouType) -> Iterator[Shown]:
     metric, half = f"{wording.IOU_TYPES[iou_type].lower()} AP", plots.MOST_CLASSES // 2
-    for by, found in summary.breakdown(findings, contrast, iou_type).items():
+    for by, found in summary.breakdown(findings, outcome, iou_type).items():
         caption, rows = f"Difference in {metric} by {by}.", [(name, each) for name, each in found.items() if each]
         if len(rows) > plots.MOST_CLASSES:
             caption += f" Of {len(rows)}, those at either end are shown."
@@ -113,17 +113,18 @@ def _corners(boxes: np.ndarray) -> np.ndarray:
     return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
 
 
-def examples(findings: Findings, contrast: Contrast) -> Iterator[tuple[str, list[Shown], dict[str, str]]]:
+def examples(findings: Findings, outcome: Outcome) -> Iterator[tuple[str, list[Shown], dict[str, str]]]:
     """The images on which the first pair of finished runs differ most, as many in favour of either.
 
     Each has its name, a panel for each side, and each drawn class's colour: captions would cover the objects.
     """
-    setups, dataset = findings.sides(contrast), findings.dataset
-    pair = next((at for at in range(findings.seeds) if not any(setup.runs[at].diverged for setup in setups)), None)
+    setups, dataset = (outcome.baseline, outcome.candidate), findings.dataset
+    pairs = zip(outcome.baseline.runs, outcome.candidate.runs, strict=True)
+    pair = next((pair for pair in pairs if not any(run.diverged for run in pair)), None)
     if pair is None:
         return
-    runs = [findings.first_scored(setup)[pair] for setup in setups]
-    results = [findings.comparison.scoring.read(setup.runs[pair], findings.folder, dataset) for setup in setups]
+    runs = [run.first for run in pair]
+    results = [findings.comparison.scoring.read(run, findings.folder, dataset) for run in pair]
     gain = (runs[0].mistakes - runs[1].mistakes).round(6)
     order = np.argsort(-gain, kind="stable")
     count = max(EXAMPLES_EACH_WAY // len(wording.between_rows(findings)), 1)

@@ -6,8 +6,7 @@ from typing import Any
 
 import jinja2
 
-from ciou_plugin.evaluation.comparison import Contrast
-from ciou_plugin.evaluation.findings import Findings
+from ciou_plugin.evaluation.findings import Findings, Outcome
 from ciou_plugin.files import write_json, write_text
 from ciou_plugin.reporting import plots, tables
 from ciou_plugin.reporting.comparison import figures, record, summary, wording
@@ -17,9 +16,9 @@ PAGE, PAPER_TABLE = "report.html", "table.tex"
 LATEX_NEEDS = r"Needs \usepackage{booktabs,graphicx}."
 
 
-def _config_difference(findings: Findings, contrast: Contrast) -> list[str] | None:
+def _config_difference(outcome: Outcome) -> list[str] | None:
     """None where a config is not known."""
-    baseline, candidate = findings.sides(contrast)
+    baseline, candidate = outcome.baseline, outcome.candidate
     if baseline.config is None or candidate.config is None:
         return None
     texts = baseline.config.splitlines(), candidate.config.splitlines()

@@ -4,42 +4,45 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
-from ciou_plugin.evaluation.comparison import Setup
-from ciou_plugin.evaluation.findings import Differences, Findings
+from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU
+from ciou_plugin.evaluation.findings import Findings, Outcome, ScoredRun, ScoredSetup
 from ciou_plugin.reporting.comparison import wording
 
 
-def _setup(findings: Findings, setup: Setup) -> dict[str, Any]:
+def _run(run: ScoredRun) -> dict[str, Any]:
+    return {
+        "seed": run.seed,
+        "results": run.results,
+        "diverged": run.diverged,
+        **{key: each.scores.summary for key, each in run.scored.items()},
+        "steps": run.steps,
+        "images_without_detections": run.first.scores.images_without_detections,
+        "operating_point": {key: asdict(each.scores.operating_point) for key, each in run.scored.items()},
+        "error_types": {key: each.error_types for key, each in run.scored.items()},
+    }
+
+
+def _setup(setup: ScoredSetup) -> dict[str, Any]:
     found: dict[str, Any] = {"name": setup.name, "model": setup.model, "nms": setup.nms, "diverged": setup.diverged}
-    found["runs"] = [{"seed": run.seed, "results": run.results, "diverged": run.diverged} for run in setup.runs]
-    for iou_type, scored in findings.scored[setup].items():
-        values = {name: findings.over_seeds(setup, iou_type, name) for name in scored[0].summary}
+    found["runs"] = list(map(_run, setup.runs))
+    for iou_type, scored in setup.runs[0].scored.items():
+        values = {name: setup.over_seeds(iou_type, name) for name in (*AP_AT_EACH_IOU, *scored.scores.summary)}
         found[iou_type] = {name: statistics.mean(each) if each else None for name, each in values.items()}
-        for run, each in zip(found["runs"], scored, strict=True):
-            run[iou_type], run["steps"] = each.scores.summary, each.steps
-            run["images_without_detections"] = each.scores.images_without_detections
-            run.setdefault("operating_point", {})[iou_type] = asdict(each.scores.operating_point)
-            run.setdefault("error_types", {})[iou_type] = each.error_types
     return found
 
 
-def _differences(found: Differences, classes: tuple[str, ...]) -> dict[str, Any]:
-    metrics = {metric: each and asdict(each) for metric, each in found.items()}
-    return {"metrics": metrics, "classes": {name: metrics.pop(label) for label, name in enumerate(classes)}}
+def _outcome(outcome: Outcome, classes: tuple[str, ...]) -> dict[str, Any]:
+    found: dict[str, Any] = {"topic": outcome.topic, "baseline": outcome.baseline.name}
+    found |= {"candidate": outcome.candidate.name, "withheld": outcome.withheld}
+    for iou_type, differences in outcome.differences.items():
+        metrics = {metric: each and asdict(each) for metric, each in differences.items()}
+        by_class = {name: metrics.pop(label) for label, name in enumerate(classes)}
+        found[iou_type] = {"metrics": metrics, "classes": by_class}
+    return found
 
 
 def as_json(findings: Findings) -> dict[str, Any]:
     comparison = findings.comparison
-    differences = [
-        {
-            "topic": contrast.topic,
-            "baseline": findings.sides(contrast)[0].name,
-            "candidate": findings.sides(contrast)[1].name,
-            "withheld": findings.withheld.get(contrast),
-            **{key: _differences(each, findings.dataset.classes) for key, each in found.items()},
-        }
-        for contrast, found in findings.differences.items()
-    ]
     convergence = {
         iou_type: [
             {
@@ -47,7 +50,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
                 "AP": target,
                 "iterations": {setup.model: asdict(each) for setup, each in arrivals.items()},
             }
-            for share, (target, arrivals) in findings.arrivals(iou_type).items()
+            for share, target, arrivals in findings.arrivals(iou_type)
         ]
         for iou_type in comparison.iou_types
     }
@@ -63,8 +66,8 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "images": len(findings.dataset.groups),
         "groups": findings.dataset.group_count,
         "max_dets": findings.sample.scores.max_dets,
-        "arms": [_setup(findings, setup) for setup in comparison.setups],
-        "differences": differences,
+        "arms": list(map(_setup, findings.setups)),
+        "differences": [_outcome(each, findings.dataset.classes) for each in findings.outcomes],
         "convergence": convergence,
         "facts": comparison.facts,
     }

@@ -4,8 +4,7 @@ import math
 import statistics
 
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation.comparison import Contrast, Setup
-from ciou_plugin.evaluation.findings import ROW_TOPICS, Findings
+from ciou_plugin.evaluation.findings import ROW_TOPICS, Findings, Outcome
 from ciou_plugin.evaluation.interval import Difference, seeds_for
 from ciou_plugin.reporting.tables import OURS, in_words, points
 
@@ -14,23 +13,23 @@ NARROW = 0.01  # an interval with this half-width rules out something worth sayi
 IOU_TYPES: dict[IouType, str] = {"bbox": "Box", "segm": "Mask"}
 
 
-def question(findings: Findings, contrast: Contrast) -> str:
-    baseline, candidate = findings.sides(contrast)
-    if contrast.topic == "NMS":
+def question(outcome: Outcome) -> str:
+    baseline, candidate = outcome.baseline, outcome.candidate
+    if outcome.topic == "NMS":
         return f"{candidate.nms} against {baseline.nms}, on {candidate.model}"
-    if contrast.topic == "Loss and NMS":
+    if outcome.topic == "Loss and NMS":
         return f"{candidate.model} with {candidate.nms} against {baseline.model} with {baseline.nms}"
     return f"{candidate.model} against {baseline.model}"
 
 
-def between_rows(findings: Findings) -> list[Contrast]:
-    return [contrast for contrast in findings.comparison.contrasts if contrast.topic in ROW_TOPICS]
+def between_rows(findings: Findings) -> list[Outcome]:
+    return [outcome for outcome in findings.outcomes if outcome.topic in ROW_TOPICS]
 
 
-def leading(findings: Findings) -> list[Contrast]:
-    """The contrasts that the verdicts speak of: each row's, our NMS on the baseline, and both if there is one row."""
+def leading(findings: Findings) -> list[Outcome]:
+    """Those that the verdicts speak of: each row's, our NMS on the baseline, and both if there is one row."""
     rows = between_rows(findings)
-    others = [each for each in findings.comparison.contrasts if each not in rows and each.baseline == 0]
+    others = [each for each in findings.outcomes if each not in rows and each.baseline is findings.setups[0]]
     return rows + [each for each in others if each.topic == "NMS" or len(rows) == 1]
 
 
@@ -49,12 +48,12 @@ def _width(found: Difference, precision: float | None) -> str:
     return f"{cause} set the width: about {seeds:,} seeds would give {aim}."
 
 
-def _verdict(findings: Findings, contrast: Contrast) -> str:
-    if reason := findings.withheld.get(contrast):
-        return f"{question(findings, contrast)}: no verdict, as {reason}."
-    aps = {f"{IOU_TYPES[key].lower()} AP": each["AP"] for key, each in findings.differences[contrast].items()}
-    sentences = [f"{question(findings, contrast)}: {'; '.join(map(in_words, aps.values(), aps))}."]
-    if contrast.topic in ROW_TOPICS and (known := {name: each for name, each in aps.items() if each}):
+def _verdict(findings: Findings, outcome: Outcome) -> str:
+    if outcome.withheld:
+        return f"{question(outcome)}: no verdict, as {outcome.withheld}."
+    aps = {f"{IOU_TYPES[key].lower()} AP": each["AP"] for key, each in outcome.differences.items()}
+    sentences = [f"{question(outcome)}: {'; '.join(map(in_words, aps.values(), aps))}."]
+    if outcome.topic in ROW_TOPICS and (known := {name: each for name, each in aps.items() if each}):
         for name, each in known.items():
             if findings.seeds > 1 and each.low < 0 < each.high and each.margin <= NARROW:
                 gain, drop = (math.ceil(1000 * end) / 10 for end in (each.high, -each.low))
@@ -64,23 +63,21 @@ def _verdict(findings: Findings, contrast: Contrast) -> str:
 
 
 def verdicts(findings: Findings) -> list[str]:
-    return [_verdict(findings, contrast) for contrast in leading(findings)]
-
-
-def _divergence(findings: Findings, setup: Setup) -> str:
-    seeds = ", ".join(str(run.seed) for run in setup.runs if run.diverged)
-    rest = [run.summary["AP"] or 0.0 for run in findings.finished(setup, findings.comparison.iou_types[0])]
-    without = f"; without it, the mean AP is {points(statistics.mean(rest))}" if rest else ""
-    count = f"{setup.diverged} of {len(setup.runs)} runs (seed {seeds})"
-    return f"{setup.model} diverged in {count}. Such a run counts as AP 0{without}."
+    return [_verdict(findings, outcome) for outcome in leading(findings)]
 
 
 def warnings(findings: Findings) -> list[str]:
     """What a reader must know before the verdicts are believed."""
-    sentences = [_divergence(findings, setup) for setup in findings.scored if setup.diverged and setup.nms != OURS]
-    for setup in findings.scored:
-        runs = zip(setup.runs, findings.first_scored(setup), strict=True)
-        if empty := max(each.scores.images_without_detections if run.foreign else 0 for run, each in runs):
+    sentences = []
+    for setup in findings.setups:
+        if setup.diverged and setup.nms != OURS:
+            seeds = ", ".join(str(run.seed) for run in setup.runs if run.diverged)
+            rest = setup.over_seeds(findings.comparison.iou_types[0], "AP", finished=True)
+            without = f"; without it, the mean AP is {points(statistics.mean(rest))}" if rest else ""
+            count = f"{setup.diverged} of {len(setup.runs)} runs (seed {seeds})"
+            sentences.append(f"{setup.model} diverged in {count}. Such a run counts as AP 0{without}.")
+    for setup in findings.setups:
+        if empty := max(run.first.scores.images_without_detections if run.foreign else 0 for run in setup.runs):
             images = len(findings.dataset.groups)
             sentences.append(f"{setup.name} has no detection on up to {empty:,} of {images:,} images.")
     return [*sentences, *findings.comparison.remarks]
@@ -88,7 +85,7 @@ def warnings(findings: Findings) -> list[str]:
 
 def corrected_for(findings: Findings) -> int:
     """How many comparisons share one chance of a false verdict."""
-    return sum(contrast not in findings.withheld for contrast in between_rows(findings))
+    return sum(not outcome.withheld for outcome in between_rows(findings))
 
 
 def method(findings: Findings) -> str:
@@ -114,5 +111,5 @@ def method(findings: Findings) -> str:
 
 
 def paired_by_seed(findings: Findings) -> bool:
-    seeds = {tuple(run.seed for run in setup.runs) for setup in findings.comparison.setups}
+    seeds = {tuple(run.seed for run in setup.runs) for setup in findings.setups}
     return len(seeds) == 1 and None not in seeds.pop()
