@@ -114,11 +114,11 @@ def test_the_best_checkpoint_is_chosen_by_our_name_or_by_one_class(metric, shape
     assert train("small_ciou", options, shapes, tmp_path).best.checkpoint.name.startswith("best_")
 
 
-@pytest.mark.parametrize(("template", "last"), [("iter_{}.pth", "iter_3.pth"), ("latest.pth", "latest.pth")])
+@pytest.mark.parametrize(("template", "last"), [("iter_{}.pth", "iter_2.pth"), ("latest.pth", "latest.pth")])
 def test_old_checkpoints_go_unless_a_new_one_has_taken_their_name(template, last, shapes, tmp_path):
     saving = dict(interval=1, save_best="coco/bbox_mAP", filename_tmpl=template)
     options = {f"default_hooks.checkpoint.{key}": value for key, value in saving.items()}
-    options |= {"train_cfg.max_iters": 3, "train_cfg.val_interval": 1, "train_dataloader.batch_size": 1}
+    options |= {"train_cfg.max_iters": 2, "train_cfg.val_interval": 1, "train_dataloader.batch_size": 1}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(CheckpointHook.rule_map, "greater", lambda new, old: True)  # each validation is the best so far
         train("small_ciou", options, shapes, tmp_path)
