@@ -12,9 +12,9 @@ from tests.ops.helpers import python
 LOSS = """
 import torch
 from ciou_plugin import box_overlap
-from ciou_plugin.ops.backends.cpu.loss import _overlap_kernel
+from ciou_plugin.ops.backends.cpu.loss import _kernel_for, _overlap
 value = box_overlap(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[0.0, 0, 2, 1]]), "iou").item()
-print(value, len(_overlap_kernel("iou").stats.cache_hits))
+print(value, len(_kernel_for(_overlap, "iou").stats.cache_hits))
 """
 SMALL = "from kernels import half; print(half(1), len(half.stats.cache_hits))"
 # No file may grow past 200 bytes, which Python sees as an OSError, like a full disk.

@@ -61,21 +61,18 @@ PUBLISHED = {"iou": _iou_along, "giou": _giou_along, "diou": _diou_along, "ciou"
 
 
 @inlined
-def _as_published(g: Box, a: Box, b: Box, along: Any) -> Box:
+def _as_published(g: Box, a: Box, b: Box, iou: Values, settings: Any, along: Any, with_aspect: bool) -> Box:
     """From the IoU's true direction `g`, of which the authors double the part for the size."""
     (x, y), one = geometry.axes(a, b), spread(1.0)
     dx, dw = along(x, y, where(a[0] < b[0], one, 0.0), where(a[2] > b[2], one, 0.0))
     dy, dh = along(y, x, where(a[1] < b[1], one, 0.0), where(a[3] > b[3], one, 0.0))
-    return g[0] + dx, g[1] + dy, 2.0 * g[2] + dw, 2.0 * g[3] + dh
-
-
-@inlined
-def _plus_aspect(g: Box, a: Box, b: Box, iou: Values, gate: float) -> Box:
-    """The authors' term for V, which lacks the gradient's factor 1 / (w² + h²)."""
-    x, y = geometry.axes(a, b)
-    alpha = geometry.aspect_of(x, y, iou, gate)[1]
-    turn = geometry.with_sign(geometry.wider(x, y), alpha * geometry.aspect_angle(x, y) * (2.0 / RIGHT_ANGLE))
-    return g[0], g[1], g[2] - turn * y.side, g[3] + turn * x.side
+    w, h = 2.0 * g[2] + dw, 2.0 * g[3] + dh
+    if with_aspect:  # their term for V lacks the gradient's factor 1 / (w² + h²)
+        alpha = geometry.aspect_of(x, y, iou, settings.aspect_gate)[1]
+        turn = alpha * geometry.aspect_angle(x, y) * (2.0 / RIGHT_ANGLE)
+        turn = geometry.with_sign(geometry.wider(x, y), turn)
+        w, h = w - turn * y.side, h + turn * x.side
+    return g[0] + dx, g[1] + dy, w, h
 
 
 @inlined
@@ -97,9 +94,7 @@ def _descend(boxes: Any, target: Any, rates: Any, settings: Settings, mean: floa
             x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
             g = -(x1 + x2), -(y1 + y2), 0.5 * (x1 - x2), 0.5 * (y1 - y2)
             if published:
-                g = _as_published(g, a, b, along)
-            if with_aspect:
-                g = _plus_aspect(g, a, b, iou, settings.aspect_gate)
+                g = _as_published(g, a, b, iou, settings, along, with_aspect)
             size = rates[step] * (2.0 - iou)
             if mean is not None:
                 size = size * geometry.focus(iou, mean)

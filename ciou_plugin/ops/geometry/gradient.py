@@ -4,8 +4,6 @@ It makes autograd's choices where the loss has a kink: edges that coincide share
 perfect prediction is at rest.
 """
 
-from __future__ import annotations
-
 from torch import where
 
 from ciou_plugin.ops.geometry.losses import ByLengths, loss_axes, nan_if_infinite, raised_grad

@@ -7,8 +7,6 @@ A kind of `loss_table.KINDS` is two functions here, which every back end finds b
   union, and by the lengths along x and along y. `by_w` is the derivative by w. Compilers share the terms that both use.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -150,12 +148,9 @@ def ciou_penalty_grad(x: Axis, y: Axis, iou: Values, union: Values, settings: Va
     V, alpha = aspect_of(x, y, iou, settings.aspect_gate)
     by_angle = raised_grad(alpha * aspect_angle(x, y) * (2.0 / RIGHT_ANGLE), alpha * V, settings.power)
     turn = ratio(where(wider(x, y) < 0.0, -by_angle, by_angle), x.side * x.side + y.side * y.side)
-    return (
-        by_iou,
-        by_union,
-        ByLengths(turn * y.side, by_x.enclosing, by_x.offset),
-        ByLengths(-turn * x.side, by_y.enclosing, by_y.offset),
-    )
+    by_x = ByLengths(turn * y.side, by_x.enclosing, by_x.offset)
+    by_y = ByLengths(-turn * x.side, by_y.enclosing, by_y.offset)
+    return by_iou, by_union, by_x, by_y
 
 
 # EIoU (Efficient IoU, arXiv 2101.08158): D, and each side's error over the enclosing box's side, squared.

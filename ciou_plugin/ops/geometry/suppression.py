@@ -1,7 +1,5 @@
 """What the NMS asks of a pair of boxes, and of a score. `rule` is an `options.Rule`."""
 
-from __future__ import annotations
-
 from torch import exp, where
 from torch import pow as power
 

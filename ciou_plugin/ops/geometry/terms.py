@@ -4,8 +4,6 @@ The names are those of Zheng et al., "Enhancing Geometric Factors in Model Learn
 Detection and Instance Segmentation" (arXiv 2005.03572).
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

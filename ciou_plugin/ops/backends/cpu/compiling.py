@@ -1,7 +1,5 @@
 """How functions are compiled and cached, and the geometry as Numba sees it."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import operator

@@ -4,8 +4,6 @@ Arithmetic and comparisons work as on tensors, so the geometry runs on it unchan
 lanes that it meets, so a float literal does not widen float32. Every operation rounds as IEEE 754 says.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -83,31 +81,16 @@ def _call(builder: Any, name: str, *values: Any) -> Any:
 
 
 def _llvm(name: str) -> Callable[..., Any]:
-    return lambda builder, x: _call(builder, f"llvm.{name}.v{WIDTH}{x.type.element.intrinsic_name}", x)
-
-
-def _each_lane(name: str) -> Callable[..., Any]:
-    """Call the C library once for each lane."""
-
-    def emit(builder: Any, *vectors: Any) -> Any:
-        result = vectors[0]
-        symbol = name if isinstance(result.type.element, ir.DoubleType) else f"{name}f"
-        for lane in map(cgutils.int32_t, range(WIDTH)):
-            value = _call(builder, symbol, *(builder.extract_element(each, lane) for each in vectors))
-            result = builder.insert_element(result, value, lane)
-        return result
-
-    return emit
+    """Where the processor has no instruction for it, LLVM calls the C library once for each lane."""
+    return lambda builder, x, *others: _call(
+        builder, f"llvm.{name}.v{WIDTH}{x.type.element.intrinsic_name}", x, *others
+    )
 
 
 def _integers(vector: Any, value: int) -> Any:
     """`value` in integer lanes as wide as those of `vector`."""
     width = 64 if isinstance(vector.type.element, ir.DoubleType) else 32
     return ir.Constant(ir.VectorType(ir.IntType(width), WIDTH), [value] * WIDTH)
-
-
-def _comparison(symbol: str) -> Callable[..., Any]:
-    return lambda builder, a, b: builder.fcmp_ordered(symbol, a, b)
 
 
 _primitive(ir.IRBuilder.fadd, operator.add)
@@ -118,21 +101,29 @@ _primitive(ir.IRBuilder.and_, operator.and_)
 _primitive(ir.IRBuilder.or_, operator.or_)
 _primitive(ir.IRBuilder.fneg, operator.neg)
 _primitive(_llvm("fabs"), abs)
-_primitive(_comparison("<"), operator.lt, MASK)
-_primitive(_comparison(">"), operator.gt, MASK)
-_primitive(_comparison(">="), operator.ge, MASK)
+_primitive(lambda builder, a, b: builder.fcmp_ordered("<", a, b), operator.lt, MASK)
+_primitive(lambda builder, a, b: builder.fcmp_ordered(">", a, b), operator.gt, MASK)
+_primitive(lambda builder, a, b: builder.fcmp_ordered(">=", a, b), operator.ge, MASK)
 _primitive(lambda builder, a, b: builder.fcmp_unordered("!=", a, b), operator.ne, MASK)
 
 sqrt = _primitive(_llvm("sqrt"))
-exact_atan = _primitive(_each_lane("atan"))
-exact_exp = _primitive(_each_lane("exp"))
-exact_power = _primitive(_each_lane("pow"))
+exact_exp = _primitive(_llvm("exp"))
+exact_power = _primitive(_llvm("pow"))
 where = _primitive(lambda builder, mask, a, b: builder.select(mask, a, b))
 maximum = _primitive(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 minimum = _primitive(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 same = _primitive(lambda builder, x: x)
 numbered = _primitive(lambda builder, like: like.type([float(lane) for lane in range(WIDTH)]))
 is_double = _primitive(lambda builder, x: cgutils.bool_t(x.type.element == ir.DoubleType()), result=types.boolean)
+
+
+@_primitive
+def exact_atan(builder: Any, x: Any) -> Any:
+    """The C library's, once for each lane. LLVM has none before its version 19."""
+    symbol = "atan" if isinstance(x.type.element, ir.DoubleType) else "atanf"
+    for lane in map(cgutils.int32_t, range(WIDTH)):
+        x = builder.insert_element(x, _call(builder, symbol, builder.extract_element(x, lane)), lane)
+    return x
 
 
 @partial(_primitive, result=types.int64)

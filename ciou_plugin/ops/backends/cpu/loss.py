@@ -1,7 +1,5 @@
 """The loss with its gradient in one pass, and all similarities of two sets of boxes, eight rows at a time."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 
@@ -30,64 +28,64 @@ penalty_grad: Any = None
 
 
 @cache
-def _loss_kernel(dtype: torch.dtype, kind: str) -> tuple[Any, Any]:
-    """With NumPy's name for the dtype. Once the kind is fixed, the compiler sees what value and gradient share."""
-    real = NUMPY_TYPES[dtype]
+def _kernel_for(function: Any, kind: str) -> Any:
+    """Once the kind is fixed, the compiler sees what value and gradient share."""
+    return kernel(function, kind, **formula(geometry, kind))
 
-    def run(
-        pred_address: int,
-        target_address: int,
-        count: int,
-        weight_address: int,
-        weights: int,
-        settings: Settings,
-        mean: float | None,
-        scale: float,
-        rows: Any,
-        gradient: Any,
-    ) -> tuple[float, float, float]:
-        """Fill `rows` and `gradient`, which are empty where unused. Returns the sums of the loss, of S and of rows."""
-        pred = carray(pointer(pred_address), 4 * count, real)
-        target = carray(pointer(target_address), 4 * count, real)
-        weight = carray(pointer(weight_address), weights, real)
-        result, sum_of_s, counted, one = 0.0, 0.0, 0.0, spread(real(1))
-        for row in range(0, count, WIDTH):
-            if weights == count:
-                factor = load_column(weight, row)[0]
-            elif weights:
-                each = load_boxes(weight, 4 * row)
-                factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
-            else:
-                factor = where(numbered(one) < count - row, one, 0.0)
-            used = factor != 0.0
-            value, grad = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
-            if bits(used):
-                a, b = load_boxes(pred, 4 * row), load_boxes(target, 4 * row)
-                x, y = geometry.loss_axes(a, b)
-                value, iou = geometry.loss(x, y, penalty, settings)
-                factor = factor * scale
-                if mean is not None:
-                    factor = factor * geometry.focus(iou, mean)
-                    sound = used & (value >= 0.0)  # not NaN
-                    sum_of_s += total(where(sound, 1.0 - iou, 0.0))
-                    counted += total(where(sound, one, 0.0))
-                value = where(used, value * factor, 0.0)
-                result += total(value)
-                if len(gradient):
-                    x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
-                    grad = (
-                        where(used, x1 * factor, 0.0),
-                        where(used, y1 * factor, 0.0),
-                        where(used, x2 * factor, 0.0),
-                        where(used, y2 * factor, 0.0),
-                    )
-            if len(rows):
-                store_rows(rows, row, (value,))
+
+def _loss(
+    pred_address: int,
+    target_address: int,
+    count: int,
+    weight_address: int,
+    weights: int,
+    settings: Settings,
+    mean: float | None,
+    scale: float,
+    rows: Any,
+    gradient: Any,
+) -> tuple[float, float, float]:
+    """Fill `rows` and `gradient`, which are empty where unused. Returns the sums of the loss, of S and of rows."""
+    real = rows.dtype.type
+    pred = carray(pointer(pred_address), 4 * count, real)
+    target = carray(pointer(target_address), 4 * count, real)
+    weight = carray(pointer(weight_address), weights, real)
+    result, sum_of_s, counted, one = 0.0, 0.0, 0.0, spread(real(1))
+    for row in range(0, count, WIDTH):
+        if weights == count:
+            factor = load_column(weight, row)[0]
+        elif weights:
+            each = load_boxes(weight, 4 * row)
+            factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
+        else:
+            factor = where(numbered(one) < count - row, one, 0.0)
+        used = factor != 0.0
+        value, grad = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
+        if bits(used):
+            a, b = load_boxes(pred, 4 * row), load_boxes(target, 4 * row)
+            x, y = geometry.loss_axes(a, b)
+            value, iou = geometry.loss(x, y, penalty, settings)
+            factor = factor * scale
+            if mean is not None:
+                factor = factor * geometry.focus(iou, mean)
+                sound = used & (value >= 0.0)  # not NaN
+                sum_of_s += total(where(sound, 1.0 - iou, 0.0))
+                counted += total(where(sound, one, 0.0))
+            value = where(used, value * factor, 0.0)
+            result += total(value)
             if len(gradient):
-                store_rows(gradient, 4 * row, grad)
-        return result, sum_of_s, counted
-
-    return kernel(run, dtype, kind, **formula(geometry, kind)), real
+                x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
+                grad = (
+                    where(used, x1 * factor, 0.0),
+                    where(used, y1 * factor, 0.0),
+                    where(used, x2 * factor, 0.0),
+                    where(used, y2 * factor, 0.0),
+                )
+        if len(rows):
+            store_rows(rows, row, (value,))
+        if len(gradient):
+            store_rows(gradient, 4 * row, grad)
+    return result, sum_of_s, counted
 
 
 def loss(
@@ -102,11 +100,11 @@ def loss(
     grad: bool,
 ) -> tuple[Tensor, Tensor | None, Any, Any]:
     """What `plain.loss` gives and, if `grad`, each row's gradient by `pred`. The tensors are contiguous."""
-    (run, real), count = _loss_kernel(pred.dtype, kind), pred.shape[0]
+    real, count = NUMPY_TYPES[pred.dtype], pred.shape[0]
     rows, gradient = np.empty(0 if total else count, real), np.empty((count if grad else 0, 4), real)
     weights = (0, 0) if weight is None else (weight.data_ptr(), weight.numel())
     mean = None if mean is None else float(mean)
-    result, sum_of_s, counted = run(
+    result, sum_of_s, counted = _kernel_for(_loss, kind)(
         pred.data_ptr(), target.data_ptr(), count, *weights, settings, mean, scale, rows, gradient
     )
     value = torch.from_numpy(np.array(result, real) if total else rows)
@@ -122,13 +120,8 @@ def _overlap(first: Any, second: Any, settings: Settings, result: Any) -> None:
             store_rows(row, j, (geometry.similarity(x, y, penalty, settings),))
 
 
-@cache
-def _overlap_kernel(kind: str) -> Any:
-    return kernel(_overlap, kind, **formula(geometry, kind))
-
-
 def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Tensor:
     """Of contiguous boxes."""
     result = torch.empty((len(first), len(second)), dtype=first.dtype, device="cpu")
-    _overlap_kernel(kind)(first.numpy(force=True), second.numpy(force=True), settings, result.numpy())
+    _kernel_for(_overlap, kind)(first.numpy(force=True), second.numpy(force=True), settings, result.numpy())
     return result

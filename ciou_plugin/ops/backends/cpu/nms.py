@@ -1,6 +1,4 @@
-"""The NMS in linear memory: each survivor, in order of score, acts on the later boxes that it overlaps."""
-
-from __future__ import annotations
+"""The NMS in linear memory: group the boxes by label, sweep a table of each group, and sort what is kept."""
 
 from functools import cache
 from typing import Any
@@ -10,82 +8,11 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from ciou_plugin.ops.backends.cpu.compiling import (
-    NUMPY_TYPES,
-    geometry,
-    helper,
-    index,
-    inlined,
-    kernel,
-    pointer,
-    spread_box,
-)
-from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load, prefetch, spread, store, total, where
+from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, helper, index, inlined, kernel, pointer
+from ciou_plugin.ops.backends.cpu.lanes import WIDTH
 from ciou_plugin.ops.backends.cpu.sorting import position_in, score_key, sort, sorting_space
-from ciou_plugin.ops.backends.cpu.table import (
-    BLOCK,
-    FINAL,
-    RANK,
-    ROW,
-    SCORE,
-    X1,
-    X2,
-    blocks_for,
-    box_at,
-    fill,
-    near,
-    table_size,
-)
-from ciou_plugin.ops.options import NO_DECAY, NO_MERGE, NMSOptions, Rule
-
-
-@inlined
-def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, scratch: Any) -> Any:
-    """Let the survivor in the cell `here` suppress, decay and merge. Return how far the merge moves its edges.
-
-    A first loop lists the blocks that need more than an IoU. It has no branch, as none here could be predicted.
-    """
-    lists, ious = scratch
-    queue, close, touched = lists[0], lists[1], lists[2]
-    a = spread_box(table, here, WIDTH)
-    first, last = near(table, root, leaves, a, rank, rule.reach, queue) if root else ((rank + 1) // WIDTH, leaves)
-    lowest = min(rule.iou_threshold, rule.merge_threshold)
-    closes = touches = 0
-    for position in range(first, last):
-        number = queue[index(position)] if root else position
-        block = number * BLOCK
-        x, y = geometry.axes(a, box_at(table, block))
-        iou = where(load(table, block + RANK) > rank, geometry.overlap_of(x, y)[0], 0.0)
-        store(ious, number * WIDTH, iou)
-        close[index(closes)] = touched[index(touches)] = number
-        closes += bits(iou > lowest) != 0
-        touches += bits(iou > rule.decay_threshold) != 0
-
-    if rule.decay != NO_DECAY:
-        for position in range(touches):
-            block, iou = touched[position] * BLOCK, load(ious, touched[position] * WIDTH)
-            x, y = geometry.axes(a, box_at(table, block))
-            factor = geometry.decay_factor(x, y, iou, rule)
-            store(table, block + FINAL, load(table, block + FINAL) * factor)
-
-    score = spread(table[here + SCORE])
-    mass = x1 = y1 = x2 = y2 = spread(table.dtype.type(0))
-    for position in range(closes):
-        block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
-        b = box_at(table, block)
-        x, y = geometry.axes(a, b)
-        X = geometry.closeness(x, y, iou, rule)
-        rows = load(table, block + ROW)
-        store(table, block + ROW, where(rule.iou_threshold < X, -abs(rows), rows))
-        if rule.merge_threshold != NO_MERGE:
-            weight = geometry.merge_weight(X, score, load(table, block + SCORE), rule)
-            mass = mass + weight
-            x1, y1 = x1 + weight * (b[0] - a[0]), y1 + weight * (b[1] - a[1])
-            x2, y2 = x2 + weight * (b[2] - a[2]), y2 + weight * (b[3] - a[3])
-    if not bits(mass > 0.0):
-        return 0.0, 0.0, 0.0, 0.0
-    share = 1.0 / (1.0 + total(mass))
-    return total(x1) * share, total(y1) * share, total(x2) * share, total(y2) * share
+from ciou_plugin.ops.backends.cpu.table import BLOCK, fill, sweep, table_size
+from ciou_plugin.ops.options import NO_MERGE, NMSOptions, Rule
 
 
 @inlined
@@ -119,38 +46,6 @@ def _group(labels: Any, rows: Any, keys: Any, space: Any, grouped: Any, ends: An
     return groups, largest
 
 
-@inlined
-def _row(table: Any, here: int) -> int:
-    return index(int(abs(table[here + ROW])) - 1)
-
-
-@inlined
-def _sweep(table: Any, root: int, cells: Any, rule: Any, scratch: Any, final: Any, moved: Any) -> None:
-    """Take one label's boxes by rank. Write their `final` scores, and shift the merged ones in `moved`."""
-    count, decays, merges, survivors = len(cells), rule.decay != NO_DECAY, rule.merge_threshold != NO_MERGE, 0
-    for rank in range(count):
-        here = index(cells[rank])
-        if root:  # the cells lie far apart, and so do their rows, which are known once a cell's ROW has arrived
-            prefetch(table, cells[index(min(rank + 32, count - 1))] + ROW)
-            soon = index(cells[index(min(rank + 12, count - 1))])
-            for field in (X1, X2, FINAL):
-                prefetch(table, soon + field)
-            prefetch(final, _row(table, soon))
-            prefetch(moved, 4 * _row(table, soon))
-        row, alive = _row(table, here), table[here + ROW] > 0
-        score, decayed = spread(table[here + SCORE]), spread(table[here + FINAL])
-        kept = (bits(geometry.high_enough(score, decayed, rule)) != 0) & (alive | decays)
-        final[row] = table[here + FINAL] if kept else -np.inf
-        if alive:
-            shift = _act(table, here, rank, root, blocks_for(count), rule, scratch)
-            if merges:
-                for edge in range(4):
-                    moved[row, edge] += shift[edge]
-            survivors += 1
-            if survivors >= rule.max_num and not decays:
-                return
-
-
 @cache
 def _kernel_for(dtype: torch.dtype) -> Any:
     real = NUMPY_TYPES[dtype]
@@ -177,7 +72,7 @@ def _kernel_for(dtype: torch.dtype) -> Any:
             members = grouped[ends[group - 1] if group else 0 : ends[group]]
             cells = rows[: len(members)]
             root = fill(table, boxes, scores, members, cells, (ranks, places, keys, space))
-            _sweep(table, root, cells, rule, scratch, final, moved)
+            sweep(table, root, cells, rule, scratch, final, moved)
 
         count = 0
         for i in range(size):
@@ -192,7 +87,8 @@ def _kernel_for(dtype: torch.dtype) -> Any:
         for i in range(count):  # a loop of its own, so that the reads need not wait for each other
             row = index(keep[i])
             kept_scores[i] = final[row]
-            kept[i, 0], kept[i, 1], kept[i, 2], kept[i, 3] = moved[row, 0], moved[row, 1], moved[row, 2], moved[row, 3]
+            for edge in range(4):
+                kept[i, edge] = moved[row, edge]
         return negative, kept, kept_scores, keep
 
     return kernel(run, dtype)

@@ -1,7 +1,5 @@
 """A radix sort. It is several times faster than a comparison sort, whose branches no processor can predict."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

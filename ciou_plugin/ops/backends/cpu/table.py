@@ -1,19 +1,18 @@
-"""One label's boxes, laid out for SIMD, and a tree that finds a box's neighbours among many.
+"""One label's boxes, laid out for SIMD. Each survivor in turn acts on the later boxes that it overlaps.
 
 The table is a flat array of blocks. A block holds eight boxes: their x1, then their y1, and so on. Few boxes
 lie in order of rank, which is that of falling score. Many lie along a Z-order curve, under a packed R-tree.
 Its nodes are blocks too, each lane holding the bounds and the highest rank of one block in the level below.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
-from ciou_plugin.ops.backends.cpu.compiling import helper, index, inlined
-from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load
+from ciou_plugin.ops.backends.cpu.compiling import geometry, helper, index, inlined, spread_box
+from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load, prefetch, spread, store, total, where
 from ciou_plugin.ops.backends.cpu.sorting import DIGIT_BITS, POSITION_BITS, bit_length, position_in, score_key, sort
+from ciou_plugin.ops.options import NO_DECAY, NO_MERGE
 
 # ROW is the box's row in the input, from 1, and is made negative to suppress the box. FINAL is its score so far.
 X1, Y1, X2, Y2, RANK, ROW, SCORE, FINAL, BLOCK = range(0, 9 * WIDTH, WIDTH)
@@ -147,8 +146,8 @@ def fill(table: Any, boxes: Any, scores: Any, members: Any, cells: Any, scratch:
         i, here = index(places[position]), cell(position)
         rank, member = index(ranks[i]), index(members[i])
         cells[rank] = here
-        table[here + X1], table[here + Y1] = boxes[member, 0], boxes[member, 1]
-        table[here + X2], table[here + Y2] = boxes[member, 2], boxes[member, 3]
+        for edge, field in enumerate((X1, Y1, X2, Y2)):
+            table[here + field] = boxes[member, edge]
         table[here + RANK], table[here + ROW] = rank, member + 1
         table[here + SCORE] = table[here + FINAL] = scores[member]
     while count >= TREE_FROM and blocks > 1:
@@ -175,3 +174,84 @@ def near(table: Any, root: int, leaves: int, a: Any, rank: int, reach: float, qu
             queue[index(tail)] = child + lane
             tail += found >> lane & 1
     return head, tail
+
+
+@inlined
+def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, scratch: Any) -> Any:
+    """Let the survivor in the cell `here` suppress, decay and merge. Return how far the merge moves its edges.
+
+    A first loop lists the blocks that need more than an IoU. It has no branch, as none here could be predicted.
+    """
+    lists, ious = scratch
+    queue, close, touched = lists[0], lists[1], lists[2]
+    a = spread_box(table, here, WIDTH)
+    first, last = near(table, root, leaves, a, rank, rule.reach, queue) if root else ((rank + 1) // WIDTH, leaves)
+    lowest = min(rule.iou_threshold, rule.merge_threshold)
+    closes = touches = 0
+    for position in range(first, last):
+        number = queue[index(position)] if root else position
+        block = number * BLOCK
+        x, y = geometry.axes(a, box_at(table, block))
+        iou = where(load(table, block + RANK) > rank, geometry.overlap_of(x, y)[0], 0.0)
+        store(ious, number * WIDTH, iou)
+        close[index(closes)] = touched[index(touches)] = number
+        closes += bits(iou > lowest) != 0
+        touches += bits(iou > rule.decay_threshold) != 0
+
+    if rule.decay != NO_DECAY:
+        for position in range(touches):
+            block, iou = touched[position] * BLOCK, load(ious, touched[position] * WIDTH)
+            x, y = geometry.axes(a, box_at(table, block))
+            factor = geometry.decay_factor(x, y, iou, rule)
+            store(table, block + FINAL, load(table, block + FINAL) * factor)
+
+    score = spread(table[here + SCORE])
+    mass = x1 = y1 = x2 = y2 = spread(table.dtype.type(0))
+    for position in range(closes):
+        block, iou = close[position] * BLOCK, load(ious, close[position] * WIDTH)
+        b = box_at(table, block)
+        x, y = geometry.axes(a, b)
+        X = geometry.closeness(x, y, iou, rule)
+        rows = load(table, block + ROW)
+        store(table, block + ROW, where(rule.iou_threshold < X, -abs(rows), rows))
+        if rule.merge_threshold != NO_MERGE:
+            weight = geometry.merge_weight(X, score, load(table, block + SCORE), rule)
+            mass = mass + weight
+            x1, y1 = x1 + weight * (b[0] - a[0]), y1 + weight * (b[1] - a[1])
+            x2, y2 = x2 + weight * (b[2] - a[2]), y2 + weight * (b[3] - a[3])
+    if not bits(mass > 0.0):
+        return 0.0, 0.0, 0.0, 0.0
+    share = 1.0 / (1.0 + total(mass))
+    return total(x1) * share, total(y1) * share, total(x2) * share, total(y2) * share
+
+
+@inlined
+def _row(table: Any, here: int) -> int:
+    return index(int(abs(table[here + ROW])) - 1)
+
+
+@inlined
+def sweep(table: Any, root: int, cells: Any, rule: Any, scratch: Any, final: Any, moved: Any) -> None:
+    """Take one label's boxes by rank. Write their `final` scores, and shift the merged ones in `moved`."""
+    count, decays, merges, survivors = len(cells), rule.decay != NO_DECAY, rule.merge_threshold != NO_MERGE, 0
+    for rank in range(count):
+        here = index(cells[rank])
+        if root:  # the cells lie far apart, and so do their rows, which are known once a cell's ROW has arrived
+            prefetch(table, cells[index(min(rank + 32, count - 1))] + ROW)
+            soon = index(cells[index(min(rank + 12, count - 1))])
+            for field in (X1, X2, FINAL):
+                prefetch(table, soon + field)
+            prefetch(final, _row(table, soon))
+            prefetch(moved, 4 * _row(table, soon))
+        row, alive = _row(table, here), table[here + ROW] > 0
+        score, decayed = spread(table[here + SCORE]), spread(table[here + FINAL])
+        kept = (bits(geometry.high_enough(score, decayed, rule)) != 0) & (alive | decays)
+        final[row] = table[here + FINAL] if kept else -np.inf
+        if alive:
+            shift = _act(table, here, rank, root, blocks_for(count), rule, scratch)
+            if merges:
+                for edge in range(4):
+                    moved[row, edge] += shift[edge]
+            survivors += 1
+            if survivors >= rule.max_num and not decays:
+                return
