@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from ciou_plugin import ciou_loss
 from ciou_plugin.ops import backends
-from ciou_plugin.ops.backends.gpu import compiling, loss, nms, sorting
+from ciou_plugin.ops.backends.gpu import compiling, loss, nms
 from ciou_plugin.ops.loss_table import KINDS, check_settings
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 
@@ -50,7 +50,7 @@ def compile_all():
         stages = {stage: code[stage] for stage in ("ttir", "llir", "ptx")}
         built.append({"name": kernel.__name__, "bytes": len(code["cubin"]), **stages})
 
-    loss.launch = nms.launch = sorting.launch = build
+    loss.launch = nms.launch = build
     boxes, column, labels = torch.zeros(600, 4), torch.zeros(600), torch.zeros(600, dtype=torch.int64)
     for kind in KINDS:
         loss.loss(boxes, boxes, boxes, kind, check_settings(kind), 0.5 if kind == "wiou" else None, 1.0, True, True)

@@ -38,7 +38,7 @@ def test_nms_runs_in_a_forked_data_loader_after_it_ran_in_the_parent():
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 @pytest.mark.parametrize("counting_up_to", [0, 8192])
 def test_both_of_tritons_sorts_give_the_same_result(device, monkeypatch, counting_up_to):
-    monkeypatch.setattr("ciou_plugin.ops.backends.gpu.sorting.COUNTING_UP_TO", counting_up_to)
+    monkeypatch.setattr("ciou_plugin.ops.backends.gpu.nms.COUNTING_UP_TO", counting_up_to)
     boxes, scores, labels = crowd(300, labels=30)
     assert_nms_matches_reference(device, (boxes, scores.round(decimals=1), labels))
 

@@ -1,7 +1,5 @@
 """The geometry as Triton sees it, and what the kernels share."""
 
-from __future__ import annotations
-
 from typing import Any, TypeAlias
 
 import torch
@@ -20,49 +18,20 @@ OPTIONS = {"enable_fp_fusion": False}
 
 
 @triton.jit
-def _atan(t: Tile) -> Tile:
-    return geometry.atan_series(t)
-
-
-@triton.jit
 def _power(x: Tile, exponent: Tile) -> Tile:
     return tl.where(exponent == 1.0, x, tl.exp2(tl.log2(x) * exponent))
-
-
-# Triton's interpreter swaps the contents of `tl` while it runs, so these cannot be bound directly.
-@triton.jit
-def _abs(x: Tile) -> Tile:
-    return tl.abs(x)
-
-
-@triton.jit
-def _div(a: Tile, b: Tile) -> Tile:
-    return tl.div_rn(a, b)  # `/` is approximate
-
-
-@triton.jit
-def _exp(x: Tile) -> Tile:
-    return tl.exp(x)
-
-
-@triton.jit
-def _maximum(a: Tile, b: Tile) -> Tile:
-    return tl.maximum(a, b)
-
-
-@triton.jit
-def _minimum(a: Tile, b: Tile) -> Tile:
-    return tl.minimum(a, b)
-
-
-@triton.jit
-def _where(mask: Tile, a: Tile, b: Tile) -> Tile:
-    return tl.where(mask, a, b)
 
 
 @triton.jit
 def _same(x: Tile) -> Tile:
     return x
+
+
+def _builtin(name: str) -> Any:
+    """A function of `tl`. The interpreter swaps those while it runs, so there each call looks it up."""
+    if isinstance(_same, triton.JITFunction):
+        return getattr(tl, name)
+    return lambda *tiles: getattr(tl, name)(*tiles)
 
 
 @triton.jit
@@ -84,16 +53,16 @@ geometry = bind(
     Values=Tile,
     Box=Tile,
     Partials=Tile,
-    absolute=_abs,
-    atan=_atan,
+    absolute=_builtin("abs"),
     detach=_same,
-    div=_div,
-    exp=_exp,
-    maximum=_maximum,
-    minimum=_minimum,
+    div=_builtin("div_rn"),  # `/` is approximate
+    exp=_builtin("exp"),
+    maximum=_builtin("maximum"),
+    minimum=_builtin("minimum"),
     power=_power,
-    where=_where,
+    where=_builtin("where"),
 )
+geometry.atan = geometry.atan_series
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any) -> None:

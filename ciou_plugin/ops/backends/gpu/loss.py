@@ -3,8 +3,6 @@
 Each is one launch, with no wait for the device and no memory but the result's.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import triton

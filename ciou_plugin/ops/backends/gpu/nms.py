@@ -6,8 +6,6 @@ tile by the paper's matrix iteration, and publishes the survivors as bits of one
 tiles from a counter, so the tile that one waits for always belongs to a program that is already running.
 """
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import torch
@@ -16,13 +14,51 @@ import triton.language as tl
 from torch import Tensor
 
 from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, launch, load_boxes
-from ciou_plugin.ops.backends.gpu.sorting import order_by
 from ciou_plugin.ops.options import DECAYS, NMSOptions, Rule
 
 NO_DECAY = tl.constexpr(DECAYS.index(None))
 TILE = tl.constexpr(32)  # boxes. Their bits must fit a word.
 # The words that programs share. One verdict for each tile follows them. Nothing else is shared, so no fence is needed.
 KEPT, NEGATIVE, TICKET, VERDICTS = (tl.constexpr(word) for word in range(4))
+COUNTING_UP_TO = 8192  # boxes. Counting takes N² steps, but one launch where two sorts and their gathers take many.
+COLUMNS = tl.constexpr(128)  # the boxes that a tile is counted against at once
+
+
+@triton.jit
+def _load_keys(scores: Address, rows: Tile, count: int) -> Tile:
+    score = tl.load(scores + rows, rows < count, 0.0)
+    return tl.where(score == score, score, float("-inf"))  # NaN needs some place in the order
+
+
+@triton.jit(do_not_specialize=["count"])
+def _order_by_counting(scores: Address, labels: Address, order: Address, count: int) -> None:
+    """A box's place is the number of boxes that come before it."""
+    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    score = _load_keys(scores, rows, count)[:, None]
+    place = tl.zeros([TILE], tl.int32)
+    left = 0
+    while left < count:
+        columns = left + tl.arange(0, COLUMNS)
+        other = _load_keys(scores, columns, count)[None, :]
+        before = (other > score) | ((other == score) & (columns[None, :] < rows[:, None]))
+        if labels is not None:
+            label = tl.load(labels + rows, rows < count, 0)[:, None]
+            other_label = tl.load(labels + columns, columns < count, 0)[None, :]
+            before = (other_label < label) | ((other_label == label) & before)
+        place += tl.sum((before & (columns < count)[None, :]).to(tl.int32), 1)
+        left += COLUMNS
+    tl.store(order + place, rows, rows < count)
+
+
+def _order_by(scores: Tensor, labels: Tensor | None) -> Tensor:
+    """Indices by rising label, then falling score, then rising index. NaN scores stand anywhere within their label."""
+    count = scores.shape[0]
+    if count > COUNTING_UP_TO:
+        order = scores.argsort(descending=True, stable=True)
+        return order if labels is None else order[labels[order].argsort(stable=True)]
+    order = scores.new_empty(count, dtype=torch.int64)
+    launch(_order_by_counting, -(-count // TILE.value), scores, labels, order, count)
+    return order
 
 
 @triton.jit
@@ -182,14 +218,14 @@ def nms(
     """What `plain.nms` gives. The tensors are contiguous."""
     count = scores.shape[0]
     tiles = -(-count // TILE.value)
-    order = order_by(scores, labels)
+    order = _order_by(scores, labels)
     labels = torch.zeros_like(order) if labels is None else labels
     shared, final = order.new_zeros(VERDICTS.value + tiles), torch.empty_like(scores)
     moved = None if options.merge_threshold is None else torch.empty_like(boxes)
     launch(_nms, tiles, boxes, scores, labels, order, shared, final, moved, count, _for_triton(options.rule))
-    order = order_by(final, None)
+    order = _order_by(final, None)
     kept, negative = shared[: TICKET.value].tolist()
     if negative and options.weighs_scores:
         return None
-    keep = order[: kept if options.max_num is None else min(kept, options.max_num)]
+    keep = order[: min(kept, options.rule.max_num)]
     return (boxes if moved is None else moved).index_select(0, keep), final.index_select(0, keep), keep
