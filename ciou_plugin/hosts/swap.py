@@ -168,10 +168,10 @@ def _decide_our_nms(detector: DetectorSettings, options: NMSOptions, changes: Ch
         if head.ours is None and own.min_score is None:
             own = replace(own, min_score=head.min_score)
         if own.merge_threshold is not None and head.no_merge:
-            own = own.without_merging()
+            own = own.without("merge_threshold")
             changes.remarks.append(f"No merging in {head.key}: {head.no_merge}.")
         if own.decay is not None and head.no_decay:  # under a decay, `iou_threshold` does not say what is dropped
-            own = replace(own.without_decay(), iou_threshold=head.plain_threshold)
+            own = replace(own.without("decay"), iou_threshold=head.plain_threshold)
             changes.remarks.append(f"No score decay in {head.key}: {head.no_decay}.")
         if own != head.ours:
             changes.nms[head.key] = own

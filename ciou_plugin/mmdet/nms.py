@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.inputs import remembered
 from ciou_plugin.ops.nms import NMSResult, suppress
 from ciou_plugin.ops.options import NMSOptions
 
@@ -48,6 +48,7 @@ class ClusterNMS:
 
 
 NAMES = ("ClusterNMS", "ciou_plugin.mmdet.ClusterNMS", "ciou_plugin.mmdet.nms.ClusterNMS", ClusterNMS)
+_remembered_nms = remembered(ClusterNMS)
 
 
 def is_ours(nms_cfg: Mapping[str, Any] | None) -> bool:
@@ -56,13 +57,4 @@ def is_ours(nms_cfg: Mapping[str, Any] | None) -> bool:
 
 def from_config(nms_cfg: dict[str, Any]) -> ClusterNMS:
     """Heads copy their config for every image, so settings are checked once for each value, not each object."""
-    items = tuple(dict.items(nms_cfg))
-    try:
-        return _build(items)
-    except TypeError:  # a list cannot be a key of the cache, and the constructor says what is wrong with it
-        return _build.__wrapped__(items)
-
-
-@lru_cache(maxsize=64)
-def _build(items: tuple[tuple[str, Any], ...]) -> ClusterNMS:
-    return ClusterNMS(**{key: value for key, value in items if key not in PLUMBING})
+    return _remembered_nms({key: value for key, value in dict.items(nms_cfg) if key not in PLUMBING})

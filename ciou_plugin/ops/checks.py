@@ -1,7 +1,5 @@
 """Checking single settings. Imports no torch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection
 from numbers import Integral, Real
@@ -10,10 +8,11 @@ from typing import Any
 from ciou_plugin.errors import UserError
 
 
-def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[str | None]) -> Any:
     if not (value is None or isinstance(value, str)) or value not in choices:
         *others, last = map(repr, choices)
         raise UserError(f"{name} is {value!r}, but must be {', '.join(others)} or {last}.")
+    return value
 
 
 def number_check(wanted: str, holds: Callable[[Any], bool], stored: Any = float) -> Callable[[str, Any], Any]:

@@ -1,7 +1,7 @@
-"""Checking the tensors that users pass, and choosing the precision to work in."""
+"""Checking the tensors and settings that users pass, and choosing the precision to work in."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,20 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.ops.backends import is_compiling
+
+
+def remembered(check: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
+    """`check(**settings)` with a cache, as checking takes longer than a small loss or NMS."""
+    cached = lru_cache(typed=True)(check)
+
+    def call(settings: dict[str, Any]) -> Any:
+        try:
+            return (check if is_compiling() else cached)(**settings)
+        except TypeError:  # a list cannot be a key of the cache
+            return check(**settings)
+
+    return call
 
 
 def as_tensor(value: Any) -> Any:

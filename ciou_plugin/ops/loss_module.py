@@ -1,7 +1,5 @@
 """The box losses as a module, which is what WIoU's running mean needs: a place in checkpoints, and in each step."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from functools import cache
@@ -20,7 +18,8 @@ from ciou_plugin.ops.losses import REDUCTIONS, checked_settings, evaluate
 # that they never disagree on a message's size, even if one still holds a model that another has freed.
 SLOTS = 256
 _serials = itertools.count()
-_in_slot: weakref.WeakValueDictionary[int, BoxLoss] = weakref.WeakValueDictionary()
+_in_slot: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_after_each_step = cache(register_optimizer_step_post_hook)  # the cache registers a hook only once
 
 
 class BoxLoss(nn.Module):
@@ -37,13 +36,13 @@ class BoxLoss(nn.Module):
         check_choice("reduction", reduction, REDUCTIONS)
         named = parse_loss(kind)
         kind, settings = named.kind, {**named.settings, **settings}
-        self._settings = checked_settings(kind, **settings)
+        self._settings = checked_settings(kind, settings)
         self.kind, self.reduction = kind, reduction
         defaults = {name: SETTINGS[name] for name in KINDS.get(kind, ())}
         self.keywords = defaults | settings
         self.changed = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
         self._seen: list[tuple[Any, Any]] = []  # each call's sum of S and number of boxes
-        self._slot = None
+        self._slot: Any = None
         if has_running_mean(kind, self._settings):
             self.register_buffer(RUNNING_MEAN, torch.ones(()))
             self._slot = next(_serials) % SLOTS
@@ -83,9 +82,8 @@ class BoxLoss(nn.Module):
             self._take_slot()
 
     def _take_slot(self) -> None:
-        assert self._slot is not None
         _in_slot[self._slot] = self
-        _watch_optimizers()
+        _after_each_step(_average_over_processes)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
         """Weights pass between models with and without a running mean. torch hands this method a copy to change."""
@@ -98,11 +96,6 @@ class BoxLoss(nn.Module):
     def extra_repr(self) -> str:
         values = {"kind": self.kind, **self.keywords, "reduction": self.reduction}
         return ", ".join(f"{name}={value!r}" for name, value in values.items())
-
-
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_average_over_processes)
 
 
 @cache

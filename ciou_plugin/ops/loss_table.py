@@ -3,35 +3,27 @@
 A kind is a formula: a line of `KINDS` here, and two functions in geometry/losses.py.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections import namedtuple
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.checks import check_choice, check_fraction, number_check
-
-
-class Setting(NamedTuple):
-    default: float
-    check: Callable[[str, Any], float | None]  # gives the value as the geometry reads it
-
 
 # Below 0.5 the distance's gradient has no bound at the target. 1 becomes None, which the kernels compile away.
 _check_power = number_check(
     "a number from 0.5 to 10", lambda value: 0.5 <= value <= 10, lambda value: None if value == 1 else float(value)
 )
+# Each setting's default, and the check that gives its value as the geometry reads it.
 _SETTINGS = {
-    "aspect_gate": Setting(0.5, check_fraction),
-    "power": Setting(1.0, _check_power),
-    "version": Setting(3, number_check("1 or 3", lambda value: value in (1, 3))),
-    "momentum": Setting(0.0001, check_fraction),  # with δ and α, as in the code of the WIoU paper
+    "aspect_gate": (0.5, check_fraction),
+    "power": (1.0, _check_power),
+    "version": (3, number_check("1 or 3", lambda value: value in (1, 3))),
+    "momentum": (0.0001, check_fraction),  # with δ and α, as in the code of the WIoU paper
 }
-SETTINGS: dict[str, Any] = {name: setting.default for name, setting in _SETTINGS.items()}
+SETTINGS: dict[str, Any] = {name: default for name, (default, _) in _SETTINGS.items()}
 """Every keyword of any loss, with its default."""
 
 # Each kind, with the settings that it takes.
@@ -46,13 +38,12 @@ KINDS = {
 }
 
 
-@dataclass(frozen=True)
-class NamedLoss:
+class NamedLoss(NamedTuple):
     """A loss as users name it."""
 
     title: str
     kind: str
-    settings: Mapping[str, Any] = field(default_factory=dict)  # the keywords that differ from that kind's defaults
+    settings: Mapping[str, Any] = {}  # the keywords that differ from that kind's defaults
 
 
 LOSSES = {
@@ -81,7 +72,7 @@ def parse_loss(text: str) -> NamedLoss:
         raise UserError(f"The loss {text!r} cannot be read: write it like 'ciou(aspect_gate=0)'.") from None
     name = source + name.strip()
     named = LOSSES.get(name.lower(), NamedLoss(name.rpartition(":")[2], name))
-    return NamedLoss(named.title, named.kind, {**named.settings, **settings})
+    return named._replace(settings={**named.settings, **settings})
 
 
 def in_brackets(name: str, settings: Mapping[str, Any]) -> str:
@@ -92,11 +83,8 @@ def in_brackets(name: str, settings: Mapping[str, Any]) -> str:
 RUNNING_MEAN = "wiou_mean"
 """The last part of the key under which a checkpoint holds WIoU's running mean. No prediction depends on it."""
 
-# Every setting, checked, in a form that Numba and Triton can read by name.
-if TYPE_CHECKING:
-    Settings = Any  # a type checker cannot read computed fields
-else:
-    Settings = namedtuple("Settings", list(SETTINGS))
+Settings: Any = cast(Any, namedtuple)("Settings", SETTINGS)
+"""Every setting, checked, in a form that Numba and Triton can read by name."""
 
 
 def check_settings(kind: str, **given: Any) -> Settings:
@@ -105,10 +93,11 @@ def check_settings(kind: str, **given: Any) -> Settings:
     for name in given:
         if name not in KINDS[kind]:
             raise UserError(f"kind={kind!r} has no setting {name!r}, only {' and '.join(KINDS[kind])}: remove {name}.")
-    values = {name: each.check(name, given.get(name, each.default)) for name, each in _SETTINGS.items()}
-    if values["version"] == 1 and values["momentum"] != SETTINGS["momentum"]:
+    values = [check(name, given.get(name, default)) for name, (default, check) in _SETTINGS.items()]
+    settings = Settings(*values)
+    if settings.version == 1 and settings.momentum != SETTINGS["momentum"]:
         raise UserError("WIoU's version 1 has no running mean: remove momentum, or set version=3.")
-    return Settings(*values.values())
+    return settings
 
 
 def has_running_mean(kind: str, settings: Settings) -> bool:

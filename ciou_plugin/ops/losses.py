@@ -1,8 +1,6 @@
 """The box losses as functions, and the similarities of boxes that they define."""
 
-from __future__ import annotations
-
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,33 +10,33 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.backends import plain
 from ciou_plugin.ops.checks import check_choice, check_fraction
-from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, working_dtype
+from ciou_plugin.ops.inputs import check_box_list, check_tensor, packed, remembered, working_dtype
 from ciou_plugin.ops.loss_table import KINDS, Settings, check_settings, has_running_mean
 from ciou_plugin.ops.user_loss import bind, weighted_rows
 
 REDUCTIONS = ("none", "mean", "sum")
-_remembered_settings = lru_cache(typed=True)(check_settings)  # the check takes longer than a small loss's kernel
+_remembered_settings = remembered(check_settings)
 
 
 def iou_loss(
     pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
 ) -> Tensor:
     """1 − IoU. The arguments are those of `ciou_loss`."""
-    return evaluate("iou", checked_settings("iou", power=power), pred, target, weight, reduction)[0]
+    return box_loss("iou", pred, target, weight, reduction, power=power)
 
 
 def giou_loss(
     pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
 ) -> Tensor:
     """1 − IoU plus the empty share of the enclosing box (arXiv 1902.09630). The arguments are those of `ciou_loss`."""
-    return evaluate("giou", checked_settings("giou", power=power), pred, target, weight, reduction)[0]
+    return box_loss("giou", pred, target, weight, reduction, power=power)
 
 
 def diou_loss(
     pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
 ) -> Tensor:
     """1 − IoU plus the centre distance D (arXiv 1911.08287). The arguments are those of `ciou_loss`."""
-    return evaluate("diou", checked_settings("diou", power=power), pred, target, weight, reduction)[0]
+    return box_loss("diou", pred, target, weight, reduction, power=power)
 
 
 def ciou_loss(
@@ -67,22 +65,21 @@ def ciou_loss(
     Returns:
         The loss in float64 if either set of boxes is, and otherwise in float32.
     """
-    settings = checked_settings("ciou", aspect_gate=aspect_gate, power=power)
-    return evaluate("ciou", settings, pred, target, weight, reduction)[0]
+    return box_loss("ciou", pred, target, weight, reduction, aspect_gate=aspect_gate, power=power)
 
 
 def eiou_loss(
     pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
 ) -> Tensor:
     """Efficient IoU: DIoU plus each side's error (arXiv 2101.08158). The arguments are those of `ciou_loss`."""
-    return evaluate("eiou", checked_settings("eiou", power=power), pred, target, weight, reduction)[0]
+    return box_loss("eiou", pred, target, weight, reduction, power=power)
 
 
 def siou_loss(
     pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", *, power: float = 1.0
 ) -> Tensor:
     """1 − IoU plus a distance and a shape cost (arXiv 2205.12740). The arguments are those of `ciou_loss`."""
-    return evaluate("siou", checked_settings("siou", power=power), pred, target, weight, reduction)[0]
+    return box_loss("siou", pred, target, weight, reduction, power=power)
 
 
 def wiou_loss(
@@ -101,7 +98,7 @@ def wiou_loss(
     """
     if running_mean is None:
         return box_loss("wiou", pred, target, weight, reduction, version=version)
-    settings = checked_settings("wiou", version=version)
+    settings = checked_settings("wiou", {"version": version})
     if not has_running_mean("wiou", settings):
         raise UserError("WIoU's version 1 has no running mean: remove running_mean, or set version=3.")
     if isinstance(running_mean, Tensor) and running_mean.numel() == 1:
@@ -115,7 +112,7 @@ def box_loss(
     kind: str, pred: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "none", **settings: Any
 ) -> Tensor:
     """The loss of any `kind`, with that kind's `settings`. The other arguments are those of `ciou_loss`."""
-    checked, mean = checked_settings(kind, **settings), None
+    checked, mean = checked_settings(kind, settings), None
     if kind == "wiou" and "momentum" in settings:
         raise UserError("A function keeps no running mean: remove momentum, or use BoxLoss.")
     if has_running_mean(kind, checked):
@@ -161,22 +158,17 @@ def all_pairs(boxes1: Tensor, boxes2: Tensor, kind: str, settings: Settings) -> 
 
 def similarity_settings(kind: str, settings: dict[str, Any]) -> Settings:
     """As for the loss, but with no running mean."""
-    checked = checked_settings(kind, **settings)
+    checked = checked_settings(kind, settings)
     if settings and has_running_mean(kind, checked):
         raise UserError("WIoU's version 3 gives the worst boxes a small loss, so it cannot rank them: set version=1.")
     return checked
 
 
-def checked_settings(kind: str, **given: Any) -> Settings:
+def checked_settings(kind: str, given: dict[str, Any]) -> Settings:
     """For a registered loss, this is its function with the settings bound."""
     if isinstance(kind, str) and kind not in KINDS:
         return bind(kind, given)
-    if backends.is_compiling():
-        return check_settings(kind, **given)
-    try:
-        return _remembered_settings(kind, **given)
-    except TypeError:  # a list, say, which the cache cannot take and the check will name
-        return check_settings(kind, **given)
+    return _remembered_settings({"kind": kind, **given})
 
 
 def evaluate(
@@ -213,14 +205,14 @@ def evaluate(
         rows = weighted_rows(settings, pred, target, weight) * scale
         return rows.view(shape[:-1]) if reduction == "none" else rows.sum(), None, None
 
-    arguments = target, weight, kind, settings, mean, scale, reduction != "none"
+    options = kind, settings, mean, scale, reduction != "none"
     training = torch.is_grad_enabled()
     # A kernel gives the gradient by the prediction only.
     others = training and (target.requires_grad or (weight is not None and weight.requires_grad))
     kernel = plain.loss if others else backends.choose("loss", pred, target, weight)
-    value, gradient, sum_of_s, counted = kernel(pred, *arguments, training and pred.requires_grad)
+    value, gradient, sum_of_s, counted = kernel(pred, target, weight, *options, training and pred.requires_grad)
     if gradient is not None:
-        value = _Fused.apply(pred, (value, gradient, kernel, arguments))
+        value = _Fused.apply(pred, (value, gradient, kernel, target, weight, options))
     return value.view(shape[:-1]) if reduction == "none" and len(shape) != 2 else value, sum_of_s, counted
 
 
@@ -242,30 +234,23 @@ class _Fused(torch.autograd.Function):
     """A kernel has found the gradient along with the value, so the backward pass only scales it."""
 
     @staticmethod
-    def forward(ctx: Any, pred: Tensor, found: tuple[Tensor, Tensor, Any, tuple[Any, ...]]) -> Tensor:
-        value, ctx.gradient, ctx.kernel, arguments = found
-        ctx.save_for_backward(pred, *arguments[:2])
-        ctx.options = arguments[2:]
+    def forward(ctx: Any, pred: Tensor, found: tuple[Any, ...]) -> Tensor:
+        value, ctx.gradient, ctx.kernel, target, weight, ctx.options = found
+        ctx.save_for_backward(pred, target, weight)
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         gradient, ctx.gradient = ctx.gradient, None  # scaled in place and given away, so it serves once
-        if torch.is_grad_enabled() or not backends.is_ordinary(upstream):
-            return _by_autograd(ctx, upstream), None
-        if gradient is None:  # a second backward pass
+        differentiable = torch.is_grad_enabled()
+        by_kernel = not differentiable and backends.is_ordinary(upstream)  # a batch of passes is not
+        if by_kernel and gradient is None:  # a second pass. It gets None if plain torch has taken over since
             gradient = ctx.kernel(*ctx.saved_tensors, *ctx.options, True)[1]
-        if gradient is None:  # the kernel has given way to plain torch since
-            return _by_autograd(ctx, upstream), None
-        if upstream.ndim or not upstream.is_cpu or upstream.item() != 1:  # looking is free on the CPU only
+        if not by_kernel or gradient is None:
+            pred, target, weight = ctx.saved_tensors
+            with torch.enable_grad():
+                value = plain.loss(pred, target, weight, *ctx.options)[0]
+            (gradient,) = torch.autograd.grad(value, pred, upstream, create_graph=differentiable)
+        elif upstream.ndim or not upstream.is_cpu or upstream.item() != 1:  # looking is free on the CPU only
             gradient.mul_(upstream.unsqueeze(1) if upstream.ndim else upstream)
         return gradient, None
-
-
-def _by_autograd(ctx: Any, upstream: Tensor) -> Tensor:
-    """For a batch of backward passes, or a gradient that is to be differentiated in turn."""
-    pred, target, weight = ctx.saved_tensors
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        value = plain.loss(pred, target, weight, *ctx.options)[0]
-    return torch.autograd.grad(value, pred, upstream, create_graph=differentiable)[0]

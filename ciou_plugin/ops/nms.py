@@ -1,13 +1,8 @@
 """Non-maximum suppression that knows centre distance and aspect ratio, with score decay and box merging."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,10 +12,11 @@ from torch import Tensor
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.checks import check_choice, check_fraction
-from ciou_plugin.ops.inputs import as_tensor, check_box_list, check_tensor, packed, working_dtype
+from ciou_plugin.ops.inputs import as_tensor, check_box_list, check_tensor, packed, remembered, working_dtype
 from ciou_plugin.ops.options import MAX_BOXES, NMSOptions
 
 _is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)  # from torch 2.7
+_checked_options = remembered(NMSOptions)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -122,8 +118,7 @@ def multiclass_cluster_nms(
     check_choice("box_format", box_format, ("xyxy", "cxcywh"))
     checked = _checked_options({**options, "max_num": max_num}).for_detector(score_threshold)
     batch_boxes, batch_scores = as_tensor(boxes), as_tensor(scores)
-    with _checks_only():
-        _check_batch(batch_boxes, batch_scores)
+    _quietly(_check_batch, batch_boxes, batch_scores)
 
     results = []
     for image_boxes, image_scores in zip(batch_boxes.detach().unbind(), batch_scores.detach().unbind(), strict=True):
@@ -157,55 +152,27 @@ def _above(scores: Tensor, threshold: float, multi_label: bool) -> tuple[Tensor,
     return rows[among], labels, scores.flatten()[among * scores.shape[1] + labels]
 
 
-def _checked_options(options: dict[str, Any]) -> NMSOptions:
-    try:
-        return (NMSOptions if backends.is_compiling() else _remembered_options)(**options)
-    except TypeError:  # a list, say, which the cache cannot take and the check will name
-        return NMSOptions(**options)
-
-
-_remembered_options = lru_cache(typed=True)(NMSOptions)  # the check takes longer than a small NMS
-
-
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
     """`cluster_nms` with options that are already checked."""
     if backends.is_compiling() and not _is_recorded():  # the output's size depends on the data, so the graph ends
         return torch.compiler.disable(suppress)(boxes, scores, labels, options)
-    if options.class_min_scores:
-        return _cut_by_class(boxes, scores, labels, options)
-    if options.class_agnostic:
-        labels = None
+    groups = None if options.class_agnostic else labels
     if _is_recorded():
-        return _in_graph(boxes, scores, labels, options)
-    if _is_ready(boxes, scores, labels):
-        return _run(boxes, scores, labels, options)
-    _check_inputs(boxes, scores, labels)
-    if boxes.shape[0] > MAX_BOXES:
-        raise UserError(f"{len(boxes):,} boxes are more than the NMS takes ({MAX_BOXES:,}): drop the lowest scores.")
-    if labels is not None:
-        if labels.is_floating_point():  # equal numbers have equal bits, once -0.0 is 0.0
-            labels = labels.detach() + 0.0
-            labels = labels.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[labels.element_size()])
-        labels = packed(labels, torch.int64)
-    boxes, scores, dtype = boxes.detach(), scores.detach(), working_dtype(boxes, scores)
-    return _like_inputs(boxes, scores, _run(packed(boxes, dtype), packed(scores, dtype), labels, options), options)
+        from ciou_plugin.ops.backends.graph import nms as graph
 
-
-def _cut_by_class(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
-    """The NMS with no cap, then each class's cut, then the cap: once for all back ends, and in graphs."""
-    cuts = options.class_min_scores or ()
-    with _checks_only():
+        _quietly(_check_inputs, boxes, scores, labels)
+        found = _converted(graph.nms, boxes, scores, groups, options)
+    elif _is_ready(boxes, scores, labels):
+        found = _run(boxes, scores, groups, options)
+    else:
         _check_inputs(boxes, scores, labels)
-        limits = torch.tensor(cuts, dtype=working_dtype(scores, scores), device=scores.device)
-    if labels is None or not (_is_recorded() or torch.isin(labels, torch.arange(len(cuts)).to(labels)).all()):
-        raise UserError(
-            f"class_min_scores has cuts for the labels 0 to {len(cuts) - 1}, but the boxes have others or "
-            "none: give one cut for each class."
-        )
-    found = suppress(boxes, scores, labels, replace(options, class_min_scores=None, max_num=None))
-    passes = found.scores > limits.gather(0, labels.long().gather(0, found.keep))
-    rows = passes.nonzero().view(-1)[: options.max_num]
-    return NMSResult(*(column.index_select(0, rows) for column in found))
+        if (count := boxes.shape[0]) > MAX_BOXES:
+            raise UserError(f"{count:,} boxes are more than the NMS takes ({MAX_BOXES:,}): drop the lowest scores.")
+        if groups is not None and groups.is_floating_point():  # equal numbers have equal bits, once -0.0 is 0.0
+            groups = groups.detach() + 0.0
+            groups = groups.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[groups.element_size()])
+        found = _converted(_run, boxes, scores, groups, options)
+    return _cut_by_class(found, labels, options) if options.class_min_scores else found
 
 
 def _is_ready(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> bool:
@@ -233,44 +200,56 @@ def _run(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptio
     return NMSResult(*found)
 
 
+def _converted(run: Any, boxes: Tensor, scores: Tensor, labels: Any, options: NMSOptions) -> NMSResult:
+    """What `run` gives for inputs of any dtype and layout, in the inputs' own dtypes."""
+    boxes, scores, dtype = boxes.detach(), scores.detach(), working_dtype(boxes, scores)
+    if labels is not None:
+        labels = packed(labels, working_dtype(labels, labels) if labels.is_floating_point() else torch.int64)
+    kept, final, keep = run(packed(boxes, dtype), packed(scores, dtype), labels, options)
+
+    def like(given: Tensor, result: Tensor, changed_by: object) -> Tensor:
+        if given.is_floating_point():
+            return packed(result, given.dtype)
+        return given[keep] if changed_by is None else result  # merged or decayed integers have fractions
+
+    return NMSResult(like(boxes, kept, options.merge_threshold), like(scores, final, options.decay), keep)
+
+
+def _cut_by_class(found: NMSResult, labels: Tensor | None, options: NMSOptions) -> NMSResult:
+    """Each class's cut, and then the cap, which `options.rule` has kept from the back end."""
+    cuts, scores = options.class_min_scores or (), found.scores
+    if labels is None or not (_is_recorded() or torch.isin(labels, torch.arange(len(cuts)).to(labels)).all()):
+        raise UserError(
+            f"class_min_scores has cuts for the labels 0 to {len(cuts) - 1}, but the boxes have others or "
+            "none: give one cut for each class."
+        )
+    limits = _quietly(torch.tensor, cuts, dtype=working_dtype(scores, scores), device=scores.device)
+    passes = scores > limits.gather(0, labels.long().gather(0, found.keep))
+    rows = passes.nonzero().view(-1)[: options.max_num]
+    return NMSResult(*(column.index_select(0, rows) for column in found))
+
+
 def _is_recorded() -> bool:
     """Whether a tracer or an exporter is making a graph, which must then hold for other inputs too."""
     return torch.jit.is_tracing() or _is_exporting()
 
 
-def _in_graph(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> NMSResult:
-    from ciou_plugin.ops.backends.graph import nms as graph
-
-    with _checks_only():
-        _check_inputs(boxes, scores, labels)
-    if labels is not None:
-        labels = labels.to(working_dtype(labels, labels) if labels.is_floating_point() else torch.int64)
-    boxes, scores, dtype = boxes.detach(), scores.detach(), working_dtype(boxes, scores)
-    return _like_inputs(boxes, scores, graph.nms(boxes.to(dtype), scores.to(dtype), labels, options), options)
-
-
-@contextmanager
-def _checks_only() -> Iterator[None]:
-    """Around checks of shapes and new constants, of which a tracer would warn that its graph does not repeat them."""
+def _quietly(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """For checks of shapes and new constants, of which a tracer would warn that its graph does not repeat them."""
     if not torch.jit.is_tracing():
-        yield
-        return
+        return function(*arguments, **keywords)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
-        yield
+        return function(*arguments, **keywords)
 
 
 def _check_inputs(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> None:
     check_box_list("boxes", boxes)
-    _check_column("scores", scores, boxes)
-    if labels is not None:
-        _check_column("labels", labels, boxes)
-
-
-def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
-    check_tensor(name, column, boxes)
-    if column.ndim != 1 or column.shape[0] != boxes.shape[0]:
-        raise UserError(f"{name} has shape {tuple(column.shape)}, but must be ({len(boxes)},): one for each box.")
+    columns = {"scores": scores} if labels is None else {"scores": scores, "labels": labels}
+    for name, column in columns.items():
+        check_tensor(name, column, boxes)
+        if column.ndim != 1 or column.shape[0] != boxes.shape[0]:
+            raise UserError(f"{name} has shape {tuple(column.shape)}, but must be ({len(boxes)},): one for each box.")
 
 
 def _check_batch(boxes: Tensor, scores: Tensor) -> None:
@@ -285,17 +264,3 @@ def _check_batch(boxes: Tensor, scores: Tensor) -> None:
             f"scores has shape {tuple(scores.shape)}, but must be ({boxes.shape[0]}, {boxes.shape[1]}, C): "
             "a score for each box and class."
         )
-
-
-def _like_inputs(boxes: Tensor, scores: Tensor, found: tuple[Tensor, Tensor, Tensor], options: NMSOptions) -> NMSResult:
-    """The result in the caller's dtypes, unless that would cut fractions off."""
-    kept, final, keep = found
-
-    def like(given: Tensor, result: Tensor, changed: bool) -> Tensor:
-        if given.is_floating_point():
-            return result.to(given.dtype)
-        return result if changed else given[keep]
-
-    return NMSResult(
-        like(boxes, kept, options.merge_threshold is not None), like(scores, final, bool(options.decay)), keep
-    )

@@ -70,8 +70,8 @@ class NMSOptions:
     def __post_init__(self) -> None:
         given = [option for option in fields(NMSOptions) if getattr(self, option.name) is not option.default]
         for option in given:
-            if (checked := option.metadata["check"](option.name, getattr(self, option.name))) is not None:
-                object.__setattr__(self, option.name, checked)
+            checked = option.metadata["check"](option.name, getattr(self, option.name))
+            object.__setattr__(self, option.name, checked)
         for option in given:  # no error, so that the decay or the merge alone can be switched off
             if (needed := self._lacking(option)) and getattr(self, name := option.name) != option.default:
                 warnings.warn(f"{name} has no effect without {needed}: set that, or drop {name}.", stacklevel=3)
@@ -103,13 +103,7 @@ class NMSOptions:
     def without_cuts(self) -> NMSOptions:
         return replace(self, min_score=None, class_min_scores=None)
 
-    def without_decay(self) -> NMSOptions:
-        return self._without("decay")
-
-    def without_merging(self) -> NMSOptions:
-        return self._without("merge_threshold")
-
-    def _without(self, whole: str) -> NMSOptions:
+    def without(self, whole: str) -> NMSOptions:
         """With one option, and every option that is part of it, at its default."""
         reset = [option.name for option in fields(NMSOptions) if whole in (option.name, option.metadata["part_of"])]
         return replace(self, **{name: getattr(NMSOptions, name) for name in reset})
@@ -132,7 +126,8 @@ class NMSOptions:
         numbers["criterion"], numbers["decay"] = CRITERIA.index(self.criterion), DECAYS.index(self.decay)
         numbers["merge_threshold"] = NO_MERGE if self.merge_threshold is None else self.merge_threshold
         numbers["decay_threshold"] = self.decay_threshold if self.decay == "excess" else 0.0
-        numbers["max_num"] = MAX_BOXES if self.max_num is None else min(self.max_num, MAX_BOXES)
+        cap = None if self.class_min_scores else self.max_num  # it comes after the classes' cuts
+        numbers["max_num"] = MAX_BOXES if cap is None else min(cap, MAX_BOXES)
         floors = self._floors() if self.min_score is None else (self.min_score, self.min_score)
         numbers["min_score"], numbers["min_undecayed_score"] = floors
         reach = min(self.iou_threshold, numbers["merge_threshold"], numbers["decay_threshold"] if self.decay else 1.0)

@@ -1,7 +1,5 @@
 """Losses that users write as one function: registering, importing and finding them. Imports no torch."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 import sys

@@ -1,7 +1,5 @@
 """Calling a loss that the user has registered, after trying it on the boxes that training can produce."""
 
-from __future__ import annotations
-
 import inspect
 from functools import partial
 from typing import Any

@@ -93,7 +93,7 @@ def test_augmented_views_are_merged_by_our_nms_after_a_dump(tmp_path):
     plain, flipped = (predict(model, view)[0] for view in views)
     flipped.bboxes = torch.tensor([SIZE, 0, SIZE, 0]) + flipped.bboxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
     both = plain.cat([plain, flipped])
-    merging = RECIPE_NMS.without_decay().changed() | dict(iou_threshold=0.5, max_num=100)
+    merging = RECIPE_NMS.without("decay").changed() | dict(iou_threshold=0.5, max_num=100)
     expected = cluster_nms(both.bboxes, both.scores, both.labels, **merging)
     found = predict(MODELS.build(dict(cfg.tta_model, module=model)), {key: [v[key] for v in views] for key in views[0]})
     torch.testing.assert_close(found[0].bboxes, expected.boxes)

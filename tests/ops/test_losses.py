@@ -267,7 +267,7 @@ def test_loss_with_a_setting_of_its_own_is_added_in_two_files(tmp_path):
     shutil.copytree(Path(ciou_plugin.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     table, formulas = package / "ops" / "loss_table.py", package / "ops" / "geometry" / "losses.py"
     text = table.read_text("utf-8").replace("\nKINDS = {", '\nKINDS = {"wide": ("strength",),')
-    table.write_text(text.replace("_SETTINGS = {", '_SETTINGS = {"strength": Setting(1.0, check_fraction),'), "utf-8")
+    table.write_text(text.replace("_SETTINGS = {", '_SETTINGS = {"strength": (1.0, check_fraction),'), "utf-8")
     formulas.write_text(formulas.read_text("utf-8") + NEW_KIND, "utf-8")
     values = python("-c", USE_OF_NEW_KIND, cwd=tmp_path).split()
     assert [float(each) for each in values] == pytest.approx([2 / 3 + 0.25, 2 / 3])

@@ -246,8 +246,8 @@ def test_detectors_threshold_is_no_keyword():
 
 def test_switching_the_decay_off_resets_its_options_only():
     options = NMSOptions(decay="distance", sigma=0.5, decay_beta=1, merge_threshold=0.7, beta=2)
-    assert options.without_decay().changed() == {"beta": 2, "merge_threshold": 0.7}
-    assert RECIPE_NMS.without_merging().without_decay().changed() == {"iou_threshold": 0.6}
+    assert options.without("decay").changed() == {"beta": 2, "merge_threshold": 0.7}
+    assert RECIPE_NMS.without("merge_threshold").without("decay").changed() == {"iou_threshold": 0.6}
 
 
 def test_options_in_effect_spell_out_defaults_and_leave_out_the_unused():

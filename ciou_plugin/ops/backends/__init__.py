@@ -1,7 +1,5 @@
 """Which code serves a tensor: Numba on the CPU, Triton on a GPU, and plain torch wherever a kernel cannot."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import warnings
@@ -22,10 +20,7 @@ BACKENDS = ("auto", "numba", "triton", "torch")  # for CIOU_BACKEND
 ROWS_WORTH_COPYING = 32_768  # of a loss, on a GPU with no Triton
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
-# Public since torch 2.3.
-is_compiling: Callable[[], bool] = getattr(
-    torch.compiler, "is_compiling", getattr(torch._utils, "is_compiling", lambda: False)
-)
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public from 2.3
 # torch has no public test for these. Where one is missing, plain torch runs.
 _in_transform = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _in_dispatch_mode = getattr(torch._C, "_len_torch_dispatch_stack", lambda: True)
@@ -112,8 +107,12 @@ class Gpu:
         """By Triton if possible, else by way of the CPU where that pays, else in plain torch."""
         boxes = arguments[0]
         if self.has_triton and boxes.dtype is torch.float32:
+            variant = (job, *map(_variant_of, arguments))  # each is a program, checked on its first use
             try:
-                if self._is_checked(job, arguments):
+                if variant not in self._passed and not self._is_capturing():
+                    check_kernel(kernel, job, arguments, first=not self._passed)
+                    self._passed.add(variant)
+                if variant in self._passed:
                     return kernel("gpu", job)(*arguments)
             except torch.cuda.OutOfMemoryError:
                 raise
@@ -123,16 +122,6 @@ class Gpu:
         if (few or job == "nms") and _numba_compiles():
             return by_way_of_cpu(job, *arguments)
         return getattr(plain, job)(*arguments)
-
-    def _is_checked(self, job: str, arguments: tuple[Any, ...]) -> bool:
-        """Each variant of a kernel is a program of its own, which is checked on its first use."""
-        variant = (job, *map(_variant_of, arguments))
-        if variant not in self._passed:
-            if self._is_capturing():
-                return False
-            check_kernel(kernel, job, arguments, first=not self._passed)
-            self._passed.add(variant)
-        return True
 
     def _is_capturing(self) -> bool:
         """Whether a CUDA graph is being recorded, in which nothing may wait for the device."""

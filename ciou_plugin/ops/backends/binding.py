@@ -1,7 +1,5 @@
 """Handing the geometry to a compiler, so that it is written once."""
 
-from __future__ import annotations
-
 from types import FunctionType, ModuleType
 from typing import Any
 

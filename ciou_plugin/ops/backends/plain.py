@@ -3,21 +3,19 @@
 Each other back end has functions with the same names, arguments and results: `loss`, `overlap` and `nms`.
 """
 
-from __future__ import annotations
-
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ciou_plugin.ops.geometry import losses, suppression, terms
+from ciou_plugin.ops.backends.binding import bind
+from ciou_plugin.ops.geometry import losses, terms
 from ciou_plugin.ops.loss_table import KINDS, Settings
 from ciou_plugin.ops.options import NMSOptions
 
 PENALTIES = {kind: getattr(losses, f"{kind}_penalty") for kind in KINDS}
 ROWS, COLUMNS = 512, 4096  # of a tile of the NMS's matrix; its first ROWS columns are its own rows
-IN_TORCH = SimpleNamespace(**vars(terms) | vars(suppression))
+IN_TORCH = bind()
 
 
 def _axes(pred: Tensor, target: Tensor) -> tuple[terms.Axis, terms.Axis]:
@@ -140,8 +138,8 @@ def nms(
                 mass[rows] += weights
 
     boxes = (edges + alive * pull / mass).T
-    kept = suppression.high_enough(scores, final, options.rule)
+    kept = IN_TORCH.high_enough(scores, final, options.rule)
     kept = (kept if options.decay else kept & (alive > 0)).nonzero()[:, 0]
     kept = kept[order[kept].argsort()]
-    kept = kept[final[kept].argsort(descending=True, stable=True)][: options.max_num]
+    kept = kept[final[kept].argsort(descending=True, stable=True)][: options.rule.max_num]
     return boxes[kept].contiguous(), final[kept], order[kept]

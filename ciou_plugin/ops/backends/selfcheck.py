@@ -1,7 +1,5 @@
 """Trying a Triton kernel on a small scene before it gets real boxes, as the GPU or Triton may be new to us."""
 
-from __future__ import annotations
-
 import importlib.util
 import io
 from contextlib import redirect_stdout
@@ -56,14 +54,10 @@ def check_kernel(kernel: Any, job: str, arguments: tuple[Any, ...], first: bool)
         if job == "nms":  # by index, as rounding may swap two scores that all but tie
             found, right = ([each[result[2].argsort()] for each in result] for result in (found, right))
     for ours, theirs in [(found, right)] if job == "overlap" else zip(found, right, strict=True):
-        if theirs is not None and not _agree(ours, theirs):
-            raise ArithmeticError(f"its {job} kernel disagrees with the CPU")
-
-
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    if ours.shape != theirs.shape or not ours.numel():
-        return ours.shape == theirs.shape
-    return bool((ours - theirs).abs().max() <= TOLERANCE * theirs.abs().max())
+        if theirs is not None:
+            limit = TOLERANCE * max(theirs.abs().flatten().tolist(), default=0)
+            if ours.shape != theirs.shape or not ((ours - theirs).abs() <= limit).all():
+                raise ArithmeticError(f"its {job} kernel disagrees with the CPU")
 
 
 def _scene(job: str, third: Any) -> tuple[Any, ...]:

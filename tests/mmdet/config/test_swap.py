@@ -83,7 +83,7 @@ def test_yolox_keeps_its_sum_and_augmentation_does_not_decay_twice():
     cfg = stock(YOLOX, SWAP)
     assert cfg.model.bbox_head.loss_bbox == dict(type="CompleteIoULoss", reduction="sum", loss_weight=5.0)
     assert cfg.tta_model.tta_cfg.nms == dict(
-        type="ClusterNMS", **RECIPE_NMS.without_decay().in_effect() | dict(iou_threshold=0.65)
+        type="ClusterNMS", **RECIPE_NMS.without("decay").in_effect() | dict(iou_threshold=0.65)
     )
 
 
@@ -103,7 +103,7 @@ def test_detr_keeps_l1_and_matches_by_the_new_loss():
 
 def test_paa_does_not_merge_twice():
     assert stock("paa/paa_r50_fpn_1x_coco", SWAP).model.test_cfg.nms == dict(
-        type="ClusterNMS", **RECIPE_NMS.without_merging().in_effect()
+        type="ClusterNMS", **RECIPE_NMS.without("merge_threshold").in_effect()
     )
 
 

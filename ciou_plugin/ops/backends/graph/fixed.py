@@ -1,7 +1,5 @@
 """The paper's own Cluster-NMS, on one K x K matrix for each image. It needs no loop, and it holds in float16."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -4,10 +4,8 @@ Nothing here asks Python about a size or a value, as a trace would keep one imag
 their dtype, which torch 2.1.0 would otherwise export as float.
 """
 
-from __future__ import annotations
-
 import math
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,16 +93,11 @@ def _repeat_rounds(before: Tensor, alive: Tensor, earlier: Tensor, later: Tensor
     return alive
 
 
-@cache
-def _scripted_rounds() -> Any:
-    return torch.jit.script(_repeat_rounds)
-
-
 def _find_survivors(like: Tensor, earlier: Tensor, later: Tensor) -> Tensor:
     """Rounds until nothing changes, as a loop that stays in the graph."""
     before, alive = torch.zeros_like(like, dtype=torch.float32), torch.ones_like(like, dtype=torch.float32)
     if torch.jit.is_tracing():
-        return _scripted_rounds()(before, alive, earlier, later) > 0
+        return torch.jit.script(_repeat_rounds)(before, alive, earlier, later) > 0
     _, alive = torch.while_loop(  # type: ignore[attr-defined, unused-ignore]
         lambda before, alive: (alive - before).abs().sum() > 0,
         lambda before, alive: (alive.clone(), _round(alive, earlier, later)),
