@@ -42,7 +42,7 @@ class Scored:
 
     scores: Scores
     figures: dict[str, float | None]  # AP at each IoU, the summary, the operating point and the error types
-    resampled: dict[Metric, np.ndarray]  # its value on each resample
+    resampled: dict[Metric, np.ndarray]  # each metric's value on each resample
     units: dict[Metric, int]  # how many images, or groups of them, hold an object that it counts
     curves: np.ndarray  # IoU thresholds x recall levels
     mistakes: np.ndarray  # for each image, at the operating point
@@ -61,7 +61,7 @@ class ScoredRun(RunFiles, frozen=True, kw_only=True):
         return next(iter(self.scored.values()))
 
 
-class ScoredSetup(Setup, frozen=True, eq=False):
+class ScoredSetup(Setup, frozen=True, eq=False):  # hashed by identity, as its runs hold arrays
     runs: tuple[ScoredRun, ...]
 
     def over_seeds(self, iou_type: IouType, figure: str, finished: bool = False) -> list[float]:

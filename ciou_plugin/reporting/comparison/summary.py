@@ -35,8 +35,8 @@ def scores_tables(
 ) -> Iterator[Table]:
     """One for each NMS. Each row is set against its first baseline, where all the columns have verdicts."""
     spread = f", mean ± standard deviation of {findings.seeds} seeds" if findings.seeds > 1 else ""
-    judged = set(columns) <= findings.sample.units.keys()
-    outcomes = {each.candidate: each for each in findings.outcomes[::-1] if judged and each.topic != "Loss and NMS"}
+    judged = findings.outcomes if set(columns) <= findings.sample.units.keys() else []
+    outcomes = {each.candidate: each for each in reversed(judged) if each.topic != "Loss and NMS"}
     for nms in dict.fromkeys(setup.nms for setup in findings.setups):
         rows, baselines = [], []
         for setup in (setup for setup in findings.setups if setup.nms == nms):
