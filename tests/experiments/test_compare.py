@@ -68,6 +68,13 @@ def test_only_missing_work_is_repeated_and_a_new_process_gives_the_same_detectio
     assert not (folder / "earlier").exists()
 
 
+def test_a_report_finds_images_again_that_were_named_from_inside_the_data(small, compared, command, tmp_path):
+    folder = shutil.copytree(compared.folder, tmp_path / "copy")
+    images = compared.dataset.images[0].path.parent.relative_to(small.folder)
+    flags = ["--val-images", images, "--seeds", 2, "--work-dir", folder, "--json"]
+    assert command("compare", *small.arguments(**SHORT), *flags) == command("compare", folder, "--json")
+
+
 def test_finished_work_folders_are_paired_by_seed(compared, command, tmp_path):
     first, second = sorted(compared.folder.glob("runs/ciou-*"))
     sides = ["--baseline", compared.folder / "runs/giou-*", "--candidate", second, "--candidate", first]

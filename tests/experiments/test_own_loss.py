@@ -10,7 +10,7 @@ import torch
 
 from ciou_plugin import UserError, compare, load_config, register_loss, train
 from ciou_plugin.experiments.compare.plan import Design, make_plan
-from ciou_plugin.experiments.compare.tasks import inputs_of, script_facts
+from ciou_plugin.experiments.compare.rows import inputs_of, script_facts
 from ciou_plugin.ops import registry
 from tests.ops.helpers import python
 

@@ -1,24 +1,36 @@
 """What a comparison would train, and where. Nothing is trained here."""
 
+from pathlib import Path
+
 import pytest
 
+from ciou_plugin import compare
+from ciou_plugin.data.layout import DataSpec
+from ciou_plugin.engine.data import load_splits
 from ciou_plugin.errors import UserError
 from ciou_plugin.experiments.compare.plan import Design, Model, make_plan
-from ciou_plugin.experiments.compare.tasks import model_tasks
+from ciou_plugin.experiments.compare.rows import Row
 from ciou_plugin.hosts.discovery import resolve
 from ciou_plugin.ops.options import RECIPE_NMS
 from tests.configs import changed
 
 
-def folders(config):
-    return {task.folders[0] for task in model_tasks(Model("Row", "row", config), Design(2), None, {})}
+@pytest.fixture
+def folders(small):
+    splits = load_splits(small.config(), DataSpec(small.folder))
+
+    def of_two_seeds(config):
+        row = Row(Model("Row", "row", config), Design(), splits, Path())
+        return {row.folders(seed)[0] for seed in range(2)}
+
+    return of_two_seeds
 
 
-def test_a_changed_config_names_other_folders(small):
+def test_a_changed_config_names_other_folders(small, folders):
     assert len(folders(small.config()) | folders(small.config()) | folders(small.config(lr=0.5))) == 4
 
 
-def test_new_initial_weights_under_an_old_name_get_other_folders(small, tmp_path):
+def test_new_initial_weights_under_an_old_name_get_other_folders(small, folders, tmp_path):
     start = tmp_path / "init.pth.tar"
     config = changed(small.config().source, (f"{'load_from' if small.host == 'mmdet' else 'MODEL.WEIGHTS'}={start}",))
     start.write_bytes(b"old")
@@ -30,7 +42,7 @@ def test_new_initial_weights_under_an_old_name_get_other_folders(small, tmp_path
 @pytest.mark.slow
 @pytest.mark.guard
 def test_each_loss_meets_giou_at_its_own_weight_and_the_original(small):
-    plan = make_plan([small.config()], Design(also=("EIoU", "original"), weights=(5.0, 1.0)))
+    plan = make_plan([small.config()], Design(also=("EIoU", "original"), loss_weight=(5.0, 1.0)))
     titles = [model.title for model in plan.models for _ in model.configs]
     assert [(titles[each.candidate], titles[each.baseline]) for each in plan.contrasts if each.topic == "Loss"] == [
         *((f"{loss} ×{weight}", f"GIoU ×{weight}") for weight in (1, 5) for loss in ("CIoU", "EIoU")),
@@ -49,6 +61,12 @@ def test_a_stock_config_gets_the_recipes_nms_under_its_own_threshold_and_cap(sma
     assert (stock.score_threshold, stock.cap) == (ours.score_threshold, ours.cap) == (0.05, 100)
 
 
+@pytest.mark.parametrize("jobs", [0, -1, 1.5])
+def test_a_wrong_number_of_jobs_is_refused(jobs):
+    with pytest.raises(UserError, match="`jobs` is"):
+        compare("small_ciou", jobs=jobs)
+
+
 def test_an_unknown_loss_is_refused(small):
     with pytest.raises(UserError, match="NoSuchLoss"):
         make_plan([small.config()], Design(also=("NoSuchLoss",)))
@@ -62,7 +80,7 @@ def test_an_option_of_the_loss_is_honoured_where_it_can_be_or_else_refused():
     assert plan.remarks == [f"The option {gate} applies only to CIoU (aspect_gate=0.3)."]
     weighted = changed(resolve("mmdet/small_ciou"), ("model.bbox_head.loss_bbox.loss_weight=3",))
     with pytest.raises(UserError, match="would have no effect"):
-        make_plan([weighted], Design(weights=(1.0,)))
+        make_plan([weighted], Design(loss_weight=(1.0,)))
 
 
 @pytest.mark.host("mmdet")

@@ -1,40 +1,58 @@
-"""A comparison of runs that were made elsewhere: work folders of `ciou train` or `ciou test`, or COCO results files."""
+"""Reports that need no training: on work folders, on COCO results files, and on finished comparisons."""
 
 import glob
 import os
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import to_builtins
+from msgspec.structs import asdict, replace
 
 from ciou_plugin.data.dataset import Dataset, read_dataset
-from ciou_plugin.data.fingerprints import FINGERPRINT_MARK
+from ciou_plugin.data.fingerprints import FINGERPRINT_MARK, fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import IouType, Source
-from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, RunRecord, read_record
+from ciou_plugin.engine import folders
+from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, read_record
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup, validation_of
-from ciou_plugin.experiments.compare.tasks import divergence_in
-from ciou_plugin.files import read_stored
+from ciou_plugin.evaluation.comparison import (
+    FILE_NAME,
+    Comparison,
+    Contrast,
+    RunFiles,
+    Scoring,
+    Setup,
+    read_comparison,
+    validation_of,
+)
+from ciou_plugin.evaluation.findings import Findings, Overview, analyse
+from ciou_plugin.experiments.compare.plan import short_names
+from ciou_plugin.experiments.compare.rows import divergence_in
+from ciou_plugin.files import check_writable, read_stored, write_json
 from ciou_plugin.hosts.config import PathLike
+from ciou_plugin.progress import note
+from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, write_report
 
 # The lines of a stored config in which the runs of one model may differ.
 _OF_ONE_RUN = re.compile(r"([\w.]*\.)?(seed|output_dir|experiment_name)\b", re.IGNORECASE)
 
 
-class _Finished(NamedTuple):
-    path: Path
-    record: RunRecord | None  # of a training folder
-    metrics: dict | None  # of a work folder
-    diverged: str | None = None
+class _Finished:
+    """A results file, or a work folder. One of training has a `record`, and one that was scored has `metrics`."""
 
-    @property
-    def seed(self) -> int | None:
-        return self.record.seed if self.record else None
+    def __init__(self, path: Path) -> None:
+        self.path, self.record, self.diverged = path, read_record(path), divergence_in(path)
+        self.seed = self.record.seed if self.record else None
+        is_scored = path.is_dir() and not self.diverged
+        if is_scored and not (path / METRICS).exists():
+            raise UserError(f"{path} holds no finished run: name a folder with {METRICS}, or a COCO results file.")
+        self.metrics = read_stored(path / METRICS) if is_scored else None
 
 
-def _rows(keyword: str, values: Sequence[PathLike]) -> dict[str, list[Path]]:
+def _rows(keyword: str, values: list[PathLike]) -> dict[str, list[Path]]:
     """Each value is RUN or NAME=RUN. Runs under one name are one row."""
     rows: dict[str, list[Path]] = {}
     for value in map(str, values):
@@ -55,16 +73,6 @@ def _matching(pattern: str) -> list[Path]:
     return [Path(each).resolve() for each in found]
 
 
-def _open(path: Path) -> _Finished:
-    if not path.is_dir():
-        return _Finished(path, None, None)
-    if reason := divergence_in(path):
-        return _Finished(path, read_record(path), None, reason)
-    if not (path / METRICS).exists():
-        raise UserError(f"{path} holds no finished run: name a folder with {METRICS}, or a COCO results file.")
-    return _Finished(path, read_record(path), read_stored(path / METRICS))
-
-
 def _check_one_model(name: str, runs: Sequence[_Finished]) -> None:
     trained = [(run.path, run.record) for run in runs if run.record]
     if len({record.seed for _, record in trained}) < len(trained):
@@ -72,8 +80,7 @@ def _check_one_model(name: str, runs: Sequence[_Finished]) -> None:
             f"Two runs of {name} have the same seed, which hides the variation between seeds: "
             "train each with a `seed` of its own."
         )
-    for path, record in trained[1:]:
-        first_path, first = trained[0]
+    for (first_path, first), (path, record) in pairwise(trained):
         lines = set(first.config.splitlines()) ^ set(record.config.splitlines())
         causes = [f"their configs differ at {line.strip()}" for line in sorted(lines) if not _OF_ONE_RUN.match(line)]
         comparable = first.data.startswith(FINGERPRINT_MARK) == record.data.startswith(FINGERPRINT_MARK)
@@ -88,10 +95,12 @@ def _check_one_model(name: str, runs: Sequence[_Finished]) -> None:
 
 def _pair(rows: dict[str, list[_Finished]]) -> tuple[dict[str, list[_Finished]], list[str]]:
     """By seed where the folders tell it, and otherwise in the order given. The remarks say what did not fit."""
-    seeds = {name: {run.seed for run in runs} for name, runs in rows.items()}
-    known = {name: own for name, own in seeds.items() if None not in own}
-    rows = {name: sorted(runs, key=lambda run: run.seed or 0) if name in known else runs for name, runs in rows.items()}
-    if len(known) == len(rows) and (shared := set.intersection(*known.values())):
+    for runs in rows.values():
+        if all(run.record for run in runs):
+            runs.sort(key=lambda run: run.seed or 0)
+    seeds = [{run.seed for run in runs} for runs in rows.values()]
+    known = None not in set.union(*seeds)
+    if known and (shared := set.intersection(*seeds)):
         remarks = [
             f"{name} has runs with no partner in every row, which are left out: seed {', '.join(map(str, spare))}."
             for name, runs in rows.items()
@@ -101,7 +110,7 @@ def _pair(rows: dict[str, list[_Finished]]) -> tuple[dict[str, list[_Finished]],
     if len({len(runs) for runs in rows.values()}) > 1:
         counts = ", ".join(f"{name} has {len(runs)}" for name, runs in rows.items())
         raise UserError(f"Runs with no seeds in common are paired in order, but {counts}: give as many of each.")
-    return rows, ["The rows have no seed in common, so their runs are paired in order."] * (len(known) == len(rows))
+    return rows, ["The rows have no seed in common, so their runs are paired in order."] * known
 
 
 def _validation_data(spec: DataSpec, split: str, runs: Sequence[_Finished]) -> tuple[Source, tuple[str, ...] | None]:
@@ -139,15 +148,21 @@ def _shared_iou_types(setups: Sequence[Setup], dataset: Dataset, scoring: Scorin
     return ("bbox",) if not masks else ("bbox", "segm") if boxes else ("segm",)
 
 
-def describe_finished(
-    baseline: Sequence[PathLike], candidate: Sequence[PathLike], spec: DataSpec, scoring: Scoring, split: str
-) -> tuple[Comparison, Dataset]:
+def compare_finished(
+    baseline: list[PathLike],
+    candidate: list[PathLike],
+    spec: DataSpec,
+    split: str,
+    scoring: Scoring,
+    folder: Path | None,
+) -> Findings:
+    folders.check_folder(folder or folders.WORK_DIRS)
     first, later = _rows("baseline", baseline), _rows("candidate", candidate)
     if len(first) != 1 or not later:
         raise UserError("Finished runs need one baseline and a candidate: give `baseline` one name, and `candidate`.")
     for name in first.keys() & later:
         raise UserError(f"{name} names both the baseline and a candidate: give each row a name of its own.")
-    rows = {name: list(map(_open, paths)) for name, paths in (first | later).items()}
+    rows = {name: list(map(_Finished, paths)) for name, paths in (first | later).items()}
     for name, runs in rows.items():
         _check_one_model(name, runs)
     rows, remarks = _pair(rows)
@@ -169,4 +184,55 @@ def describe_finished(
         scoring=scoring,
         remarks=tuple(remarks),
     )
-    return comparison, dataset
+    folder = folder or folders.create_new(folders.WORK_DIRS / "compare")
+    with folders.claiming(folder):
+        return report(analyse(comparison, folder, dataset))
+
+
+def report_again(names: Sequence[str], folder: Path | None, scoring: Scoring) -> Findings | Overview:
+    """The report of one finished comparison, in its own folder, or the overview of several, in `folder`."""
+    if len(names) == 1:
+        check_writable(own := Path(names[0]))
+        read_comparison(own)  # no other folder is marked as ours
+        (own / folders.MARK).touch()  # a copy may have left hidden files behind
+        with folders.claiming(own):
+            return report(_reopened(own, scoring))
+    folders.check_folder(folder or folders.WORK_DIRS)
+    if folder and (folder / FILE_NAME).exists():
+        raise UserError(f"{folder} holds the report of one comparison: choose another `work_dir`.")
+    found = {name: _reopened(Path(each), scoring) for name, each in zip(short_names(names), names, strict=True)}
+    overview = Overview(folder or folders.create_new(folders.WORK_DIRS / "overview"), found)
+    with folders.claiming(overview.folder):
+        write_overview(found, overview.folder)
+    return overview
+
+
+def _reopened(folder: Path, scoring: Scoring) -> Findings:
+    """What is set in `scoring` replaces what the comparison was made with."""
+    comparison = read_comparison(folder)
+    changed = {name: value for name, value in asdict(scoring).items() if value is not None and value is not False}
+    comparison = replace(comparison, scoring=replace(comparison.scoring, **changed))
+    stored, masks = comparison.validation, "segm" in comparison.iou_types
+    images = Path(stored.images) if stored.images else None
+    source = Source(Path(stored.annotations), images, group_pattern=comparison.scoring.group_pattern)
+    dataset = read_dataset(source, classes=stored.classes, masks=masks, check_images=bool(stored.fingerprint))
+    if stored.fingerprint and not fingerprint_matches(stored.fingerprint, dataset):
+        raise UserError(
+            f"{stored.annotations} or its images have changed since the runs in {folder} were scored: "
+            "restore them, or repeat the command that made the comparison."
+        )
+    return analyse(comparison, folder, dataset)
+
+
+def report(findings: Findings) -> Findings:
+    """Store the comparison and write its report. That of another comparison is moved aside."""
+    comparison, folder = findings.comparison, findings.folder
+    if (folder / FILE_NAME).exists() and read_comparison(folder) != comparison:
+        earlier = folders.create_new(folder / "earlier" / "report")
+        for path in (*folder.glob("report.*"), *folder.glob(PAPER_TABLE), folder / FILE_NAME):
+            path.rename(earlier / path.name)
+        note(f"This folder's last report was of another comparison, and is now in {earlier}")
+    if not (folder / FILE_NAME).exists():
+        write_json(folder / FILE_NAME, to_builtins(comparison))
+    write_report(findings)
+    return findings

@@ -12,23 +12,24 @@ from ciou_plugin.ops.checks import check_counts
 from ciou_plugin.ops.loss_table import parse_loss
 
 MAX_SEEDS = 1000
-MAX_SEEDS_FOR_PRECISION = 50  # by default
 ORIGINAL = "original"  # the loss that the config has
 
 
 @dataclass(frozen=True)
 class Design:
-    """What the user asks for."""
+    """The keywords of `compare` that say what is trained, and how."""
 
     seeds: int = 3
     first_seed: int = 0
     precision: float | None = None  # in points of AP
     max_seeds: int | None = None
     also: tuple[str, ...] = ()
-    weights: tuple[float, ...] = ()  # none: the config's own
+    loss_weight: tuple[float, ...] = ()  # none: the config's own
     amp: bool = False
     threads: int = 1  # for each run. Sums are taken in another order with more, so the count is part of a run
+    jobs: int | None = None
     device: str | None = None
+    split: str = "val"
     max_dets: int | None = None
 
     def __post_init__(self) -> None:
@@ -39,10 +40,7 @@ class Design:
         check_counts(1, MAX_SEEDS, seeds=self.seeds, threads=self.threads)
         check_counts(self.seeds, MAX_SEEDS, max_seeds=self.max_seeds)
         check_counts(0, 10**9, first_seed=self.first_seed)
-
-    @property
-    def most_seeds(self) -> int:
-        return self.max_seeds or max(self.seeds, MAX_SEEDS_FOR_PRECISION if self.precision else 0)
+        check_counts(jobs=self.jobs)
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ def _loss_models(config: Config, losses: Sequence[str], weight: float | None = N
 def _of_losses(config: Config, design: Design) -> Plan:
     """Each loss against GIoU at its weight and against the original, each NMS against the other, and both at once."""
     losses = [BASELINE_LOSS, DEFAULT_LOSS, *(loss for loss in design.also if loss.lower() != ORIGINAL)]
-    weights: Sequence[float | None] = sorted(set(design.weights)) or [None]
+    weights: Sequence[float | None] = sorted(set(design.loss_weight)) or [None]
     models = [model for weight in weights for model in _loss_models(config, losses, weight)]
     count = len(models) // len(weights)
     pairs = [(at - at % count, at) for at in range(len(models)) if at % count]
@@ -118,8 +116,8 @@ def _of_losses(config: Config, design: Design) -> Plan:
 
 def _of_configs(configs: Sequence[Config], design: Design) -> Plan:
     """Each config against the first. A loss in `also` makes one more row of the first."""
-    if design.weights or ORIGINAL in map(str.lower, design.also):
-        flag = "`loss_weight`" if design.weights else "The original loss"
+    if design.loss_weight or ORIGINAL in map(str.lower, design.also):
+        flag = "`loss_weight`" if design.loss_weight else "The original loss"
         raise UserError(f"{flag} has no effect with several configs, which are trained as they are: drop it.")
     names = short_names([config.source for config in configs])
     models = [Model(name, name, config) for name, config in zip(names, configs, strict=True)]

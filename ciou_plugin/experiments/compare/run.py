@@ -1,46 +1,31 @@
-"""The three ways to a report: train and compare, compare finished runs, or rebuild from a comparison's folder."""
+"""`compare`: it trains seed after seed until the verdicts are sharp enough, or else reports on finished runs."""
 
 import re
-from collections.abc import Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec import to_builtins
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from ciou_plugin.data.dataset import Dataset, read_dataset, with_groups
-from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
-from ciou_plugin.data.records import Source
 from ciou_plugin.engine import folders, processes
 from ciou_plugin.engine.data import as_path, data_spec, load_splits
 from ciou_plugin.engine.devices import check_device, device_in_words
-from ciou_plugin.engine.folders import create_new
 from ciou_plugin.engine.train import fine_tuned
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import (
-    CONVENTIONS,
-    FILE_NAME,
-    Comparison,
-    Scoring,
-    read_comparison,
-    validation_of,
-)
+from ciou_plugin.evaluation.comparison import CONVENTIONS, Comparison, Scoring, validation_of
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.evaluation.interval import next_seed_count, seeds_needed
 from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.experiments.compare import workers
-from ciou_plugin.experiments.compare.finished import describe_finished
-from ciou_plugin.experiments.compare.plan import Design, make_plan, short_names
-from ciou_plugin.experiments.compare.tasks import model_tasks, script_facts, setups_of
-from ciou_plugin.files import check_writable, write_json
+from ciou_plugin.experiments.compare.finished import compare_finished, report, report_again
+from ciou_plugin.experiments.compare.plan import Design, make_plan
+from ciou_plugin.experiments.compare.rows import Row, Splits
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.progress import note
-from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, write_report
 
-Splits = tuple[Dataset, Dataset]
+DEFAULT_MAX_SEEDS = 50
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*(?:\([^()]*\)[^()]*)*\))")
 _FOR_ANY = {"group_by", "max_dets", "score_thr", "whole_split", *CONVENTIONS}
 _FOR_FINISHED = {"baseline", "candidate", "data", "split", "val_annotations", "val_images", "work_dir", *_FOR_ANY}
@@ -97,41 +82,29 @@ def compare(
 
     >>> compare("small_ciou", "my_data", also=["siou"], seeds=5)
     """
-    given = [name for name, value in (locals() | data_files).items() if value and name != "data_files"]
+    given = {name: value for name, value in (locals() | data_files).items() if value is not None}
+    del given["data_files"]
     check_settings(max_dets, score_thr)
     spec, folder, named = data_spec(data, group_by, pixel_range, **data_files), as_path(work_dir), _listed(configs)
     scoring = Scoring(group_by, max_dets, score_thr, whole_split, box_format, image_ids, category_ids)
     if baseline or candidate:
         _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")
-        folders.check_folder(folder or folders.WORK_DIRS)
-        comparison, dataset = describe_finished(_listed(baseline), _listed(candidate), spec, scoring, split or "val")
-        dataset = with_groups(dataset, group_by)  # before a folder is made, as it may refuse the pattern
-        folder = folder or create_new(folders.WORK_DIRS / "compare")
-        with folders.claiming(folder):
-            return _report(analyse(comparison, folder, dataset))
+        return compare_finished(_listed(baseline), _listed(candidate), spec, split or "val", scoring, folder)
     if not named:
         raise UserError("Nothing is named to compare: give a config, or finished runs in `baseline` and `candidate`.")
     if all(Path(str(each)).is_dir() for each in named):
         allowed = {"configs", *_FOR_ANY, *["work_dir"] * (len(named) > 1)}
         _allow_only(given, allowed, f"on the report of the finished comparison in {named[0]}")
-        return _report_again(list(map(str, named)), folder, scoring)
+        return report_again(list(map(str, named)), folder, scoring)
     for run in (each for each in map(str, named) if Path(each).is_dir() or each.endswith(".json")):
         raise UserError(f"{run} is not a config: name finished runs in `baseline` and `candidate`.")
     _allow_only(given, set(given) - {"whole_split", *CONVENTIONS}, "on runs that are trained here")
-    counts: dict[str, Any] = {"seeds": seeds, "first_seed": first_seed, "threads": threads}
-    design = Design(
-        precision=precision,
-        max_seeds=max_seeds,
-        also=_words(also),
-        weights=tuple(map(_weight, _words(loss_weight))),
-        amp=amp,
-        device=check_device(device),
-        max_dets=max_dets,
-        **{name: count for name, count in counts.items() if count is not None},
-    )
+    given["also"], given["loss_weight"] = _words(also), tuple(map(_weight, _words(loss_weight)))
+    given["device"] = check_device(device)
+    design = Design(**{name: given[name] for name in Design.__annotations__ if name in given})
     loaded = [load_config(each, cfg_options, imports).checked() for each in named]
     loaded = [fine_tuned(config, weights, epochs, batch_size) for config in loaded]
-    return _train_and_compare(loaded, spec, design, folder, jobs, scoring, split or "val")
+    return _train_and_compare(loaded, spec, design, scoring, folder)
 
 
 def _words(items: Any) -> tuple[str, ...]:
@@ -149,19 +122,13 @@ def _weight(word: str) -> float:
         raise UserError(f"`loss_weight` got {word!r}: give numbers, such as 2 or 1,2,5.") from None
 
 
-def _allow_only(given: Sequence[str], allowed: set[str], situation: str) -> None:
-    for name in (name for name in given if name not in allowed):
+def _allow_only(given: dict[str, Any], allowed: set[str], situation: str) -> None:
+    for name in (name for name in given if given[name] and name not in allowed):
         raise UserError(f"{'A config' if name == 'configs' else f'`{name}`'} has no effect {situation}: drop it.")
 
 
 def _train_and_compare(
-    configs: Sequence[Config],
-    spec: DataSpec,
-    design: Design,
-    folder: Path | None,
-    jobs: int | None,
-    scoring: Scoring,
-    split: str,
+    configs: Sequence[Config], spec: DataSpec, design: Design, scoring: Scoring, folder: Path | None
 ) -> Findings:
     if processes.find_launcher() == "pytorch":
         raise UserError("A comparison starts its own processes, one for each run: start it without torchrun.")
@@ -172,37 +139,33 @@ def _train_and_compare(
     running = f"Running on {device_in_words(design.device or abouts[0].device)}."
     for line in (*plan.models[1].config.changes, *abouts[0].remarks, *plan.remarks, running):
         note(line)
-    splits = _load_splits(configs, spec, split)
-    val = with_groups(splits[configs[0].source][1], scoring.group_pattern)
-    rows, facts = [], {}
-    for model in plan.models:
-        own = _facts(model.config, data := splits[model.config.source], design)
-        rows.append(model_tasks(model, design, data, own))
-        facts[model.title] = {**own, **rows[-1][0].inputs}
-    own_val = None if spec.names_val else abouts[0].val
+    splits = _load_splits(configs, spec, design.split)
+    rows = [Row(model, design, splits[model.config.source], folder) for model in plan.models]
+    val, own_val = rows[0].splits[1], None if spec.names_val else abouts[0].val
+    images = (spec.val_images or own_val.images) if own_val else find_split(spec, design.split).images
     comparison = Comparison(
         title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
-        validation=validation_of(val, spec.val_images or (own_val or find_split(spec, split)).images),
+        validation=validation_of(val, images),
         iou_types=tuple(each for each in abouts[0].iou_types if all(each in about.iou_types for about in abouts)),
         setups=(),
         contrasts=tuple(plan.contrasts),
-        facts=_merged(facts),
+        facts=_merged_facts(rows),
         scoring=scoring,
         remarks=tuple(plan.remarks),
         precision=design.precision and design.precision / 100,
     )
     known: dict = {}
-    done, seeds = 0, design.seeds
+    done, count, most = 0, design.seeds, design.max_seeds or max(design.seeds, DEFAULT_MAX_SEEDS)
     with folders.claiming(folder):
-        while done < seeds:
-            tasks = [row[at] for at in range(done, seeds) for row in rows]  # an interruption leaves whole pairs
-            pace = workers.run_tasks(tasks, folder, design, jobs)
-            if not done and all(task.divergence(folder) for task in tasks):
-                raise UserError(f"Every run diverged. {tasks[0].title}: {tasks[0].divergence(folder)}")
-            setups = tuple(setup for row in rows for setup in setups_of(row[:seeds], folder))
+        while done < count:
+            seeds = range(design.first_seed, design.first_seed + count)
+            pace = workers.run_seeds(rows, seeds[done:])
+            setups = tuple(setup for row in rows for setup in row.setups(seeds))
+            if all(setup.diverged == count for setup in setups):
+                raise UserError(f"Every run diverged. {rows[0].title(seeds[0])}: {rows[0].divergence(seeds[0])}")
             findings = analyse(replace(comparison, setups=setups), folder, val, known)
-            done, seeds = seeds, _next_seeds(findings, design.most_seeds, pace * len(rows))
-        return _report(findings)
+            done, count = count, _next_seeds(findings, most, pace * len(rows))
+        return report(findings)
 
 
 def _next_seeds(findings: Findings, most: int, seconds_each: float) -> int:
@@ -234,76 +197,11 @@ def _load_splits(configs: Sequence[Config], spec: DataSpec, split: str) -> dict[
     return splits
 
 
-def _facts(config: Config, splits: Splits, design: Design) -> dict[str, str]:
-    """What else fixes a run's result, beside its config and the files that the config names."""
-    device = design.device or config.summary.device
-    return {
-        "Training data": fingerprint(splits[0]),
-        "Validation data": fingerprint(splits[1]),
-        "Device": "GPU" if device.startswith("cuda") else device.upper(),
-        "Threads for each run": str(design.threads),
-        "Mixed precision": "yes" if design.amp else "no",
-        "ciou-plugin": version("ciou-plugin"),
-        **config.summary.versions,
-        **script_facts(config),
-    }
-
-
-def _merged(facts: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+def _merged_facts(rows: Sequence[Row]) -> dict[str, str]:
     """Facts that all rows share stand once, and the others under each row's title."""
+    facts = {row.model.title: row.facts | row.inputs for row in rows}
     return {
         name if all(other.get(name) == value for other in facts.values()) else f"{name} ({title})": value
         for title, own in facts.items()
         for name, value in own.items()
     }
-
-
-def _report_again(names: Sequence[str], folder: Path | None, scoring: Scoring) -> Findings | Overview:
-    """The report of one finished comparison, in its own folder, or the overview of several, in `folder`."""
-    if len(names) == 1:
-        check_writable(own := Path(names[0]))
-        read_comparison(own)  # no other folder is marked as ours
-        (own / folders.MARK).touch()  # a copy may have left hidden files behind
-        with folders.claiming(own):
-            return _report(_reopened(own, scoring))
-    folders.check_folder(folder or folders.WORK_DIRS)
-    if folder and (folder / FILE_NAME).exists():
-        raise UserError(f"{folder} holds the report of one comparison: choose another `work_dir`.")
-    found = {name: _reopened(Path(each), scoring) for name, each in zip(short_names(names), names, strict=True)}
-    overview = Overview(folder or create_new(folders.WORK_DIRS / "overview"), found)
-    with folders.claiming(overview.folder):
-        write_overview(found, overview.folder)
-    return overview
-
-
-def _reopened(folder: Path, scoring: Scoring) -> Findings:
-    """What is set in `scoring` replaces what the comparison was made with."""
-    comparison = read_comparison(folder)
-    changed = {name: value for name, value in asdict(scoring).items() if value is not None and value is not False}
-    comparison = replace(comparison, scoring=replace(comparison.scoring, **changed))
-    stored = comparison.validation
-    dataset = read_dataset(
-        Source(Path(stored.annotations), Path(stored.images) if stored.images else None),
-        classes=stored.classes,
-        masks="segm" in comparison.iou_types,
-        check_images=stored.fingerprint is not None,
-    )
-    if stored.fingerprint is not None and not fingerprint_matches(stored.fingerprint, dataset):
-        raise UserError(
-            f"{stored.annotations} or its images have changed since the runs in {folder} were scored: "
-            "restore them, or repeat the command that made the comparison."
-        )
-    return analyse(comparison, folder, with_groups(dataset, comparison.scoring.group_pattern))
-
-
-def _report(findings: Findings) -> Findings:
-    comparison, folder = findings.comparison, findings.folder
-    if (folder / FILE_NAME).exists() and read_comparison(folder) != comparison:
-        earlier = create_new(folder / "earlier" / "report")
-        for path in (*folder.glob("report.*"), *folder.glob(PAPER_TABLE), folder / FILE_NAME):
-            path.rename(earlier / path.name)
-        note(f"This folder's last report was of another comparison, and is now in {earlier}")
-    if not (folder / FILE_NAME).exists():
-        write_json(folder / FILE_NAME, to_builtins(comparison))
-    write_report(findings)
-    return findings

@@ -16,9 +16,8 @@ KNOWN_BY_VERSION = {"ciou_plugin", "torch"}
 
 
 def is_library(path: Path) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
-        sysconfig.get_path("stdlib")
-    )
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return is_installed or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def files_of(name: str, folders: list[str] | None = None) -> Iterator[Path]:
@@ -31,6 +30,11 @@ def files_of(name: str, folders: list[str] | None = None) -> Iterator[Path]:
             yield Path(spec.origin).resolve()
         if not (spec and (folders := list(spec.submodule_search_locations or ()))):
             return
+
+
+def own_files(names: Iterable[str]) -> list[Path]:
+    """The same for several names, without the files of installed libraries."""
+    return [path for name in names for path in files_of(name) if not is_library(path)]
 
 
 @cache
