@@ -64,7 +64,7 @@ def replay_of(data: Path, name: str) -> Replay:
     category_ids = np.array(dataset.category_ids)
     labels = np.full(category_ids.max() + 1, -1)
     labels[category_ids] = np.arange(len(category_ids))
-    return Replay(dataset, candidates, labels, detector.score_threshold, max_num=detector.max_num, soft_nms=soft_nms)
+    return Replay(dataset, candidates, labels, detector.score_threshold, cap=detector.max_num, soft_nms=soft_nms)
 
 
 def figures(scores: Scores) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A detector's output under any NMS settings, from the candidates that it gave once."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,29 +35,21 @@ class SoftNms:
 Setting = NMSOptions | SoftNms
 
 
+@dataclass
 class Replay:
-    """Every setting gets the same score threshold, and the same `limits`."""
+    """Every setting gets the same score threshold, the same cap and the same `limits`."""
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        candidates: Sequence[Candidates],
-        labels: np.ndarray,
-        score_threshold: float | None = None,
-        *,
-        soft_nms: SoftNmsFunction | None = None,
-        cap: int | None = None,
-        max_dets: int | None = None,
-        **limits: Any,
-    ) -> None:
-        """`labels` holds the data set's label for each of the detector's, or -1.
+    dataset: Dataset
+    candidates: Sequence[Candidates]
+    labels: np.ndarray  # the data set's label for each of the detector's, or -1
+    score_threshold: float | None = None
+    cap: int | None = None  # the detector's
+    soft_nms: SoftNmsFunction | None = None
+    max_dets: int | None = None  # the cap of the scoring
+    limits: dict[str, Any] = field(default_factory=dict)  # our NMS's own cap, cuts and `class_agnostic`
 
-        `cap` is the detector's, and `max_dets` that of the scoring. `limits` are keywords of our
-        NMS that hold whatever the rule: its own cap, its cuts and `class_agnostic`.
-        """
-        self.dataset, self.labels, self.soft_nms, self.max_dets = dataset, labels, soft_nms, max_dets
-        self.score_threshold, self.cap, self.limits, self._candidates = score_threshold, cap, limits, candidates
-        self._inputs = [[torch.from_numpy(np.ascontiguousarray(column)) for column in each[:3]] for each in candidates]
+    def __post_init__(self) -> None:
+        self._inputs = [[torch.from_numpy(part).contiguous() for part in each[:3]] for each in self.candidates]
 
     def limited(self, setting: Setting) -> NMSOptions:
         """The setting as a config would hold it. For Soft-NMS, an NMS that drops nothing but applies the limits."""
@@ -73,7 +65,7 @@ class Replay:
         return evaluate(self.dataset, results, iou_type, max_dets=self.max_dets, score_threshold=cut)
 
     def _detect(self, image: int, setting: Setting, options: NMSOptions) -> Detections:
-        inputs, host = self._inputs[image], self._candidates[image]
+        inputs, host = self._inputs[image], self.candidates[image]
         if isinstance(setting, SoftNms):
             inputs = self._soft(setting, *inputs)
         boxes, scores, keep = map(Tensor.numpy, suppress(inputs[0], inputs[1], inputs[2], options))
@@ -89,8 +81,7 @@ class Replay:
         if self.soft_nms is None or not len(scores):
             return [boxes, scores, labels]
         threshold, groups = self.score_threshold or 0.0, labels * (not self.limits.get("class_agnostic"))
-        final, keep = self.soft_nms(
-            boxes, scores, groups, **asdict(setting), min_score=min(threshold, float(scores.min()))
-        )
+        lowest = min(threshold, float(scores.min()))
+        final, keep = self.soft_nms(boxes, scores, groups, **asdict(setting), min_score=lowest)
         wanted = (final > threshold) | (final >= scores[keep])
         return [boxes[keep[wanted]], final[wanted], labels[keep[wanted]]]

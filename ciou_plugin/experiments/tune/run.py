@@ -23,7 +23,7 @@ from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.ops.checks import check_choice
 from ciou_plugin.ops.options import plain_nms
-from ciou_plugin.progress import note, quiet, track
+from ciou_plugin.progress import note, track
 
 FEWEST_IMAGES = 2 * FOLDS
 
@@ -83,21 +83,13 @@ def tune_nms(
         if final.min_score is not None and final.min_score < (config.detector.score_threshold or 0):
             note(f"The config's NMS returns scores from {final.min_score:g}, so every NMS gets that threshold.")
             config = config.swapped(score_threshold=final.min_score)
-    with quiet():
-        ours = detector.with_config(config.swapped(nms=plain_nms(final.plain_threshold, min_score=0)))
+    ours = replace(detector, config=config.swapped(nms=plain_nms(final.plain_threshold, min_score=0)))
     candidates = list(track(ours.predictor.candidates(dataset.images), "Running the network", len(dataset.images)))
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{ours.checkpoint} finds no box, so there is nothing to tune: train it for longer.")
     labels, threshold = label_map(ours.classes, dataset), config.detector.score_threshold
     replay = Replay(
-        dataset,
-        candidates,
-        labels,
-        threshold,
-        soft_nms=config.soft_nms,
-        cap=config.detector.cap,
-        max_dets=max_dets,
-        **limits,
+        dataset, candidates, labels, threshold, config.detector.cap, config.soft_nms, max_dets=max_dets, limits=limits
     )
 
     def real_results(nms: Any) -> Results:
@@ -113,11 +105,11 @@ def tune_nms(
     found = search(replay, options, stock, metric)
     has_masks = "segm" in config.summary.iou_types
     row, mask_ap = _row_to_write(real_results, replay, found) if has_masks else (found.winner, {})
-    chosen = replay.limited(found.settings[row])
+    chosen, scores = replay.limited(found.settings[row]), found.scores[row]
     if metric != "ap":
         cuts = found.cuts[row][labels].tolist()  # a class that the data lack has the label -1, and so the shared cut
         chosen = replace(chosen, min_score=min(cuts), class_min_scores=cuts if len(set(cuts)) > 1 else None)
-    scores = replay.score(replay.results(chosen), None if metric == "ap" else found.cuts[row][:-1])
+        scores = replay.score(replay.results(chosen), found.cuts[row][:-1])
 
     folder = folders.fresh(named, folders.WORK_DIRS / f"tune_{detector.name}")
     tuned = config.swapped(nms=chosen).with_classes(ours.classes)

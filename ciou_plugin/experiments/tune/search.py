@@ -80,10 +80,17 @@ class Search:
     held_out: dict[str, Results]  # each image with the setting that the other folds chose
     gains: dict[tuple[str, str], dict[str, Difference | None]]  # on those, of a row over another
 
+    def gain(self, row: str, baseline: str = "stock") -> Difference | None:
+        """In the metric that was tuned for. A count error is divided by 100, as tables and plots multiply it again."""
+        gain = self.gains[row, baseline][KEYS[self.metric]]
+        if gain is None or self.metric != "count":
+            return gain
+        return replace(gain, mean=gain.mean / 100, low=gain.low / 100, high=gain.high / 100)
+
     @property
     def winner(self) -> str:
         """The recipes' rule, unless tuning does better on images that had no say in it."""
-        gain = self.gains["tuned", "default"][KEYS[self.metric]]
+        gain = self.gain("tuned", "default")
         return "tuned" if gain and (-gain.mean if self.metric == "count" else gain.mean) > 0 else "default"
 
 
@@ -110,10 +117,8 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
         "default": [RECIPE_NMS],
         "tuned": options,
     }
-    everything = list(dict.fromkeys(itertools.chain(*rows.values())))
-    trials = {
-        each: _try(replay, replay.results(each), metric, subsets) for each in track(everything, "Trying settings")
-    }
+    everything = track(dict.fromkeys(itertools.chain(*rows.values())), "Trying settings")
+    trials = {each: _try(replay, replay.results(each), metric, subsets) for each in everything}
 
     settings, on_all, held_out, cuts = {}, {}, {}, {}
     if isinstance(stock, Results):
@@ -166,19 +171,15 @@ def _gains(
             counted = tally(ranking := rank(matches), cuts[name][ranking.images, ranking.labels])
             resampled[name] = {F1: counted.f1(counts), COUNT_ERROR: counted.count_error(counts)}
     images = units(replay.dataset, matches)
+
+    def gain(after: str, before: str, key: str) -> Difference | None:
+        found = difference(resampled[before][key][None], resampled[after][key][None], images)
+        if found and key == COUNT_ERROR and found.verdict != "no clear difference":  # less is better
+            return replace(found, verdict="better" if found.mean < 0 else "worse")
+        return found
+
     return {
-        (after, before): {
-            key: _gain(resampled[before][key][None], values[None], images, key)
-            for key, values in resampled[after].items()
-        }
+        (after, before): {key: gain(after, before, key) for key in resampled[after]}
         for before, after in itertools.combinations(resampled, 2)
         if before == "stock" or after == "tuned"
     }
-
-
-def _gain(before: np.ndarray, after: np.ndarray, images: int, key: str) -> Difference | None:
-    """Of a count error, less is better."""
-    if key != COUNT_ERROR:
-        return difference(before, after, images)
-    found, fall = difference(before, after, images), difference(after, before, images)
-    return found and fall and replace(found, verdict=fall.verdict)

@@ -1,10 +1,9 @@
 """What a search of NMS settings found: in words, in tables, as JSON and as a plot."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ciou_plugin.evaluation.interval import Difference
 from ciou_plugin.evaluation.metrics import Scores, scores_as_json
 from ciou_plugin.experiments.tune.replay import Setting
 from ciou_plugin.experiments.tune.search import F1, KEYS, ROWS, Search, is_plain
@@ -36,33 +35,21 @@ class Tuning:
             why = ", as tuning did not beat it on held-out images"
         if row == "stock":
             return f"Keep the stock NMS, which the config holds{why}."
-        gain = _gain(found, row)
+        gain = found.gain(row)
         verdict = in_words(gain, KEYS[found.metric])
         advice = "Keep the stock NMS: the config" if gain and gain.verdict == "worse" else "Use the config, which"
         return f"{advice} holds the {ROWS[row]}{why}; held out, against the stock NMS: {verdict}."
 
 
-def _gain(found: Search, row: str, baseline: str = "stock") -> Difference | None:
-    """In the metric that was tuned for. A count error is divided by 100, as tables and plots multiply it again."""
-    gain = found.gains[row, baseline][KEYS[found.metric]]
-    if gain is None or found.metric != "count":
-        return gain
-    return replace(gain, mean=gain.mean / 100, low=gain.low / 100, high=gain.high / 100)
-
-
 def table(tuning: Tuning) -> Table:
     """AP and AR are those of all detections, and F1 and the count error those at each row's cuts."""
     found, metrics = tuning.found, ("AP", f"AR{tuning.scores.max_dets}")
-    rows = [
-        [
-            ROWS[row],
-            *(points(scores.summary[metric]) for metric in metrics),
-            points(scores.operating_point.f1),
-            f"{scores.operating_point.count_error:.2f}",
-            *((signed(gain.mean), interval(gain)) if row != "stock" and (gain := _gain(found, row)) else ("", "")),
-        ]
-        for row, scores in found.scores.items()
-    ]
+    rows = []
+    for row, scores in found.scores.items():
+        gain, point = None if row == "stock" else found.gain(row), scores.operating_point
+        figures = [points(scores.summary[metric]) for metric in metrics]
+        held_out = [signed(gain.mean), interval(gain)] if gain else ["", ""]
+        rows.append([ROWS[row], *figures, points(point.f1), f"{point.count_error:.2f}", *held_out])
     header = ["NMS", *metrics, F1, "Count err.", "Held out", "95% interval"]
     title = f"On all images, and the change in {KEYS[found.metric]} on held-out ones, of {len(found.tried)} settings"
     masks = ", ".join(f"{points(ap)} with the {ROWS[row]}" for row, ap in tuning.mask_ap.items())
@@ -120,6 +107,6 @@ def plot(found: Search, path: Path) -> None:
         left.set_title("The best setting of each sort, on all images")
         left.grid(alpha=0.25)
         left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3)
-        gains = {f"{ROWS[row]} against {ROWS[baseline]}": _gain(found, row, baseline) for row, baseline in found.gains}
+        gains = {f"{ROWS[row]} against {ROWS[baseline]}": found.gain(row, baseline) for row, baseline in found.gains}
         plots.draw_intervals(right, {name: gain for name, gain in gains.items() if gain}, key)
         right.set_title("Held out, with 95% intervals")
