@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -52,16 +53,14 @@ def losses_for(published: bool) -> dict[str, NamedLoss]:
 
 def simulate(count: int, published: bool) -> Simulation:
     """Run every case that starts at `count` points. The result does not depend on the number of cores."""
-    points, names = start_points(count), list(losses_for(published))
-    work = [(name, slice(at, at + POINTS_AT_ONCE)) for name in names for at in range(0, count, POINTS_AT_ONCE)]
-    curves = {name: np.zeros(len(RATES) + 1) for name in names}
-    surfaces = {name: np.zeros(count) for name in names}
+    points, curves, surfaces = start_points(count), {}, {}
+    parts = np.split(points, range(POINTS_AT_ONCE, count, POINTS_AT_ONCE))
     pool = ThreadPoolExecutor()
     try:
-        done = pool.map(lambda part: _run(points[part[1]], part[0], published), work)
-        for (curve, final), (name, rows) in zip(track(done, "Simulating", len(work)), work, strict=True):
-            curves[name] += curve
-            surfaces[name][rows] = final
+        running = {name: pool.map(partial(_run, name, published), parts) for name in losses_for(published)}
+        for name in track(running, "Simulating"):
+            totals, finals = zip(*running[name], strict=True)
+            curves[name], surfaces[name] = np.sum(totals, axis=0), np.concatenate(finals)
     finally:
         pool.shutdown(cancel_futures=True)
     return Simulation(published, points, curves, surfaces)
@@ -75,7 +74,7 @@ def descend(boxes: np.ndarray, target: np.ndarray, name: str, published: bool, r
     return descent_for(loss.kind, published)(boxes, target, rates, settings, mean)
 
 
-def _run(points: np.ndarray, name: str, published: bool) -> tuple[np.ndarray, np.ndarray]:
+def _run(name: str, published: bool, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     curve, final = np.zeros(len(RATES) + 1), np.zeros(len(points))
     for target in TARGETS:
         boxes = np.hstack([np.repeat(points, len(START_SIDES), axis=0), np.tile(START_SIDES, (len(points), 1))])

@@ -5,7 +5,7 @@ from typing import Any
 
 from ciou_plugin.engine import folders
 from ciou_plugin.experiments.simulate.cases import simulate
-from ciou_plugin.experiments.simulate.pictures import draw_all
+from ciou_plugin.experiments.simulate.pictures import PICTURES
 from ciou_plugin.files import write_stored
 
 DEFAULT_FOLDER = Path("work_dirs/simulate")
@@ -17,13 +17,15 @@ def run(points: int, published: bool, work_dir: Path | None) -> dict[str, Any]:
     folders.check_writable(work_dir or DEFAULT_FOLDER)
     simulation = simulate(points, published)
     folder = folders.fresh(work_dir, DEFAULT_FOLDER)
+    for name, draw in PICTURES.items():
+        draw(simulation, folder / name)
     summary = {
         "gradients": "published" if published else "true",
         "cases": simulation.cases,
         "total_error": {name: float(curve[-1]) for name, curve in simulation.curves.items()},
         "mean_error": {name: (curve / simulation.cases).tolist() for name, curve in simulation.curves.items()},
         "work_dir": str(folder),
-        "pictures": [path.name for path in draw_all(simulation, folder)],
+        "pictures": list(PICTURES),
     }
     write_stored(folder / "simulation.json", summary)
     return summary
