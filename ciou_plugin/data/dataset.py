@@ -193,7 +193,7 @@ def group_keys(names: Sequence[str], pattern: str) -> list[Hashable | None]:
         cause = f"`group_by` {pattern!r} is no regular expression ({error})"
         raise UserError(f"{cause}: write one, {GROUP_EXAMPLE}.") from None
     matches = (search(name.replace("\\", "/")) for name in names)
-    keys: list[Hashable | None] = [found.groups() or found[0] if found and found[0] else None for found in matches]
+    keys: list[Hashable | None] = [(found.groups() or found[0]) if found and found[0] else None for found in matches]
     if names and not any(keys):
         raise UserError(
             f"`group_by` {pattern!r} matches no file name, such as {names[0]!r}: "

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ciou_plugin.data.formats import FORMATS, coco, yolo
-from ciou_plugin.data.formats.folders import Splits, beginning, label_folders, split_of
+from ciou_plugin.data.formats.folders import Splits, has_text, label_folders, split_of
 from ciou_plugin.data.formats.yolo_files import file_and_split, is_data_file, read_data_file
 from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.errors import UserError
@@ -113,7 +113,7 @@ def annotation_files(folder: Path) -> Splits:
     if not best:
         coco.refuse_labelme(folder)
         for file in folder.glob("data*.y*ml"):
-            if not beginning(file).strip():
+            if not has_text(file):
                 read_data_file(file)  # which says that it is empty
         if label_folders(folder, ".txt", yolo.CONTENTS):
             raise UserError(f"{folder} holds YOLO labels, but {yolo.NO_NAMES}")

@@ -58,6 +58,10 @@ def beginning(path: Path, length: int = 2**16) -> str:
     return data.decode(json.detect_encoding(data), errors="ignore")
 
 
+def has_text(path: Path) -> bool:
+    return bool(beginning(path).strip())
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith((".", "__"))
 

@@ -4,7 +4,6 @@ A split's annotations are a folder of those files, or a list of their names such
 """
 
 import re
-from codecs import BOM_UTF8
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -182,7 +181,7 @@ def _parse(path: Path | str, faults: Faults) -> Element:
         faults.add(f"{path} holds <{root.tag}> in place of <annotation>", REMEDY)
     except (ParseError, ValueError, LookupError) as error:  # the last two for its encoding
         invalid = f"not valid XML ({error}), in UTF-8 or the encoding that it declares"
-        faults.add(f"{path} is {invalid if data.removeprefix(BOM_UTF8).strip() else 'empty'}", REMEDY)
+        faults.add(f"{path} is {invalid if folders.has_text(Path(path)) else 'empty'}", REMEDY)
     return Element("annotation")
 
 

@@ -109,6 +109,8 @@ def read_data_file(file: Path) -> DataFile:
 
 def _read_names(file: Path) -> list[str]:
     names = [line.strip() for line in folders.read_text(file).rstrip().splitlines()]
+    if not names:
+        raise UserError(f"{file} is empty: write the class names into it, one a line, from class 0.")
     if "" in names:
         line = names.index("") + 1
         raise UserError(f"Line {line} of {file} is blank: remove it, or write the name of class {line - 1} there.")
@@ -144,9 +146,9 @@ def find(folder: Path, depths: int = folders.MAX_DEPTH) -> list[Path]:
 
     Files that agree count once in each folder.
     """
-    kinds = (["*.[yY]*[lL]"], _names_classes), (["*.data"], _has_its_lists), (NAME_FILES, Path.is_file)
-    for (patterns, counts), depth in product(kinds, range(depths)):
-        if files := [file for pattern in patterns for file in files_at(folder, depth, pattern) if counts(file)]:
+    kinds = (["*.[yY]*[lL]"], _names_classes), (["*.data"], _has_its_lists), (NAME_FILES, folders.has_text)
+    for (patterns, is_one), depth in product(kinds, range(depths)):
+        if files := [file for pattern in patterns for file in files_at(folder, depth, pattern) if is_one(file)]:
             unique: dict[tuple, Path] = {}
             for file in [file for file in files if file.stem in ("data", "dataset")] or files:
                 unique.setdefault((file.parent, *folders.beginning(file).split()), file)

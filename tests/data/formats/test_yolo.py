@@ -275,6 +275,8 @@ def test_an_empty_folder_is_no_split(command, coco, tmp_path):
 def test_missing_names_or_images_are_called_so(command, coco, tmp_path):
     write_yolo(coco, folder := tmp_path / "set").unlink()
     assert "class names" in command("data", "check", folder, refused=True)
+    assert "classes.txt is empty" in command("data", "check", write(folder / "classes.txt", ""), refused=True)
+    assert "no one list of class names" in command("data", "check", folder, refused=True)
     write(folder / "classes.txt", "\nbolt\nécrou\n")
     assert "classes.txt is blank" in command("data", "check", folder, refused=True)
     write(folder / "classes.txt", "bolt\nécrou\n")
