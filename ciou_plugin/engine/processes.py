@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from ciou_plugin import progress
 from ciou_plugin.engine.devices import check_device, why_no_gpu
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts import distributed
+from ciou_plugin.hosts import distributed, importing
 from ciou_plugin.ops.registry import REGISTERED
 
 T = TypeVar("T")
@@ -134,7 +134,8 @@ def result_of(future: Any, advice: str) -> Any:
 def own_process() -> None:
     """For a process that runs nothing but our code. A library call leaves all this alone."""
     progress.outlive_readers()
-    gc.set_threshold(100_000, 5, 1000)  # a host's import makes a million lasting objects, not worth visiting
+    importing.may_freeze = True
+    gc.set_threshold(100_000, 5, 1000)  # later imports and annotations, too, are mostly lasting objects
 
 
 def _settle_in(parent: int, flags: Mapping[str, str], losses: Mapping[str, Any]) -> None:

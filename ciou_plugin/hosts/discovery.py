@@ -1,7 +1,6 @@
 """From what the user typed to a loaded config of the right host."""
 
 import ast
-import importlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
+from ciou_plugin.hosts.importing import import_host
 from ciou_plugin.hosts.recipes import HOSTS, installed, recipe
 from ciou_plugin.ops.registry import import_code
 
@@ -39,7 +39,7 @@ def load_config(config: PathLike | Config, options: Options | None = None, impor
                 "or put `python tools/run.py` before this command in a checkout of ciou-plugin."
             )
         with without_host_warnings():
-            read = importlib.import_module(f"ciou_plugin.{host}.config.loading").read_config(source)
+            read = import_host(f"ciou_plugin.{host}.config.loading").read_config(source)
         # Another process, too, must import the user's code before it reads the file.
         config, read._origin = read, (load_config, (source, None, sources))
     assert isinstance(config, Config)
