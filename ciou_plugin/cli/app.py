@@ -1,5 +1,7 @@
 """The list of commands, and what happens around all of them."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ import typer
 from ciou_plugin import progress
 from ciou_plugin.cli import configs, data, detectors, experiments
 from ciou_plugin.cli.failures import explain
+from ciou_plugin.engine.processes import find_launch, own_process
 
 app = typer.Typer(
     help="Complete-IoU loss and NMS for MMDetection and Detectron2: train, test, compare and tune.",
@@ -45,19 +48,24 @@ def _flags(command: Any, arguments: Sequence[str]) -> dict[str, str]:
     """The flag for each keyword of the Python API. Those of the command that runs come before the others'."""
     named = getattr(command, "commands", {})
     inner = [_flags(named[name], arguments) for name in sorted(named, key=lambda name: name in arguments[:2])]
-    own = {
-        each.name: max(each.opts[:2], key=lambda flag: flag[:2] == "--")
-        for each in command.params
-        if each.opts[0][0] == "-"
-    }
+    options = (each for each in command.params if each.param_type_name == "option")
+    own = {each.name: next(flag for flag in each.opts if flag.startswith("--")) for each in options}
     return {name: flag for flags in (*inner, own) for name, flag in flags.items()}
 
 
-def run(arguments: Sequence[str]) -> None:
-    command = typer.main.get_command(app)
+def main(arguments: Sequence[str] | None = None) -> None:
+    own_process()
+    atexit.register(gc.freeze)  # which spares the exit a visit to each of a host's objects
+    command, arguments = typer.main.get_command(app), sys.argv[1:] if arguments is None else arguments
     progress.flags.update(_flags(command, arguments))
     try:
         command(_as_typer_reads_them(arguments), prog_name="ciou")
+    except SystemExit as stop:
+        if stop.code or find_launch().size == 1:
+            raise
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)  # gloo's threads can abort an interpreter that shuts down around them
     except Exception as error:
         sentence = explain(error)
         if sentence is None or os.environ.get("CIOU_TRACEBACK"):

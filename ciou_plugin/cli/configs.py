@@ -26,7 +26,7 @@ def adapt(
     adapted = own.adapted(keywords["loss"], keywords["loss_weight"], keywords["nms_only"], reset_nms, merge_only)
     adapted.save(output, keywords["force"])
     changes = adapted.changes or ["Nothing to change: the config already has what was asked for."]
-    return Output({"config": str(output), "changes": changes}, [*changes, f"Wrote {output}"])
+    return Output({"config": output, "changes": changes}, [*changes, f"Wrote {output}"])
 
 
 @takes()
@@ -36,6 +36,5 @@ def recipes(**keywords: Any) -> Output:
 
     rows = [{"name": recipe.name, "summary": recipe.summary, "path": str(recipe.path)} for recipe in shipped()]
     title = "Recipes (without its host, a name means MMDetection's if that is installed and has one)"
-    return Output(
-        {"recipes": rows}, [Table(title, ["Name", "Detector"], [[row["name"], row["summary"]] for row in rows])]
-    )
+    table = Table(title, ["Name", "Detector"], [[row["name"], row["summary"]] for row in rows])
+    return Output({"recipes": rows}, [table])

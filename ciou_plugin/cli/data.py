@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typer import Argument, Exit, Option, Typer
 
-from ciou_plugin.cli.options import TRAIN_FILES, VAL_FILES, takes
+from ciou_plugin.cli.options import DATA_FILES, takes
 from ciou_plugin.cli.printing import Output, Text
 from ciou_plugin.reporting.tables import Table
 
@@ -22,7 +22,7 @@ app = Typer(help="Check, split and download data sets.", no_args_is_help=True)
 
 
 @app.command()
-@takes("group_by", *TRAIN_FILES, *VAL_FILES)
+@takes("group_by", *DATA_FILES)
 def check(
     folder: Path | None = Argument(None, metavar="DIR", help="A COCO, YOLO or Pascal VOC folder, or a data.yaml."),
     **keywords: Any,

@@ -13,14 +13,13 @@ from ciou_plugin.cli.options import (
     CHECKPOINT,
     CONFIG,
     CONVENTIONS,
+    DATA_FILES,
     DEVICES,
     FINE_TUNING,
     MODEL,
     SETTINGS,
     SWAPS,
-    TRAIN_FILES,
     VAL_DATA,
-    VAL_FILES,
     takes,
 )
 from ciou_plugin.cli.printing import Output, metrics_text
@@ -32,7 +31,7 @@ _TRAINING = ("work_dir", "seed", "amp", "save_best", "tensorboard", "auto_scale_
 _SCORING = ("work_dir", "max_dets", "score_thr", "plots")
 
 
-@takes(*_TRAINING, "data", "pixel_range", *SETTINGS, *TRAIN_FILES, *VAL_FILES, *SWAPS, *FINE_TUNING, *DEVICES)
+@takes(*_TRAINING, "data", "pixel_range", *SETTINGS, *DATA_FILES, *SWAPS, *FINE_TUNING, *DEVICES)
 def train(
     config: str = CONFIG,
     adapt: bool = Option(False, "--adapt", help="Put in our loss and NMS first, as `ciou adapt` does."),
@@ -106,9 +105,8 @@ def detect(
     about = json.dumps({**done.written, "skipped": done.skipped}, default=str)
     columns = zip(done.classes, done.cuts, *done.totals.values(), strict=True)
     rows = [[name, f"{cut:g}", *map("{:,}".format, found)] for name, cut, *found in columns if any(found)]
-    table = Table(
-        f"Found in {done.frames:,} images", ["Class", "Score from", *map(TITLES.__getitem__, done.totals)], rows
-    )
+    header = ["Class", "Score from", *(TITLES[name] for name in done.totals)]
+    table = Table(f"Found in {done.frames:,} images", header, rows)
     skipped = f"All else is written, but for {len(done.skipped):,} of the files."
     failure = UserError(f"{skipped} {done.skipped[0]}") if done.skipped else None
     written = [f"{name.capitalize()}: {path}" for name, path in done.written.items()]
@@ -142,4 +140,4 @@ def export(
             f"{check.images} images are the host's."
         )
     checks = [check._asdict() for check in done.checks]
-    return Output({"model": str(path), "outputs": done.outputs, **about, "checks": checks}, lines)
+    return Output({"model": path, "outputs": done.outputs, **about, "checks": checks}, lines)

@@ -10,12 +10,11 @@ import ciou_plugin as ciou
 from ciou_plugin.cli.options import (
     CHECKPOINT,
     CONFIG,
+    DATA_FILES,
     FINE_TUNING,
     FINISHED_RUNS,
     SETTINGS,
-    TRAIN_FILES,
     VAL_DATA,
-    VAL_FILES,
     takes,
 )
 from ciou_plugin.cli.printing import Output, class_table
@@ -38,7 +37,7 @@ def demo(**keywords: Any) -> Output:
     return _findings_output(demo.demo(**keywords))
 
 
-@takes(*_RUNS, *_DESIGN, *SETTINGS, *FINE_TUNING, *FINISHED_RUNS, "data", *TRAIN_FILES, *VAL_FILES, "pixel_range")
+@takes(*_RUNS, *_DESIGN, *SETTINGS, *FINE_TUNING, *FINISHED_RUNS, "data", *DATA_FILES, "pixel_range")
 def compare(
     configs: list[str] | None = Argument(
         None,
@@ -68,7 +67,7 @@ def _findings_output(findings: "Findings | Overview") -> Output:
             text += summary.scores_tables(findings, iou_type, findings.headline_metrics, "AP and AR")
             text.append(summary.differences_table(findings, iou_type))
         text += ["", *found["verdict"], *found["warnings"], wording.method(findings)]
-    return Output({**found, "report": str(report)}, [*text, f"\nReport: {report}"])
+    return Output({**found, "report": report}, [*text, f"\nReport: {report}"])
 
 
 @takes("work_dir", "max_dets", "group_by", "device", *SETTINGS, *VAL_DATA)

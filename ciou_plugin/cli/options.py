@@ -9,7 +9,7 @@ from typing import Any, Literal
 from typer import Argument, Option
 
 from ciou_plugin.cli.printing import Output, working
-from ciou_plugin.engine.processes import is_first
+from ciou_plugin.engine.processes import find_launch
 from ciou_plugin.ops.loss_table import LOSSES
 
 CONFIG = Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
@@ -19,15 +19,14 @@ CHECKPOINT = Argument(metavar="CHECKPOINT", help="The weights: a file, a work fo
 # Options that go together, and the titles under which the help shows them.
 SETTINGS = ("cfg_options", "imports")
 CONVENTIONS = ("box_format", "image_ids", "category_ids")
-TRAIN_FILES = ("train_annotations", "train_images")
-VAL_FILES = ("val_annotations", "val_images")
-VAL_DATA = ("data", *VAL_FILES, "split", "pixel_range")
+DATA_FILES = ("train_annotations", "train_images", "val_annotations", "val_images")
+VAL_DATA = ("data", "val_annotations", "val_images", "split", "pixel_range")
 FINISHED_RUNS = ("baseline", "candidate", "whole_split", *CONVENTIONS)
 SWAPS = ("loss", "loss_weight", "nms_only")
 FINE_TUNING = ("weights", "epochs", "batch_size")
 DEVICES = ("device", "gpus", "launcher", "local_rank")
 _PANELS = {
-    "Data": (*VAL_DATA, *TRAIN_FILES),
+    "Data": (*VAL_DATA, *DATA_FILES),
     "Finished runs": FINISHED_RUNS,
     "Loss and NMS": SWAPS,
     "Fine-tuning": FINE_TUNING,
@@ -155,7 +154,7 @@ def takes(*names: str) -> Callable[[Callable[..., Output]], Any]:
         def command(as_json: bool, local_rank: int = 0, **keywords: Any) -> None:
             with working():
                 output = function(**keywords)
-            if is_first():  # of the processes that a launcher started
+            if find_launch().rank == 0:  # of several processes, the first alone reports
                 output.show(as_json)
             if output.failure:
                 raise output.failure

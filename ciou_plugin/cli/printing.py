@@ -32,7 +32,7 @@ class Output(NamedTuple):
             for part in self.text:
                 _print_table(part) if isinstance(part, Table) else out.print(reworded(part), soft_wrap=True)
         elif isinstance(self.json, Mapping):
-            print(json.dumps(self.json, allow_nan=False))
+            print(json.dumps(self.json, allow_nan=False, default=os.fspath))
         else:
             sys.stdout.writelines(self.json)
 

@@ -11,10 +11,9 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import as_completed
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ciou_plugin import progress
 from ciou_plugin.engine.devices import check_device, why_no_gpu
@@ -33,25 +32,47 @@ LAUNCHERS = {
 }
 
 
+class Launch(NamedTuple):
+    """Who started this process, and its place among the others."""
+
+    launcher: str = "none"
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+
+def find_launch() -> Launch:
+    for launcher, names in LAUNCHERS.items():
+        if all(name in os.environ for name in names):
+            return Launch(launcher, *(int(os.environ[name]) for name in names))
+    return Launch()
+
+
 def in_each(work: Callable[[], T], gpus: int = 1, expected: str | None = None, device: str | None = None) -> T:
     """Run `work` in each process of the run: this one, those of its launcher, or else `gpus` new ones."""
-    found, together, device = find_launcher(), launched_count(), check_device(device)
-    if expected not in (None, found or "none"):
-        started = f"by {found}" if found else "alone"
+    launch, device = find_launch(), check_device(device)
+    if expected not in (None, launch.launcher):
+        started = "alone" if launch.launcher == "none" else f"by {launch.launcher}"
         raise UserError(f"`launcher` is {expected}, but this process was started {started}: drop it.")
-    if gpus > 1 and together not in (1, gpus):
-        raise UserError(f"`gpus` is {gpus}, but {found} has already started {together} processes: drop `gpus`.")
-    if max(gpus, together) > 1 and device not in (None, "cpu", "cuda"):
+    if gpus > 1 and launch.size not in (1, gpus):
+        raise UserError(
+            f"`gpus` is {gpus}, but {launch.launcher} has already started {launch.size} processes: drop `gpus`."
+        )
+    if max(gpus, launch.size) > 1 and device not in (None, "cpu", "cuda"):
         raise UserError(f"Each process takes a GPU of its own, so `device` cannot be {device}: drop it.")
-    if gpus <= together:
-        with _joined(device):
-            return work()
-    if device != "cpu" and (reason := why_no_gpu(gpus)):
-        raise UserError(f"`gpus` is {gpus}, and {reason}: ask for fewer, or set `device` to cpu for CPU processes.")
-    return _launch(lambda: in_each(work, device=device), gpus)
+    if gpus > launch.size:
+        if device != "cpu" and (reason := why_no_gpu(gpus)):
+            raise UserError(f"`gpus` is {gpus}, and {reason}: ask for fewer, or set `device` to cpu for CPU processes.")
+        return _in_new_processes(lambda: in_each(work, device=device), gpus)
+    if launch.size == 1 or distributed.count() > 1:
+        return work()
+    _join(launch, device)
+    result = work()
+    distributed.gather(None)  # nobody leaves while another still needs the group
+    return result
 
 
-def _launch(work: Callable[[], T], count: int) -> T:
+def _in_new_processes(work: Callable[[], T], count: int) -> T:
     """As torchrun would on one machine. The first failure ends all."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -68,50 +89,27 @@ def _launch(work: Callable[[], T], count: int) -> T:
             worker.shutdown(kill_workers=True)
 
 
-def find_launcher() -> str | None:
-    return next((name for name, keys in LAUNCHERS.items() if all(key in os.environ for key in keys)), None)
+def _join(launch: Launch, device: str | None) -> None:
+    """Start the process group, which both hosts then use.
 
-
-def launched_count() -> int:
-    """How many processes a launcher started, this one included."""
-    launcher = find_launcher()
-    return int(os.environ[LAUNCHERS[launcher][1]]) if launcher else 1
-
-
-def is_first() -> bool:
-    """Of the processes that a launcher started, the first alone reports."""
-    return launched_count() == 1 or int(os.environ[LAUNCHERS[find_launcher() or ""][0]]) == 0
-
-
-@contextmanager
-def _joined(device: str | None) -> Iterator[None]:
-    """Join the other processes, if a launcher started several. Both hosts then use this process group."""
-    launcher = find_launcher()
-    if launcher is None or launched_count() == 1 or distributed.count() > 1:
-        yield
-        return
-    for ours, theirs in zip(LAUNCHERS["pytorch"], LAUNCHERS[launcher], strict=True):
-        os.environ[ours] = os.environ[theirs]
-    if launcher == "slurm":
-        _meet_on_first_slurm_node()
+    It stays for good: freeing one of gloo can deadlock, as that waits for a thread that needs the GIL.
+    """
+    if launch.launcher == "slurm":  # they meet on the step's first node
+        os.environ.setdefault("MASTER_PORT", str(15000 + int(os.environ["SLURM_JOB_ID"]) % 15000))
+        if "MASTER_ADDR" not in os.environ:
+            command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+            os.environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise UserError("The processes do not know where to meet: set MASTER_ADDR and MASTER_PORT for all of them.")
     import torch
 
-    if on_gpus := device != "cpu" and torch.cuda.is_available():  # a scheduler may show each process only its own GPU
-        os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    local_rank, on_gpus = launch.local_rank, device != "cpu" and torch.cuda.is_available()
+    if on_gpus:
+        local_rank %= torch.cuda.device_count()  # a scheduler may show each process only its own GPU
+        torch.cuda.set_device(local_rank)
+    os.environ.update(RANK=str(launch.rank), WORLD_SIZE=str(launch.size), LOCAL_RANK=str(local_rank))
     torch.distributed.init_process_group("nccl" if on_gpus else "gloo", timeout=distributed.TIMEOUT)
-    progress.console.quiet = not is_first()
-    yield  # the group then stays: freeing one of gloo can deadlock, as it waits for a thread that needs the GIL
-    distributed.gather(None)  # nobody leaves while another still needs the group
-
-
-def _meet_on_first_slurm_node() -> None:
-    os.environ.setdefault("MASTER_PORT", str(15000 + int(os.environ["SLURM_JOB_ID"]) % 15000))
-    if "MASTER_ADDR" not in os.environ:
-        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-        os.environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+    progress.console.quiet = launch.rank > 0
 
 
 def start_worker(**variables: str) -> Any:

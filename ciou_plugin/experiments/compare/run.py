@@ -130,7 +130,7 @@ def _allow_only(given: dict[str, Any], allowed: set[str], situation: str) -> Non
 def _train_and_compare(
     configs: Sequence[Config], spec: DataSpec, design: Design, scoring: Scoring, folder: Path | None
 ) -> Findings:
-    if processes.find_launcher() == "pytorch":
+    if processes.find_launch().launcher == "pytorch":
         raise UserError("A comparison starts its own processes, one for each run: start it without torchrun.")
     folder = folder or folders.WORK_DIRS / f"compare_{configs[0].path.stem}"
     folders.check_folder(folder)
