@@ -1,7 +1,5 @@
 """Notes and progress, on standard error: standard output carries results alone."""
 
-from __future__ import annotations
-
 import errno
 import io
 import logging
@@ -10,7 +8,7 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import length_hint
@@ -20,6 +18,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 T = TypeVar("T")
+ShowProgress = Callable[..., None]  # takes the steps done, their total or None, and any detail in words
 
 SECONDS_BETWEEN_LOG_LINES = 15
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -78,43 +77,31 @@ def note(text: str) -> None:
         console.print(reworded(text), soft_wrap=True)
 
 
-class Bar:
-    """A progress bar on a terminal, and a line now and then in a log."""
+@contextmanager
+def progress_bar(title: str) -> Iterator[ShowProgress]:
+    """A bar on a terminal, and a line now and then in a log."""
+    last_line = time.monotonic()
 
-    def __init__(self, title: str) -> None:
-        self._title, self._last_line = title, time.monotonic()
-        self._bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.fields[detail]}", markup=False),
-            console=console,
-            transient=True,
-            disable=not console.is_terminal or _is_quiet.get(),
-            redirect_stdout=False,
-        )
-        self._task = self._bar.add_task(title, total=None, detail="")
+    def log(done: int, total: int | None, detail: str = "") -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line > SECONDS_BETWEEN_LOG_LINES:
+            last_line = time.monotonic()
+            note(f"{title} {done}/{total or '?'} {detail}".rstrip())
 
-    def __enter__(self) -> Bar:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-    def update(self, done: int, total: int | None, detail: str = "") -> None:
-        self._bar.update(self._task, completed=done, total=total, detail=detail)
-        if not console.is_terminal and time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES:
-            self._last_line = time.monotonic()
-            note(f"{self._title} {done}/{total or '?'} {detail}".rstrip())
+    if not console.is_terminal or _is_quiet.get():
+        yield log
+        return
+    name, detail = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[detail]}"))
+    columns = name, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), detail
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=None, detail="")
+        yield lambda done, total, detail="": bar.update(task, completed=done, total=total, detail=detail)
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
     """`total` is for items that do not know their own number."""
     total = total or length_hint(items) or None
-    with Bar(title) as bar:
+    with progress_bar(title) as show:
         for done, item in enumerate(items, start=1):
             yield item
-            bar.update(done, total)
+            show(done, total)

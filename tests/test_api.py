@@ -1,5 +1,6 @@
 """The Python API, as a notebook or a service uses it."""
 
+import ast
 import json
 import pickle
 import subprocess
@@ -160,6 +161,34 @@ def test_a_keyword_is_never_ignored(detector, small):
         ciou.evaluate(detector, small.folder, splt="test")
     with pytest.raises(ciou.UserError, match="no option 'merge'"):
         small.config().with_nms(merge=0.7)
+
+
+@pytest.mark.parametrize("keywords", [{"launcher": "slurm"}, {"gpus": 2}, {"tile": 64}, {"work_dir": "new"}])
+def test_a_keyword_for_a_detector_is_refused_for_detections_that_are_already_made(shapes, keywords):
+    for made in ([], "results.json"):
+        with pytest.raises(ciou.UserError, match=f"`{min(keywords)}` has no effect on detections"):
+            ciou.evaluate(made, shapes, **keywords)
+
+
+def test_a_loaded_detector_takes_its_own_device_however_that_is_written(small, trained):
+    import torch
+
+    detector = ciou.load(small.config(), trained.checkpoint, device="cpu")
+    assert ciou.evaluate(detector, small.folder, device=torch.device("cpu"))["images"] == 5
+
+
+def test_a_path_may_start_from_the_home_folder(detector, trained, paths, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "data").symlink_to(paths[0].parents[1])
+    ciou.detect(detector, [f"~/data/images/{path.name}" for path in paths], out="~/found.json")
+    assert ciou.evaluate("~/found.json", "~/data")["bbox"] == pytest.approx(trained.metrics["bbox"], abs=1e-6)
+
+
+def test_type_checkers_see_each_public_name_where_it_is():
+    nodes = [node for node in ast.walk(ast.parse(Path(ciou.__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
+    stated = {each.name: node.module for node in nodes for each in node.names}
+    for name in ciou.__all__:
+        assert getattr(ciou, name) is getattr(sys.modules[stated.get(name, stated["*"])], name)
 
 
 def test_a_config_is_a_value(small):

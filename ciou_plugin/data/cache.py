@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from ciou_plugin.data.records import PixelRange, Storage, Unreadable
-from ciou_plugin.progress import Bar
+from ciou_plugin.progress import progress_bar
 
 FOLDER = "images-3"  # raise the number with any change to Facts, or to what `measure` finds
 TICK_NS = 10_000_000  # two changes to a file within this time may get the same time stamp
@@ -58,14 +58,14 @@ class ImageCache:
         file = cache_folder() / FOLDER / hashlib.sha256(os.fsencode(folder)).hexdigest()
         table, news = _load(file), False
         try:
-            with Bar("Checking images") as bar:
+            with progress_bar("Checking images") as show:
                 for done, path in enumerate(paths, 1):
                     known = table.get(key := os.fsencode(path[len(folder) :]), UNKNOWN)
                     facts = self._seen[path] = self._examine(path, known)
                     if facts is not known and not facts.error:
                         table[key], news = facts, True
                     if not done % IMAGES_A_STEP:
-                        bar.update(done, len(paths))
+                        show(done, len(paths))
         finally:
             if news:
                 _save(file, table)

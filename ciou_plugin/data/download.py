@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import locked
-from ciou_plugin.progress import Bar, note, track
+from ciou_plugin.progress import ShowProgress, note, progress_bar, track
 
 SECONDS_TO_ANSWER = 30
 PAUSES = (0, 1, 3, 10)  # seconds before each further try, for as long as none gets further
@@ -76,10 +76,10 @@ def download_file(url: str, path: Path, remedy: str = REMEDY, room: float = 1) -
     path.parent.mkdir(parents=True, exist_ok=True)
     part, version, lock = (path.with_name(f".{path.name}.{ending}") for ending in ("part", "version", "lock"))
     pauses, furthest = list(PAUSES), 0
-    with FileLock(lock), Bar(f"Downloading {path.name}") as bar:
+    with FileLock(lock), progress_bar(f"Downloading {path.name}") as show:
         while not path.exists():
             try:
-                _fetch_rest(url, part, version, room, bar)
+                _fetch_rest(url, part, version, room, show)
                 part.replace(path)
                 version.unlink()
             except requests.RequestException as error:
@@ -93,7 +93,7 @@ def download_file(url: str, path: Path, remedy: str = REMEDY, room: float = 1) -
                 time.sleep(pauses.pop(0))
 
 
-def _fetch_rest(url: str, part: Path, version: Path, room: float, bar: Bar) -> None:
+def _fetch_rest(url: str, part: Path, version: Path, room: float, show: ShowProgress) -> None:
     """The file `version` holds the server's name for what `part` is a part of."""
     headers = {"Accept-Encoding": "identity"}  # or lengths and ranges would count other bytes
     start = max(part.stat().st_size - 1, 0) if part.exists() else 0  # servers refuse an empty range
@@ -114,6 +114,6 @@ def _fetch_rest(url: str, part: Path, version: Path, room: float, bar: Bar) -> N
                 version.write_text(tag if tag.startswith('"') else answer.headers.get("Last-Modified", ""))
             for chunk in answer.iter_content(2**16):
                 file.write(chunk)
-                bar.update(file.tell() // MB, max(size, file.tell()) // MB, "MB")
+                show(file.tell() // MB, max(size, file.tell()) // MB, "MB")
     if part.stat().st_size < size:
         raise requests.ConnectionError

@@ -17,7 +17,7 @@ from ciou_plugin.engine import folders, video, writers
 from ciou_plugin.engine.data import as_path
 from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.frames import Frame, Skip, find_files, read_frames
-from ciou_plugin.engine.outputs import SHOWN_FROM_SCORE
+from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE
 from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.metrics import check_settings
@@ -120,10 +120,9 @@ def detect(
         write_shown = [stack.enter_context(writer(path, classes)) for writer, path in sorts if path]
         draw = stack.enter_context(writers.pictures(show_dir, classes if captions else None)) if show_dir else None
         for frame, passes in track(itertools.chain([first], found), "Detecting", None if has_video else len(files)):
-            # A results file gets all that is kept. Pictures, counts and labels show only what passes the cuts.
-            kept = {name: _best(each, lowest, max_dets) for name, each in passes.items()}
-            shown = {name: _best(each, cuts[each.labels]) for name, each in kept.items()}
-            kept = shown if only_draws else kept
+            # Pictures, counts and labels show only what passes the cuts. A results file that was asked for gets more.
+            shown = {name: _best(each, cuts[each.labels], max_dets) for name, each in passes.items()}
+            kept = shown if only_draws else {ALONE: _best(passes[ALONE], lowest, max_dets)}
             try:
                 picture = draw and str(draw(frame, shown))
             except UserError as error:  # the host has read a file in which Pillow finds damage
@@ -175,7 +174,7 @@ def _predict(
             yield from zip(group, (dict(zip(predictors, each, strict=True)) for each in found), strict=True)
 
 
-def _best(found: Detections, lowest: float | np.ndarray, most: int | None = None) -> Detections:
+def _best(found: Detections, lowest: float | np.ndarray, most: int | None) -> Detections:
     ranks = np.argsort(np.argsort(-found.scores, kind="stable"))
     return found.select((found.scores >= lowest) & (ranks < (most or len(ranks))))
 

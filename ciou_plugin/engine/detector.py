@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -15,7 +16,7 @@ import PIL.ImageOps
 
 from ciou_plugin.data.depth import checked_range, to_8_bits
 from ciou_plugin.data.images import read_image, with_one_range
-from ciou_plugin.data.records import Detections, Image, PixelRange
+from ciou_plugin.data.records import Detections, Image, IouType, PixelRange
 from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.tiles import predict_in_tiles
 from ciou_plugin.engine.weights import find_weights
@@ -88,33 +89,34 @@ class Detector:
     @cached_property
     def predictor(self) -> Predictor:
         """It is built on first use, so that a command can first check its inputs and read the data's classes."""
-        predictor = self._build()
+        if self.config is None:
+            predictor: Predictor = OnnxPredictor(self.checkpoint)
+            predictor.class_agnostic = predictor.metadata.get("nms", {}).get("class_agnostic", False)
+        else:
+            import torch
+
+            with without_host_warnings(), torch.random.fork_rng(devices=[]):
+                torch.meshgrid(torch.ones(1), torch.ones(1))  # torch warns once of the hosts' way to call this
+                predictor = self.config.load(self.checkpoint, self.given_classes, self.device)
+            if len(self.cuts) not in (0, 1, len(predictor.classes)):
+                raise UserError(
+                    f"{self.config} has cuts for {len(self.cuts)} classes, and {self.checkpoint} has "
+                    f"{len(predictor.classes)}: tune it again, or remove its class_min_scores."
+                )
+            if final := self.config.detector.final:
+                predictor.class_agnostic = final.class_agnostic
         if self.given_range and predictor.raw_pixels:
             raise UserError("`pixel_range` has no effect, as the config asks for each file's own values: drop it.")
-        if self.config and len(self.cuts) not in (0, 1, len(predictor.classes)):
-            raise UserError(
-                f"{self.config} has cuts for {len(self.cuts)} classes, and {self.checkpoint} has "
-                f"{len(predictor.classes)}: tune it again, or remove its class_min_scores."
-            )
-        if self.config is None:
-            predictor.class_agnostic = predictor.metadata.get("nms", {}).get("class_agnostic", False)
-        elif final := self.config.detector.final:
-            predictor.class_agnostic = final.class_agnostic
         predictor.pixel_range = self.given_range or predictor.pixel_range
         return predictor
-
-    def _build(self) -> Predictor:
-        if self.config is None:
-            return OnnxPredictor(self.checkpoint)
-        import torch
-
-        with without_host_warnings(), torch.random.fork_rng(devices=[]):
-            torch.meshgrid(torch.ones(1), torch.ones(1))  # torch warns once of the hosts' way to call this
-            return self.config.load(self.checkpoint, self.given_classes, self.device)
 
     @property
     def name(self) -> str:
         return (self.config.path if self.config else self.checkpoint).stem
+
+    @property
+    def iou_types(self) -> tuple[IouType, ...]:
+        return (self.config.summary if self.config else self.predictor).iou_types
 
     @property
     def cap(self) -> int | None:
@@ -127,9 +129,8 @@ class Detector:
         if self.config:
             return self.config.detector.cuts
         about = self.predictor.metadata
-        return cuts_of(
-            {"min_score": about.get("operating_threshold"), **about.get("nms", {})}, about["score_threshold"]
-        )
+        nms = {"min_score": about.get("operating_threshold"), **about.get("nms", {})}
+        return cuts_of(nms, about["score_threshold"])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "predictor"}
@@ -143,11 +144,11 @@ class Detector:
 
     def down_to(self, score: float | None) -> Detector:
         """One that returns scores as low as this."""
-        if self.config is not None:
+        if self.config:
             return self.with_config(self.config.down_to(score))
-        if score is not None and score < (
-            lowest := max(self.cuts or [self.predictor.metadata["score_threshold"] or 0])
-        ):
+        if score is None:
+            return self
+        if score < (lowest := max(self.cuts or [self.predictor.metadata["score_threshold"] or 0])):
             raise UserError(
                 f"`score_thr` is {score:g}, but {self.checkpoint} returns scores from {lowest:g} only: "
                 "give a higher one, or export it again with a lower threshold."
@@ -157,10 +158,9 @@ class Detector:
     def for_data(self, classes: Sequence[str], cap: int) -> Detector:
         """One that returns as many detections as count on the data, whose classes serve where it has no names."""
         if self.config is None:
-            if cap > COCO_CAP and (own := self.cap or cap) < cap:
-                note(
-                    f"{self.checkpoint} returns at most {own} detections, and the data call for {cap}: export it again."
-                )
+            if cap > COCO_CAP and self.cap and self.cap < cap:
+                returns = f"{self.checkpoint} returns at most {self.cap} detections"
+                note(f"{returns}, and the data call for {cap}: export it again.")
             return self
         # A loaded detector keeps its model, unless its classes are only numbers.
         is_named = self.given_classes or ("predictor" in vars(self) and self.classes[0] != "0")
@@ -175,7 +175,7 @@ class Detector:
 
 
 def load(
-    model: PathLike | Config,
+    model: PathLike | Config | Detector,
     checkpoint: PathLike | None = None,
     *,
     device: str | None = None,
@@ -186,6 +186,7 @@ def load(
     adapt: bool = False,
     stock_nms: bool = False,
     tta: bool = False,
+    lazy: bool = False,
 ) -> Detector:
     """Load a detector. It prints nothing: its remarks go to the logger "ciou_plugin".
 
@@ -200,47 +201,40 @@ def load(
         adapt: Put our NMS into a stock config.
         stock_nms: Use the host's NMS in place of ours.
         tta: Use test-time augmentation.
+        lazy: Build the model only on first use, and print the remarks, as the commands do.
 
     >>> detector = load("yolox_nano_ciou", "coco.pth", device="cpu")
     """
-    keywords = {name: value for name, value in locals().items() if name != "model"}
-    with quiet():
-        detector = as_detector(model, **keywords)
-        if detector.classes != tuple(classes or detector.classes):
+    given = [name for name, value in locals().items() if value and name not in ("model", "pixel_range", "lazy")]
+    pixel_range, classes = checked_range(pixel_range), tuple(classes) if classes else None
+    with nullcontext() if lazy else quiet():
+        if isinstance(model, Detector) or is_exported(model):
+            detector = model if isinstance(model, Detector) else Detector(None, Path(str(model)).expanduser())
+            state = "a loaded detector" if detector.config else f"{detector.checkpoint}, which runs as it was exported"
+            for name in (name for name in given if name != "device" or str(device) != detector.device):
+                subject = "A checkpoint" if name == "checkpoint" else f"`{name}`"
+                raise UserError(f"{subject} has no effect on {state}: drop it.")
+        else:
+            if not checkpoint:
+                raise UserError(
+                    f"No checkpoint follows {model}: give a file, an address, or zoo for the model zoo's weights."
+                )
+            if adapt and stock_nms:
+                raise UserError("`adapt` asks for our NMS and `stock_nms` for the host's: drop one.")
+            device, config = check_device(device), load_config(model, cfg_options, imports)
+            config = config.with_tta() if tta else config
+            if adapt or stock_nms:
+                config = config.with_nms("stock" if stock_nms else None)
+            weights = find_weights(config.checked(), checkpoint)
+            detector = Detector(config, weights, device or config.summary.device, classes)
+        if pixel_range:
+            detector = replace(detector, given_range=pixel_range)
+        if not lazy and detector.classes != (classes or detector.classes):  # which builds the model
             raise UserError(f"{detector.checkpoint} and its config already name the classes: leave out `classes`.")
     return detector
 
 
-def as_detector(model: Detector | PathLike | Config, **keywords: Any) -> Detector:
-    """A detector as it is, or else the one that `load` would return for these keywords, not yet built."""
-    if pixel_range := checked_range(keywords.pop("pixel_range", None)):
-        return replace(as_detector(model, **keywords), given_range=pixel_range)
-    given = {name: value for name, value in keywords.items() if value}
-    if unknown := keywords.keys() - {"checkpoint", *(load.__kwdefaults__ or ())}:
-        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-    if isinstance(model, Detector) or is_exported(model):
-        detector = model if isinstance(model, Detector) else Detector(None, Path(str(model)))
-        for name in (name for name, value in given.items() if (name, value) != ("device", detector.device)):
-            state = "a loaded detector" if detector.config else f"{detector.checkpoint}, which runs as it was exported"
-            raise UserError(
-                f"{'A checkpoint' if name == 'checkpoint' else f'`{name}`'} has no effect on {state}: drop it."
-            )
-        return detector
-    if "checkpoint" not in given:
-        raise UserError(f"No checkpoint follows {model}: give a file, an address, or zoo for the model zoo's weights.")
-    if "adapt" in given and "stock_nms" in given:
-        raise UserError("`adapt` asks for our NMS and `stock_nms` for the host's: drop one.")
-    device, config = (
-        check_device(given.get("device")),
-        load_config(model, given.get("cfg_options"), given.get("imports")),
-    )
-    config = config.with_tta() if "tta" in given else config
-    if "adapt" in given or "stock_nms" in given:
-        config = config.with_nms("stock" if "stock_nms" in given else None)
-    classes = tuple(given["classes"]) if "classes" in given else None
-    return Detector(
-        config.checked(), find_weights(config, given["checkpoint"]), device or config.summary.device, classes
-    )
+as_detector = partial(load, lazy=True)
 
 
 def is_exported(model: object) -> bool:
@@ -270,8 +264,6 @@ def _pixels(image: Picture, pixel_range: PixelRange | None) -> Pixels:
         image = to_8_bits(np.dstack([image] * 3) if image.ndim == 2 else image, pixel_range)
     if image.ndim != 3 or image.shape[2] != 3 or not image.size:
         fix = "pass a list of images" if image.ndim == 4 else "pass it as height x width x 3, in RGB order"
-        is_channels_first = image.ndim == 3 and image.shape[0] == 3 and image.size
-        raise UserError(
-            f"An image has the shape {image.shape}{', with its channels first' * bool(is_channels_first)}: {fix}."
-        )
+        order = ", with its channels first" if image.ndim == 3 and len(image) == 3 and image.size else ""
+        raise UserError(f"An image has the shape {image.shape}{order}: {fix}.")
     return np.ascontiguousarray(image)

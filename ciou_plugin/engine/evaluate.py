@@ -1,6 +1,7 @@
 """Scoring a detector, or detections that were made elsewhere."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,16 +13,14 @@ from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine import outputs, processes, workdir
 from ciou_plugin.engine.data import as_path, data_spec, load_val, note_read
 from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh, refuse_if_used
-from ciou_plugin.engine.scoring import Run, label_map, relabel, score, score_detector
+from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE, label_map, relabel, score, score_detector
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import find_by_name
 from ciou_plugin.evaluation.metrics import check_settings, scores_as_json
-from ciou_plugin.evaluation.results import Results, collect, read_results, write_results
+from ciou_plugin.evaluation.results import Results, collect, read_results
 from ciou_plugin.files import check_new_file
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.config import PathLike
-
-InMemory = Sequence[dict[str, Any]] | Sequence[Detections] | Mapping[Any, Detections]
 
 
 def evaluate(
@@ -73,21 +72,14 @@ def evaluate(
     conventions = {"box_format": box_format, "image_ids": image_ids, "category_ids": category_ids}
     is_file = isinstance(model, str | Path) and bool(iou_type or str(model).endswith(".json"))
     if is_file or isinstance(model, list | tuple | Mapping):
-        unused = {
-            "work_dir": not plots and work_dir,
-            "out": out,
-            "show_dir": show_dir,
-            "tile": tile,
-            "gpus": gpus > 1,
-            "launcher": launcher,
-            **loading,
-        }
+        unused = dict(loading, out=out, show_dir=show_dir, tile=tile, gpus=gpus > 1, launcher=launcher)
+        unused["work_dir"] = not plots and work_dir
         for name in filter(unused.get, unused):
             raise UserError(f"`{name}` has no effect on detections that are already made: drop it.")
         named = as_path(None if work_dir is True else work_dir)
         refuse_if_used(named)
-        results = _read_detections(model, spec, split, iou_type or "bbox", conventions)
-        scores = score(results.dataset, results, [iou_type or "bbox"], max_dets, score_thr)
+        results = _read_detections(model, spec, split, iou_type == "segm", conventions)
+        scores = score(results, [iou_type or "bbox"], max_dets, score_thr)
         drawn = outputs.write_plots(results, scores, fresh(named, WORK_DIRS / "eval")) if plots else {}
         return scores_as_json(scores) | drawn
     from ciou_plugin.engine.detector import as_detector, is_exported  # scoring a results file needs no Pillow
@@ -95,7 +87,7 @@ def evaluate(
     for name in (name for name, value in {"iou_type": iou_type, **conventions}.items() if value):
         raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
     predictions, pictures = as_path(out), as_path(show_dir)
-    check_new_file("out", predictions, ".json", *outputs.PICKLES)
+    check_new_file("out", predictions, ".json", ".pkl", ".pickle")
     refuse_if_used(pictures, "show_dir")
     work_dir = work_dir or plots or None
     if is_exported(getattr(model, "checkpoint", model)) and (gpus > 1 or launcher):
@@ -106,87 +98,69 @@ def evaluate(
         own = detector.config and detector.config.summary.work_dir  # which stays free for training
         folder = (own / "test" if own else WORK_DIRS / detector.name) if work_dir is True else as_path(work_dir)
         check_folder(folder)
-        val = distributed.first_then_others(lambda: _read_split(detector, spec, split))
+        detector.announce()
+        if config := detector.config:
+            val = distributed.first_then_others(lambda: load_val(config, spec, split, unlabelled=True))
+        else:
+            val = read_dataset(find_split(spec, split), masks="segm" in detector.iou_types, unlabelled=True)
         run = score_detector(detector, val, max_dets, score_thr, tile=tile)
         if folder:
-            run = run.saved(
-                distributed.on_first(lambda: create_new(folder / "test") if workdir.in_use(folder) else folder)
-            )
-        cut = min(detector.cuts, default=outputs.SHOWN_FROM_SCORE) if score_thr is None else score_thr
-        drawn = distributed.on_first(lambda: _write_extras(run, predictions, pictures, cut, plots))
+            free = distributed.on_first(lambda: create_new(folder / "test") if workdir.in_use(folder) else folder)
+            run = run.saved(free)
+
+        def write_extras() -> dict[str, Any]:
+            if predictions:
+                outputs.write_predictions(run, predictions)
+            if pictures:
+                cut = min(detector.cuts, default=SHOWN_FROM_SCORE) if score_thr is None else score_thr
+                outputs.write_pictures(run, pictures, cut)
+            return outputs.write_plots(run.results, run.scores, run.work_dir) if plots and run.work_dir else {}
+
+        drawn = distributed.on_first(write_extras)
         return run.metrics | drawn | ({"results": str(predictions)} if predictions and not run.scores else {})
 
     return processes.in_each(work, gpus, launcher, loading.get("device") or getattr(model, "device", None))
 
 
-def _read_split(detector: Any, spec: DataSpec, split: str) -> Dataset:
-    detector.announce()
-    if detector.config:
-        return load_val(detector.config, spec, split, unlabelled=True)
-    return read_dataset(find_split(spec, split), masks="segm" in detector.predictor.iou_types, unlabelled=True)
-
-
-def _write_extras(run: Run, predictions: Path | None, pictures: Path | None, cut: float, plots: bool) -> dict[str, Any]:
-    if predictions is not None and predictions.suffix.lower() == ".json":
-        write_results(run.results, predictions)
-    elif predictions is not None:
-        outputs.write_pickle(run.detections, run.dataset, predictions)
-    if pictures is not None:
-        outputs.write_pictures(run.detections, run.dataset, pictures, cut)
-    return outputs.write_plots(run.results, run.scores, run.work_dir) if plots and run.work_dir else {}
-
-
-def _read_detections(
-    found: PathLike | InMemory, spec: DataSpec, split: str, iou_type: IouType, conventions: dict[str, Any]
-) -> Results:
-    source = (
-        find_ground_truth(spec.folder, split) if spec.folder and not spec.val_annotations else find_split(spec, split)
-    )
-    dataset = read_dataset(source, masks=iou_type == "segm", check_images=False)
+def _read_detections(found: Any, spec: DataSpec, split: str, masks: bool, conventions: dict[str, Any]) -> Results:
+    folder = None if spec.val_annotations else spec.folder
+    source = find_ground_truth(folder, split) if folder else find_split(spec, split)
+    dataset = read_dataset(source, masks=masks, check_images=False)
     if any(facts.width for facts in dataset.facts):  # YOLO labels, which are found through their images' folder
         note_read(dataset)
-    if isinstance(found, str) or not isinstance(found, Sequence | Mapping):
-        results = read_results(Path(found), dataset, **conventions)
-    elif isinstance(found, Sequence) and all(isinstance(each, Mapping) for each in found):
-        results = read_results(list(found), dataset, **conventions)  # type: ignore[arg-type]
-    elif any(conventions.values()):
+    if isinstance(found, str | Path):
+        return read_results(Path(found).expanduser(), dataset, **conventions)
+    if isinstance(found, Sequence) and all(isinstance(each, Mapping) for each in found):
+        return read_results(list(found), dataset, **conventions)
+    if any(conventions.values()):
         raise UserError("`Detections` hold corners and labels: drop `box_format`, `image_ids` and `category_ids`.")
-    else:
-        results = collect(dataset, _in_order(found, dataset))
-    return results
+    return collect(dataset, _in_order(found, dataset))
 
 
-def _in_order(found: Any, dataset: Dataset) -> list[Detections]:
+def _in_order(found: Sequence[Any] | Mapping[Any, Any], dataset: Dataset) -> list[Detections]:
     """Detections for each of the data's images, with the data's labels."""
-    count, values = len(dataset.image_ids), list(found.values() if isinstance(found, Mapping) else found)
+    count, values = len(dataset.image_ids), found.values() if isinstance(found, Mapping) else found
     if not all(isinstance(each, Detections) for each in values):
         raise UserError("Detections are COCO's result records, or one `Detections` for each image: pass one of these.")
-    if isinstance(found, Mapping):
-        by_id = {image_id: row for row, image_id in enumerate(dataset.image_ids)}
-        by_name = find_by_name(dataset, list(map(str, found))).tolist()
-        rows = [
-            by_id.get(key, row if isinstance(key, str | Path) else -1) for key, row in zip(found, by_name, strict=True)
-        ]
-        if -1 in rows or len(set(rows)) < len(rows):
-            cause = f"{list(found)[rows.index(-1)]} is no image" if -1 in rows else "Two keys name one image"
+    if not isinstance(found, Mapping):
+        if len(found) != count:
+            raise UserError(
+                f"There are detections for {len(found)} images, and {count} in the data: pass a mapping by name."
+            )
+        found = dict(zip(dataset.image_ids, found, strict=True))
+    by_id = {image_id: row for row, image_id in enumerate(dataset.image_ids)}
+    by_name = find_by_name(dataset, list(map(str, found))).tolist()
+    labels_for = cache(lambda classes: label_map(classes, dataset))
+    ordered = {}
+    for (key, each), named in zip(found.items(), by_name, strict=True):
+        row = by_id.get(key, named if isinstance(key, str | Path) else -1)
+        if row < 0 or row in ordered:
+            cause = f"{key} is no image" if row < 0 else "Two keys name one image"
             raise UserError(f"{cause} of {dataset.path}: give each image's detections under its id or its file name.")
-    elif len(rows := list(range(len(values)))) != count:
-        raise UserError(
-            f"There are detections for {len(rows)} images, and {count} in the data: pass a mapping by name."
-        )
-    maps = {
-        names: label_map(names, dataset) for names in {getattr(each, "classes", dataset.classes) for each in values}
-    }
-    ordered = [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))] * count
-    for row, each in zip(rows, values, strict=True):
-        labels = maps[getattr(each, "classes", dataset.classes)]
-        each = Detections(
-            np.reshape(each.boxes, (-1, 4)), np.asarray(each.scores), np.asarray(each.labels, int), each.rles
-        )
-        if (
-            not len(each.boxes) == len(each.scores) == len(each.labels)
-            or not np.isin(each.labels, range(len(labels))).all()
-        ):
-            raise UserError(f"Each box of {dataset.names[row]} needs a score, and a label from 0 to {len(labels) - 1}.")
-        ordered[row] = relabel(each, labels)
-    return ordered
+        known = labels_for(getattr(each, "classes", dataset.classes))
+        boxes, scores, labels = np.reshape(each.boxes, (-1, 4)), np.asarray(each.scores), np.asarray(each.labels, int)
+        if not len(boxes) == len(scores) == len(labels) or not np.isin(labels, range(len(known))).all():
+            raise UserError(f"Each box of {dataset.names[row]} needs a score, and a label from 0 to {len(known) - 1}.")
+        ordered[row] = relabel(Detections(boxes, scores, labels, each.rles), known)
+    nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
+    return [ordered.get(row, nothing) for row in range(count)]

@@ -1,4 +1,4 @@
-"""The folders that experiments write to."""
+"""The folders that commands write to."""
 
 import itertools
 from collections.abc import Iterator

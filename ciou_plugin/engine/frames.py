@@ -43,7 +43,7 @@ def find_files(paths: Iterable[str | os.PathLike], skip: Skip = _refuse) -> list
     def unlisted(error: OSError) -> None:
         skip(UserError(f"{error.filename} cannot be listed ({error.strerror}): check its permissions."))
 
-    for path in map(Path, paths):
+    for path in (Path(each).expanduser() for each in paths):
         if not os.path.lexists(path):  # a broken link is skipped later, as a file that cannot be read
             raise UserError(f"{path} does not exist: name images, videos, or folders of them.")
         if not path.is_dir():

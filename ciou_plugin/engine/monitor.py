@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -17,7 +18,7 @@ from ciou_plugin.evaluation.results import collect
 from ciou_plugin.files import read_stored, write_stored
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.predictor import Predictor
-from ciou_plugin.progress import Bar, note
+from ciou_plugin.progress import ShowProgress, note
 
 LASTING = 20  # iterations in a row with no finite loss, after which it is no passing overflow of mixed precision
 LOG_ENTRIES = 100  # into which a run's steps are gathered for history.json
@@ -28,13 +29,17 @@ def read_history(work_dir: Path) -> list[dict[str, Any]]:
     return read_stored(work_dir / HISTORY)["validations"]
 
 
+@dataclass(eq=False)
 class TrainingMonitor:
     """The `Monitor` of the host protocol."""
 
-    def __init__(
-        self, work_dir: Path, val: Dataset, iou_types: Sequence[IouType], bar: Bar, max_dets: int | None = None
-    ) -> None:
-        self._work_dir, self._val, self._iou_types, self._bar, self._max_dets = work_dir, val, iou_types, bar, max_dets
+    work_dir: Path
+    val: Dataset
+    iou_types: Sequence[IouType]
+    show: ShowProgress
+    max_dets: int | None = None
+
+    def __post_init__(self) -> None:
         self._steps = self._in_a_row = self.skipped = 0
         self._clock = time.perf_counter()
         self._recent: list[dict[str, float]] = []  # the steps since the last entry of the log
@@ -54,7 +59,7 @@ class TrainingMonitor:
             )
         self.skipped += bool(broken)
         loss = losses.get("loss", sum(losses.values()))
-        self._bar.update(iteration, total, f"loss {loss:.3f}")
+        self.show(iteration, total, f"loss {loss:.3f}")
         before, self._clock = self._clock, time.perf_counter()
         if not broken:
             self._recent.append({"loss": loss, **losses, "seconds": self._clock - before})
@@ -65,9 +70,9 @@ class TrainingMonitor:
         return not broken
 
     def validate(self, iteration: int, predictor: Predictor, final: bool = False) -> Mapping[IouType, Scores]:
-        detections = detect_all(predictor, self._val)
+        detections = detect_all(predictor, self.val)
         self.final_detections = detections if final else None
-        scores = score(self._val, collect(self._val, detections), self._iou_types, self._max_dets)
+        scores = score(collect(self.val, detections), self.iou_types, self.max_dets)
         metrics: dict[str, Any] = {iou_type: each.summary for iou_type, each in scores.items()}
         distributed.on_first(lambda: self._record({"iteration": iteration, **metrics}))
         shown = [
@@ -79,23 +84,23 @@ class TrainingMonitor:
         return scores
 
     def check(self, predictor: Predictor) -> None:
-        predictor.checked_input(self._val.images[(self._val.sizes.min(1) / self._val.sizes.max(1)).argmin()])
+        predictor.checked_input(self.val.images[(self.val.sizes.min(1) / self.val.sizes.max(1)).argmin()])
 
     def is_best(self, iteration: int) -> bool:
-        return max(read_history(self._work_dir), key=lambda entry: entry["bbox"]["AP"] or 0)["iteration"] == iteration
+        return max(read_history(self.work_dir), key=lambda entry: entry["bbox"]["AP"] or 0)["iteration"] == iteration
 
     def draw(self) -> None:
         """The picture of the run so far."""
         from ciou_plugin.reporting.plots import training
 
-        training(self._work_dir / "training.png", **self._record())
+        training(self.work_dir / "training.png", **self._record())
 
     def _record(self, *validations: Mapping[str, Any]) -> dict[str, Any]:
-        stored, history = read_stored(self._work_dir / HISTORY), {}
+        stored, history = read_stored(self.work_dir / HISTORY), {}
         for key, new in (("validations", list(validations)), ("steps", self._log)):
             start = new[0]["iteration"] if new else math.inf  # after a resume, later entries are of the lost steps
             history[key] = [entry for entry in stored.get(key, ()) if entry["iteration"] < start] + new
-        write_stored(self._work_dir / HISTORY, history)
+        write_stored(self.work_dir / HISTORY, history)
         return history
 
 

@@ -1,36 +1,29 @@
-"""The outputs that a test or a detection may be asked for: files of predictions, and pictures."""
+"""What a test may be asked for beside its scores: a file of predictions, pictures and plots."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.data.records import Detections, IouType
-from ciou_plugin.evaluation.conventions import COCO_IDS
+from ciou_plugin.data.records import IouType
+from ciou_plugin.engine.scoring import Run
 from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.evaluation.mistakes import confusion_matrix
 from ciou_plugin.evaluation.operating_point import rank
-from ciou_plugin.evaluation.results import Results
+from ciou_plugin.evaluation.results import Results, write_results
 from ciou_plugin.files import replacing
 from ciou_plugin.progress import note, track
 
-SHOWN_FROM_SCORE = 0.3
-PICKLES = ".pkl", ".pickle"
 
-
-def category_ids(classes: Sequence[str]) -> tuple[int, ...]:
-    """Where no annotation file gives them: COCO's own for its 80 classes, and otherwise from 1."""
-    is_coco = len(classes) == len(COCO_IDS) and (classes[0], classes[-1]) == ("person", "toothbrush")
-    return tuple(COCO_IDS if is_coco else range(1, len(classes) + 1))
-
-
-def write_pickle(detections: Sequence[Detections], dataset: Dataset, path: Path) -> None:
-    """In the form that MMDetection's analysis tools read."""
+def write_predictions(run: Run, path: Path) -> None:
+    """As COCO results, or else as the pickle that MMDetection's analysis tools read."""
+    if path.suffix.lower() == ".json":
+        write_results(run.results, path)
+        return
     import torch
 
     samples = []
-    for image_id, image, found in zip(dataset.image_ids, dataset.images, detections, strict=True):
+    for image_id, image, found in zip(run.dataset.image_ids, run.dataset.images, run.detections, strict=True):
         instances = dict(zip(("bboxes", "scores", "labels"), map(torch.from_numpy, found[:3]), strict=True))
         masks = {} if found.rles is None else {"masks": found.rles}
         about = {"img_id": image_id, "img_path": str(image.path), "ori_shape": (image.height, image.width)}
@@ -39,14 +32,14 @@ def write_pickle(detections: Sequence[Detections], dataset: Dataset, path: Path)
         draft.write_bytes(pickle.dumps(samples))
 
 
-def write_pictures(detections: Sequence[Detections], dataset: Dataset, folder: Path, cut: float) -> None:
+def write_pictures(run: Run, folder: Path, cut: float) -> None:
     """One picture an image, numbered, since images in different folders may share a name."""
     from ciou_plugin.reporting.drawing import draw
 
     folder.mkdir(parents=True, exist_ok=True)
-    pairs = track(zip(dataset.images, detections, strict=True), "Drawing", len(dataset.images))
+    pairs = zip(track(run.dataset.images, "Drawing"), run.detections, strict=True)
     for number, (image, found) in enumerate(pairs, start=1):
-        picture = draw(image, found.select(found.scores >= cut), dataset.classes)
+        picture = draw(image, found.select(found.scores >= cut), run.dataset.classes)
         picture.save(folder / f"{number}_{image.path.stem}.jpg")
 
 

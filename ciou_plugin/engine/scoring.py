@@ -12,10 +12,10 @@ import numpy as np
 from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import Detections, IouType
-from ciou_plugin.engine.outputs import category_ids
 from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
 from ciou_plugin.engine.workdir import METRICS, RESULTS
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation.conventions import COCO_IDS
 from ciou_plugin.evaluation.matches import detection_cap
 from ciou_plugin.evaluation.metrics import Scores, evaluate, scores_as_json
 from ciou_plugin.evaluation.operating_point import Cut
@@ -27,6 +27,8 @@ from ciou_plugin.progress import note, track
 
 if TYPE_CHECKING:
     from ciou_plugin.engine.detector import Detector
+
+SHOWN_FROM_SCORE = 0.3  # where a detector has no cuts of its own
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,12 +73,11 @@ def score_detector(
     tile: int | None = None,
 ) -> Run:
     """Give `detections` where the detector has already made them."""
-    detector, config = detector.for_data(val.classes, max_dets or detection_cap(val)), detector.config
+    detector = detector.for_data(val.classes, max_dets or detection_cap(val))
     if not val.classes:
         ids = category_ids(detector.classes)
-        note(
-            f"{val.path} lists no categories, so the model's classes get the ids from {ids[0]} to {ids[-1]}, in order."
-        )
+        span = f"from {ids[0]} to {ids[-1]}"
+        note(f"{val.path} lists no categories, so the model's classes get the ids {span}, in order.")
         val = replace(val, classes=detector.classes, category_ids=ids)
     cut: Cut | None = score_thr
     if score_thr is None and (cuts := detector.cuts):  # it has applied them, so a name that differs does no harm
@@ -86,9 +87,15 @@ def score_detector(
         detections = detect_all(detector.predictor, val, tile)
         if tile is None:
             note_if_shrunk(detector.predictor, largest := val.images[val.sizes.max(axis=1).argmax()], largest.path)
-    results, iou_types = collect(val, detections), (config.summary if config else detector.predictor).iou_types
-    scores = score(val, results, iou_types, max_dets, cut) if val.labelled else {}
+    results = collect(val, detections)
+    scores = score(results, detector.iou_types, max_dets, cut) if val.labelled else {}
     return Run(detector.checkpoint, val, detections, results, scores)
+
+
+def category_ids(classes: Sequence[str]) -> tuple[int, ...]:
+    """Where no annotation file gives them: COCO's own for its 80 classes, and otherwise from 1."""
+    is_coco = len(classes) == len(COCO_IDS) and (classes[0], classes[-1]) == ("person", "toothbrush")
+    return tuple(COCO_IDS if is_coco else range(1, len(classes) + 1))
 
 
 def label_map(classes: Sequence[str], dataset: Dataset) -> np.ndarray:
@@ -126,13 +133,9 @@ def detect_all(predictor: Predictor, dataset: Dataset, tile: int | None = None) 
 
 
 def score(
-    dataset: Dataset,
-    results: Results,
-    iou_types: Sequence[IouType],
-    max_dets: int | None = None,
-    score_threshold: Cut | None = None,
+    results: Results, iou_types: Sequence[IouType], max_dets: int | None = None, cut: Cut | None = None
 ) -> dict[IouType, Scores]:
     return {
-        iou_type: evaluate(dataset, results, iou_type, max_dets=max_dets, score_threshold=score_threshold)
+        iou_type: evaluate(results.dataset, results, iou_type, max_dets=max_dets, score_threshold=cut)
         for iou_type in iou_types
     }

@@ -10,15 +10,15 @@ from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.clean_file import write_clean
 from ciou_plugin.data.dataset import Dataset, with_classes
 from ciou_plugin.data.depth import note_range
-from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
 from ciou_plugin.data.records import PixelRange
-from ciou_plugin.engine import processes, workdir
+from ciou_plugin.engine import processes
 from ciou_plugin.engine.data import as_path, data_spec, load_splits
 from ciou_plugin.engine.detector import Detector, announce
-from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new
+from ciou_plugin.engine.folders import WORK_DIRS, check_folder
 from ciou_plugin.engine.monitor import TrainingMonitor, read_history
 from ciou_plugin.engine.scoring import Run, score_detector
 from ciou_plugin.engine.weights import find_weights
+from ciou_plugin.engine.workdir import Claim
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.evaluation.matches import detection_cap
 from ciou_plugin.evaluation.metrics import check_settings
@@ -26,7 +26,7 @@ from ciou_plugin.hosts import checkpoints, distributed
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
 from ciou_plugin.hosts.protocol import Training
-from ciou_plugin.progress import Bar, note
+from ciou_plugin.progress import note, progress_bar
 
 CLEARLY_BETTER = 0.01  # in AP
 
@@ -116,48 +116,43 @@ def train_on(
     amp: bool = False,
     max_dets: int | None = None,
     device: str | None = None,
-    save_best: bool = False,
-    tensorboard: bool = False,
     copies: Path | None = None,
+    **keeping: bool,
 ) -> Run:
-    """Train on data that have been read, and score the final checkpoint. Converted images go to `copies`."""
+    """Train on data that have been read, and score the final checkpoint.
+
+    Converted images go to `copies`. `keeping` holds `save_best` and `tensorboard`, for the host.
+    """
     import torch
 
     own, (train_set, val_set) = config.summary, splits
     seed, device = seed if seed is not None else own.seed or 0, str(device or own.device)
     start = None if isinstance(resume, bool) else find_weights(config, resume)
     detector = Detector(config, Path(), device).for_data(val_set.classes, max_dets or detection_cap(val_set))
+
+    def prepare() -> tuple[Path, tuple[str, ...]]:
+        """The work folder, which the first process holds until the end, and the order of the model's classes."""
+        order = start and _resumed_order(config, start, train_set.classes)  # refused before any folder is made
+        claim = Claim(config, splits, seed, amp)
+        folder = work_dir or own.work_dir or claim.default_folder(resume is True)
+        is_own_checkpoint = start is not None and start.resolve().parent == folder.resolve()
+        held.enter_context(claim.hold(folder, resume is True or is_own_checkpoint))
+        if resume and (last := _resume_from(folder, start)):
+            order = order or _resumed_order(config, last, train_set.classes)
+        order = order or _initial_order(config, train_set.classes)
+        converted = None if own.raw_pixels else copies or folder / "clean_data/images"
+        for name, split in (("train", train_set), ("val", val_set)):
+            write_clean(with_classes(split, order), folder / "clean_data" / f"{name}.json", converted)
+        return folder, order
+
     with ExitStack() as held:
-
-        def prepare() -> tuple[Path, tuple[str, ...]]:
-            resumed_order = start and _resumed_order(config, start, train_set.classes)
-            data = " ".join(map(fingerprint, splits))
-            record = workdir.RunRecord(config.text, data, seed, amp, distributed.count(), own.versions)
-            run = workdir.Claim(
-                record, config.training_lines, lambda old: old == data or fingerprint_matches(old, *splits)
-            )
-            folder = work_dir or own.work_dir or _choose_folder(config, run, resume is True)
-            own_checkpoint = start is not None and start.resolve().parent == folder.resolve()
-            held.enter_context(workdir.claim(folder, run, resume is True or own_checkpoint))
-            _set_start(folder, start, bool(resume))
-            if resume and (last := checkpoints.find_last(folder)):
-                order = resumed_order or _resumed_order(config, last, train_set.classes)
-            else:
-                order = _initial_order(config, train_set.classes)
-            converted = None if own.raw_pixels else copies or folder / "clean_data/images"
-            for name, split in (("train", train_set), ("val", val_set)):
-                write_clean(with_classes(split, order), folder / "clean_data" / f"{name}.json", converted)
-            return folder, order
-
         folder, classes = distributed.on_first(prepare)
-        note(
-            f"Training on {len(train_set.images)} images of {len(train_set.classes)} classes, seed {seed}, in {folder}"
-        )
+        note(f"Training on {len(train_set.images)} images of {len(classes)} classes, seed {seed}, in {folder}")
         images = [*train_set.images, *val_set.images]
         note_range([] if own.raw_pixels else images)
         on_gpu = torch.cuda.device(device if device.startswith("cuda:") else -1)  # a negative one changes nothing
-        with Bar("Training") as bar, on_gpu, without_host_warnings():
-            monitor = TrainingMonitor(folder, val_set, own.iou_types, bar, max_dets)
+        with progress_bar("Training") as show, on_gpu, without_host_warnings():
+            monitor = TrainingMonitor(folder, val_set, own.iou_types, show, max_dets)
             clean = folder.resolve() / "clean_data"
             training = Training(
                 work_dir=clean.parent,
@@ -169,11 +164,10 @@ def train_on(
                 monitor=monitor,
                 resume=bool(resume),
                 amp=amp,
-                save_best=save_best,
-                tensorboard=tensorboard,
                 polygons=_all_polygons(train_set),
                 images=images,
                 pixel_range=None if own.raw_pixels else train_set.pixel_range,
+                **keeping,
             )
             try:
                 checkpoint = distributed.gather((detector.config or config).train(training))[0]  # once it is written
@@ -185,8 +179,8 @@ def train_on(
         if monitor.skipped:
             note(f"Mixed precision overflowed in {monitor.skipped} of the iterations, whose updates were skipped.")
         detector = replace(detector, checkpoint=checkpoint)
-        last = score_detector(detector, val_set, max_dets, detections=monitor.final_detections)
-        return replace(last, best=_best(detector, folder, last, monitor, max_dets)).saved(folder)
+        run = score_detector(detector, val_set, max_dets, detections=monitor.final_detections)
+        return replace(run, best=_best(detector, run, monitor)).saved(folder)
 
 
 def _initial_order(config: Config, classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -210,23 +204,20 @@ def _resumed_order(config: Config, checkpoint: Path, classes: tuple[str, ...]) -
     return checkpoints.in_order_of(stored, classes)
 
 
-def _best(detector: Detector, folder: Path, last: Run, monitor: TrainingMonitor, max_dets: int | None) -> Run | None:
-    """It takes a pass of its own, unless it is a copy of the last checkpoint."""
+def _best(detector: Detector, last: Run, monitor: TrainingMonitor) -> Run | None:
+    """The best checkpoint, if one was kept. It takes a pass of its own, unless it is a copy of the last."""
+    folder = monitor.work_dir
     best, history = distributed.on_first(lambda: (checkpoints.find_best(folder), read_history(folder)))
     if best is None:
-        _mention_better_validation(history, last)
+        earlier = {entry["iteration"]: entry["bbox"]["AP"] or 0 for entry in history[:-1]}
+        at = max(earlier, key=earlier.__getitem__, default=None)
+        if at and earlier[at] > (last.scores["bbox"].summary["AP"] or 0) + CLEARLY_BETTER:
+            note(f"Box AP was higher at iteration {at} ({100 * earlier[at]:.1f}): `save_best` keeps such a checkpoint.")
         return None
     by_box_ap = best.stem == checkpoints.BEST and history and monitor.is_best(history[-1]["iteration"])
     if best.name.endswith(f"_{last.checkpoint.name}") or by_box_ap:
         return replace(last, checkpoint=best)
-    return score_detector(replace(detector, checkpoint=best), last.dataset, max_dets)
-
-
-def _mention_better_validation(history: list[dict[str, Any]], last: Run) -> None:
-    earlier = {entry["iteration"]: entry["bbox"]["AP"] or 0 for entry in history[:-1]}
-    if earlier and max(earlier.values()) > (last.scores["bbox"].summary["AP"] or 0) + CLEARLY_BETTER:
-        best = max(earlier, key=earlier.__getitem__)
-        note(f"Box AP was higher at iteration {best} ({100 * earlier[best]:.1f}): `save_best` keeps such a checkpoint.")
+    return score_detector(replace(detector, checkpoint=best), last.dataset, monitor.max_dets)
 
 
 def _all_polygons(dataset: Dataset) -> bool:
@@ -235,18 +226,15 @@ def _all_polygons(dataset: Dataset) -> bool:
     return all(crowd or memoryview(mask)[:1] == b"[" for mask, crowd in pairs)
 
 
-def _choose_folder(config: Config, run: workdir.Claim, resume: bool) -> Path:
-    base = WORK_DIRS / config.path.stem
-    return workdir.find_resumable(base, run) if resume else create_new(base)
-
-
-def _set_start(folder: Path, start: Path | None, resume: bool) -> None:
+def _resume_from(folder: Path, start: Path | None) -> Path | None:
+    """The named checkpoint, which becomes the folder's last, or else that last one."""
     last = checkpoints.find_last(folder)
-    if start is not None and last is not None and not start.samefile(last):
-        raise UserError(f"Going on from {start} would write over later checkpoints in {folder}: add a new `work_dir`.")
-    if start is not None:
-        checkpoints.mark_last(folder, start)
-    if last is not None and not last.is_file():
+    if last and not last.is_file():
         raise UserError(f"{last} is gone: name another in `resume`, and add a new `work_dir`.")
-    if resume:
-        note(f"Resuming from {start or last}" if start or last else f"{folder} has no checkpoint yet: starting afresh.")
+    if start and last and not start.samefile(last):
+        raise UserError(f"Going on from {start} would write over later checkpoints in {folder}: add a new `work_dir`.")
+    if start:
+        checkpoints.mark_last(folder, start)
+        last = start
+    note(f"Resuming from {last}" if last else f"{folder} has no checkpoint yet: starting afresh.")
+    return last

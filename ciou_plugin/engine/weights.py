@@ -16,7 +16,13 @@ ZOO = "zoo"
 def find_weights(config: Config, name: PathLike) -> Path:
     """A download is kept in the user's cache, and is made only once."""
     if name == ZOO and not Path(ZOO).is_file():
-        name = _in_zoo(config)
+        if not (address := config.zoo_weights()):
+            raise UserError(
+                f"The model zoo lists no weights for {config.path.name}, or for the stock config that it builds on: "
+                "give a checkpoint's path or address in place of zoo."
+            )
+        note(f"The model zoo's weights for {config.path.name} are {address}")
+        name = address
     if isinstance(name, str) and name.lower().startswith(("http://", "https://")):
         return _downloaded(name)
     path = Path(name).expanduser()
@@ -28,16 +34,6 @@ def find_weights(config: Config, name: PathLike) -> Path:
             "or zoo."
         )
     return path
-
-
-def _in_zoo(config: Config) -> str:
-    if url := config.zoo_weights():
-        note(f"The model zoo's weights for {config.path.name} are {url}")
-        return url
-    raise UserError(
-        f"The model zoo lists no weights for {config.path.name}, or for the stock config that it builds on: "
-        "give a checkpoint's path or address in place of zoo."
-    )
 
 
 def _downloaded(url: str) -> Path:

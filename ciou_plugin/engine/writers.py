@@ -12,7 +12,7 @@ import numpy as np
 from ciou_plugin.data.records import Detections
 from ciou_plugin.engine import video
 from ciou_plugin.engine.frames import Frame
-from ciou_plugin.engine.outputs import category_ids
+from ciou_plugin.engine.scoring import category_ids
 from ciou_plugin.files import replacing, write_text
 from ciou_plugin.hosts.predictor import size_of
 from ciou_plugin.reporting.tables import OURS, STOCK, one_line

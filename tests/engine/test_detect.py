@@ -12,7 +12,7 @@ from PIL import Image
 
 import ciou_plugin as ciou
 from ciou_plugin.engine import detect as detecting
-from ciou_plugin.engine.outputs import category_ids
+from ciou_plugin.engine.scoring import category_ids
 from tests.engine.videos import write_video
 
 

@@ -115,11 +115,10 @@ def test_default_folders_are_numbered_and_resume_finds_its_own(small, tmp_path, 
     assert second.checkpoint.read_bytes() == before
 
 
-def test_resume_starts_afresh_beside_a_folder_that_only_a_test_wrote(tmp_path):
-    (tmp_path / "name").mkdir()
-    (tmp_path / "name" / workdir.RESULTS).write_text("[]")
-    run = workdir.Claim(workdir.RunRecord("config", "data", 0, False, 1, {}), set, bool)
-    assert workdir.find_resumable(tmp_path / "name", run) == tmp_path / "name_2"
+def test_resume_starts_afresh_beside_a_folder_that_only_a_test_wrote(small, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small.test(trained.checkpoint, work_dir="work_dirs/small_ciou")
+    assert small.train(None, resume=True, steps=1).work_dir == Path("work_dirs/small_ciou_2")
 
 
 def test_a_test_is_saved_inside_the_configs_own_folder(small, trained, tmp_path):

@@ -4,11 +4,10 @@ import pytest
 
 from ciou_plugin.engine.monitor import LASTING, TrainingMonitor
 from ciou_plugin.errors import Diverged
-from ciou_plugin.progress import Bar
 
 
 def steps(losses, mixed_precision, total=100):
-    monitor = TrainingMonitor(None, None, (), Bar(""))
+    monitor = TrainingMonitor(None, None, (), lambda *progress: None)
     return [monitor.step(at, total, {"loss": loss}, mixed_precision) for at, loss in enumerate(losses, 1)]
 
 
