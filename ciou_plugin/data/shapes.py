@@ -28,7 +28,7 @@ def generate(folder: Path, *, train: int = 512, val: int = 128, size: int = 128,
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
         for number in range(1, count + 1):
-            picture, objects = _scene(np.random.default_rng([seed, stream, number]), size)
+            picture, objects = draw_scene(np.random.default_rng([seed, stream, number]), size)
             name = f"{split}_{number:05}.png"
             with replacing(folder / "images" / name) as draft:
                 picture.save(draft, "PNG", compress_level=1)
@@ -39,7 +39,7 @@ def generate(folder: Path, *, train: int = 512, val: int = 128, size: int = 128,
         coco.write(folder / f"{split}.json", contents)
 
 
-def _scene(random: np.random.Generator, size: int) -> tuple[Image.Image, list[dict[str, Any]]]:
+def draw_scene(random: np.random.Generator, size: int) -> tuple[Image.Image, list[dict[str, Any]]]:
     """Shapes drawn back to front. As in COCO, a box and a mask cover the part that can be seen."""
     picture = Image.new("RGB", (size, size), tuple(random.integers(25, 70, 3).tolist()))
     owner = np.zeros((size, size), np.uint8)  # the number of the shape that each pixel shows, or 0

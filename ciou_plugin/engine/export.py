@@ -18,7 +18,6 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.files import check_new_file, replacing
 from ciou_plugin.hosts.config import Config, PathLike
-from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.export import MOST_CANDIDATES, refusal
 from ciou_plugin.hosts.export.predictor import require
 from ciou_plugin.hosts.predictor import Pixels
@@ -82,6 +81,8 @@ def export(
         raise UserError(f"{detector.checkpoint} is exported already: give a config and its checkpoint.")
     if config.detector.final is None:
         raise refusal(config.detector.no_nms)
+    if config.tta:
+        raise refusal("test-time augmentation has no graph", "drop `tta`")
     if detector.device != "cpu":  # a GPU rounds too coarsely for the check
         detector = replace(detector, device="cpu")
     detector.announce()
@@ -107,21 +108,26 @@ def export(
 
     def checked(detector: Detector) -> tuple[dict[str, Any], bytes, Agreement]:
         assert detector.config is not None
-        whole: Any = detector.config.traceable(detector.predictor.model)
+        host, settings = detector.predictor, detector.config.detector
+        network: Any = detector.config.traceable(host.model)
         about = {
-            "classes": detector.classes,
-            "pixel_range": detector.pixel_range,
-            **_metadata(detector.config.detector),
+            "classes": host.classes,
+            "pixel_range": host.pixel_range,
+            "nms": network.final.options.in_effect(),
+            "score_threshold": settings.score_threshold,
+            "operating_threshold": settings.operating_threshold,
+            "max_detections": settings.cap,
         }
         if not sides:
-            about |= {"input_size": whole.input_size and list(whole.input_size[::-1]), "long_side": whole.long_side}
-            return about, *check.any_size(detector.predictor, whole, about, pixels)
-        if whole.network.cascade:
-            name = type(whole.network.model).__name__
+            known = network.preparation.input_size
+            about |= {"input_size": known and list(known[::-1]), "long_side": network.preparation.long_side}
+            return about, *check.any_size(host, network, about, pixels)
+        if network.cascade:
+            name = type(host.model).__name__
             raise refusal(f"{name} is an R-CNN, whose second stage has no fixed shapes", "leave out `size`")
-        rows = max_dets or max(about["max_detections"] or 0, 0) or cap
-        about |= whole.fitting(*sides) | {"max_detections": min(rows, MOST_CANDIDATES)}
-        return about, *check.fixed_shape(whole, about, pixels, batch or 1)
+        about |= network.fitting(*sides)
+        about["max_detections"] = min(max_dets or settings.cap or cap, MOST_CANDIDATES)
+        return about, *check.fixed_shape(host, network, about, pixels, batch or 1)
 
     about, contents, *checks = checked(detector)
     if checks[0].boxes < ENOUGH_BOXES:
@@ -169,15 +175,3 @@ def _with_lower_threshold(detector: Detector, image: np.ndarray) -> Detector:
             break
     note(f"The detector finds little in these images, so a copy with the threshold {threshold:g} is checked too.")
     return lowered
-
-
-def _metadata(settings: DetectorSettings) -> dict[str, Any]:
-    """What the file does after its network. The NMS is given as the keywords of `cluster_nms`."""
-    final = settings.final
-    assert final is not None
-    return {
-        "nms": final.ours.in_effect() if final.ours else {"criterion": "iou", "iou_threshold": final.stock_threshold},
-        "score_threshold": settings.score_threshold,
-        "operating_threshold": settings.operating_threshold,
-        "max_detections": settings.cap,
-    }

@@ -25,12 +25,14 @@ def connect(model: Any) -> Any:
     """Call it for each model that is built with our types. Returns the model."""
     if "mmdeploy" in sys.modules:
         _register()
-    if isinstance(getattr(model, "backbone", None), nn.Module) and _has_our_nms(model):
+    if _has_our_nms(model):
         model.backbone.register_forward_pre_hook(_refuse_other_tracing)
     return model
 
 
-def _has_our_nms(model: nn.Module) -> bool:
+def _has_our_nms(model: Any) -> bool:
+    if not isinstance(getattr(model, "backbone", None), nn.Module):  # it is no detector
+        return False
     test_cfgs = (getattr(part, "test_cfg", None) for part in model.modules())
     return any(isinstance(cfg, Mapping) and is_ours(cfg.get("nms")) for cfg in test_cfgs)
 
@@ -60,7 +62,7 @@ def _export(model: Any, args: Any, *more: Any, **keywords: Any) -> Any:
     from ciou_plugin.progress import note
 
     context = FUNCTION_REWRITER.get_context("torch.onnx.export")
-    if not (isinstance(model, nn.Module) and hasattr(model, "backbone") and _has_our_nms(model)):
+    if not _has_our_nms(model):
         return context.origin_func(model, args, *more, **keywords)
     if (backend := get_backend(context.cfg).value) not in BACKENDS:
         raise UserError(f"ClusterNMS needs loops and sizes that MMDeploy's {backend} back end lacks: {OTHER_WAYS}.")
@@ -81,30 +83,27 @@ def _export(model: Any, args: Any, *more: Any, **keywords: Any) -> Any:
         note("A model with ClusterNMS takes one image at a time, so its batch size is fixed at 1.")
         keywords["dynamic_axes"] = {name: _without_batch(own) for name, own in axes.items()}
     post_processing = context.cfg.get("codebase_config", {}).get("post_processing", {})
-    deployed = _Deployed(model, post_processing.get("export_postprocess_mask", False))
-    return context.origin_func(deployed.eval(), args, *more, **keywords)
+    deployed = _deployed(model, post_processing.get("export_postprocess_mask", False))
+    return context.origin_func(deployed, args, *more, **keywords)
 
 
 def _without_batch(axes: Any) -> Any:
     return {axis: name for axis, name in axes.items() if axis} if isinstance(axes, Mapping) else [*filter(None, axes)]
 
 
-class _Deployed(nn.Module):
+def _deployed(model: nn.Module, pastes: bool) -> nn.Module:
     """As in MMDeploy: `dets`, `labels` and any `masks`, at the input's scale, with a last row of zeros."""
+    from ciou_plugin.hosts.export.images import size_of
+    from ciou_plugin.hosts.export.regions import pasted
+    from ciou_plugin.mmdet.engine.export import MMDetNetwork
 
-    def __init__(self, model: nn.Module, pastes: bool) -> None:
-        from ciou_plugin.mmdet.engine.export import MMDetNetwork
-
-        super().__init__()
-        self.network, self.pastes = MMDetNetwork(model), pastes
-
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        from ciou_plugin.hosts.export.images import size_of
-        from ciou_plugin.hosts.export.regions import pasted
-
-        found, masks = self.network(image, size_of(image), torch.ones(2))
+    def forward(image: Tensor) -> tuple[Tensor, ...]:
+        found, masks = network.detect(image, size_of(image), torch.ones(2))
         rows = [torch.cat([found.boxes, found.scores[:, None]], 1), found.labels]
         if masks is not None:
-            threshold = self.network.mask_threshold
-            rows.append(pasted(masks, found.boxes, size_of(image), threshold) if self.pastes else masks)
+            rows.append(pasted(masks, found.boxes, size_of(image), network.mask_threshold) if pastes else masks)
         return tuple(torch.cat([each, each.new_zeros(1, *each.shape[1:])])[None] for each in rows)
+
+    network = MMDetNetwork(model).eval()
+    network.forward = forward
+    return network

@@ -17,7 +17,6 @@ from ciou_plugin.data.images import read_image
 from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.data.records import Detections
 from ciou_plugin.hosts.export.check import count_alike, without_rounding
-from ciou_plugin.hosts.export.network import FixedShape
 from ciou_plugin.hosts.export.predictor import OnnxPredictor
 from ciou_plugin.hosts.export.tracing import to_onnx
 from tests.hosts.export.tensorrt import assert_tensorrt_takes
@@ -79,31 +78,31 @@ def assert_same(rights, founds):
         assert (found.rles is None) == (right.rles is None)
 
 
-def assert_matches(host, whole, images):
+def assert_matches(host, network, images):
     """In both forms of file, unless it is an R-CNN. Random layers would make much of one grey level."""
-    contents = to_onnx(whole, {"classes": CLASSES})
+    contents = to_onnx(network, {"classes": CLASSES})
     onnx.checker.check_model(contents)
     types = {each.type.tensor_type.elem_type for each in onnx.shape_inference.infer_shapes(contents).graph.value_info}
     assert not types & {onnx.TensorProto.DOUBLE, onnx.TensorProto.UINT8}
-    images = [without_rounding(whole.preparation, read_pixels(image.path), times=2) for image in images]
+    images = [without_rounding(network.preparation, read_pixels(image.path), times=2) for image in images]
     rights = list(host.predict(images))
     counts = [len(right.scores) for right in rights]
     assert counts[0] == 0 and sum(count >= 8 for count in counts) >= 2, counts
     assert_same(rights, OnnxPredictor(contents).predict(images))
-    if not whole.network.cascade:
-        assert_fixed_shape_matches(whole, images)
+    if not network.cascade:
+        assert_fixed_shape_matches(host, network, images)
 
 
-def assert_fixed_shape_matches(whole, images):
+def assert_fixed_shape_matches(host, network, images):
     """Four images in batches of three, with as many candidates as the host has."""
-    about, cap = {"classes": CLASSES, **whole.fitting(150, 96)}, 12
-    about |= whole.fitting(160, 96) if whole.preparation.padding.divisor == 1 else {}
+    about, cap = {"classes": CLASSES, **network.fitting(150, 96)}, 12
+    about |= network.fitting(160, 96) if network.preparation.padding.divisor == 1 else {}
     width, height = about["input_size"]
-    contents = to_onnx(FixedShape(whole, 500, cap), about, (3, 3, height, width))
+    contents = to_onnx(network, about | {"candidates": 500, "max_detections": cap}, (3, 3, height, width))
     assert_tensorrt_takes(contents)
     images = [np.array(PIL.Image.fromarray(image).resize((width, height))) for image in images]
-    with torch.no_grad():
-        rights = [whole.network.by_host(torch.from_numpy(image).permute(2, 0, 1).float()) for image in images]
+    inputs = [network.host_input(torch.from_numpy(image).permute(2, 0, 1).float()) for image in images]
+    rights = [host.run([each])[0] for each in inputs]
     assert max(len(right.scores) for right in rights) >= 8
     rights = [Detections(*(column[:cap] for column in right[:3])) for right in rights]
     assert_same(rights, OnnxPredictor(contents).predict(images))

@@ -169,7 +169,7 @@ def test_file_of_release_0_2_still_runs():
         }"""
     )
     about = {"classes": '["a", "b"]', "nms": "{}", "score_threshold": "0.05", "max_detections": "null"}
-    onnx.helper.set_model_props(model, {"ciou_format": "1", **about})
+    onnx.helper.set_model_props(model, {"ciou_format": "1", "note": "by another tool", **about})
     onnx.save(model, "old.onnx")
     found = load("old.onnx").predict(np.zeros((5, 6, 3), np.uint8))
     assert (found.boxes.tolist(), found.classes) == ([[1, 2, 3, 4]], ("a", "b"))
@@ -207,6 +207,32 @@ def test_cut_on_the_final_score_is_lowered_for_the_check_too(small, trained, com
 def test_detector_with_no_nms_is_refused_before_its_weights_are_read(command):
     Path("empty.pth").touch()
     assert "predicts without NMS" in command("export", "dino_ciou", "empty.pth", "-o", "a.onnx", refused=True)
+
+
+@pytest.mark.host("mmdet")
+def test_augmentation_is_refused_before_the_weights_are_read():
+    Path("empty.pth").touch()
+    with pytest.raises(UserError, match="augmentation has no graph: drop `tta`"):
+        export.export("yolox_nano_ciou", "a.onnx", checkpoint="empty.pth", tta=True)
+
+
+@pytest.mark.host("mmdet")
+def test_weights_count_once_and_a_plain_nms_across_classes_is_in_the_metadata(tmp_path, monkeypatch):
+    import torch
+
+    from tests.mmdet.exportable import prepared, small
+
+    cfg = small("retinanet")
+    cfg.model.test_cfg.nms.class_agnostic = True
+    torch.save(prepared(cfg, tmp_path)[0].state_dict(), "weights.pth")
+    cfg.dump("config.py")
+    size, limit = Path("weights.pth").stat().st_size, "ciou_plugin.hosts.export.tracing.MAX_WEIGHT_BYTES"
+    monkeypatch.setattr(limit, size // 2)
+    with pytest.raises(UserError, match="more than the 2 GB"):
+        export.export("config.py", "a.onnx", ["2.png"], checkpoint="weights.pth")
+    monkeypatch.setattr(limit, size)
+    export.export("config.py", "a.onnx", ["2.png"], checkpoint="weights.pth")
+    assert load("a.onnx").predictor.class_agnostic
 
 
 @pytest.mark.host("mmdet")

@@ -16,14 +16,13 @@ from detectron2.structures import Boxes, ImageList
 from PIL.Image import Resampling
 from torch import Tensor
 
-from ciou_plugin.data.records import Detections
 from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.dense import OneStageMixin
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.hosts.export import known_base, refusal
 from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, by_anchor
 from ciou_plugin.hosts.export.images import Pad, Preparation, Resize
-from ciou_plugin.hosts.export.network import AnySize, Network
+from ciou_plugin.hosts.export.network import Network
 from ciou_plugin.hosts.export.regions import Cascade, pooled
 from ciou_plugin.ops.options import plain_nms
 
@@ -36,7 +35,7 @@ ROI_HEADS = (stock.StandardROIHeads, Res5ROIHeads, CascadeROIHeads, CIoUCascadeR
 OUTPUT_LAYERS = (FastRCNNOutputLayers, CIoUOutputLayers)
 
 
-def traceable(config: Detectron2Config, model: Any) -> AnySize:
+def traceable(config: Detectron2Config, model: Any) -> Network:
     if config.settings().tta:
         raise refusal("test-time augmentation has no graph", "set TEST.AUG.ENABLED=False")
     mapper = config.build_mapper(training=False)
@@ -44,10 +43,11 @@ def traceable(config: Detectron2Config, model: Any) -> AnySize:
     if mapper.image_format not in ("RGB", "BGR"):
         raise refusal(f"it reads images as {mapper.image_format!r}, and the file takes RGB", "train it on RGB")
     steps, takes_bgr = list(_steps(mapper.augmentations.augs)), mapper.image_format == "BGR"
-    network = Detectron2Network(model.cpu().eval(), takes_bgr)
+    network = Detectron2Network(model)
     square = getattr(model.backbone, "padding_constraints", {}).get("square_size", 0)  # ViTDet's
     padding = Pad((square, square), divisor=max(model.backbone.size_divisibility, 1))
-    return AnySize(Preparation(steps, takes_bgr, model.pixel_mean, model.pixel_std, padding), network).eval()
+    network.preparation = Preparation(steps, takes_bgr, model.pixel_mean, model.pixel_std, padding)
+    return network
 
 
 def _steps(augmentations: Sequence[Any]) -> Iterator[Resize]:
@@ -68,18 +68,16 @@ def _steps(augmentations: Sequence[Any]) -> Iterator[Resize]:
 class Detectron2Network(Network):
     clips_last = True
 
-    def __init__(self, model: Any, takes_bgr: bool) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.takes_bgr = takes_bgr
         if known_base(model, (*PREDICTING, "_decode_per_level_predictions"), DETECTORS) is stock.GeneralizedRCNN:
             self.cascade, owner = _cascade(model.roi_heads), _predictors(model.roi_heads)[-1]
-            cap = owner.test_topk_per_image if owner.test_topk_per_image >= 0 else None
+            cap = owner.test_topk_per_image
         else:
             owner, cap = model, model.max_detections_per_image
-        self.final = FinalSteps(plain_nms(owner.test_nms_thresh), cap)
-        if getattr(owner, "nms", None) is not None:
-            options = owner.nms.options_at(owner.test_nms_thresh)
-            self.final = FinalSteps(options.for_detector(owner.test_score_thresh, cap))
+        ours = getattr(owner, "nms", None)
+        options = ours.options_at(owner.test_nms_thresh) if ours else plain_nms(owner.test_nms_thresh)
+        self.final = FinalSteps(options.for_detector(owner.test_score_thresh), cap if cap >= 0 else None)
 
     def layers(self, images: Tensor) -> Any:
         features = self.model.backbone(images)
@@ -98,9 +96,8 @@ class Detectron2Network(Network):
         (proposals,), _ = self.model.proposal_generator(ImageList(images, [size]), features, None)
         return proposals.proposal_boxes.tensor
 
-    def by_host(self, image: Tensor) -> Detections:
-        found = self.model([{"image": image.flip(0) if self.takes_bgr else image}])[0]["instances"]
-        return Detections(found.pred_boxes.tensor.numpy(), found.scores.numpy(), found.pred_classes.numpy())
+    def host_input(self, image: Tensor) -> dict[str, Any]:
+        return {"image": image.flip(0) if self.preparation.takes_bgr else image}
 
 
 def _decoder(owner: Any, clips: bool = False) -> Decoder:

@@ -3,7 +3,7 @@
 A trace keeps the example's answer to each `if`, `len` and `min`, so sizes and counts stay tensors in the steps.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from ciou_plugin.errors import UserError
@@ -15,10 +15,9 @@ def refusal(reason: str, fix: str = "choose a detector that docs/export.md lists
     return UserError(f"This model cannot be exported, as {reason}: {fix}.")
 
 
-def known_base(part: Any, methods: Iterable[str], known: Collection[type]) -> type:
+def known_base(part: Any, methods: Collection[str], known: Collection[type]) -> type:
     """The class that last defines one of `methods` for `part`. A graph that replaces those must know that class."""
-    methods = set(methods)
-    base = next((each for each in type(part).__mro__ if methods & vars(each).keys()), type(part))
+    base = next((each for each in type(part).__mro__ if vars(each).keys() & methods), type(part))
     if base not in known:
         raise refusal(f"{type(part).__name__} predicts by steps of its own, which have no graph")
     return base

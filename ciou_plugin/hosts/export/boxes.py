@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class ScoredBoxes(NamedTuple):
     labels: Tensor
 
     def at(self, rows: Tensor) -> ScoredBoxes:
-        return ScoredBoxes(*(column.index_select(0, rows) for column in self))
+        return ScoredBoxes(*(column[rows] for column in self))
 
     def larger_than(self, side: float) -> Tensor:
         return (self.boxes[..., 2:] - self.boxes[..., :2]).amin(-1) > side
@@ -38,7 +38,7 @@ class FinalSteps(NamedTuple):
         if self.least_side >= 0:
             found = found.at(rows_where(found.larger_than(self.least_side)))
         boxes, scores, keep = suppress(*found, self.options)
-        return ScoredBoxes(boxes[: self.cap], scores[: self.cap], found.labels.index_select(0, keep[: self.cap]))
+        return ScoredBoxes(boxes[: self.cap], scores[: self.cap], found.labels[keep[: self.cap]])
 
 
 class Decoder(NamedTuple):
@@ -60,7 +60,7 @@ class Level(NamedTuple):
     decoder: Decoder
     scores: Tensor  # a column for each class
     threshold: float
-    limit: int | None = None  # the most scores that go on, as `best` counts
+    limit: int | None = None  # the most scores that go on, as `above` counts
     factor: Tensor | None = None  # one column, which multiplies the scores that went on
     classes: Tensor | None = None  # with these, `scores` is one column, and a row's label is its highest class
 
@@ -76,8 +76,9 @@ class Level(NamedTuple):
         count = count if self.factor is None else MOST_CANDIDATES  # the factor changes their order
         count = min(count, anchors * classes, self.limit if self.limit and self.limit > 0 else count)
         starts = torch.arange(images)[:, None] * anchors
-        own = self.scores.amax(1).view(images, -1).topk(min(count, anchors))[1]  # these rows hold the best scores
-        scores, places = self.scores.index_select(0, (own + starts).flatten()).view(images, -1).topk(count)
+        # Only the priors with the highest scores can hold the best of all, so the others are not sorted.
+        own = self.scores.amax(1).view(images, -1).topk(min(count, anchors)).indices
+        scores, places = self.scores[(own + starts).flatten()].view(images, -1).topk(count)
         labels = places.fmod(classes)
         own = own.gather(1, (places - labels).div(classes, rounding_mode="trunc"))
         columns = own, own + starts, labels, scores * (scores > self.threshold)
@@ -88,8 +89,8 @@ class Level(NamedTuple):
         if self.factor is not None:
             scores = scores * self.factor.view(-1).gather(0, rows)
         if self.classes is not None:
-            labels = with_spare(self.classes.index_select(0, rows)).argmax(1)[:-1]
-        boxes = self.decoder(self.priors.index_select(0, priors), self.deltas.index_select(0, rows), size)
+            labels = with_spare(self.classes[rows]).argmax(1)[:-1]
+        boxes = self.decoder(self.priors[priors], self.deltas[rows], size)
         return ScoredBoxes(boxes, scores, labels)
 
 
@@ -111,26 +112,24 @@ def with_spare(rows: Tensor) -> Tensor:
     return torch.cat([rows, rows.new_zeros(1, *map(int, rows.shape[1:]))])
 
 
-def best(values: Tensor, count: int) -> Tensor:
-    """The places of the highest probabilities, falling: what `[:count]` leaves, for a negative count too."""
-    total, limit = torch._shape_as_tensor(values), torch.tensor([count])
-    wanted = torch.min(total, limit) if count >= 0 else torch.max(total + limit, torch.tensor([0]))
-    return torch.cat([values, torch.tensor([-1.0])]).topk((wanted + 1)[0])[1][:-1]  # type: ignore[arg-type]
-
-
 def above(scores: Tensor, threshold: float, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows, classes and values of the (N, C) scores that pass, or of the best `count` of those."""
+    """The rows, classes and values of the (N, C) probabilities that pass.
+
+    With `count` they are sorted, and cut as `[:count]` cuts, for a negative count too.
+    """
     rows, labels = (scores > threshold).nonzero().unbind(1)
     values = scores.reshape(-1).gather(0, rows * int(scores.shape[1]) + labels)
     if count is None:
         return rows, labels, values
-    order = best(values, count)
-    return rows.gather(0, order), labels.gather(0, order), values.gather(0, order)
+    total, limit = torch._shape_as_tensor(values), torch.tensor([count])
+    wanted: Any = torch.min(total, limit) if count >= 0 else torch.max(total + limit, torch.tensor([0]))
+    order = torch.cat([values, torch.tensor([-1.0])]).topk((wanted + 1)[0]).indices[:-1]  # as in `with_spare`
+    return rows[order], labels[order], values[order]
 
 
 def as_corners(size: Tensor) -> Tensor:
     """A height and a width as x, y, x, y."""
-    return size.index_select(0, torch.tensor([1, 0, 1, 0])).float()
+    return size[[1, 0, 1, 0]].float()
 
 
 def clipped(boxes: Tensor, size: Tensor) -> Tensor:

@@ -1,30 +1,26 @@
 """Whether an exported model finds what its host finds."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL.Image
 import torch
 from hotcoco import mask as rle
+from PIL import Image, ImageOps
 
-from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.data.records import Detections
-from ciou_plugin.data.shapes import generate
+from ciou_plugin.data.shapes import draw_scene
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.export import MOST_CANDIDATES
 from ciou_plugin.hosts.export.images import Preparation, size_of
-from ciou_plugin.hosts.export.network import AnySize, FixedShape
+from ciou_plugin.hosts.export.network import Network
 from ciou_plugin.hosts.export.predictor import Letterbox, OnnxPredictor
 from ciou_plugin.hosts.export.tracing import to_onnx
 from ciou_plugin.hosts.predictor import Predictor
 from ciou_plugin.progress import note, track
 
 WHOLE_IMAGES = 3
-# The user's images may all have one size. These parts of them, in fractions of the sides, then get these sizes.
-PARTS = (((0.2, 0.0, 0.8, 1.0), (301, 467)), ((0.0, 0.2, 1.0, 0.8), (1103, 517)))
+PORTRAIT, LANDSCAPE = (301, 467), (1103, 517)  # two more sizes to check, as the user's images may all have one
 # A pipeline that must round as it resizes moves scores by several percent, and tips boxes at a threshold. Of
 # YOLOX-nano's detections, 92% then stay alike, and 25% do under another NMS.
 TOLERANCE = 0.1  # of a score and of a mask's area. A corner may move a tenth of that of the box's longer side
@@ -42,10 +38,9 @@ class Agreement(NamedTuple):
 
 def generated_images() -> list[np.ndarray]:
     """For a user who names none. They get a grain, as boxes would tie on a flat colour."""
-    with TemporaryDirectory() as scratch:
-        generate(Path(scratch), train=0, val=WHOLE_IMAGES, size=256)
-        shapes = np.stack([read_pixels(path) for path in sorted(Path(scratch, "images").iterdir())])
-    return list((shapes + np.random.default_rng(0).integers(-8, 9, shapes.shape)).clip(0, 255).astype(np.uint8))
+    random = np.random.default_rng(0)
+    shapes = np.stack([np.asarray(draw_scene(random, size=256)[0]) for _ in range(WHOLE_IMAGES)])
+    return list((shapes + random.integers(-8, 9, shapes.shape)).clip(0, 255).astype(np.uint8))
 
 
 def without_rounding(preparation: Preparation, pixels: np.ndarray, times: int = 1) -> np.ndarray:
@@ -54,43 +49,46 @@ def without_rounding(preparation: Preparation, pixels: np.ndarray, times: int = 
         return pixels
     blank = torch.zeros(1, 3, *pixels.shape[:2])
     height, width = (preparation.resized(blank)[1] * size_of(blank)).round().int().tolist()
-    return np.asarray(PIL.Image.fromarray(pixels).resize((width, height))).repeat(times, 0).repeat(times, 1)
+    return np.asarray(Image.fromarray(pixels).resize((width, height))).repeat(times, 0).repeat(times, 1)
 
 
 def any_size(
-    host: Predictor, whole: AnySize, about: dict[str, Any], images: list[np.ndarray]
+    host: Predictor, network: Network, about: dict[str, Any], images: list[np.ndarray]
 ) -> tuple[bytes, Agreement]:
     """The file's contents, once they have passed the check. `about` is its metadata."""
-    contents, checked = to_onnx(whole, about), [without_rounding(whole.preparation, each) for each in images]
-    for times, (pixels, (part, size)) in enumerate(zip((images[0], images[-1]), PARTS, strict=True), start=1):
-        picture = PIL.Image.fromarray(pixels).resize(size, box=tuple(np.multiply(part, pixels.shape[1::-1] * 2)))
-        checked.append(without_rounding(whole.preparation, np.asarray(picture), times))
+    contents = to_onnx(network, about)
+    checked = [without_rounding(network.preparation, each) for each in images]
+    for pixels, size, times in (images[0], PORTRAIT, 1), (images[-1], LANDSCAPE, 2):
+        part = ImageOps.fit(Image.fromarray(pixels), size)
+        checked.append(without_rounding(network.preparation, np.asarray(part), times))
     found = OnnxPredictor(contents).predict(checked)
     return contents, compare(host.predict(checked), found, checked, about["score_threshold"])
 
 
-@torch.no_grad()
-def fixed_shape(whole: AnySize, about: dict[str, Any], images: list[np.ndarray], batch: int) -> tuple[bytes, Agreement]:
+def fixed_shape(
+    host: Predictor, network: Network, about: dict[str, Any], images: list[np.ndarray], batch: int
+) -> tuple[bytes, Agreement]:
     """The same for fixed shapes. It adds `candidates` to `about`. The host gets the very input that the file gets."""
     (width, height), cap, letterbox = about["input_size"], about["max_detections"], Letterbox(about)
     inputs = [torch.from_numpy(letterbox.fitted(pixels)).round() for pixels in images]
-    checked = [each.permute(1, 2, 0).byte().contiguous().numpy() for each in inputs[:WHOLE_IMAGES]]
+    checked = [each.permute(1, 2, 0).byte().numpy() for each in inputs[:WHOLE_IMAGES]]
     with as_user_error(f"The network fails at the `size` {width}x{height}", "try sides that are multiples of 32"):
-        rights = [whole.network.by_host(each) for each in inputs[:WHOLE_IMAGES]]
+        rights = [host.run([network.host_input(each)])[0] for each in inputs[:WHOLE_IMAGES]]
     floor = SHARE_OF_BEST_SCORE * max(float(right.scores.max(initial=0)) for right in rights)
-    about["candidates"] = _enough_candidates(whole, inputs, cap, floor)
-    contents = to_onnx(FixedShape(whole, about["candidates"], cap), about, (batch, 3, height, width))
+    about["candidates"] = _enough_candidates(network, inputs, cap, floor)
+    contents = to_onnx(network, about, (batch, 3, height, width))
     found = (_best(each, cap, floor) for each in OnnxPredictor(contents).predict(checked))
     threshold = round(max(floor, about["score_threshold"] or 0), 6)
     return contents, compare((_best(right, cap, floor) for right in rights), found, checked, threshold)
 
 
-def _enough_candidates(whole: AnySize, inputs: Sequence[torch.Tensor], cap: int, floor: float) -> int:
+@torch.no_grad()
+def _enough_candidates(network: Network, inputs: Sequence[torch.Tensor], cap: int, floor: float) -> int:
     """How many must enter the NMS for it to give, in each image, what it gives from all."""
-    network, count = whole.network, min(int(CANDIDATES_A_DETECTION * cap), MOST_CANDIDATES)
-    usual, most_found = count, 0
+    count = usual = min(int(CANDIDATES_A_DETECTION * cap), MOST_CANDIDATES)
+    most_found = 0
     for image in track(inputs, "Counting candidates"):
-        normalised = whole.preparation.normalised(image[None])
+        normalised = network.preparation.normalised(image[None])
         found = network.candidates(network.layers(normalised), normalised, size_of(image))
         order, exact = found.scores.argsort(descending=True), network.final(found)
         right, most_found = _best(exact, cap, floor), max(most_found, int((exact.scores > floor).sum()))

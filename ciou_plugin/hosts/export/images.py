@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+TRIED_SIZES = ((3, 4), (1, 1), (1, 64), (64, 1))  # a photo's shape, and the extremes
+
 
 def size_of(images: Tensor) -> Tensor:
     return torch._shape_as_tensor(images)[-2:]
@@ -73,7 +75,7 @@ class Pad:
         return functional.pad(images - color, (0, across, 0, down)) + color
 
 
-@dataclass(frozen=True)
+@dataclass
 class Preparation:
     """What a host does to an RGB image: its pipeline's `steps`, and then what its model does first."""
 
@@ -83,9 +85,15 @@ class Preparation:
     std: Tensor
     padding: Pad  # of the normalised image
 
-    @property
-    def sets_size(self) -> bool:
-        return any(isinstance(step, Resize) and step.size for step in self.steps)
+    def __post_init__(self) -> None:
+        self.sets_size = any(isinstance(step, Resize) and step.size for step in self.steps)
+        sizes = [self.blank_input(size).shape[2:] for size in TRIED_SIZES if self.sets_size]
+        self.long_side = max(sizes[0]) if sizes else None
+        self.input_size = sizes[0] if len(set(sizes)) == 1 else None  # where all images get the same
+
+    def blank_input(self, size: Sequence[int]) -> Tensor:
+        """What the network gets for a black image."""
+        return self.normalised(self.resized(torch.zeros(1, 3, *size))[0])
 
     def resized(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The images after the steps, and how many times as high and as wide their contents have become."""
@@ -97,5 +105,5 @@ class Preparation:
         return images, scale
 
     def normalised(self, images: Tensor) -> Tensor:
-        images = images.index_select(1, torch.tensor([2, 1, 0])) if self.takes_bgr else images
+        images = images[:, [2, 1, 0]] if self.takes_bgr else images
         return self.padding((images - self.mean) / self.std)

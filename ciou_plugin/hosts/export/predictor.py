@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,7 @@ from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.predictor import Pixels, Predictor
 
-FORMATS = ("1", "2")  # for images of any size, and with fixed shapes
-SETTINGS = (
-    *("classes", "nms", "score_threshold", "operating_threshold", "max_detections", "pixel_range"),
-    *("input_size", "long_side", "resize", "pad", "clip"),
-)
+FORMATS = (1, 2)  # for images of any size, and with fixed shapes
 RESIZE = """<ir_version: 8, opset_import: ["" : 18]>
 resize (uint8[1, height, width, 3] image, int64[4] shape) => (float[1, 3, ?, ?] resized) {{
     planes = Transpose <perm = [0, 3, 1, 2]> (image)
@@ -39,13 +36,16 @@ def require(package: str) -> Any:
         ) from None
 
 
-def open_session(model: Path | bytes, threads: int | None = None) -> Any:
+def open_session(model: Path | bytes, threads: int | None = None, save_folded: Path | None = None) -> Any:
     """On the CPU. Like torch, it takes as many threads as OMP_NUM_THREADS says, and otherwise one for each core."""
     runtime = require("onnxruntime")
     options, asked = runtime.SessionOptions(), os.environ.get("OMP_NUM_THREADS", "")
     options.intra_op_num_threads = threads or (int(asked) if asked.isdecimal() else 0)
     options.log_severity_level = 4  # errors are raised, and need not be printed too
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, others need the cores
+    if save_folded:  # at this level, ONNX Runtime works out the constants and keeps to standard operators
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(save_folded)
     # Before version 1.25, the fused SiLU makes each convolution around it reorder its data.
     slower = ["QuickGeluFusion"] * (tuple(map(int, runtime.__version__.split(".")[:2])) < (1, 25))
     return runtime.InferenceSession(model, options, ["CPUExecutionProvider"], disabled_optimizers=slower)
@@ -88,7 +88,10 @@ class OnnxPredictor(Predictor):
             raise UserError(f"{model} is not a file: give the path of a model that `ciou export` wrote.")
         with as_user_error(f"ONNX Runtime cannot load {self._name}", "copy it again, or export it anew"):
             self.model = open_session(model)
-        about = self.model.get_modelmeta().custom_metadata_map
+        about = {}
+        for key, value in self.model.get_modelmeta().custom_metadata_map.items():
+            with suppress(ValueError):  # other tools may have added values that are no JSON
+                about[key] = json.loads(value)
         if "ciou_format" not in about or "classes" not in about:
             raise UserError(
                 f"{self._name} was not written by `ciou export`, or has lost its metadata: export the checkpoint "
@@ -96,11 +99,11 @@ class OnnxPredictor(Predictor):
             )
         if about["ciou_format"] not in FORMATS:
             raise UserError(f"{self._name} was written by a newer ciou-plugin: upgrade this one.")
-        self.metadata = {key: json.loads(about[key]) for key in SETTINGS if key in about}
-        self.classes, self._input = tuple(self.metadata["classes"]), self.model.get_inputs()[0]
-        self.pixel_range = tuple(self.metadata.get("pixel_range") or ()) or None
+        self.metadata, self.classes = about, tuple(about["classes"])
+        self._input = self.model.get_inputs()[0]
+        self.pixel_range = tuple(about.get("pixel_range") or ()) or None
         self.iou_types = ("bbox", "segm") if len(self.model.get_outputs()) > 3 else ("bbox",)
-        self._letterbox = Letterbox(self.metadata) if "pad" in about else None
+        self._letterbox = Letterbox(about) if "pad" in about else None
         self.batch_size = self._input.shape[0] if self._letterbox else 1
 
     def prepare(self, image: Pixels) -> tuple[np.ndarray, np.ndarray]:

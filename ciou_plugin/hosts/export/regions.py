@@ -33,7 +33,7 @@ class Cascade(NamedTuple):
                 labels = self.activation(scores)[:, :-1].argmax(1)[:-1]
                 boxes = decoder(boxes, _of_class(deltas.unflatten(1, (-1, 4)), labels), size)
         rows, labels, scores = above(self.activation(_mean(by_stage))[:-1, :-1], self.threshold)
-        boxes = boxes.index_select(0, rows)
+        boxes = boxes[rows]
         if deltas is not None:
             boxes = decoder(boxes, _of_class(deltas.unflatten(1, (-1, 4)), labels, rows), size)
         return ScoredBoxes(boxes, scores, labels)
@@ -51,7 +51,7 @@ def _mean(by_stage: Sequence[Tensor]) -> Tensor:
 def _of_class(outputs: Tensor, labels: Tensor, rows: Tensor | None = None) -> Tensor:
     """From (N, classes, ...) the outputs for these labels, in these rows or the first. One class serves all."""
     classes, rows = int(outputs.shape[1]), torch.ones_like(labels).cumsum(0) - 1 if rows is None else rows
-    return outputs.flatten(0, 1).index_select(0, rows * classes + labels if classes > 1 else rows)
+    return outputs.flatten(0, 1)[rows * classes + labels if classes > 1 else rows]
 
 
 def as_rois(boxes: Tensor) -> Tensor:
@@ -71,8 +71,8 @@ def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, lev
     if levels is None:
         return align(0, rois)
     rows = [rows_where(levels == level) for level in range(len(layers))]
-    parts = [align(level, with_spare(rois.index_select(0, own)))[:-1] for level, own in enumerate(rows)]
-    return torch.cat(parts).index_select(0, torch.cat(rows).sort()[1])
+    parts = [align(level, with_spare(rois[own]))[:-1] for level, own in enumerate(rows)]
+    return torch.cat(parts)[torch.cat(rows).argsort()]
 
 
 def pasted(masks: Tensor, boxes: Tensor, size: Tensor, threshold: float) -> Tensor:

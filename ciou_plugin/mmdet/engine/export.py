@@ -21,13 +21,12 @@ from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
 from mmengine import Config
 from mmengine.model import ImgDataPreprocessor
-from torch import Tensor
+from torch import Tensor, nn
 
-from ciou_plugin.data.records import Detections
 from ciou_plugin.hosts.export import known_base, refusal
-from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, ScoredBoxes, best, by_anchor, joined
+from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, by_anchor, joined
 from ciou_plugin.hosts.export.images import Pad, Preparation, Resize
-from ciou_plugin.hosts.export.network import AnySize, Network
+from ciou_plugin.hosts.export.network import Network
 from ciou_plugin.hosts.export.regions import Cascade, as_rois, pooled
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
@@ -40,20 +39,21 @@ WITHOUT_EFFECT = (basic.LoadAnnotations, stock.LoadAnnotations, stock.LoadPanopt
 USUAL_STEPS = "test with a bilinear Resize and a constant Pad alone, and normalise in the data_preprocessor"
 PREDICTING = ("predict", "predict_by_feat", "_predict_by_feat_single", "_bbox_post_process")
 IN_REGIONS = ("predict", "predict_bbox", "predict_mask", "_bbox_forward", "_mask_forward", "_refine_roi")
-BATCHED_CODERS = (coders.DeltaXYWHBBoxCoder, coders.TBLRBBoxCoder)  # as MMDeploy rewrites them
-CODERS = (*BATCHED_CODERS, coders.DistancePointBBoxCoder, coders.YOLOBBoxCoder)  # others clip in their own ways
+# Other coders clip in their own ways.
+CODERS = (coders.DeltaXYWHBBoxCoder, coders.TBLRBBoxCoder, coders.DistancePointBBoxCoder)
 PLAIN_SETTINGS = (*PLUMBING, "iou_threshold", "score_threshold", "max_num", "class_agnostic")
 
 
-def traceable(cfg: Config, model: Any) -> AnySize:
+def traceable(cfg: Config, model: Any) -> Network:
     if (cfg.get("test_cfg") or {}).get("fp16"):
         raise refusal("it is tested in half precision", "set test_cfg.fp16=False")
-    network, first = MMDetNetwork(model.cpu().eval()), model.data_preprocessor
+    network, first = MMDetNetwork(model), model.data_preprocessor
     known_base(first, ["forward"], (DetDataPreprocessor, ImgDataPreprocessor))
     steps = list(_steps(basic.Compose(data.leaves(data.test_loader(cfg).dataset)[0].pipeline).transforms))
     mean, std = (first.mean, first.std) if first._enable_normalize else (torch.zeros(3, 1, 1), torch.ones(3, 1, 1))
     padding = Pad(divisor=first.pad_size_divisor, color=[float(first.pad_value)] * 3)
-    return AnySize(Preparation(steps, not first._channel_conversion, mean, std, padding), network).eval()
+    network.preparation = Preparation(steps, not first._channel_conversion, mean, std, padding)
+    return network
 
 
 def _steps(pipeline: Sequence[Any]) -> Iterator[Resize | Pad]:
@@ -77,8 +77,7 @@ def _steps(pipeline: Sequence[Any]) -> Iterator[Resize | Pad]:
 
 class MMDetNetwork(Network):
     def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self.traced = _without_focus(model)
+        super().__init__(_without_focus(model))
         if known_base(model, ["predict"], (SingleStageDetector, TwoStageDetector)) is SingleStageDetector:
             head = model.bbox_head
             self.dense = DENSE[known_base(head, PREDICTING, DENSE)]
@@ -90,7 +89,7 @@ class MMDetNetwork(Network):
         known_base(model.rpn_head, PREDICTING, [dense.RPNHead])
         test_cfg = model.roi_head.test_cfg
         self.cascade, self.rpn_steps = _cascade(model.roi_head), _final_steps(model.rpn_head)
-        self.final = FinalSteps(_nms(test_cfg), test_cfg["max_per_img"] if test_cfg["max_per_img"] > 0 else None)
+        self.final = FinalSteps(_nms(test_cfg), _limit(test_cfg, "max_per_img"))
         self.rescales_first = not model.roi_head.with_mask
         if model.roi_head.with_mask:
             self.mask_threshold = test_cfg["mask_thr_binary"]
@@ -98,28 +97,23 @@ class MMDetNetwork(Network):
                 raise refusal("its masks are not thresholded", "set model.test_cfg.rcnn.mask_thr_binary=0.5")
 
     def layers(self, images: Tensor) -> Any:
-        features = (self.traced if torch.jit.is_tracing() else self.model).extract_feat(images)
+        features = self.model.extract_feat(images)
         return features if self.cascade else self.model.bbox_head(features)
 
     def levels(self, outputs: Sequence[Features]) -> Iterable[Level]:
         return self.dense(self.model.bbox_head, outputs)
 
     def proposals(self, features: Features, images: Tensor, size: Tensor) -> Tensor:
-        """Levels take the place of labels."""
+        """Every score passes, and levels take the place of labels."""
         head, found = self.model.rpn_head, []
         for number, level in enumerate(_usual(head, head(features))):
-            scores, deltas, priors = level.scores.view(-1), level.deltas, level.priors
-            if level.limit and level.limit > 0:
-                rows = best(scores, level.limit)
-                scores, deltas, priors = (each.index_select(0, rows) for each in (scores, deltas, priors))
-            labels = torch.zeros_like(scores).long() + number
-            found.append(ScoredBoxes(level.decoder(priors, deltas, size), scores, labels))
+            best = level._replace(threshold=-1, limit=_limit(head.test_cfg, "nms_pre")).candidates(size)
+            found.append(best._replace(labels=best.labels + number))
         return self.rpn_steps(joined(found)).boxes
 
-    def by_host(self, image: Tensor) -> Detections:
+    def host_input(self, image: Tensor) -> dict[str, Any]:
         sample = DetDataSample(metainfo={"img_shape": image.shape[1:], "scale_factor": (1, 1)})
-        found = self.model.test_step({"inputs": [image.flip(0)], "data_samples": [sample]})[0].pred_instances
-        return Detections(get_box_tensor(found.bboxes).numpy(), found.scores.numpy(), found.labels.numpy())
+        return {"inputs": image.flip(0), "data_samples": sample}
 
 
 def _without_focus(model: Any) -> Any:
@@ -127,30 +121,33 @@ def _without_focus(model: Any) -> Any:
     if type(getattr(model.backbone, "stem", None)) is not Focus:
         return model
     model = copy.deepcopy(model)
-    stem = model.backbone.stem = model.backbone.stem.conv
-    conv = stem.conv
+    model.backbone.stem = nn.Sequential(*model.backbone.stem.conv.children())  # plain layers, even if it was fused
+    conv = model.backbone.stem[0]
     weight = conv.weight.data.unflatten(1, (2, 2, -1)).permute(0, 3, 4, 2, 5, 1)  # slices go by x, then by y
     conv.weight.data = weight.flatten(4).flatten(2, 3)
     conv.stride, conv.padding = ([2 * each for each in pair] for pair in (conv.stride, conv.padding))
     return model
 
 
-def _nms(test_cfg: Mapping[str, Any] | None) -> NMSOptions:
-    if not test_cfg or not (settings := test_cfg.get("nms")):
-        raise refusal("its test_cfg has no nms")
+def _limit(settings: Mapping[str, Any], key: str) -> Any:
+    """None for a setting that is absent, or switched off with 0 or -1."""
+    return settings[key] if settings.get(key, 0) > 0 else None
+
+
+def _nms(test_cfg: Mapping[str, Any]) -> NMSOptions:
+    settings = test_cfg["nms"]
     if is_ours(settings):
         return from_config(settings).options.for_detector(test_cfg.get("score_thr"))
     if (name := getattr(settings.get("type"), "__name__", settings.get("type", "nms"))) != "nms":
         raise refusal(f"its NMS is {name!r}, which has no graph", "set a plain one, or pass `adapt` for ours")
     if unknown := [key for key in settings if key not in PLAIN_SETTINGS and (key, settings[key]) != ("offset", 0)]:
         raise refusal(f"its NMS sets {unknown[0]}, which has no graph", "remove that setting")
-    floor, cap = settings.get("score_threshold", 0), settings.get("max_num", -1)
     return NMSOptions(
         criterion="iou",
         iou_threshold=settings["iou_threshold"],
-        min_score=floor if floor > 0 else None,
-        max_num=cap if cap > 0 else None,
-        class_agnostic=bool(settings.get("class_agnostic")),
+        min_score=_limit(settings, "score_threshold"),
+        max_num=_limit(settings, "max_num"),
+        class_agnostic=settings.get("class_agnostic", False),
     )
 
 
@@ -163,12 +160,10 @@ def _final_steps(head: Any) -> FinalSteps:
 def _decoder(head: Any) -> Decoder:
     """The coders' own clipping fails in an export."""
     coder = head.bbox_coder
-    is_batched = known_base(coder, ["decode"], CODERS) in BATCHED_CODERS
+    known_base(coder, ["decode"], CODERS)
 
     def decode(priors: Tensor, deltas: Tensor) -> Tensor:
-        if is_batched:
-            return get_box_tensor(coder.decode(priors[None], deltas[None]))[0]
-        return get_box_tensor(coder.decode(priors, deltas))
+        return get_box_tensor(coder.decode(priors[None], deltas[None]))[0]  # MMDeploy's versions need a batch
 
     return Decoder(decode, getattr(coder, "clip_border", True))
 
@@ -194,11 +189,9 @@ def _usual(head: Any, outputs: Sequence[Features]) -> Iterator[Level]:
 
 
 def _gfl(head: Any, outputs: Sequence[Features]) -> Iterator[Level]:
-    levels = zip(_priors(head, outputs[0]), head.prior_generator.strides, *outputs, strict=True)
-    for priors, (stride, _), logits, bins in levels:
-        distances = head.integral(by_anchor(bins, 4 * (head.reg_max + 1))) * stride
-        scores = by_anchor(logits, head.cls_out_channels).sigmoid()
-        yield Level(head.anchor_center(priors), distances, _decoder(head), scores, *_limits(head))
+    """Its priors are anchors, and its deltas a distribution for each side."""
+    for level, (stride, _) in zip(_usual(head, outputs), head.prior_generator.strides, strict=True):
+        yield level._replace(priors=head.anchor_center(level.priors), deltas=head.integral(level.deltas) * stride)
 
 
 def _in_one_level(maps: Features, width: int) -> Tensor:

@@ -21,7 +21,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, by_anchor
 from ciou_plugin.hosts.export.check import count_alike
 from ciou_plugin.hosts.export.images import Pad, Preparation, Resize
-from ciou_plugin.hosts.export.network import AnySize, FixedShape, Network
+from ciou_plugin.hosts.export.network import Network
 from ciou_plugin.hosts.export.regions import Cascade, pasted, pooled
 from ciou_plugin.hosts.export.tracing import to_onnx
 from ciou_plugin.ops.options import NMSOptions
@@ -39,7 +39,7 @@ class Blobs(Network):
     final = FinalSteps(NMS.for_detector(0.2, 25), least_side=0)
 
     def __init__(self, masks):
-        super().__init__(None)
+        super().__init__(torch.nn.Identity())
         if masks:
             self.cascade = Cascade([(self.box_head, DECODER)], lambda scores: scores, 0.55, [self.mask_head])
 
@@ -65,8 +65,9 @@ class Blobs(Network):
 
 def blobs(masks=False, antialias=False):
     steps = [Resize(factors=(0.75, 0.75), antialias=antialias)]
-    preparation = Preparation(steps, False, torch.zeros(3, 1, 1), torch.full((3, 1, 1), 255.0), Pad(divisor=8))
-    return AnySize(preparation, Blobs(masks))
+    network = Blobs(masks)
+    network.preparation = Preparation(steps, False, torch.zeros(3, 1, 1), torch.full((3, 1, 1), 255.0), Pad(divisor=8))
+    return network
 
 
 def picture(height, width, brightest=256, seed=0):
@@ -103,7 +104,7 @@ def test_file_of_any_size_gives_what_torch_gives(runtime, any_size):
     model, path = any_size
     with opened(runtime, path) as run:
         for image in picture(5, 9, 100), picture(61, 83), picture(130, 47):
-            found, right = run(image), [each.numpy() for each in model(torch.from_numpy(image))]
+            found, right = run(image), [each.numpy() for each in model.any_size(torch.from_numpy(image))]
             assert (len(right[1]) >= 8) == (image.max() > 100)
             assert count_alike(Detections(*right[:3]), Detections(*found[:3])) == len(right[1]) == len(found[1])
             np.testing.assert_allclose(found[1], right[1], atol=2e-3)
@@ -114,7 +115,7 @@ def test_file_of_any_size_gives_what_torch_gives(runtime, any_size):
 @pytest.fixture(scope="module")
 def fixed_shape(tmp_path_factory):
     path = tmp_path_factory.mktemp("fixed") / "a.onnx"
-    path.write_bytes(to_onnx(FixedShape(blobs(), 60, 25), {}, (3, 3, 45, 64)))
+    path.write_bytes(to_onnx(blobs(), {"candidates": 60, "max_detections": 25}, (3, 3, 45, 64)))
     assert_tensorrt_takes(path.read_bytes())
     return path
 
@@ -122,12 +123,12 @@ def fixed_shape(tmp_path_factory):
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_file_of_fixed_shapes_gives_what_the_other_forms_steps_give(runtime, fixed_shape):
     images = np.stack([picture(45, 64), picture(45, 64, 100), picture(45, 64, seed=1)])
-    images, whole = np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32), blobs()
+    images, network = np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32), blobs()
     with opened(runtime, fixed_shape) as run:
         outputs = run(images)
     assert [each.shape for each in outputs] == [(3, 25, 4), (3, 25), (3, 25)]
     for image, *found in zip(torch.from_numpy(images), *outputs, strict=True):
-        right, _ = whole.network(whole.preparation.normalised(image[None]), torch.tensor([45, 64]), torch.ones(2))
+        right, _ = network.detect(network.preparation.normalised(image[None]), torch.tensor([45, 64]), torch.ones(2))
         right, count = Detections(*(each.numpy() for each in right)), len(right.scores)
         assert (count >= 8) == (image.max() > 100)
         assert count_alike(right, Detections(*found), 0.1 if runtime == "float16" else 1e-3) == count
@@ -147,7 +148,7 @@ def test_pasting_is_bilinear_sampling(count):
 @pytest.mark.parametrize("form", ["any size", "fixed"])
 def test_fault_of_ours_keeps_its_traceback_and_one_of_the_layers_gets_a_sentence(form, monkeypatch):
     def export():
-        return to_onnx(blobs(), {}) if form == "any size" else to_onnx(FixedShape(blobs(), 9, 5), {}, (1, 3, 32, 32))
+        return to_onnx(blobs(), {"candidates": 9, "max_detections": 5}, (1, 3, 32, 32) if form == "fixed" else None)
 
     def broken(self, outputs):
         return torch.nn.functional.interpolate(outputs[0])  # which raises inside torch
