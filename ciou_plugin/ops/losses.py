@@ -168,7 +168,7 @@ def checked_settings(kind: str, given: dict[str, Any]) -> Settings:
     """For a registered loss, this is its function with the settings bound."""
     if isinstance(kind, str) and kind not in KINDS:
         return bind(kind, given)
-    return _remembered_settings({"kind": kind, **given})
+    return _remembered_settings(dict(kind=kind, **given))
 
 
 def evaluate(

@@ -190,6 +190,7 @@ def test_options_store_numpy_numbers_as_python_numbers():
         ({"scores": SCORES[:, None]}, r"scores has shape \(40, 1\).*\(40,\)"),
         ({"scores": SCORES.to("meta")}, "scores is on meta"),
         ({"labels": LABELS[1:]}, r"labels has shape \(39,\)"),
+        ({"labels": LABELS[1:], "class_agnostic": True}, r"labels has shape \(39,\)"),
         ({"labels": 0.5}, "labels is a float"),
         ({"criterion": "giou"}, "criterion is 'giou'.*'iou', 'diou' or 'ciou'"),
         ({"decay": "gaussian"}, "decay is 'gaussian'.*None, 'overlap', 'distance' or 'excess'"),
