@@ -35,6 +35,10 @@ class OneStageMixin:
 
     box_entry: str  # the box loss's key among the losses
 
+    def __init__(self, *, box_reg_loss_weight: float = 1.0, nms: ClusterNMS | None = None, **stock: Any) -> None:
+        super().__init__(**stock)
+        self.box_reg_loss_weight, self.nms = box_reg_loss_weight, nms
+
     def losses(
         self: Any,
         anchors: list[Boxes],
@@ -72,17 +76,10 @@ class CIoURetinaNet(OneStageMixin, RetinaNet):
     box_entry = "loss_box_reg"
 
     @configurable
-    def __init__(
-        self,
-        *,
-        box_reg_loss_type: str = "smooth_l1",
-        box_reg_loss_weight: float = 1.0,
-        nms: ClusterNMS | None = None,
-        **stock: Any,
-    ) -> None:
+    def __init__(self, *, box_reg_loss_type: str = "smooth_l1", **stock: Any) -> None:
         loss = take_loss(box_reg_loss_type, stock)
         super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
-        self.box_loss, self.box_reg_loss_weight, self.nms = loss, box_reg_loss_weight, nms
+        self.box_loss = loss
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -98,17 +95,10 @@ class CIoUFCOS(OneStageMixin, FCOS):
 
     box_entry = "loss_fcos_loc"
 
-    def __init__(
-        self,
-        *,
-        box_reg_loss_type: str = "giou",
-        box_reg_loss_weight: float = 1.0,
-        nms: ClusterNMS | None = None,
-        **stock: Any,
-    ) -> None:
+    def __init__(self, *, box_reg_loss_type: str = "giou", **stock: Any) -> None:
         loss = take_loss(box_reg_loss_type, stock, host_losses=("giou",))
         super().__init__(**stock)
-        self.box_loss, self.box_reg_loss_weight, self.nms = loss, box_reg_loss_weight, nms
+        self.box_loss = loss
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()

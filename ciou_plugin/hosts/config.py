@@ -19,7 +19,6 @@ from ciou_plugin.files import check_new_file, write_text
 from ciou_plugin.hosts.keys import is_under
 from ciou_plugin.hosts.swap import Swap, named_nms
 from ciou_plugin.ops.checks import check_counts
-from ciou_plugin.ops.registry import import_code
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -33,7 +32,7 @@ PathLike = str | os.PathLike[str]
 Imports = PathLike | Sequence[PathLike] | None
 Options = Mapping[str, Any] | Sequence[str]
 
-BACKBONE = re.compile(r"backbone\.(type|name|depth|arch|\w+en_factor)$|RESNETS\.DEPTH", re.I)  # keys that say which
+SUFFIXES = (".py", ".yaml", ".yml")
 
 
 class Summary(NamedTuple):
@@ -55,15 +54,6 @@ class Summary(NamedTuple):
     remarks: tuple[str, ...] = ()  # on settings that only the host's own tools use
 
 
-class TrainingKeys(NamedTuple):
-    """Where a config holds what `weights`, `epochs` and `batch_size` set."""
-
-    weights: str
-    batch_size: str
-    rate: str
-    lengths: tuple[str, ...]
-
-
 class Config(ABC):
     """A detector's config, read once by `load_config`. It never changes: each `with_` method returns a new one.
 
@@ -72,7 +62,7 @@ class Config(ABC):
     """
 
     host: str
-    keys: TrainingKeys
+    keys: Mapping[str, str]  # where it holds "weights", "batch_size", "rate", "max_iter" and the like
     suffixes: tuple[str, ...]  # those that a config which builds on this one can have
     zoo: Path  # the folder of the host's own configs
     soft_nms: SoftNmsFunction | None = None  # the baseline for our NMS, where the host has one
@@ -150,6 +140,7 @@ class Config(ABC):
         """Call this before any long work that ends in `save`."""
         if output.exists() and any(map(output.samefile, self.files)):
             raise UserError(f"The new config builds on {output}, so it cannot replace it: choose another name.")
+        check_suffix(output)
         check_new_file("output", output, *self.suffixes, force=force)
 
     def swapped(self, **changes: Any) -> Config:
@@ -197,12 +188,12 @@ class Config(ABC):
     def fine_tuned(self, weights: Path | None, epochs: int | None, batch_size: int | None) -> Config:
         """With other initial weights, passes over the images, or images in a step of all processes together."""
         check_counts(epochs=epochs, batch_size=batch_size)
-        for name, value, keys in (
-            ("weights", weights, [self.keys.weights]),
-            ("epochs", epochs, self.keys.lengths),
-            ("batch_size", batch_size, [self.keys.batch_size]),
+        for name, value, settings in (
+            ("weights", weights, ["weights"]),
+            ("epochs", epochs, ["max_epochs", "max_iter"]),
+            ("batch_size", batch_size, ["batch_size"]),
         ):
-            if value is not None and (both := set(keys) & set(self.option_keys)):
+            if value is not None and (both := set(map(self.keys.get, settings)) & set(self.option_keys)):
                 raise UserError(f"`{name}` and the option {both.pop()} set the same thing: drop one.")
         return self._derived("_fine_tune", weights, epochs, batch_size)
 
@@ -224,26 +215,11 @@ class Config(ABC):
     @cached_property
     def files(self) -> list[Path]:
         """This config's file and all that it builds on, nearest first. The bases of the zoo's are left out."""
-
-        def walk(path: Path) -> Iterator[Path]:
-            yield path.resolve()
-            for base in (
-                () if path.resolve().is_relative_to(self.zoo) else (*self._bases(path), *_relative_imports(path))
-            ):
-                yield from walk(base)
-
-        return list(walk(self.path))
-
-    def zoo_weights(self) -> str | None:
-        """The address that the model zoo lists for this config, or for the stock one whose backbone it keeps."""
-        from ciou_plugin.hosts.discovery import load_config
-
-        for path in self.files:
-            if path.is_relative_to(self.zoo) and (address := self._listed_weights(path)):
-                ours, stock = (each.values() for each in (self, load_config(path)))
-                same = all(ours.get(key) == value for key, value in stock.items() if BACKBONE.search(key))
-                return address if same else None
-        return None
+        files = [self.path]
+        for path in files:  # which grows by the bases of each
+            if not path.resolve().is_relative_to(self.zoo):
+                files += [*self._bases(path), *_relative_imports(path)]
+        return [path.resolve() for path in files]
 
     def path_from(self, output: Path) -> str:
         """How `output` names this config's file: by a relative path within a project, so that it can be moved whole."""
@@ -282,9 +258,6 @@ class Config(ABC):
         getattr(new, method)(*arguments)
         return new
 
-    def _import(self, sources: Sequence[str]) -> None:
-        self.imports = tuple(dict.fromkeys([*self.imports, *map(import_code, sources)]))
-
     def _set_options(self, options: Options) -> None:
         for option in [options] if isinstance(options, str) else options:
             key, equals, text = option.partition("=")
@@ -310,7 +283,7 @@ class Config(ABC):
     def _fine_tune(self, weights: Path | None, epochs: int | None, batch_size: int | None) -> None:
         self.epochs, self.batch_size = epochs, batch_size
         if weights:
-            self._set_option(self.keys.weights, str(weights), parse=False)
+            self._set_option(self.keys["weights"], str(weights), parse=False)
 
     @property
     @abstractmethod
@@ -330,6 +303,10 @@ class Config(ABC):
         """A predictor's model with its resizing and NMS, as one module that a trace turns into a graph."""
 
     @abstractmethod
+    def listed_weights(self, path: Path) -> str | None:
+        """The address that the host's model zoo lists for this file of its own."""
+
+    @abstractmethod
     def _set_option(self, key: str, value: Any, parse: bool) -> None:
         """Refuses a key that nothing would read. With `parse`, the value is text from a shell."""
 
@@ -347,8 +324,11 @@ class Config(ABC):
     def _bases(self, path: Path) -> Iterator[Path]:
         """The files that this one names as its bases."""
 
-    @abstractmethod
-    def _listed_weights(self, path: Path) -> str | None: ...
+
+def check_suffix(path: Path) -> None:
+    """The hosts tell a config's format by its ending, which they know in lower case alone."""
+    if (lower := path.suffix.lower()) in SUFFIXES and lower != path.suffix:
+        raise UserError(f"The config {path} has capitals in its ending: name it {path.stem}{lower}.")
 
 
 def _plain(value: Any) -> Any:

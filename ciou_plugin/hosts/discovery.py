@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
+from ciou_plugin.hosts.config import SUFFIXES, Config, Imports, Options, PathLike, check_suffix
 from ciou_plugin.hosts.importing import import_host
 from ciou_plugin.hosts.recipes import HOSTS, installed, recipe
 from ciou_plugin.ops.registry import import_code
@@ -31,19 +31,23 @@ def load_config(config: PathLike | Config, options: Options | None = None, impor
     """
     named = [imports] if isinstance(imports, str | os.PathLike) else imports or ()
     sources = [import_code(str(each)) for each in named]
-    if not isinstance(config, Config):
-        source = resolve(str(config))
-        if not installed(host := host_name(source)):
-            raise UserError(
-                f"{Path(source).name} needs {_HOW_TO_INSTALL[host]}, "
-                "or put `python tools/run.py` before this command in a checkout of ciou-plugin."
-            )
-        with without_host_warnings():
-            read = import_host(f"ciou_plugin.{host}.config.loading").read_config(source)
-        # Another process, too, must import the user's code before it reads the file.
-        config, read._origin = read, (load_config, (source, None, sources))
-    assert isinstance(config, Config)
-    return (config._derived("_import", sources) if sources else config).with_options(options or {})
+    if isinstance(config, Config) and not sources:
+        return config.with_options(options or {})
+    start = config if isinstance(config, Config) else resolve(str(config))
+    new = start.copy() if isinstance(start, Config) else _read(start)
+    new.imports = tuple(dict.fromkeys([*new.imports, *sources]))
+    new._origin = load_config, (start, None, sources)  # another process, too, imports the user's code first
+    return new.with_options(options or {})
+
+
+def _read(source: str) -> Config:
+    if not installed(host := host_name(source)):
+        raise UserError(
+            f"{Path(source).name} needs {_HOW_TO_INSTALL[host]}, "
+            "or put `python tools/run.py` before this command in a checkout of ciou-plugin."
+        )
+    with without_host_warnings():
+        return import_host(f"ciou_plugin.{host}.config.loading").read_config(source)
 
 
 @contextmanager
@@ -62,7 +66,8 @@ def resolve(config: str) -> str:
     path = Path(config).expanduser()
     if not path.is_file():
         return recipe(config)
-    if path.suffix not in (".py", ".yaml", ".yml"):
+    check_suffix(path)
+    if path.suffix not in SUFFIXES:
         raise UserError(f"{config} is not a config: give a .py or .yaml file, before any checkpoint.")
     return str(path.absolute())
 

@@ -61,7 +61,9 @@ def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) 
     swap, changes = _completed(detector, swap), Changes()
     obstacles = {}
     if swap.loss is not None or swap.loss_weight is not None:
-        obstacles["loss"] = detector.no_loss or _no_weight(detector, swap)
+        unnamed = [head.key for head in detector.losses if head.loss is None and not head.rpn]
+        no_weight = f"it has no {unnamed[0]} to weigh" if unnamed and swap.loss is None else ""
+        obstacles["loss"] = detector.no_loss or no_weight
     if swap.nms not in (None, "stock"):
         obstacles["NMS"] = detector.no_nms
     if obstacles and all(obstacles.values()):
@@ -113,11 +115,6 @@ def _completed(detector: DetectorSettings, swap: Swap) -> Swap:
         return swap
     has_our_loss = any(not head.rpn for head in with_our_loss)
     return replace(swap, loss=swap.loss or (None if has_our_loss else DEFAULT_LOSS), nms=swap.nms or "ours")
-
-
-def _no_weight(detector: DetectorSettings, swap: Swap) -> str:
-    unnamed = [head.key for head in detector.losses if head.loss is None and not head.rpn]
-    return f"it has no {unnamed[0]} to weigh" if unnamed and swap.loss is None else ""
 
 
 def _named(name: str) -> Loss:

@@ -14,7 +14,7 @@ from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine.data import load_splits
 from ciou_plugin.engine.monitor import TrainingMonitor, read_history
 from ciou_plugin.engine.train import train_on
-from ciou_plugin.engine.weights import find_weights
+from ciou_plugin.engine.weights import find_weights, zoo_weights
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import resolve
 
@@ -67,9 +67,9 @@ def test_the_zoos_weights_are_those_of_the_stock_config_that_a_file_builds_on(sm
     mine, recipe = tmp_path / ("mine.py" if small.host == "mmdet" else "mine.yaml"), f"{small.host}/faster_rcnn_ciou"
     command("adapt", recipe, "-o", mine, "--loss", "diou")
     ending = {"mmdet": "faster_rcnn_r50_fpn_1x_coco_20200130-047c8118.pth", "detectron2": "model_final_b275ba.pkl"}
-    assert load_config(str(mine)).zoo_weights().endswith(ending[small.host])
+    assert zoo_weights(load_config(str(mine))).endswith(ending[small.host])
     unlisted = resolve("yolox_nano_ciou" if small.host == "mmdet" else "detectron2/fcos_ciou")  # YOLOX-tiny has some
-    assert load_config(unlisted).zoo_weights() is None
+    assert zoo_weights(load_config(unlisted)) is None
     assert "lists no weights" in command("test", f"{small.host}/small_ciou", "zoo", refused=True)
 
 

@@ -5,6 +5,7 @@ import torch
 
 import ciou_plugin as ciou
 from ciou_plugin.data.categories import match_names
+from ciou_plugin.engine.weights import zoo_weights
 from ciou_plugin.errors import UserError
 
 
@@ -39,13 +40,13 @@ def test_mmdetections_spelling_of_lvis_matches_lvis():
 
 @pytest.mark.host("mmdet")
 def test_the_zoo_lists_objects365():
-    assert "obj365v1" in ciou.load_config("mmdet::objects365/retinanet_r50_fpn_1x_objects365v1.py").zoo_weights()
+    assert "obj365v1" in zoo_weights(ciou.load_config("mmdet::objects365/retinanet_r50_fpn_1x_objects365v1.py"))
 
 
 @pytest.mark.host("detectron2")
 def test_the_zoo_has_no_weights_for_another_backbone():
-    assert ciou.load_config("detectron2/small_mask_ciou").zoo_weights() is None
-    assert ciou.load_config("detectron2/mask_rcnn_ciou").zoo_weights().endswith(".pkl")
+    assert zoo_weights(ciou.load_config("detectron2/small_mask_ciou")) is None
+    assert zoo_weights(ciou.load_config("detectron2/mask_rcnn_ciou")).endswith(".pkl")
 
 
 @pytest.mark.host("mmdet")

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from ciou_plugin import load_config, recipe
+from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.discovery import host_name
 from ciou_plugin.ops.options import RECIPE_NMS
@@ -42,7 +43,7 @@ def in_the_hosts_own_loader(name, path):
 def test_a_written_config_stands_alone(name, tmp_path, monkeypatch):
     """It is moved, and read where the package lies elsewhere and has another loss and NMS in its recipes."""
     config = load_config(name)
-    written = config.with_options({config.keys.batch_size: 6}).save(tmp_path / f"mine{config.suffixes[0]}")
+    written = config.with_options({config.keys["batch_size"]: 6}).save(tmp_path / f"mine{config.suffixes[0]}")
     assert str(recipes.FOLDER) not in written.read_text() and "../" not in written.read_text()
     moved = (tmp_path / "a" / "b").joinpath(written.name)
     moved.parent.mkdir(parents=True)
@@ -137,3 +138,18 @@ def test_another_process_imports_the_users_code_before_it_reads_the_config(tmp_p
         b"0.3",
         b"1",
     ]
+
+
+@pytest.mark.parametrize("suffix", [".YAML", ".Yml", ".PY"])
+def test_a_config_whose_ending_has_capitals_is_refused_for_that(suffix, tmp_path):
+    (path := tmp_path / f"Mine{suffix}").write_text("_BASE_: ciou::small_ciou")
+    with pytest.raises(UserError, match=f"capitals in its ending: name it Mine{suffix.lower()}"):
+        load_config(path)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_no_config_is_written_under_an_ending_that_would_not_load(name, tmp_path):
+    config = load_config(name)
+    with pytest.raises(UserError, match="capitals in its ending"):
+        config.save(tmp_path / f"mine{config.suffixes[0].upper()}")
+    assert not any(tmp_path.iterdir())

@@ -3,98 +3,29 @@
 from __future__ import annotations
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import detectron2
 import torch
 from torch import nn
 
-from ciou_plugin.detectron2.config.paths import ZOO, ZOO_FOLDER, config_path
-from ciou_plugin.detectron2.config.report import report
-from ciou_plugin.detectron2.config.swap import apply_swap, honour_thresholds, options_for_other_nms
+from ciou_plugin.detectron2.config.heads import OWN_ARGUMENTS, Head, report
+from ciou_plugin.detectron2.config.paths import ZOO, ZOO_FOLDER
 from ciou_plugin.errors import UserError, as_user_error, did_you_mean
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config, Options, Summary
-from ciou_plugin.hosts.detector import DetectorSettings, Limit
+from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.schedule import Rescaling
-from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.ops.options import NMSOptions
+from ciou_plugin.hosts.swap import Swap, decide
 
-Role = Literal["rpn", "roi", "dense"]
 IMAGE_FORMAT = re.compile(r"^INPUT\.FORMAT$|mapper\.image_format$")
 RAW_FORMATS = ("None", "'RGBA'", "'RGBX'", "'CMYK'", "'I'", "'I;16'", "'F'")  # which 8-bit RGB cannot give
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The plain values that both formats of config hold, under keys of their own."""
-
-    masks: bool
-    train_sets: Sequence[str]  # names in Detectron2's catalog
-    test_sets: Sequence[str]
-    seed: int
-    output_dir: str
-    optimizer: str  # its class's name
-    batch_size: int
-    workers: int
-    filter_empty: bool
-    max_iter: int
-    eval_period: int
-    checkpointing: Mapping[str, Any]  # for PeriodicCheckpointer
-    ddp: Mapping[str, Any]  # for create_ddp_model
-    amp: bool
-    cudnn_benchmark: bool
-    tta: bool = False
-    precise_bn_iters: int = 0
-    log_period: int = 20
-
-
-class Head(ABC):
-    """A part of the model that has a box loss: the RPN, the ROI heads, or a one-stage detector."""
-
-    role: Role
-    component: Any  # its class
-    ours: Any  # the class of ours that it is, derives from or can give way to; None if there is none
-    loss_key: str
-    loss: str
-    loss_settings: Mapping[str, Any]  # those of our losses that differ from the defaults
-    weight: float
-    limits: Sequence[Limit]
-    # The rest is not for the RPN, whose NMS is not the final one.
-    nms_key: str = ""
-    nms: NMSOptions | None = None  # ours, as it runs
-    nms_threshold: float | None = None  # of the stock NMS
-    score_threshold_key: str | None = None
-    score_threshold: float | None = None
-    cap_key: str | None = None
-
-    @abstractmethod
-    def use_ours(self) -> None:
-        """Put our classes in the stock ones' place."""
-
-    @abstractmethod
-    def set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
-        """Settings that are not given go back to their defaults."""
-
-    @abstractmethod
-    def set_weight(self, weight: float) -> None: ...
-
-    @abstractmethod
-    def set_nms(self, options: NMSOptions | None) -> None: ...
-
-    @abstractmethod
-    def own_keys(self) -> list[str]:
-        """Those of its class, its loss and its NMS."""
-
-    @property
-    def is_ours(self) -> bool:
-        return self.ours is not None and issubclass(self.component, self.ours)
 
 
 class Detectron2Config(Config):
@@ -105,22 +36,21 @@ class Detectron2Config(Config):
         r"MODEL\.CIOU\.NMS\.|MODEL\.\S*_TEST |TEST\.(AUG|DETECTIONS)"  # of a YAML config, and then of a LazyConfig
         r"|model\.(\S*\.)?(nms[. ]|test_\w+ |max_detections_per_image )"
     )
-    device_key: str
-    interval_keys: tuple[str, ...]  # between validations and between checkpoints
+    edits: Mapping[str, Any] = {}  # replaced and never changed, as copies share it
 
-    def __init__(self, source: str, cfg: Any) -> None:
-        super().__init__(source, config_path(source) if source else Path(), cfg)
-        self.edits: dict[str, Any] = {}
+    def setting(self, name: str, default: Any = None) -> Any:
+        """The value of one of `keys`. `default` stands for a setting that this config or its format lacks."""
+        with self._reading():
+            value = self.get(self.keys[name]) if name in self.keys else None
+        return default if value is None else value
 
-    def copy(self) -> Any:
-        new = super().copy()
-        new.edits = dict(self.edits)
-        return new
+    def _reading(self) -> AbstractContextManager[None]:
+        return as_user_error(f"Detectron2 cannot use {self.source}", "fix the config or its options")
 
     def set(self, key: str, value: Any) -> None:
         if self._show(self.get(key)) != self._show(value):
             self._put(key, value)
-            self.edits[key] = value
+            self.edits = {**self.edits, key: value}
 
     def changes_since(self, earlier: Detectron2Config) -> list[str]:
         shown = ((key, self._show(earlier.get(key)), self._show(self.get(key))) for key in self.edits)
@@ -133,8 +63,8 @@ class Detectron2Config(Config):
 
     def written_values(self) -> dict[str, Any]:
         """The edits, and all that our classes read, which a later recipe must not change."""
-        keys = [key for head in self.heads() if head.is_ours for key in head.own_keys()]
-        return self.edits | {key: self.get(key) for key in keys}
+        keys = [head.key(name) for head in self.heads() if head.is_ours for name in OWN_ARGUMENTS]
+        return dict(self.edits) | {key: self.get(key) for key in keys if self.get(key) is not None}
 
     def saved_text(self, output: Path) -> str:
         """What a work folder keeps of this config."""
@@ -142,7 +72,7 @@ class Detectron2Config(Config):
 
     def prepare(self, classes: Sequence[str], device: str) -> None:
         """Set what the data and the machine decide."""
-        self.set(self.device_key, device)
+        self.set(self.keys["device"], device)
         self._set_classes(classes)
 
     @property
@@ -154,9 +84,8 @@ class Detectron2Config(Config):
 
     @cached_property
     def detector(self) -> DetectorSettings:
-        with as_user_error(f"Detectron2 cannot use {self.source}", "fix the config or its options"):
-            self.settings()  # so that a config which lacks one of them is refused here
-            return report(self)
+        with self._reading():
+            return report(self.heads(), tuple(self.problems()))
 
     @cached_property
     def summary(self) -> Summary:
@@ -164,16 +93,17 @@ class Detectron2Config(Config):
         from ciou_plugin.detectron2.engine.data import catalog_classes, catalog_sources
         from ciou_plugin.hosts.checkpoints import path_or_address
 
-        settings, device, weights = self.settings(), self.get(self.device_key) or "cuda", self.get(self.keys.weights)
-        val = catalog_sources(settings.test_sets)
+        device, weights = self.setting("device") or "cuda", self.setting("weights")
+        seed, folder = self.setting("seed", -1), self.setting("output_dir")
+        val = catalog_sources(self.setting("test_sets", ()))
         return Summary(
-            iou_types=("bbox", "segm") if settings.masks else ("bbox",),
-            train=catalog_sources(settings.train_sets),
+            iou_types=("bbox", "segm") if self.setting("masks") else ("bbox",),
+            train=catalog_sources(self.setting("train_sets", ())),
             val=val[0] if len(val) == 1 else None,
-            classes=catalog_classes(settings.test_sets),
+            classes=catalog_classes(self.setting("test_sets", ())),
             raw_pixels=any(value in RAW_FORMATS for key, value in self.values().items() if IMAGE_FORMAT.search(key)),
-            seed=settings.seed if settings.seed >= 0 else None,
-            work_dir=None if settings.output_dir in (None, "./output") else Path(settings.output_dir),
+            seed=seed if seed >= 0 else None,
+            work_dir=None if folder in (None, "./output") else Path(folder),
             device="cpu" if device.startswith("cuda") and not torch.cuda.is_available() else device,
             versions={"detectron2": detectron2.__version__, "torch": str(torch.__version__)},
             initial_weights=(path_or_address(weights.removesuffix(BY_ENDINGS)),) if weights else (),
@@ -187,38 +117,74 @@ class Detectron2Config(Config):
             self._merge(key, value, parse)
 
     def _set_options(self, options: Options) -> None:
+        """Detectron2's own keys for the two thresholds must not go unread when an option sets them."""
         super()._set_options(options)
-        with as_user_error(f"Detectron2 cannot use {self.source}", "fix the config or its options"):
-            honour_thresholds(self)
+        with self._reading():
+            heads = self.heads()
+        if not heads or (head := heads[-1]).role == "rpn":
+            return
+        section = head.key("test_score_thresh").rpartition(".")[0]
+        for key in self.option_keys:
+            name = key.rpartition(".")[2]
+            if name in ("SCORE_THRESH_TEST", "NMS_THRESH_TEST") and f"{section}.{name}" not in self.option_keys:
+                raise UserError(f"The option {key} would have no effect on this model: set {section}.{name}.")
+        if head.nms and self._options_for_stock_nms(head.key("nms")):
+            head.set_nms(replace(head.nms, iou_threshold=head.get("test_nms_thresh")))
+
+    def _options_for_stock_nms(self, nms_key: str) -> list[str]:
+        """Those that set the stock NMS's threshold, unless another gives ours its own."""
+        if f"{nms_key}.iou_threshold".lower() in map(str.lower, self.option_keys):
+            return []
+        return [key for key in self.option_keys if key.lower().endswith(("nms_thresh_test", "test_nms_thresh"))]
+
+    def _options_for_other_nms(self) -> list[str]:
+        """Those for one NMS, where a swap has put in the other."""
+        if not (final := self.detector.final) or (final.ours and final.ours.iou_threshold == final.stock_threshold):
+            return []
+        if final.ours:
+            return self._options_for_stock_nms(final.key)
+        for_ours = [key for key in self.option_keys if key.startswith(f"{final.key}.")]
+        return [key for key in for_ours if not key.lower().endswith(("max_num", "enabled"))]
 
     def _apply(self, swap: Swap) -> list[str]:
         before = self.copy()
-        remarks = apply_swap(self, before.detector, swap)
-        self.lost_options += tuple(options_for_other_nms(self))
-        return [*self.changes_since(before), *remarks]
+        changes, heads = decide(before.detector, swap, self.option_keys), self.heads()
+        for head in heads:  # a cascade's stages all hold the final NMS
+            nms = None if head.role == "rpn" else changes.nms.get(heads[-1].key("nms"))
+            head.swap(changes.losses.get(head.loss_key), nms)
+        for key, value in changes.values.items():
+            self.set(key, value)
+        for was, now in zip(before.detector.losses, self.detector.losses, strict=True):
+            if was.rpn and was.key not in changes.losses and was.loss != now.loss:
+                raise UserError(
+                    "In a YAML config all losses share their settings, so this would also change the loss at "
+                    f"{was.key}: give the RPN the same loss as the head, or smooth_l1."
+                )
+        self.lost_options += tuple(self._options_for_other_nms())
+        return [*self.changes_since(before), *changes.remarks]
 
     def _set_classes(self, classes: Sequence[str]) -> None:
         for key in self._class_count_keys():
             self.set(key, len(classes))
 
-    def _listed_weights(self, path: Path) -> str | None:
+    def listed_weights(self, path: Path) -> str | None:
         from detectron2 import model_zoo
 
         with suppress(RuntimeError):  # it lists none
             return model_zoo.get_checkpoint_url(path.relative_to(self.zoo).as_posix())
         return None
 
+    def _has_key(self, key: str) -> bool:
+        return key in self.values()
+
     def _show(self, value: Any) -> str:
         return repr(value)
 
     @abstractmethod
-    def get(self, key: str) -> Any: ...
+    def get(self, key: str, default: Any = None) -> Any: ...
 
     @abstractmethod
     def _put(self, key: str, value: Any) -> None: ...
-
-    @abstractmethod
-    def _has_key(self, key: str) -> bool: ...
 
     @abstractmethod
     def _merge(self, key: str, value: Any, parse: bool) -> None:
@@ -236,9 +202,6 @@ class Detectron2Config(Config):
         """The settings of ours that the model would ignore."""
 
     @abstractmethod
-    def settings(self) -> Settings: ...
-
-    @abstractmethod
     def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
         """The settings of the warm-up and the decay, for a run of another length."""
 
@@ -254,12 +217,3 @@ class Detectron2Config(Config):
 
     @abstractmethod
     def build_train_loader(self, records: list[dict[str, Any]], mapper: Any) -> Iterable[Any]: ...
-
-
-def derives(component: Any, *bases: type) -> bool:
-    return isinstance(component, type) and issubclass(component, bases)
-
-
-def find_ours(component: Any, pairs: Mapping[type, type]) -> type | None:
-    """Of stock classes and ours, the one of ours that `component` derives from, or whose stock class it is."""
-    return next((ours for stock, ours in pairs.items() if component is stock or derives(component, ours)), None)

@@ -7,7 +7,7 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,14 +25,14 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 from ciou_plugin.detectron2.backbone import group_norm
-from ciou_plugin.detectron2.config.base import Detectron2Config, Head, Role, Settings, derives, find_ours
+from ciou_plugin.detectron2.config.base import Detectron2Config
+from ciou_plugin.detectron2.config.heads import Head, Role, derives, find_ours
 from ciou_plugin.detectron2.config.paths import ZOO, config_path, load_lazy_config
 from ciou_plugin.detectron2.dense import CIoUFCOS, CIoURetinaNet, CIoURPN
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import TrainingKeys
-from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, unread
+from ciou_plugin.hosts.detector import unread
 from ciou_plugin.hosts.keys import flatten, sections
 from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
@@ -41,10 +41,26 @@ from ciou_plugin.ops.options import NMSOptions
 OURS = {RPN: CIoURPN, FastRCNNOutputLayers: CIoUOutputLayers, RetinaNet: CIoURetinaNet, FCOS: CIoUFCOS}
 ROLES: dict[type, Role] = {RPN: "rpn", FastRCNNOutputLayers: "roi", RetinaNet: "dense", FCOS: "dense"}
 LOSS_ENTRIES = {"rpn": ("loss_rpn_cls", "loss_rpn_loc"), "roi": ("loss_cls", "loss_box_reg")}
-LIMITS = {  # the RPN's are pairs, for training and for testing
-    "rpn": {"pre_nms_topk.1": CANDIDATES, "post_nms_topk.1": PROPOSALS},
-    "roi": {"test_topk_per_image": DETECTIONS},
-    "dense": {"max_detections_per_image": DETECTIONS, "test_topk_candidates": CANDIDATES},
+KEYS = {
+    "weights": "train.init_checkpoint",
+    "batch_size": "dataloader.train.total_batch_size",
+    "rate": "optimizer.lr",
+    "max_iter": "train.max_iter",
+    "optimizer": "optimizer._target_",
+    "device": "train.device",
+    "seed": "train.seed",
+    "output_dir": "train.output_dir",
+    "train_sets": "dataloader.train.dataset.names",
+    "test_sets": "dataloader.test.dataset.names",
+    "filter_empty": "dataloader.train.dataset.filter_empty",
+    "workers": "dataloader.test.num_workers",
+    "eval_period": "train.eval_period",
+    "log_period": "train.log_period",
+    "checkpoint_period": "train.checkpointer.period",
+    "checkpointer": "train.checkpointer",
+    "ddp": "train.ddp",
+    "amp": "train.amp.enabled",
+    "cudnn_benchmark": "train.cudnn_benchmark",
 }
 SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
 OPTIONAL_KEYS = ("train.seed", "train.cudnn_benchmark")  # read by Detectron2, but in none of its configs
@@ -74,83 +90,61 @@ class LazyHead(Head):
     """Its `loss_key` is the key of the whole part."""
 
     def __init__(self, config: PythonConfig, key: str, role: Role) -> None:
-        node = config.get(key)
-        self._config, self.loss_key, self.role, self.component = config, key, role, _target(node)
+        self.config, self.loss_key, self.role, self.component = config, key, role, _target(config.get(key))
         self.ours = find_ours(self.component, OURS)
-        values = _defaults(self.component) | dict(node)
-        self.loss = values.get("box_reg_loss_type", "giou")  # the stock FCOS has no choice
-        self.loss_settings = {
-            name: values[name] for name, usual in SETTINGS.items() if values.get(name, usual) != usual
-        }
-        limits = {name: config.get(f"{key}.{name}", values.get(name, -1)) for name in LIMITS[role]}
-        self.limits = [Limit(f"{key}.{name}", value, LIMITS[role][name]) for name, value in limits.items() if value > 0]
-        if role != "rpn":
-            self.nms_key, self.cap_key = f"{key}.nms", f"{key}.{next(iter(LIMITS[role]))}"
-            self.score_threshold_key, self.score_threshold = f"{key}.test_score_thresh", values["test_score_thresh"]
-            self.nms_threshold, nms = values["test_nms_thresh"], values.get("nms")
-            self.nms = instantiate(nms).options_at(self.nms_threshold) if _target(nms) is ClusterNMS else None
-        if role == "dense":
-            self.weight = values.get("box_reg_loss_weight", 1.0)
-        else:
-            given = values["loss_weight"]
-            self._weights = dict(given) if isinstance(given, DictConfig) else dict.fromkeys(LOSS_ENTRIES[role], given)
-            self.weight = self._weights.get(LOSS_ENTRIES[role][1], 1.0)
+        fixed = {"box_reg_loss_type": "giou", "box_reg_loss_weight": 1.0}  # in a stock class with no such argument
+        self.defaults = fixed | SETTINGS | _defaults(self.component)
+        if role != "dense":  # these have it among their `loss_weight`
+            self.defaults["box_reg_loss_weight"] = self._weights().get(LOSS_ENTRIES[role][1], 1.0)
+        nms = self.get("nms")
+        self.nms = instantiate(nms).options_at(self.get("test_nms_thresh")) if _target(nms) is ClusterNMS else None
         # The stock cascade runs the stock NMS whatever its layers hold, so it has to give way too.
         self.cascade_key, is_stage, _ = key.partition(".box_predictors.")
         self.cascade = is_stage and _target(config.get(self.cascade_key))
         if is_stage and not find_ours(self.cascade, {CascadeROIHeads: CIoUCascadeROIHeads}):
             self.component, self.ours = self.cascade, None
 
-    def use_ours(self) -> None:
-        self._set("_target_", self.ours)
-        self.component = self.ours
+    @property
+    def loss_settings(self) -> dict[str, Any]:  # type: ignore[override]
+        return {name: self.get(name) for name in SETTINGS if self.get(name) != SETTINGS[name]}
 
-    def set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
-        if name != self.loss:
-            self._set("box_reg_loss_type", name)
-        for setting in {**self.loss_settings, **settings}:
-            self._set(setting, settings.get(setting, SETTINGS[setting]))
-        self.loss, self.loss_settings = name, settings
+    def key(self, name: str) -> str:
+        return f"{self.loss_key}.{name}"
 
-    def set_weight(self, weight: float) -> None:
-        if weight != self.weight and self.role == "dense":
-            self._set("box_reg_loss_weight", weight)
-        elif weight != self.weight:
-            self._set("loss_weight", self._weights | {LOSS_ENTRIES[self.role][1]: weight})
+    def _weights(self) -> dict[str, float]:
+        """The RPN and the output layers take one weight for each of their losses, or one for both."""
+        given = self.get("loss_weight")
+        return dict(given) if isinstance(given, DictConfig) else dict.fromkeys(LOSS_ENTRIES[self.role], given)
+
+    def set(self, name: str, value: Any) -> None:
+        if name == "box_reg_loss_weight" and self.role != "dense" and value != self.get(name):
+            name, value = "loss_weight", self._weights() | {LOSS_ENTRIES[self.role][1]: value}
+        super().set(name, value)
 
     def set_nms(self, options: NMSOptions | None) -> None:
+        if options and self.cascade is CascadeROIHeads:
+            self.config.set(f"{self.cascade_key}._target_", CIoUCascadeROIHeads)
         if options is None:
-            self._set("nms", None)
-            return
-        if self.cascade is CascadeROIHeads:
-            self._config.set(f"{self.cascade_key}._target_", CIoUCascadeROIHeads)
-        keywords = options.in_effect()
-        if options.iou_threshold == self.nms_threshold:
-            del keywords["iou_threshold"]  # it follows the detector's
-        if options != self.nms:
-            self._set("nms", LazyCall(ClusterNMS)(**keywords))
-
-    def _set(self, name: str, value: Any) -> None:
-        self._config.set(f"{self.loss_key}.{name}", value)
-
-    def own_keys(self) -> list[str]:
-        names = ("_target_", "box_reg_loss_type", "box_reg_loss_weight", "loss_weight", *SETTINGS, "nms")
-        return [f"{self.loss_key}.{name}" for name in names if name in self._config.get(self.loss_key)]
+            self.set("nms", None)
+        elif options != self.nms:
+            keywords = options.in_effect()
+            if options.iou_threshold == self.get("test_nms_thresh"):
+                del keywords["iou_threshold"]  # it follows the detector's
+            self.set("nms", LazyCall(ClusterNMS)(**keywords))
 
 
 class PythonConfig(Detectron2Config):
-    keys = TrainingKeys(
-        "train.init_checkpoint", "dataloader.train.total_batch_size", "optimizer.lr", ("train.max_iter",)
-    )
-    device_key, suffixes = "train.device", (".py",)
-    interval_keys = "train.eval_period", "train.checkpointer.period"
+    suffixes = (".py",)
 
-    def __init__(self, source: str) -> None:
-        super().__init__(source, load_lazy_config(source))
+    def __init__(self, source: str, path: Path) -> None:
+        super().__init__(source, path, load_lazy_config(path))
         if missing := [name for name in SECTIONS if name not in self.cfg]:
             raise UserError(
                 f"{source} defines no {', '.join(missing)}: give a whole config, as lazyconfig_train_net.py takes."
             )
+        # What gives the model masks. The C4 heads name no features.
+        switch = "mask_in_features" if self.get("model.roi_heads.box_in_features") else "mask_head"
+        self.keys = KEYS | {"masks": f"model.roi_heads.{switch}"}
 
     def get(self, key: str, default: Any = None) -> Any:
         return OmegaConf.select(self.cfg, key, default=default)
@@ -191,9 +185,10 @@ class PythonConfig(Detectron2Config):
         for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
             if isinstance(node, ast.Call) and node.args and isinstance(name := node.args[0], ast.Constant):
                 function = ast.unparse(node.func)
+                prefix = ZOO if function.endswith("get_config") else ""
                 if function.endswith(("load_lazy_config", "load_rel", "get_config")):
                     with suppress(UserError):  # a path from the working folder, which may have changed
-                        yield config_path(path.parent / (ZOO * function.endswith("get_config") + str(name.value)))
+                        yield config_path(path.parent / f"{prefix}{name.value!s}")
 
     def _parts(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each mapping in the model, with its key. Interpolations stay text, so that no part comes twice."""
@@ -206,40 +201,15 @@ class PythonConfig(Detectron2Config):
     def problems(self) -> Iterator[str]:
         for head in self.heads():
             if head.nms and head.cascade is CascadeROIHeads:
-                yield unread(head.nms_key, "CascadeROIHeads", f"set {head.cascade_key}._target_ to CIoUCascadeROIHeads")
+                fix = f"set {head.cascade_key}._target_ to CIoUCascadeROIHeads"
+                yield unread(head.key("nms"), "CascadeROIHeads", fix)
             for name, value in head.loss_settings.items():
                 if value != 0 and not (head.is_ours and name in KINDS.get(head.loss, ())):  # as in a YAML config
-                    yield unread(f"{head.loss_key}.{name}", f"the loss {head.loss!r}", "remove it, or use `ciou adapt`")
+                    yield unread(head.key(name), f"the loss {head.loss!r}", "remove it, or use `ciou adapt`")
 
     def _class_count_keys(self) -> list[str]:
         counting = [key for key, part in self._parts() if isinstance(part.get("num_classes"), int)]
         return [f"{key}.num_classes" for key in counting if "sem_seg" not in key]
-
-    def settings(self) -> Settings:
-        def names(split: str) -> list[str]:
-            given = self.get(f"dataloader.{split}.dataset.names", [])
-            return [given] if isinstance(given, str) else list(given)
-
-        heads = self.get("model.roi_heads", {})
-        mask_switch = "mask_in_features" if "box_in_features" in heads else "mask_head"  # C4 heads name no features
-        return Settings(
-            masks=heads.get(mask_switch) is not None,
-            train_sets=names("train"),
-            test_sets=names("test"),
-            seed=self.get("train.seed", -1),
-            output_dir=self.get("train.output_dir", "./output"),
-            optimizer=self._show(self.get("optimizer._target_")),
-            batch_size=self.cfg.dataloader.train.total_batch_size,
-            workers=self.get("dataloader.test.num_workers", 0),
-            filter_empty=self.get("dataloader.train.dataset.filter_empty", True),
-            max_iter=self.cfg.train.max_iter,
-            eval_period=self.get("train.eval_period", 0),
-            log_period=self.get("train.log_period", 20),
-            checkpointing=dict(self.cfg.train.checkpointer),
-            ddp=dict(self.get("train.ddp", {})),
-            amp=self.get("train.amp.enabled", False),
-            cudnn_benchmark=self.get("train.cudnn_benchmark", False),
-        )
 
     def values(self) -> dict[str, str]:
         return {key: self._show(value) for key, value in flatten(OmegaConf.to_container(self.cfg))}

@@ -2,8 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import detectron2
+import yaml  # type: ignore[import-untyped, unused-ignore]
 from detectron2.config import LazyConfig
 from omegaconf import DictConfig
 
@@ -24,6 +26,11 @@ def config_path(name: str | os.PathLike[str]) -> Path:
     if in_zoo:
         raise UserError(f"Detectron2's model zoo has no {rest}: name a file under {ZOO_FOLDER}.")
     raise UserError(f"The config {path} does not exist: check its path.")
+
+
+def read_yaml(path: Path) -> Any:
+    """With every value as text, so that no object is built that a tag asks for."""
+    return yaml.load(path.read_bytes(), yaml.BaseLoader)
 
 
 def load_lazy_config(name: str | os.PathLike[str], beside: str = "") -> DictConfig:

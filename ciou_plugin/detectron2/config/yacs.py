@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -22,13 +22,13 @@ from detectron2.utils import comm
 from torch import nn
 
 from ciou_plugin.detectron2 import dense, roi_heads
-from ciou_plugin.detectron2.config.base import Detectron2Config, Head, Role, Settings, derives, find_ours
-from ciou_plugin.detectron2.config.paths import config_path
+from ciou_plugin.detectron2.config.base import Detectron2Config
+from ciou_plugin.detectron2.config.heads import Head, Role, derives, find_ours
+from ciou_plugin.detectron2.config.paths import config_path, read_yaml
 from ciou_plugin.detectron2.loss import OLD_MOMENTUM, loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import TrainingKeys
-from ciou_plugin.hosts.detector import CANDIDATES, DETECTIONS, PROPOSALS, Limit, unread
+from ciou_plugin.hosts.detector import unread
 from ciou_plugin.hosts.keys import flatten, value_at
 from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
@@ -41,67 +41,81 @@ OURS = {
     CascadeROIHeads: roi_heads.CIoUCascadeROIHeads,
     modeling.RetinaNet: dense.CIoURetinaNet,
 }
+KEYS = {
+    "weights": "MODEL.WEIGHTS",
+    "batch_size": "SOLVER.IMS_PER_BATCH",
+    "rate": "SOLVER.BASE_LR",
+    "max_iter": "SOLVER.MAX_ITER",
+    "device": "MODEL.DEVICE",
+    "seed": "SEED",
+    "output_dir": "OUTPUT_DIR",
+    "masks": "MODEL.MASK_ON",
+    "train_sets": "DATASETS.TRAIN",
+    "test_sets": "DATASETS.TEST",
+    "filter_empty": "DATALOADER.FILTER_EMPTY_ANNOTATIONS",
+    "workers": "DATALOADER.NUM_WORKERS",
+    "eval_period": "TEST.EVAL_PERIOD",
+    "checkpoint_period": "SOLVER.CHECKPOINT_PERIOD",
+    "amp": "SOLVER.AMP.ENABLED",
+    "cudnn_benchmark": "CUDNN_BENCHMARK",
+    "tta": "TEST.AUG.ENABLED",
+    "precise_bn": "TEST.PRECISE_BN.ENABLED",
+    "precise_bn_iters": "TEST.PRECISE_BN.NUM_ITER",
+}
 # For each role: its registry, and under MODEL the key of its name and the sections of its loss and of its NMS.
 PLACES = {
     "rpn": (modeling.PROPOSAL_GENERATOR_REGISTRY, "PROPOSAL_GENERATOR.NAME", "RPN", None),
     "roi": (modeling.ROI_HEADS_REGISTRY, "ROI_HEADS.NAME", "ROI_BOX_HEAD", "ROI_HEADS"),
     "dense": (modeling.META_ARCH_REGISTRY, "META_ARCHITECTURE", "RETINANET", "RETINANET"),
 }
-NMS, WEIGHT, CAP = "MODEL.CIOU.NMS", "MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT", "TEST.DETECTIONS_PER_IMAGE"
-LIMITS = {
-    "rpn": {"MODEL.RPN.PRE_NMS_TOPK_TEST": CANDIDATES, "MODEL.RPN.POST_NMS_TOPK_TEST": PROPOSALS},
-    "roi": {CAP: DETECTIONS},
-    "dense": {CAP: DETECTIONS, "MODEL.RETINANET.TOPK_CANDIDATES_TEST": CANDIDATES},
-}
+NMS, WEIGHT = "MODEL.CIOU.NMS", "MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT"
 
 
 class YamlHead(Head):
     def __init__(self, config: YamlConfig, role: Role) -> None:
-        registry, name, loss_section, nms_section = PLACES[role]
-        self._config, self.name_key, self.loss_key = config, f"MODEL.{name}", f"MODEL.{loss_section}.BBOX_REG_LOSS"
-        self.role, self.component = role, registry.get(config.get(self.name_key))
+        registry, name_key, loss_section, nms_section = PLACES[role]
+        self.config, self.role, self.loss_key = config, role, f"MODEL.{loss_section}.BBOX_REG_LOSS"
+        self._keys = {
+            "_target_": f"MODEL.{name_key}",
+            "box_reg_loss_type": f"{self.loss_key}_TYPE",
+            "box_reg_loss_weight": f"{self.loss_key}_WEIGHT",
+            "test_score_thresh": f"MODEL.{nms_section}.SCORE_THRESH_TEST",
+            "test_nms_thresh": f"MODEL.{nms_section}.NMS_THRESH_TEST",
+            "test_topk_per_image": "TEST.DETECTIONS_PER_IMAGE",
+            "max_detections_per_image": "TEST.DETECTIONS_PER_IMAGE",
+            "test_topk_candidates": "MODEL.RETINANET.TOPK_CANDIDATES_TEST",
+            "pre_nms_topk.1": "MODEL.RPN.PRE_NMS_TOPK_TEST",
+            "post_nms_topk.1": "MODEL.RPN.POST_NMS_TOPK_TEST",
+        }
+        self.component = registry.get(self.get("_target_"))
         self.ours = find_ours(self.component, OURS)
-        self.loss, self.weight = config.get(f"{self.loss_key}_TYPE"), config.get(f"{self.loss_key}_WEIGHT")
         self.loss_settings = {
             name: value for name, value in config.loss_settings().items() if name in KINDS.get(self.loss, ())
         }
-        self.limits = [Limit(key, config.get(key), each) for key, each in LIMITS[role].items() if config.get(key) > 0]
-        if nms_section:
-            self.nms_key, self.cap_key = NMS, CAP
-            self.nms_threshold = config.get(f"MODEL.{nms_section}.NMS_THRESH_TEST")
-            self.score_threshold_key = f"MODEL.{nms_section}.SCORE_THRESH_TEST"
-            self.score_threshold = config.get(self.score_threshold_key)
-            nms = nms_from_config(config.cfg)
-            self.nms = nms.options_at(self.nms_threshold) if nms and self.is_ours else None
+        nms = nms_from_config(config.cfg) if nms_section else None
+        self.nms = nms.options_at(self.get("test_nms_thresh")) if nms and self.is_ours else None
 
-    def use_ours(self) -> None:
-        self._config.set(self.name_key, self.ours.__name__)
-        self.component = self.ours
+    def key(self, name: str) -> str:
+        """The arguments that only our classes take lie under MODEL.CIOU."""
+        return self._keys.get(name, f"MODEL.CIOU.{name.upper()}")
 
-    def set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
-        self._config.set(f"{self.loss_key}_TYPE", name)
-        for setting, default in SETTINGS.items():
-            if setting in (*settings, *self.loss_settings) or setting in KINDS.get(name, ()):
-                self._config.set(f"MODEL.CIOU.{setting.upper()}", type(default)(settings.get(setting, default)))
-
-    def set_weight(self, weight: float) -> None:
-        self._config.set(f"{self.loss_key}_WEIGHT", weight)
+    def set(self, name: str, value: Any) -> None:
+        super().set(name, value.__name__ if name == "_target_" else value)
 
     def set_nms(self, options: NMSOptions | None) -> None:
-        self._config.set(f"{NMS}.ENABLED", options is not None)
+        self.set("nms.enabled", options is not None)
         for name, value in options.keywords().items() if options else ():
-            follows_stock = name == "iou_threshold" and value == self.nms_threshold
-            self._config.set(f"{NMS}.{name.upper()}", None if follows_stock else value)
-
-    def own_keys(self) -> list[str]:
-        shared = [key for key, _ in flatten(self._config.get("MODEL.CIOU"), "MODEL.CIOU")]
-        return [self.name_key, f"{self.loss_key}_TYPE", f"{self.loss_key}_WEIGHT", *shared]
+            follows_stock = name == "iou_threshold" and value == self.get("test_nms_thresh")
+            self.set(f"nms.{name}", None if follows_stock else value)
 
 
 class _PluginCfgNode(CfgNode):
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
-        return super().load_yaml_with_base(str(config_path(filename)), allow_unsafe)
+        path = config_path(filename)
+        if not isinstance(read_yaml(path), dict):
+            raise UserError(f"The config {path} holds no settings: give it some, such as a _BASE_ to build on.")
+        return super().load_yaml_with_base(str(path), allow_unsafe)
 
     def freeze(self) -> None:
         """A training script calls this once its config is whole, which is when to refuse keys that nothing reads."""
@@ -114,7 +128,7 @@ class _PluginCfgNode(CfgNode):
         return super().clone()
 
     def _refuse_unread(self) -> None:
-        for problem in YamlConfig("", self).problems():
+        for problem in YamlConfig("", Path(), self).problems():
             raise UserError(problem)
 
     # yacs merges nodes of one exact type only, and the nodes below the root are plain ones.
@@ -137,44 +151,35 @@ def _defaults() -> Any:
     return cfg
 
 
+def load_yaml_config(path: Path) -> CfgNode:
+    cfg = _defaults()
+    try:
+        cfg.merge_from_file(str(path))
+    except KeyError:  # yacs names one unknown key at a time
+        given, known = dict(flatten(cfg.load_yaml_with_base(path, allow_unsafe=True))), dict(flatten(cfg))
+        if not (unknown := [key for key in given if key not in known]):
+            raise
+        cause = "they are misspelt, or belong to a project's own add_*_config: correct or remove them"
+        if "VERSION" in given:  # as in every dump
+            cause = "a newer Detectron2 wrote the file, or a project with keys of its own: use that, or remove them"
+        raise UserError(
+            f"Detectron2 {detectron2.__version__} does not know the keys {', '.join(unknown)} of {path}, so {cause}."
+        ) from None
+    return cfg
+
+
 class YamlConfig(Detectron2Config):
-    keys = TrainingKeys("MODEL.WEIGHTS", "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", ("SOLVER.MAX_ITER",))
-    device_key, suffixes = "MODEL.DEVICE", (".yaml", ".yml")
-    interval_keys = "TEST.EVAL_PERIOD", "SOLVER.CHECKPOINT_PERIOD"
-
-    def __init__(self, source: str, loaded: Any = None) -> None:
-        super().__init__(source, loaded or _defaults())
-        if not loaded:
-            self._merge_file(str(config_path(source)))
-
-    def _merge_file(self, path: str) -> None:
-        """yacs names one unknown key at a time."""
-        try:
-            self.cfg.merge_from_file(path)
-        except KeyError:
-            given = dict(flatten(self.cfg.load_yaml_with_base(path, allow_unsafe=True)))
-            if not (unknown := [key for key in given if not self._has_key(key)]):
-                raise
-            cause = "they are misspelt, or belong to a project's own add_*_config: correct or remove them"
-            if "VERSION" in given:  # as in every dump
-                cause = "a newer Detectron2 wrote the file, or a project with keys of its own: use that, or remove them"
-            raise UserError(
-                f"Detectron2 {detectron2.__version__} does not know the keys {', '.join(unknown)} of {self.source}, "
-                f"so {cause}."
-            ) from None
+    keys, suffixes = KEYS, (".yaml", ".yml")
 
     def loss_settings(self) -> dict[str, Any]:
         """Those that differ from the defaults. All of a model's losses share them."""
         return {name: value for name, value in loss_settings(self.cfg).items() if value != SETTINGS[name]}
 
-    def get(self, key: str) -> Any:
-        return value_at(self.cfg, key)
+    def get(self, key: str, default: Any = None) -> Any:
+        return value_at(self.cfg, key, default)
 
     def _put(self, key: str, value: Any) -> None:
         self.cfg.merge_from_list([key, value])
-
-    def _has_key(self, key: str) -> bool:
-        return key in dict(flatten(self.cfg))
 
     def _merge(self, key: str, value: Any, parse: bool) -> None:
         present, decode = self.get(key), self.cfg._decode_cfg_value
@@ -185,13 +190,13 @@ class YamlConfig(Detectron2Config):
         self.set(key, float(value) if type(value) is int and isinstance(present, float) else value)
 
     def _bases(self, path: Path) -> Iterator[Path]:
-        named = yaml.load(path.read_bytes(), yaml.BaseLoader).get("_BASE_", [])
+        named = read_yaml(path).get("_BASE_", [])
         for name in [named] if isinstance(named, str) else named:
-            yield from () if "://" in name else [config_path(path.parent / Path(name).expanduser())]
+            yield config_path(path.parent / Path(name).expanduser())
 
     def training_lines(self, text: str) -> set[str]:
         """Defaults are left out, as a later Detectron2 or ciou-plugin adds keys to every YAML config."""
-        defaults = YamlConfig("", _defaults()).text.splitlines()
+        defaults = YamlConfig("", Path(), _defaults()).text.splitlines()
         return super().training_lines(text) - {*defaults, f"MODEL.CIOU.MOMENTUM = {OLD_MOMENTUM}"}
 
     def _is_a(self, *architectures: type) -> bool:
@@ -218,50 +223,24 @@ class YamlConfig(Detectron2Config):
                 yield unread(key, self.cfg.MODEL.META_ARCHITECTURE, "remove it")
             elif not any(head.is_ours for head in (heads if setting else heads[-1:])):
                 ours = heads[-1].ours.__name__ if heads[-1].ours else "a class from ciou_plugin.detectron2"
-                fix = f"set {heads[-1].name_key} to {ours}, or use `ciou adapt`"
+                fix = f"set {heads[-1].key('_target_')} to {ours}, or use `ciou adapt`"
                 yield unread(key, heads[-1].component.__name__, fix)
             elif setting and self.get(key) != 0 and not any(setting in head.loss_settings for head in heads):
                 # A gate of 0 stays behind in the GIoU baselines that release 0.1.0 wrote.
                 yield unread(key, f"the loss {heads[-1].loss!r}", "remove it, or choose a loss that has that setting")
 
-    def settings(self) -> Settings:
-        cfg = self.cfg
-        return Settings(
-            masks=cfg.MODEL.MASK_ON,
-            train_sets=cfg.DATASETS.TRAIN,
-            test_sets=cfg.DATASETS.TEST,
-            seed=cfg.SEED,
-            output_dir=cfg.OUTPUT_DIR,
-            optimizer="SGD",
-            batch_size=cfg.SOLVER.IMS_PER_BATCH,
-            workers=cfg.DATALOADER.NUM_WORKERS,
-            filter_empty=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS,
-            max_iter=cfg.SOLVER.MAX_ITER,
-            eval_period=cfg.TEST.EVAL_PERIOD,
-            checkpointing={"period": cfg.SOLVER.CHECKPOINT_PERIOD},
-            ddp={"broadcast_buffers": False},
-            amp=cfg.SOLVER.AMP.ENABLED,
-            cudnn_benchmark=cfg.CUDNN_BENCHMARK,
-            tta=cfg.TEST.AUG.ENABLED,
-            precise_bn_iters=cfg.TEST.PRECISE_BN.NUM_ITER if cfg.TEST.PRECISE_BN.ENABLED else 0,
-        )
-
     def values(self) -> dict[str, str]:
         return {key: repr(value) for key, value in flatten(self.cfg)}
 
     def _short_text(self, output: Path) -> str:
-        tree: dict[str, Any] = {"_BASE_": self.base_as_seen_from(output)}
-        for key, value in self.written_values().items():
+        tree: dict[str, Any] = {}
+        for key, value in flatten({"_BASE_": self.base_as_seen_from(output), **self.written_values()}):
             *sections, name = key.split(".")
             reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
         return "# Written by ciou-plugin.\n" + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
     def saved_text(self, output: Path) -> str:
         return self.cfg.dump()
-
-    def prepare(self, classes: Sequence[str], device: str) -> None:
-        super().prepare(classes, device)
-        self.cfg = DefaultTrainer.auto_scale_workers(self.cfg, comm.get_world_size())
 
     def _class_count_keys(self) -> list[str]:
         """A meta-architecture of the user's own may read either."""
@@ -278,6 +257,7 @@ class YamlConfig(Detectron2Config):
         return {"SOLVER.WARMUP_ITERS": scale.warm_up, **steps}
 
     def build_model(self) -> nn.Module:
+        self.cfg = DefaultTrainer.auto_scale_workers(self.cfg, comm.get_world_size())
         return modeling.build_model(self.cfg)
 
     def build_optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, Any]:

@@ -40,25 +40,18 @@ class WholeCheckpointer(DetectionCheckpointer):
         self.logger.info("Saved %s", path)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    """The file's whole content, in any of the formats that Detectron2 knows."""
-    reader = DetectionCheckpointer(nn.Module())
-    if path.suffix in (".pkl", ".pyth"):
-        content = reader._load_file(str(path))
-    else:  # Detectron2 leaves `weights_only` to torch, whose default since 2.6 refuses many a trainer's state
-        content = torch.load(path, map_location="cpu", weights_only=False)
-        content = content if "model" in content else {"model": content}
-    reader._convert_ndarray_to_tensor(content["model"])
-    return content
-
-
 class Checkpoint:
     """A checkpoint's content. It is read before the model is built, as it says how many classes there are."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, reader = path, DetectionCheckpointer(nn.Module())
         with as_user_error(f"{path} is not a whole Detectron2 checkpoint", "give one that was made for this config"):
-            self.content = _read(path)
+            if path.suffix in (".pkl", ".pyth"):
+                content = reader._load_file(str(path))
+            else:  # Detectron2 leaves `weights_only` to torch, which since 2.6 refuses many a trainer's state
+                content = torch.load(path, map_location="cpu", weights_only=False)
+            self.content = content if "model" in content else {"model": content}
+            reader._convert_ndarray_to_tensor(self.content["model"])
         ours = self.content.get(OURS, {"format": FORMAT, "classes": ()})
         if ours["format"] != FORMAT:
             raise UserError(f"{path} was written by a newer ciou-plugin: upgrade this one.")

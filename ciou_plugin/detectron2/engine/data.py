@@ -9,24 +9,28 @@ from typing import Any
 from detectron2.data import MetadataCatalog
 from detectron2.data.datasets import load_coco_json
 from detectron2.structures import PolygonMasks
-from pycocotools import mask as mask_codec
 
+from ciou_plugin.data.masks import to_rle
 from ciou_plugin.data.records import Source
 
 Record = dict[str, Any]
 Mapper = Callable[[Record], Any]
 
 
-def catalog_sources(names: Sequence[str]) -> tuple[Source, ...]:
+def _in_catalog(names: str | Sequence[str]) -> list[Any]:
+    return [MetadataCatalog.get(name) for name in ([names] if isinstance(names, str) else names)]
+
+
+def catalog_sources(names: str | Sequence[str]) -> tuple[Source, ...]:
     """Where a config's own data lie, if they are all COCO files."""
-    sets = [MetadataCatalog.get(name) for name in names]
+    sets = _in_catalog(names)
     if not all(about.get("evaluator_type") == "coco" and about.get("json_file") for about in sets):
         return ()
     return tuple(Source(Path(about.json_file), Path(about.image_root)) for about in sets)
 
 
-def catalog_classes(names: Sequence[str]) -> tuple[str, ...] | None:
-    classes = names and MetadataCatalog.get(names[0]).get("thing_classes")
+def catalog_classes(names: str | Sequence[str]) -> tuple[str, ...] | None:
+    classes = names and _in_catalog(names)[0].get("thing_classes")
     return tuple(classes) if classes else None
 
 
@@ -49,23 +53,17 @@ def _map_either(for_objects: Mapper, for_none: Mapper, record: Record) -> Any:
 def training_mapper(mapper: Any, records: list[Record], polygons: bool) -> Mapper:
     """The config's mapper, made to work on these records. `polygons` says that none has a run-length mask."""
     if getattr(mapper, "use_instance_mask", False) and not (polygons and _polygons_work()):
-        _use_bit_masks(mapper, records)
+        mapper.instance_mask_format = "bitmask"  # its default takes no run-length encoding
+        for record in records:
+            for each in record["annotations"]:
+                if "segmentation" in each:
+                    each["segmentation"] = to_rle(each["segmentation"], record["width"], record["height"])
     if not getattr(mapper, "recompute_boxes", False):
         return mapper
     # After a crop it takes the boxes from the masks, and fails on an image that has none.
     for_none = copy.copy(mapper)
     for_none.recompute_boxes = False
     return partial(_map_either, mapper, for_none)
-
-
-def _use_bit_masks(mapper: Any, records: list[Record]) -> None:
-    """Where polygons cannot serve. The mapper's default format takes no run-length encoding."""
-    mapper.instance_mask_format = "bitmask"
-    for record in records:
-        for each in record["annotations"]:
-            if isinstance(polygons := each.get("segmentation"), list):
-                parts = mask_codec.frPyObjects(polygons, record["height"], record["width"])
-                each["segmentation"] = mask_codec.merge(parts)
 
 
 def _polygons_work() -> bool:

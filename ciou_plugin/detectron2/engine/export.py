@@ -36,7 +36,7 @@ OUTPUT_LAYERS = (FastRCNNOutputLayers, CIoUOutputLayers)
 
 
 def traceable(config: Detectron2Config, model: Any) -> Network:
-    if config.settings().tta:
+    if config.setting("tta"):
         raise refusal("test-time augmentation has no graph", "set TEST.AUG.ENABLED=False")
     mapper = config.build_mapper(training=False)
     known_base(mapper, ["__call__"], [DatasetMapper])

@@ -47,7 +47,7 @@ def load(config: Detectron2Config, path: Path, classes: Sequence[str], device: s
     names = checkpoint.classes or classes_of_unnamed(path, own, config.num_classes, classes)
     model = build_model(config, names, device).eval()
     checkpoint.load_exactly(model)
-    predictor = Detectron2Predictor(config, model, tuple(names), config.tta or config.settings().tta)
+    predictor = Detectron2Predictor(config, model, tuple(names), config.tta or config.setting("tta", False))
     predictor.pixel_range = checkpoint.pixel_range
     return predictor
 
@@ -57,7 +57,7 @@ class Detectron2Predictor(Predictor):
 
     def __init__(self, config: Detectron2Config, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
         self.model, self.classes, self.iou_types = model, classes, config.summary.iou_types
-        self._mapper, self.readers = config.build_mapper(training=False), max(config.settings().workers, 1)
+        self._mapper, self.readers = config.build_mapper(training=False), max(config.setting("workers", 0), 1)
         self.raw_pixels = config.summary.raw_pixels
         self._lock = threading.Lock()  # some layers count their calls, such as the batch norm of a dense head
         if tta and not (isinstance(config.cfg, CfgNode) and isinstance(model, GeneralizedRCNN)):

@@ -18,10 +18,10 @@ from detectron2.utils.events import CommonMetricPrinter, EventStorage, Tensorboa
 from torch import nn
 
 from ciou_plugin.data.records import IouType
-from ciou_plugin.detectron2.config.base import Detectron2Config, Settings
+from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, load_initial_weights
 from ciou_plugin.detectron2.engine.data import Record, read_records, training_mapper
-from ciou_plugin.detectron2.engine.hooks import MonitoredAMPTrainer, MonitoredTrainer
+from ciou_plugin.detectron2.engine.hooks import monitored_trainer
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.engine.predict import Detectron2Predictor, build_model
 from ciou_plugin.detectron2.engine.schedule import fit_schedule
@@ -36,6 +36,7 @@ from ciou_plugin.progress import note
 
 FINAL = "model_final"
 HEADING = "# The config as `ciou train` ran it\n"  # a file without this line is the user's, and is left alone
+COUNTS = {"max_iter": "number of iterations", "checkpoint_period": "checkpoint period", "batch_size": "batch size"}
 NEW_RUN = "start a new run from its weights with `weights`"
 
 
@@ -48,26 +49,29 @@ def train(config: Detectron2Config, training: Training) -> Path:
 
 def _train(config: Detectron2Config, training: Training) -> Path:
     _seed(training.seed)
-    model = build_model(config, training.classes, training.device)
+    model, setting = build_model(config, training.classes, training.device), config.setting
     if any(isinstance(part, PanopticFPN | BaseKeypointRCNNHead) for part in model.modules()):
         raise UserError(
             f"{config.path.name} needs more labels than boxes and masks: "
             "write its CIoU config with `ciou adapt`, and train that with Detectron2's train_net.py."
         )
-    _check_counts(config.settings())
-    records = read_records(training.train, config.settings().filter_empty)
+    for name, words in COUNTS.items():
+        if not isinstance(count := setting(name), int) or count < 1:
+            raise UserError(f"The config's {words} is {count!r}: set it to a whole number of 1 or more.")
+    records = read_records(training.train, setting("filter_empty", True))
     for line in fit_schedule(config, len(records)):
         note(line)
-    settings, device = config.settings(), next(model.parameters()).device
-    check_shared(settings.batch_size, comm.get_world_size())
-    eval_period = settings.eval_period or (math.ceil(len(records) / settings.batch_size) if training.save_best else 0)
-    amp = _uses_amp(training.amp, settings.amp, device)
-    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
+    max_iter, batch_size, device = setting("max_iter"), setting("batch_size"), next(model.parameters()).device
+    check_shared(batch_size, comm.get_world_size())
+    eval_period = setting("eval_period") or (math.ceil(len(records) / batch_size) if training.save_best else 0)
+    amp = _uses_amp(training.amp, setting("amp", False), device)
+    torch.backends.cudnn.benchmark = setting("cudnn_benchmark", False)
     resumed = _load_weights(config, model, training)
     start = resumed.content["iteration"] + 1 if resumed else 0
     with as_user_error("Detectron2 cannot build the optimizer", "fix the config or its options"):
         optimizer, scheduler = config.build_optimizer(model)
-    wrapped = create_ddp_model(model, device_ids=[device.index] if device.type == "cuda" else None, **settings.ddp)
+    ddp = setting("ddp", {"broadcast_buffers": False})
+    wrapped = create_ddp_model(model, device_ids=[device.index] if device.type == "cuda" else None, **ddp)
     predictor = Detectron2Predictor(config, model, training.classes)
     training.monitor.check(predictor)
     distributed.on_first(lambda: _save_config(config, training.work_dir))
@@ -75,13 +79,12 @@ def _train(config: Detectron2Config, training: Training) -> Path:
     # A resumed run draws a new data order: with the first seed it would see its first images again.
     _seed(training.seed, start, comm.get_rank(), 1)
     with closing(_batches(config, records, training)) as batches:
-        trainer = (MonitoredAMPTrainer if amp else MonitoredTrainer)(wrapped, batches, optimizer)
-        trainer.monitor = training.monitor
+        trainer = monitored_trainer(training.monitor, amp)(wrapped, batches, optimizer)
         checkpointer = WholeCheckpointer(model, training, trainer=weakref.proxy(trainer))
 
         def validate(iteration: int) -> None:
             _share_statistics(model)
-            is_final = iteration >= settings.max_iter and not settings.tta
+            is_final = iteration >= max_iter and not setting("tta")
             scores = training.monitor.validate(iteration, predictor, is_final)
             if training.save_best and comm.is_main_process() and training.monitor.is_best(iteration):
                 checkpointer.save(BEST, iteration=iteration - 1)
@@ -90,47 +93,36 @@ def _train(config: Detectron2Config, training: Training) -> Path:
 
         def validate_at_intervals(_: Any) -> None:
             done = trainer.iter + 1
-            if eval_period > 0 and done % eval_period == 0 and done < settings.max_iter:
+            if eval_period > 0 and done % eval_period == 0 and done < max_iter:
                 validate(done)
 
-        precise_bn = settings.precise_bn_iters and hooks.PreciseBN(
-            settings.eval_period, wrapped, batches, settings.precise_bn_iters
-        )
-        trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(optimizer, scheduler), precise_bn or None])
+        trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(optimizer, scheduler)])
+        if setting("precise_bn") and (steps := setting("precise_bn_iters")):
+            trainer.register_hooks([hooks.PreciseBN(setting("eval_period"), wrapped, batches, steps)])
         if comm.is_main_process():
-            writers = [CommonMetricPrinter(settings.max_iter)]
+            writers = [CommonMetricPrinter(max_iter)]
             if training.tensorboard or getattr(model, "vis_period", 0) > 0:  # the model draws pictures
                 writers.append(TensorboardXWriter(str(training.work_dir)))
-            saving = hooks.PeriodicCheckpointer(checkpointer, **settings.checkpointing)
-            trainer.register_hooks([saving, hooks.PeriodicWriter(writers, settings.log_period)])
+            periods = setting("checkpointer", {"period": setting("checkpoint_period")})
+            saving = hooks.PeriodicCheckpointer(checkpointer, **periods)
+            trainer.register_hooks([saving, hooks.PeriodicWriter(writers, setting("log_period", 20))])
         trainer.register_hooks([hooks.CallbackHook(after_step=validate_at_intervals)])
         if resumed:
             with as_user_error(f"{resumed.path} holds no state that this run can go on from", NEW_RUN):
                 trainer.load_state_dict(resumed.content["trainer"])
-        if start < settings.max_iter:
+        if start < max_iter:
             # TorchScript rewrites the focal loss after a few calls, so a process's first run would round differently.
             with torch.jit.optimized_execution(device.type == "cuda"):
-                trainer.train(start, settings.max_iter)
+                trainer.train(start, max_iter)
         else:
             checkpointer.save(FINAL, iteration=start - 1)  # the run may have ended between its last two checkpoints
-    validate(max(start, settings.max_iter))
+    validate(max(start, max_iter))
     return training.work_dir / f"{FINAL}.pth"
 
 
 def _seed(*keys: int) -> None:
     """Unlike seed + rank, this never gives one run's second process the numbers of the next run's first."""
     seed_all_rng(int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0]))
-
-
-def _check_counts(settings: Settings) -> None:
-    counts = {
-        "number of iterations": settings.max_iter,
-        "checkpoint period": settings.checkpointing["period"],
-        "batch size": settings.batch_size,
-    }
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
-            raise UserError(f"The config's {name} is {count!r}: set it to a whole number of 1 or more.")
 
 
 def _uses_amp(asked: bool, in_config: bool, device: torch.device) -> bool:
@@ -153,8 +145,8 @@ def _load_weights(config: Detectron2Config, model: nn.Module, training: Training
             raise UserError(f"{last} holds no state that a run can go on from: {NEW_RUN}.")
         checkpoint.load_exactly(model)
         return checkpoint
-    if weights := config.get(config.keys.weights):
-        load_initial_weights(model, weights, config.keys.weights)
+    if weights := config.setting("weights"):
+        load_initial_weights(model, weights, config.keys["weights"])
     return None
 
 

@@ -15,7 +15,7 @@ from mmengine.device import get_device
 from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import Config, Summary, TrainingKeys
+from ciou_plugin.hosts.config import Config, Summary
 from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.hosts.swap import Swap
@@ -28,6 +28,14 @@ from ciou_plugin.mmdet.config.writing import short_text
 from ciou_plugin.mmdet.engine import checkpoints, data, images
 from ciou_plugin.mmdet.nms import is_ours
 
+KEYS = {
+    "weights": "load_from",
+    "batch_size": "train_dataloader.batch_size",
+    "rate": "optim_wrapper.optimizer.lr",
+    "max_epochs": "train_cfg.max_epochs",
+    "max_iter": "train_cfg.max_iters",
+}
+
 
 def soft_nms(boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
     rows, keep = batched_nms(boxes, scores, labels, {"type": "soft_nms", **settings})
@@ -35,13 +43,7 @@ def soft_nms(boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> 
 
 
 class MMDetConfig(Config):
-    host, suffixes, zoo = "mmdet", (".py",), ZOO.resolve()
-    keys = TrainingKeys(
-        "load_from",
-        "train_dataloader.batch_size",
-        "optim_wrapper.optimizer.lr",
-        ("train_cfg.max_epochs", "train_cfg.max_iters"),
-    )
+    host, keys, suffixes, zoo = "mmdet", KEYS, (".py",), ZOO.resolve()
     soft_nms = staticmethod(soft_nms)
     not_for_training = re.compile(r"model\.test_cfg\.|tta_|test_|custom_imports\.")
 
@@ -117,7 +119,7 @@ class MMDetConfig(Config):
         for name in mmengine.Config._get_base_files(str(path)):
             yield config_path(name if name.startswith("mmdet::") else mmengine.Config._get_cfg_path(name, str(path))[0])
 
-    def _listed_weights(self, path: Path) -> str | None:
+    def listed_weights(self, path: Path) -> str | None:
         files = map(mmengine.load, path.parent.glob("metafile.y*ml"))
         listed = [model for each in files for model in (each if isinstance(each, list) else each.get("Models", ()))]
         return next((model.get("Weights") for model in listed if Path(model.get("Config", "")).name == path.name), None)

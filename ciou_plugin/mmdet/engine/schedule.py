@@ -33,17 +33,17 @@ def fit_schedule(config: LoadedConfig) -> list[str]:
 def _fit_batch_size(config: LoadedConfig) -> list[str]:
     """A config's rate goes with its own batch size, and with the total of the GPUs that it was published for."""
     cfg, keys, batch, processes = config.cfg, config.keys, config.batch_size, distributed.count()
-    own, rate = value_at(cfg, keys.batch_size, 1), value_at(cfg, keys.rate)
+    own, rate = value_at(cfg, keys["batch_size"], 1), value_at(cfg, keys["rate"])
     published, is_scaled = value_at(cfg, "auto_scale_lr.base_batch_size"), value_at(cfg, "auto_scale_lr.enable")
     if not batch:
-        if is_scaled or config.has_option(keys.rate) or published in (None, total := own * processes):
+        if is_scaled or config.has_option(keys["rate"]) or published in (None, total := own * processes):
             return []
         return [f"The learning rate is for {published} images in a step, not {total}: `auto_scale_lr` scales it."]
     check_shared(batch, processes)
     cfg.train_dataloader.batch_size = batch // processes
     if is_scaled:
         return [f"`batch_size` {batch} leaves the learning rate to MMDetection's auto_scale_lr."]
-    if config.has_option(keys.rate) or not rate:
+    if config.has_option(keys["rate"]) or not rate:
         return [f"`batch_size` {batch} leaves the learning rate as it is given."]
     optimizer = cfg.optim_wrapper.optimizer
     optimizer.lr, reason = new_rate(rate, type_name(optimizer), batch, (own, published or own))

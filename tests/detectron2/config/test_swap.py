@@ -77,7 +77,7 @@ def test_every_loss_and_weight_swaps_into_an_adapted_config(recipe):
     for loss in LOSSES:
         config = changed(str(RECIPES / recipe), swap=Swap(loss, 7))
         assert {head.loss for head in config.heads()} == {LOSSES[loss].kind}
-        assert [head.weight for head in config.heads()] == ([2, 7] if "rcnn" in recipe else [7])
+        assert [head.weight for head in config.detector.losses] == ([2, 7] if "rcnn" in recipe else [7])
         texts.add(config.text)
     assert len(texts) == len(LOSSES)
 
@@ -159,11 +159,16 @@ def test_a_mistake_gets_one_sentence(arguments, message):
     [
         ("MODEL: {TYPO: 1}", "MODEL.TYPO"),
         ("MODEL: [", "cannot load"),
+        ("", "broken.yaml holds no settings"),
+        ("# to do", "broken.yaml holds no settings"),
+        ("- a list", "broken.yaml holds no settings"),
+        ("_BASE_: empty.yaml", "empty.yaml holds no settings"),
         ("_BASE_: gone.yaml", "gone.yaml does not exist"),
     ],
 )
 def test_a_broken_yaml_file_gets_one_sentence(text, message, tmp_path):
     (tmp_path / "broken.yaml").write_text(text)
+    (tmp_path / "empty.yaml").touch()
     with pytest.raises(UserError, match=message):
         changed(str(tmp_path / "broken.yaml")).checked()
 
@@ -251,3 +256,12 @@ def test_a_config_that_is_a_link_keeps_the_base_beside_the_link(tmp_path):
     (tmp_path / "top.yaml").symlink_to(tmp_path / "elsewhere/top.yaml")
     written = changed(tmp_path / "top.yaml").adapted().save(tmp_path / "ours.yaml")
     assert changed(written).summary.seed == 7
+
+
+def test_a_lazy_configs_seed_may_be_none():
+    assert changed("detectron2/fcos_ciou", ["train.seed=None"]).summary.seed is None
+
+
+def test_a_reference_to_no_setting_gets_one_sentence():
+    with pytest.raises(UserError, match=r"cannot use .*nowhere"):
+        _ = changed("detectron2/fcos_ciou", {"train.output_dir": "${nowhere}"}).summary
