@@ -113,7 +113,7 @@ class _PluginCfgNode(CfgNode):
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
         path = config_path(filename)
-        if not isinstance(read_yaml(path), dict):
+        if not any(isinstance(event, yaml.MappingStartEvent) for event in yaml.parse(path.read_bytes())):
             raise UserError(f"The config {path} holds no settings: give it some, such as a _BASE_ to build on.")
         return super().load_yaml_with_base(str(path), allow_unsafe)
 
