@@ -151,3 +151,15 @@ def test_a_fault_of_ours_keeps_its_traceback():
 def test_help_imports_nothing_heavy():
     program = "import sys, ciou_plugin.cli.app; print({'torch', 'numpy', 'numba', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@MMDET
+def test_the_garbage_collector_pauses_while_a_command_imports_its_host(tmp_path):
+    program = """import atexit, gc
+from ciou_plugin.cli import main
+phases = []
+gc.callbacks.append(lambda phase, _: phases.append(phase))
+atexit.register(lambda: print(phases.count("start"), gc.isenabled()))
+main(["adapt", "mmdet/small_ciou", "-o", "mine.py"])"""
+    *_, passes, is_enabled = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=tmp_path).split()
+    assert int(passes) < 3 and is_enabled == "True"
