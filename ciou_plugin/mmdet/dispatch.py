@@ -93,7 +93,8 @@ class Dispatcher:
             )
         kept, final, keep = nms(boxes, scores, idxs, class_agnostic, score_thr)
         if (calls := _recorded.get()) is not None and len(keep) and not self.module.endswith("rpn_head"):
-            calls.append([boxes.clone(), scores.clone(), idxs, nms.options.for_detector(score_thr)])
+            copies = [each.to("cpu", torch.float32, copy=True) for each in (boxes, scores)]
+            calls.append([*copies, idxs.long().cpu(), nms.options.for_detector(score_thr)])
         if self.write_back != "nothing" and nms.options.merge_threshold is not None:
             boxes.index_copy_(0, keep, kept)
         if self.write_back == "boxes and scores":

@@ -16,7 +16,7 @@ from ciou_plugin.mmdet.config.parts import DetectorParts
 from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.families import HEADS
 from ciou_plugin.ops.options import NMSOptions
-from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, replayed, shrink, stock
+from tests.mmdet.shrunken import CLASSES, SIZE, batch, build, losses, predict, replayed, shrink, stock
 
 ANY_CONFIG = Config(dict(model={}))
 NMS = dict(decay="distance", merge_threshold=0.3, min_score=0.0)  # low, so that untrained boxes merge
@@ -178,3 +178,29 @@ def test_no_decayed_box_comes_out_below_a_threshold_that_is_set_on_the_built_mod
         assert (final[final < scores[keep]] > threshold).all()
         unbounded = cluster_nms(boxes, scores, labels, **nms.options.changed(), min_score=0.0)
         assert len(unbounded.keep) > len(keep), "nothing decays that far, so a leak would pass unseen"
+
+
+@pytest.mark.parametrize("field", ["bboxes", "scores", "labels"])
+def test_a_head_of_the_users_that_changes_the_detections_refuses_replay(field):
+    model = adapted("atss/atss_r50_fpn_1x_coco")
+    after_the_nms(model, lambda found: setattr(found, field, found[field] + 2))
+    with pytest.raises(UserError, match="cannot be replayed"):
+        replayed(ANY_CONFIG, model)
+
+
+def test_a_head_that_clips_after_the_nms_is_replayed_so():
+    model = adapted("atss/atss_r50_fpn_1x_coco")
+    model.bbox_head.bbox_coder.clip_border = False
+    assert not any(each.clip for each in replayed(ANY_CONFIG, model))
+    after_the_nms(model, lambda found: found.bboxes.clamp_(0, SIZE))
+    assert all(each.clip for each in replayed(ANY_CONFIG, model))
+
+
+def after_the_nms(model, change):
+    stock_steps = model.bbox_head._bbox_post_process
+
+    def steps(*arguments, **keywords):
+        change(found := stock_steps(*arguments, **keywords))
+        return found
+
+    model.bbox_head._bbox_post_process = steps

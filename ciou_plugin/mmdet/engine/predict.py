@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -148,10 +149,21 @@ def _detections(sample: DetDataSample) -> Detections:
 
 def _candidates(call: list[Any], found: Detections, sample: DetDataSample) -> Candidates:
     """Those of a recorded call of the NMS, if the detections follow from it."""
-    (boxes, scores, labels, _), kept = call, suppress(*call).boxes[: len(found.boxes)].float().cpu().numpy()
+    boxes, scores, labels, options = call
+    kept, final, keep = (column.numpy()[: len(found.scores)] for column in suppress(boxes, scores, labels, options))
     x, y = sample.get("scale_factor", (1, 1))
-    # Detectors with masks run the NMS at the network's scale, and map boxes to the image afterwards.
-    errors = {scale: np.abs(kept * (scale * 2) - found.boxes[: len(kept)]).max() for scale in ((1, 1), (1 / x, 1 / y))}
-    if errors[scale := min(errors, key=errors.__getitem__)] > 1:
-        raise UserError(f"{NOT_REPLAYED} moves its boxes after it: choose another, or turn off any score_voting.")
-    return Candidates(boxes.float().cpu().numpy(), scores.float().cpu().numpy(), labels.long().cpu().numpy(), scale)
+    corner = sample.ori_shape[::-1] * 2
+
+    def error(scale: tuple[float, float], clip: bool) -> float:
+        scaled = kept * (scale * 2)
+        return np.abs((scaled.clip(0, corner) if clip else scaled) - found.boxes).max()
+
+    if np.array_equal(labels.numpy()[keep], found.labels) and np.allclose(final, found.scores, atol=1e-3):
+        # Detectors with masks run the NMS at the network's scale, and MMYOLO's clip their boxes after it.
+        steps = min(product([(1, 1), (1 / x, 1 / y)], [False, True]), key=lambda each: error(*each))
+        if error(*steps) <= 1:
+            return Candidates(boxes.numpy(), scores.numpy(), labels.numpy(), *steps)
+    raise UserError(
+        f"{NOT_REPLAYED} changes what the NMS returns: choose another, turn off any score_voting, or, if its code "
+        "makes the NMS class-agnostic, set class_agnostic=True in its nms."
+    )
