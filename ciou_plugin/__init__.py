@@ -11,25 +11,27 @@ from ciou_plugin.ops.loss_table import KINDS
 # OpenCV turns on OpenMP's dynamic teams when it loads, and torch's convolution backward then hangs on a busy machine.
 os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
 
-# ruff: noqa: F401
-if TYPE_CHECKING:  # for editors and type checkers. At run time, `__getattr__` imports each name on first use
-    from ciou_plugin.data.records import Detections
-    from ciou_plugin.engine.detect import detect
-    from ciou_plugin.engine.detector import Detector, load
-    from ciou_plugin.engine.evaluate import evaluate
-    from ciou_plugin.engine.export import export
-    from ciou_plugin.engine.train import train
-    from ciou_plugin.errors import UserError
-    from ciou_plugin.experiments.compare.run import compare
-    from ciou_plugin.experiments.tune.run import tune_nms
-    from ciou_plugin.hosts.config import Config
-    from ciou_plugin.hosts.discovery import load_config
-    from ciou_plugin.hosts.recipes import recipe
-    from ciou_plugin.ops.loss_module import BoxLoss
+if TYPE_CHECKING:  # type checkers take a name for public only with `as`. At run time, `__getattr__` imports it
+    from ciou_plugin.data.records import Detections as Detections
+    from ciou_plugin.engine.detect import detect as detect
+    from ciou_plugin.engine.detector import Detector as Detector
+    from ciou_plugin.engine.detector import load as load
+    from ciou_plugin.engine.evaluate import evaluate as evaluate
+    from ciou_plugin.engine.export import export as export
+    from ciou_plugin.engine.train import train as train
+    from ciou_plugin.errors import UserError as UserError
+    from ciou_plugin.experiments.compare.run import compare as compare
+    from ciou_plugin.experiments.tune.run import tune_nms as tune_nms
+    from ciou_plugin.hosts.config import Config as Config
+    from ciou_plugin.hosts.discovery import load_config as load_config
+    from ciou_plugin.hosts.recipes import recipe as recipe
+    from ciou_plugin.ops.loss_module import BoxLoss as BoxLoss
     from ciou_plugin.ops.losses import *  # type: ignore[assignment]  # noqa: F403
-    from ciou_plugin.ops.nms import cluster_nms, multiclass_cluster_nms
-    from ciou_plugin.ops.options import MERGE_ONLY_OPTIONS, RECIPE_OPTIONS
-    from ciou_plugin.ops.registry import register_loss
+    from ciou_plugin.ops.nms import cluster_nms as cluster_nms
+    from ciou_plugin.ops.nms import multiclass_cluster_nms as multiclass_cluster_nms
+    from ciou_plugin.ops.options import MERGE_ONLY_OPTIONS as MERGE_ONLY_OPTIONS
+    from ciou_plugin.ops.options import RECIPE_OPTIONS as RECIPE_OPTIONS
+    from ciou_plugin.ops.registry import register_loss as register_loss
 
 # Each public name, and the module that holds it.
 _MODULES = {

@@ -186,7 +186,7 @@ def test_a_path_may_start_from_the_home_folder(detector, trained, paths, tmp_pat
 
 def test_type_checkers_see_each_public_name_where_it_is():
     nodes = [node for node in ast.walk(ast.parse(Path(ciou.__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
-    stated = {each.name: node.module for node in nodes for each in node.names}
+    stated = {each.name: node.module for node in nodes for each in node.names if each.asname or each.name == "*"}
     for name in ciou.__all__:
         assert getattr(ciou, name) is getattr(sys.modules[stated.get(name, stated["*"])], name)
 
