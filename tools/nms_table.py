@@ -126,7 +126,7 @@ def main() -> None:
     for name, detector in DETECTORS.items():
         replay = replays[name] = replay_of(data, name)
         found = searches[name] = search(replay, grid(detector.iou_threshold), plain_nms(detector.iou_threshold))
-        scores = {**found.scores, "tuned": evaluate(replay.dataset, found.held_out["tuned"], "bbox")}
+        scores = {**found.scores, "tuned": evaluate(found.held_out["tuned"], "bbox")}
         results[name] = {row: figures(scores[row]) for row in ROWS}
     tables = [*(_gains_table(metric, results) for metric in range(len(METRICS))), _default_table(searches)]
     print("\n\n".join(map(markdown, [*tables, _costs_table(replays, searches)])))

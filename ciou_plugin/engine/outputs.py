@@ -49,13 +49,13 @@ def write_plots(results: Results, scores: Mapping[IouType, Scores], folder: Path
 
     if not scores:
         note("The split has no labels, so `plots` has nothing to draw.")
-    dataset, paths = results.dataset, list[Path]()
+    classes, paths = results.dataset.classes, list[Path]()
     for iou_type, each in scores.items():
-        [matches] = match(dataset, results, iou_type, max_dets=each.max_dets)
+        [matches] = match(results, iou_type, max_dets=each.max_dets)
         cut = each.operating_point.score_threshold
         if not paths:  # one matrix is enough, as it is of boxes
             paths.append(folder / "confusion.png")
-            plots.confusion(paths[-1], confusion_matrix(dataset, results, cut), dataset.classes)
+            plots.confusion(paths[-1], confusion_matrix(results, cut), classes)
         paths.append(folder / f"precision_recall_{iou_type}.png")
-        plots.precision_recall(paths[-1], rank(matches), dataset.classes, cut)
+        plots.precision_recall(paths[-1], rank(matches), classes, cut)
     return {"plots": list(map(str, paths))}

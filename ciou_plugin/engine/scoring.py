@@ -135,7 +135,4 @@ def detect_all(predictor: Predictor, dataset: Dataset, tile: int | None = None) 
 def score(
     results: Results, iou_types: Sequence[IouType], max_dets: int | None = None, cut: Cut | None = None
 ) -> dict[IouType, Scores]:
-    return {
-        iou_type: evaluate(results.dataset, results, iou_type, max_dets=max_dets, score_threshold=cut)
-        for iou_type in iou_types
-    }
+    return {each: evaluate(results, each, max_dets=max_dets, score_threshold=cut) for each in iou_types}

@@ -122,7 +122,7 @@ class Overview(NamedTuple):
 
 def _score(results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict) -> Scored:
     dataset = results.dataset
-    matches, *of_sizes = matched = match(dataset, results, iou_type, max_dets=how.max_dets, by_size=True)
+    matches, *of_sizes = matched = match(results, iou_type, max_dets=how.max_dets, by_size=True)
     by_class = class_scores(matches, counts, AP_AT_EACH_IOU)
     resampled: dict[Metric, np.ndarray] = {metric: mean_of_classes(values) for metric, values in by_class.items()}
     independent = dict.fromkeys(resampled, units(dataset, matches))
@@ -131,9 +131,9 @@ def _score(results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring
         independent[f"AP{size}"] = units(dataset, of_size)
     for label, values in enumerate(by_class["AP"].T):
         resampled[label], independent[label] = values, units(dataset, matches, label)
-    scores = evaluate(dataset, results, iou_type, score_threshold=how.score_threshold, matched=matched)
+    scores = evaluate(results, iou_type, score_threshold=how.score_threshold, matched=matched)
     at_each_iou = {name: float(resampled[name][0]) for name in AP_AT_EACH_IOU}
-    errors = error_types(dataset, results, iou_type, matches.max_dets)
+    errors = error_types(results, iou_type, matches.max_dets)
     validations = [each for each in log.get("validations", ()) if iou_type in each]
     return Scored(
         scores=scores,

@@ -10,20 +10,12 @@ from hotcoco import mask as rle
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.overlaps import (
-    LOWEST_IOU,
-    Pairs,
-    box_pairs,
-    cells_of,
-    mask_pairs,
-    place_among_equals,
-    stable_order,
-)
+from ciou_plugin.evaluation.overlaps import Pairs, box_pairs, cells_of, mask_pairs, place_among_equals, stable_order
 from ciou_plugin.evaluation.results import Results
 
 COCO_CAP, LVIS_CAP = 100, 300
 THRESHOLDS = 10
-IOU_THRESHOLDS = np.linspace(LOWEST_IOU, 0.95, THRESHOLDS)
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, THRESHOLDS)
 AT_50, AT_75 = 0, 5  # positions among them
 EVERY_THRESHOLD = 2**THRESHOLDS - 1
 SHARE_OF_THRESHOLDS = np.array([bits.bit_count() / THRESHOLDS for bits in range(EVERY_THRESHOLD + 1)])
@@ -57,16 +49,12 @@ def detection_cap(dataset: Dataset) -> int:
     return COCO_CAP if most <= COCO_CAP else math.ceil(2 * most / 100) * 100
 
 
-def match(
-    dataset: Dataset, results: Results, iou_type: IouType, *, max_dets: int | None = None, by_size: bool = False
-) -> list[Matches]:
+def match(results: Results, iou_type: IouType, *, max_dets: int | None = None, by_size: bool = False) -> list[Matches]:
     """The matches of all objects and then, with `by_size`, those of each of `SIZES`.
 
     `max_dets` limits each class of an image, or in LVIS the whole image.
     """
-    objects, with_masks = dataset.objects, iou_type == "segm"
-    if with_masks and objects.masks is None:
-        raise ValueError("read the data set with masks=True to score masks")
+    dataset, objects, with_masks = results.dataset, results.dataset.objects, iou_type == "segm"
     if with_masks and results.masks is None and len(results):
         raise UserError("The detections have no masks: score their boxes, with the IoU type bbox.")
     max_dets = max_dets or detection_cap(dataset)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from hotcoco.metrics import average_precision
 
-from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import (
@@ -75,7 +74,6 @@ def check_settings(max_dets: int | None, score_threshold: float | None = None) -
 
 
 def evaluate(
-    dataset: Dataset,
     results: Results,
     iou_type: IouType,
     *,
@@ -83,13 +81,13 @@ def evaluate(
     score_threshold: Cut | None = None,
     matched: list[Matches] | None = None,
 ) -> Scores:
-    """By default the cap is `detection_cap(dataset)`, and the operating point is that of the best F1.
+    """By default the cap is the data set's `detection_cap`, and the operating point is that of the best F1.
 
     A caller that has the matches by size already gives them as `matched`.
     """
-    whole, *of_sizes = matched or match(dataset, results, iou_type, max_dets=max_dets, by_size=True)
-    cap = whole.max_dets
-    [uncapped] = [whole] if cap >= COCO_CAP else match(dataset, results, iou_type, max_dets=COCO_CAP)
+    whole, *of_sizes = matched or match(results, iou_type, max_dets=max_dets, by_size=True)
+    dataset, cap = results.dataset, whole.max_dets
+    [uncapped] = [whole] if cap >= COCO_CAP else match(results, iou_type, max_dets=COCO_CAP)
     ap = _precisions(whole)
     by_class = {
         "AP": ap.mean(axis=1),

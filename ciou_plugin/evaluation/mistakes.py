@@ -4,7 +4,6 @@ import hotcoco
 import msgspec
 import numpy as np
 
-from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation.matches import SHARE_OF_THRESHOLDS, Matches
 from ciou_plugin.evaluation.overlaps import box_pairs
@@ -29,12 +28,12 @@ def mistakes_per_image(matches: Matches, cut: float) -> np.ndarray:
     return objects + np.bincount(matches.images, added * (matches.scores >= cut), len(objects))
 
 
-def confusion_matrix(dataset: Dataset, results: Results, cut: float) -> np.ndarray:
+def confusion_matrix(results: Results, cut: float) -> np.ndarray:
     """True classes x detected classes, of boxes at IoU 0.5. The last row is no object, and the last column a miss.
 
     Detections first take objects of their own class, best first, as they do for AP. Those on a crowd do not count.
     """
-    objects, none = dataset.objects, len(dataset.classes)
+    objects, none = results.dataset.objects, len(results.dataset.classes)
     rows = np.flatnonzero(results.scores >= cut)
     pairs = box_pairs(results.image[rows], results.boxes[rows], objects.image, objects.boxes, objects.crowd)
     labels, scores = results.labels[rows], results.scores[rows]
@@ -52,11 +51,12 @@ def confusion_matrix(dataset: Dataset, results: Results, cut: float) -> np.ndarr
     return counts
 
 
-def error_types(dataset: Dataset, results: Results, iou_type: IouType, max_dets: int) -> dict[str, float] | None:
+def error_types(results: Results, iou_type: IouType, max_dets: int) -> dict[str, float] | None:
     """TIDE's six types, from hotcoco: the AP at IoU 0.5 that a run would gain if each were fixed.
 
     None where there is no detection, or there are too many pairs.
     """
+    dataset = results.dataset
     objects, with_masks, count = dataset.objects, iou_type == "segm", len(dataset.image_ids)
     pairs = np.bincount(results.image, minlength=count) @ np.bincount(objects.image, minlength=count)
     if not len(results) or pairs > MOST_PAIRS:

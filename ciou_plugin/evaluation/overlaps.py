@@ -102,7 +102,8 @@ def _box_iou(found: np.ndarray, truth: np.ndarray, crowd: np.ndarray) -> np.ndar
 def mask_pairs(cells: np.ndarray, masks: list[Rle], object_cells: np.ndarray, dataset: Dataset) -> Pairs:
     """The detections' `cells` are sorted."""
     objects = dataset.objects
-    assert objects.masks is not None
+    if objects.masks is None:
+        raise ValueError("read the data set with masks=True to score masks")
     order, parts = stable_order(object_cells), []
     object_cells = object_cells[order]
     for cell in np.intersect1d(cells, object_cells):

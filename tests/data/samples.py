@@ -69,7 +69,7 @@ def read(folder, contents, **keywords):
 
 def evaluate_files(truth, results, iou_type, **settings):
     dataset = read_dataset(Source(truth), masks=iou_type == "segm", check_images=False)
-    return evaluate(dataset, read_results(results, dataset), iou_type, **settings)
+    return evaluate(read_results(results, dataset), iou_type, **settings)
 
 
 def described(dataset):

@@ -226,7 +226,7 @@ def test_given_classes_fix_the_order_and_may_be_a_subset(tmp_path, capsys):
     dataset = read(tmp_path, sample(), classes=["écrou"])
     assert "'bolt' are not the model's" in capsys.readouterr().err
     found = save(tmp_path / "found.json", [record | {"score": 1} for record in sample()["annotations"]])
-    assert np.isclose(evaluate(dataset, read_results(found, dataset), "bbox").summary["AP"], 1)
+    assert np.isclose(evaluate(read_results(found, dataset), "bbox").summary["AP"], 1)
     with pytest.raises(UserError, match=r"'écrou', which are not among the model's \('bolt', 'cat'\)"):
         read(tmp_path, sample(), classes=["bolt", "cat"])
 

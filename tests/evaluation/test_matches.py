@@ -63,7 +63,7 @@ def test_crowded_scenes_score_as_in_hotcoco_and_the_bootstrap_follows(tmp_path, 
     found = [row | {"score": random.integers(20) / 20} for row in boxes(700)]
     dataset = read_dataset(Source(save(tmp_path / "truth.json", truth)), check_images=False)
     results = read_results(save(tmp_path / "found.json", found), dataset)
-    summary = evaluate(dataset, results, "bbox").summary
+    summary = evaluate(results, "bbox").summary
 
     reference = hotcoco.COCO(truth)
     scorer = hotcoco.COCOeval(reference, reference.load_res(found), "bbox")
@@ -75,7 +75,7 @@ def test_crowded_scenes_score_as_in_hotcoco_and_the_bootstrap_follows(tmp_path, 
     names = ["AP", "APs", "APm", "APl", "AR1", "AR10", "AR100", "AR300", "ARs", "ARm", "ARl"]
     assert [summary[name] for name in names] == pytest.approx(expected, abs=1e-12)
 
-    resampled = class_scores(match(dataset, results, "bbox")[0], resample_counts(2, 0))
+    resampled = class_scores(match(results, "bbox")[0], resample_counts(2, 0))
     assert {name: values.item() for name, values in resampled.items()} == pytest.approx(
         {name: summary[name] for name in ("AP", "AP75", "AR300")}
     )

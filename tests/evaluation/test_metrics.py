@@ -72,7 +72,7 @@ def test_a_mask_is_sized_by_its_own_area_even_beside_a_box(data, tmp_path):
 def test_no_detections_score_zero(tmp_path, iou_type):
     dataset = read(tmp_path, with_polygons(sample()), masks=True)
     for results in (collect(dataset, [NOTHING] * 2), read_results(save(tmp_path / "none.json", []), dataset)):
-        summary = evaluate(dataset, results, iou_type).summary
+        summary = evaluate(results, iou_type).summary
         assert (summary["AP"], summary["AR100"], summary["APl"]) == (0, 0, None)
 
 

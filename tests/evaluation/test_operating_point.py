@@ -46,7 +46,7 @@ def test_a_worked_example_with_a_duplicate_a_miss_and_a_crowd(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_best_threshold_beats_every_other_on_the_chosen_images(dataset, seed):
-    [matches] = match(dataset, collect(dataset, noisy_detections(dataset, seed, 0.15)), "bbox")
+    [matches] = match(collect(dataset, noisy_detections(dataset, seed, 0.15)), "bbox")
     ranking, chosen = rank(matches), np.random.default_rng(seed).random(len(dataset.image_ids)) < 0.6
     every, weights = [tally(ranking, score) for score in np.unique(ranking.scores)], chosen.astype(int)
     for aim, merit in (("f1", lambda each: each.f1(weights)), ("count", lambda each: -each.count_error(weights))):
@@ -59,7 +59,7 @@ def test_the_best_threshold_beats_every_other_on_the_chosen_images(dataset, seed
 def test_each_class_gets_its_best_cut_unless_it_has_too_few_objects(shapes, seed):
     dataset = read_dataset(Source(shapes / "train.json"))
     found = [each._replace(scores=each.scores / (1 + each.labels)) for each in noisy_detections(dataset, seed, 0.15)]
-    [matches] = match(dataset, collect(dataset, found), "bbox")
+    [matches] = match(collect(dataset, found), "bbox")
     ranking, everywhere = rank(matches), np.ones(len(found), bool)
     assert matches.objects.sum(axis=1).min() >= FEWEST_OBJECTS
     every = [operating_point(matches, score)[1] for score in np.unique(ranking.scores)]
@@ -78,7 +78,7 @@ def with_labels_shifted(dataset):
 
 
 def test_a_surplus_of_one_class_does_not_hide_the_lack_of_another(dataset):
-    scores, objects = evaluate(dataset, with_labels_shifted(dataset), "bbox", score_threshold=0), dataset.objects.labels
+    scores, objects = evaluate(with_labels_shifted(dataset), "bbox", score_threshold=0), dataset.objects.labels
     first, second, *_ = scores.per_class.values()
     assert scores.operating_point.count_error == 2 * (objects == 0).sum() / len(dataset.image_ids) > 0
     assert (first["detections"], first["objects"], first["recall"], first["precision"]) == (
@@ -91,21 +91,21 @@ def test_a_surplus_of_one_class_does_not_hide_the_lack_of_another(dataset):
 
 
 def test_the_confusion_matrix_shows_which_class_is_taken_for_which(dataset):
-    counts, objects = confusion_matrix(dataset, with_labels_shifted(dataset), 0), np.bincount(dataset.objects.labels)
+    counts, objects = confusion_matrix(with_labels_shifted(dataset), 0), np.bincount(dataset.objects.labels)
     assert (counts[0, 1], counts[1, 1], counts.sum()) == (objects[0], objects[1], objects.sum())
 
 
 def test_the_confusion_matrix_agrees_with_the_operating_point_on_coco(data):
     dataset = read_dataset(Source(data / "cocoapi" / "instances_val2014_100.json"), check_images=False)
     results = read_results(data / "cocoapi" / "instances_val2014_fakebbox100_results.json", dataset)
-    counts = confusion_matrix(dataset, results, 0.3)
-    for label, figures in enumerate(evaluate(dataset, results, "bbox", score_threshold=0.3).per_class.values()):
+    counts = confusion_matrix(results, 0.3)
+    for label, figures in enumerate(evaluate(results, "bbox", score_threshold=0.3).per_class.values()):
         assert (counts[label].sum(), counts[:, label].sum()) == (figures["objects"], figures["detections"])
         assert counts[label, label] == round((figures["recall"] or 0) * figures["objects"])
 
 
 def test_resamples_and_a_threshold_for_each_image_are_counted(dataset):
-    [matches] = match(dataset, collect(dataset, noisy_detections(dataset, 0, 0.15)), "bbox")
+    [matches] = match(collect(dataset, noisy_detections(dataset, 0, 0.15)), "bbox")
     ranking, counts = rank(matches), resample_counts(len(dataset.image_ids), 3)
     odd = np.arange(len(dataset.image_ids)) % 2 == 1
     mixed = tally(ranking, np.where(odd, 0.3, 0.6)[ranking.images])
@@ -118,10 +118,8 @@ def test_resamples_and_a_threshold_for_each_image_are_counted(dataset):
 def test_the_threshold_gives_its_figures_again_whatever_the_scale_of_the_scores(dataset, scale):
     results = collect(dataset, noisy_detections(dataset, 1, 0.1))
     results = replace(results, scores=scale * np.random.default_rng(0).random(len(results)))
-    point = evaluate(dataset, results, "bbox").operating_point
-    assert (
-        evaluate(dataset, results, "bbox", score_threshold=float(str(point.score_threshold))).operating_point == point
-    )
+    point = evaluate(results, "bbox").operating_point
+    assert evaluate(results, "bbox", score_threshold=float(str(point.score_threshold))).operating_point == point
     assert point.f1 > 0.3
 
 

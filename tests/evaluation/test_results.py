@@ -58,7 +58,7 @@ def told(capsys, *arguments):
 
 
 def ap(dataset, found, **options):
-    return evaluate(dataset, read_results(found, dataset, **options), "bbox").summary["AP"]
+    return evaluate(read_results(found, dataset, **options), "bbox").summary["AP"]
 
 
 @pytest.mark.parametrize("box_format", FORMATS)
@@ -280,7 +280,7 @@ def test_an_lvis_file_is_scored_by_lvis_rules(tmp_path, seed):
     assert "LVIS" in scores.rules
 
     dataset, gains = read_dataset(Source(truth), check_images=False), scorer.tide_errors()["delta_ap"]
-    errors = error_types(dataset, read_results(tmp_path / "found.json", dataset), "bbox", 300)
+    errors = error_types(read_results(tmp_path / "found.json", dataset), "bbox", 300)
     assert errors == pytest.approx({name: gains[name] for name in errors})
 
 

@@ -39,8 +39,8 @@ def test_the_unresampled_values_are_cocos_on_real_results_with_crowds(data, kind
     folder = data / "cocoapi"
     dataset = read_dataset(Source(folder / "instances_val2014_100.json"), masks=True, check_images=False)
     results = read_results(folder / f"instances_val2014_fake{kind}100_results.json", dataset)
-    expected = evaluate(dataset, results, kind).summary
-    whole, *sizes = match(dataset, results, kind, by_size=True)
+    expected = evaluate(results, kind).summary
+    whole, *sizes = match(results, kind, by_size=True)
     found = {metric: on_all_images(whole, metric) for metric in ("AP", "AP75", "AR100")}
     found |= {metric: on_all_images(each, "AP") for metric, each in zip(("APs", "APm", "APl"), sizes, strict=True)}
     found["AP50"] = precision_curves(whole)[0].mean()
@@ -60,16 +60,16 @@ def test_a_resample_scores_as_a_data_set_of_those_copies_does(dataset, seed):
     }
     objects = replace(dataset.objects, image=np.repeat(np.arange(len(drawn)), list(map(len, rows))), **columns)
     copies = replace(dataset, objects=objects)
-    expected = evaluate(copies, collect(copies, [found[image] for image in drawn]), "bbox").summary
+    expected = evaluate(collect(copies, [found[image] for image in drawn]), "bbox").summary
 
-    [matches] = match(dataset, collect(dataset, found), "bbox")
+    [matches] = match(collect(dataset, found), "bbox")
     for metric, values in class_scores(matches, counts).items():
         assert mean_of_classes(values)[1] == pytest.approx(expected[metric], abs=1e-12)
 
 
 def test_no_detections_score_zero_and_miss_every_object(dataset):
     nothing = [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))] * len(dataset.images)
-    [matches] = match(dataset, collect(dataset, nothing), "bbox")
+    [matches] = match(collect(dataset, nothing), "bbox")
     assert on_all_images(matches, "AP") == 0
     assert mistakes_per_image(matches, 0).tolist() == np.bincount(dataset.objects.image).tolist()
 
@@ -77,7 +77,7 @@ def test_no_detections_score_zero_and_miss_every_object(dataset):
 def test_mistakes_are_counted_on_the_image_that_has_them(dataset):
     found = [Detections(*(column[::3] for column in each[:3])) for each in noisy_detections(dataset, 0, 0.0)]
     found[4] = Detections(*(column[2:] for column in found[4][:3]))
-    [matches] = match(dataset, collect(dataset, found), "bbox")
+    [matches] = match(collect(dataset, found), "bbox")
     assert mistakes_per_image(matches, 0) == pytest.approx(2 * (np.arange(len(found)) == 4))
 
 
@@ -95,7 +95,7 @@ def test_seeds_that_agree_by_luck_are_no_surer_than_the_images_make_their_mean()
 
 
 def test_copies_of_an_image_in_one_group_are_worth_one_image(dataset):
-    [matches] = match(dataset, collect(dataset, noisy_detections(dataset, 0, 0.1)), "bbox")
+    [matches] = match(collect(dataset, noisy_detections(dataset, 0, 0.1)), "bbox")
     frames = replace(dataset, groups=np.arange(len(dataset.groups)) // 4)
     counts = resample_dataset(frames)
     assert (counts == np.repeat(resample_counts(3), 4, axis=1)).all()

@@ -40,7 +40,7 @@ def test_merging_is_found_to_help_where_duplicates_scatter_around_the_truth(shap
     assert (found.settings["tuned"], found.settings["plain"]) == (merging, plain_nms(0.5))
     assert found.gains["tuned", "plain"]["AP"].verdict == "better"
     for options, ap in found.tried.items():
-        assert ap == pytest.approx(evaluate(replay.dataset, replay.results(options), "bbox").summary["AP"], abs=1e-12)
+        assert ap == pytest.approx(evaluate(replay.results(options), "bbox").summary["AP"], abs=1e-12)
 
 
 def test_a_setting_that_wins_on_one_fold_alone_gains_nothing_on_held_out_images(shapes):

@@ -83,9 +83,7 @@ def test_better_boxes_are_declared_better_and_equal_masks_are_not(runs, report):
     assert [found["bbox"]["metrics"][metric]["verdict"] for metric in ("AP", "AP75", "AR100")] == ["better"] * 3
     assert found["segm"]["metrics"]["AP"]["verdict"] == "no clear difference"
     dataset = read_dataset(Source(runs / "data/val.json"))
-    ap = {
-        path.stem: evaluate(dataset, read_results(path, dataset), "bbox").summary["AP"] for path in runs.glob("*.json")
-    }
+    ap = {path.stem: evaluate(read_results(path, dataset), "bbox").summary["AP"] for path in runs.glob("*.json")}
     assert found["bbox"]["metrics"]["AP"]["per_seed"] == pytest.approx(
         [ap[f"fine{n}"] - ap[f"rough{n}"] for n in "012"]
     )

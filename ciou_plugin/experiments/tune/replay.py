@@ -62,7 +62,7 @@ class Replay:
         return collect(self.dataset, [self._detect(at, setting, options[setting]) for at, setting in enumerate(each)])
 
     def score(self, results: Results, cut: Cut | None = None, iou_type: IouType = "bbox") -> Scores:
-        return evaluate(self.dataset, results, iou_type, max_dets=self.max_dets, score_threshold=cut)
+        return evaluate(results, iou_type, max_dets=self.max_dets, score_threshold=cut)
 
     def _detect(self, image: int, setting: Setting, options: NMSOptions) -> Detections:
         inputs, host = self._inputs[image], self.candidates[image]

@@ -144,7 +144,7 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
 
 
 def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) -> _Trial:
-    [matches] = match(replay.dataset, results, "bbox", max_dets=replay.max_dets)
+    [matches] = match(results, "bbox", max_dets=replay.max_dets)
     counts = subsets.astype(np.int32)
     if metric == "ap":
         return _Trial(np.nan_to_num(mean_of_classes(class_scores(matches, counts)["AP"])), np.zeros(len(subsets)))
@@ -164,7 +164,7 @@ def _gains(
     """Of every row over the stock NMS, and of the tuned one over every row. `cuts` are images x classes."""
     counts, resampled = resample_dataset(replay.dataset), {}
     for name, results in held_out.items():
-        [matches] = match(replay.dataset, results, "bbox", max_dets=replay.max_dets)
+        [matches] = match(results, "bbox", max_dets=replay.max_dets)
         if metric == "ap":
             resampled[name] = {key: mean_of_classes(values) for key, values in class_scores(matches, counts).items()}
         else:
