@@ -194,6 +194,24 @@ def test_a_line_that_the_user_adds_to_a_written_config_keeps_our_loss_and_nms(tm
     assert edited.detector == config.detector and edited.cfg.model.bbox_head.num_classes == 3
 
 
+def test_a_written_config_is_one_of_several_bases_and_leaves_its_own_base_as_it_was(tmp_path):
+    """All is read by MMEngine alone, in one process, where an edit in place could reach a later reading."""
+    (tmp_path / "notes.py").write_text("work_dir = 'mine'\n")
+    (tmp_path / "base.py").write_text(f"_base_ = ['mmdet::{YOLOX}.py', 'notes.py']\n")
+    before = Config.fromfile(tmp_path / "base.py")
+    config = changed(tmp_path / "base.py", ["val_dataloader.batch_size=3", "param_scheduler.0.end=2"], SWAP)
+    written = Config.fromfile(config.save(tmp_path / "out.py"))
+    assert report(written) == config.detector and written.param_scheduler[0].end == 2
+    assert (written.val_dataloader.batch_size, written.test_dataloader.batch_size) == (3, 8)  # one dict in the base
+
+    (tmp_path / "seed.py").write_text("randomness = dict(seed=1)\n")
+    (tmp_path / "top.py").write_text("_base_ = ['seed.py', 'out.py']\nmodel = dict(bbox_head=dict(num_classes=3))\n")
+    top = Config.fromfile(tmp_path / "top.py")
+    assert differing(top, written) == {"randomness.seed", "model.bbox_head.num_classes"}
+    assert not differing(Config.fromfile(tmp_path / "out.py"), written)
+    assert not differing(Config.fromfile(tmp_path / "base.py"), before)
+
+
 @pytest.mark.parametrize("output", ["out.py", "mine/out.py", "a/b/c/d/out.py", "link/out.py"])
 def test_a_config_on_a_relative_path_loads_from_anywhere_and_keeps_custom_imports(output, tmp_path, monkeypatch):
     for folder in ("configs", "far/away"):
