@@ -24,10 +24,11 @@ from torch import nn
 from ciou_plugin.detectron2 import dense, roi_heads
 from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.config.heads import Head, Role, derives, find_ours
-from ciou_plugin.detectron2.config.paths import config_path, read_yaml
+from ciou_plugin.detectron2.config.paths import ZOO, config_path, read_yaml
 from ciou_plugin.detectron2.loss import OLD_MOMENTUM, loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.detector import unread
 from ciou_plugin.hosts.keys import flatten, value_at
 from ciou_plugin.hosts.schedule import Rescaling
@@ -112,6 +113,9 @@ class YamlHead(Head):
 class _PluginCfgNode(CfgNode):
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
+        # Detectron2 downloads an address. It also puts that in front of a name which the file there builds on.
+        if "://" in str(filename) and ZOO not in filename and recipes.PREFIX not in filename:
+            return super().load_yaml_with_base(filename, allow_unsafe)
         path = config_path(filename)
         if not any(isinstance(event, yaml.MappingStartEvent) for event in yaml.parse(path.read_bytes())):
             raise UserError(f"The config {path} holds no settings: give it some, such as a _BASE_ to build on.")
@@ -192,7 +196,8 @@ class YamlConfig(Detectron2Config):
     def _bases(self, path: Path) -> Iterator[Path]:
         named = read_yaml(path).get("_BASE_", [])
         for name in [named] if isinstance(named, str) else named:
-            yield config_path(path.parent / Path(name).expanduser())
+            if "://" not in name:
+                yield config_path(path.parent / Path(name).expanduser())
 
     def training_lines(self, text: str) -> set[str]:
         """Defaults are left out, as a later Detectron2 or ciou-plugin adds keys to every YAML config."""

@@ -1,5 +1,9 @@
 """Configs written by hand, or dumped by another release: what is refused, in the host's own tools too."""
 
+import functools
+import http.server
+import threading
+
 import pytest
 from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
@@ -40,6 +44,34 @@ def test_a_comment_does_not_make_a_yaml_config_a_lazy_one(tmp_path):
     path = tmp_path / "commented.yaml"
     path.write_text(f"# In a LazyConfig this would be _target_: GeneralizedRCNN\n_BASE_: {FASTER}\n")
     assert changed(path).suffixes == (".yaml", ".yml")
+
+
+@pytest.fixture
+def address(tmp_path, monkeypatch):
+    """That of a local server for the folder `tmp_path`, where Detectron2 also keeps its downloads."""
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("base", [FASTER, "ciou::faster_rcnn_ciou"])
+def test_a_base_may_be_a_web_address_with_bases_of_its_own(base, address, tmp_path):
+    (tmp_path / "far.yaml").write_text(f"_BASE_: {base}\nSEED: 7")
+    (tmp_path / "near.yaml").write_text("_BASE_: far.yaml")
+    (tmp_path / "mine.yaml").write_text(f"_BASE_: {address}/near.yaml")
+    config = changed(tmp_path / "mine.yaml").adapted()
+    written = changed(config.save(tmp_path / "out.yaml"))
+    assert written.summary.seed == 7 and written.detector == changed(config_path(base)).adapted().detector
+
+
+def test_a_base_that_its_server_lacks_is_one_sentence(address, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"_BASE_: {address}/gone.yaml")
+    with pytest.raises(UserError, match=r"cannot load .*mine\.yaml .*404"):
+        changed(tmp_path / "mine.yaml")
 
 
 def test_a_setting_that_the_chosen_loss_lacks_is_refused():
