@@ -158,7 +158,7 @@ def find(folder: Path, depths: int = folders.MAX_DEPTH) -> list[Path]:
 
 def find_near(place: Path) -> list[Path]:
     """The data files above a folder or a list of images, or else those in the training split's folder."""
-    bases = [place := place.absolute(), *place.parents[:2]]
+    bases = [place.absolute(), *place.absolute().parents[:2]]
     splits = [base for base in bases[:2] if base.name.lower() in folders.SPLIT_WORDS]
     above = next(filter(None, (find(base, 1) for base in bases)), None)
     return above or [file for base in splits for name in ("train", "Train") for file in find(base.parent / name, 2)]
