@@ -34,8 +34,9 @@ def check(
     from ciou_plugin.engine.data import data_spec
 
     report = survey(data_spec(folder, **keywords))
-    found = {"ok": report.ok, **to_builtins(report, enc_hook=str)}
-    return Output(found, [*_counts(report), *_faults(report)], None if report.ok else Exit(1))
+    found = to_builtins(report, enc_hook=lambda each: str(each) if isinstance(each, Path) else vars(each))
+    text = [*_counts(report), *_faults(report)]
+    return Output({"ok": report.ok, **found}, text, None if report.ok else Exit(1))
 
 
 def _counts(report: "Survey") -> Text:

@@ -1,7 +1,6 @@
 """A survey of a whole data folder: every fault of every split, and the number of objects in each class."""
 
 import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,24 +10,29 @@ from ciou_plugin.data.dataset import Dataset, inspect
 from ciou_plugin.data.faults import Fault
 from ciou_plugin.data.formats import coco, folders, voc, yolo
 from ciou_plugin.data.layout import DataSpec, annotation_files, find_split
-from ciou_plugin.data.records import PixelRange, Source
+from ciou_plugin.data.records import Source
 from ciou_plugin.data.splits import compare_splits
 from ciou_plugin.errors import UserError
 
+LABEL_FILES = {".txt": yolo.CONTENTS, ".xml": voc.CONTENTS, ".json": coco.CONTENTS}
 
-class Contents(msgspec.Struct, frozen=True):
-    """What is sound in one annotation file."""
 
-    split: str  # "train", "val", "test" or "all"
-    file: Path
-    images: int
-    empty_images: int
-    objects: int
-    crowds: int
-    classes: dict[str, int]
-    image_folders: list[str]
-    label_folders: list[str]
-    pixel_range: PixelRange | None  # of its images of over 8 bits
+class Contents:
+    """What is sound in one split: "train", "val", "test" or "all". The attributes are keys of `--json`."""
+
+    def __init__(self, split: str, dataset: Dataset) -> None:
+        objects = dataset.objects
+        counts = np.bincount(objects.labels, minlength=len(dataset.classes)).tolist()
+        self.split = split
+        self.file = dataset.path
+        self.images = len(dataset.image_ids)
+        self.empty_images = self.images - len(np.unique(objects.image))
+        self.objects = len(objects)
+        self.crowds = int(objects.crowd.sum())
+        self.classes = dict(zip(dataset.classes, counts, strict=True))
+        self.image_folders = sorted(set(map(os.path.dirname, dataset.files)))
+        self.label_folders = sorted(set(map(os.path.dirname, dataset.label_files)))
+        self.pixel_range = dataset.pixel_range
 
 
 class Survey(msgspec.Struct):
@@ -63,7 +67,7 @@ def survey(spec: DataSpec) -> Survey:
         raise UserError("There is nothing to check: name a folder, or a file with `train_annotations`.")
 
     read: dict[str, Dataset] = {}
-    used: list[str] = []
+    used: set[str] = set()
     taken = [source.annotations.resolve() for source in chosen.values()]
     for split in ("train", "val", "test", "all"):
         others = [path for path in files.get(split, ()) if path.resolve() not in taken]
@@ -74,39 +78,17 @@ def survey(spec: DataSpec) -> Survey:
             except UserError as error:
                 (report.unused if unused else report.unreadable).append(str(error))
                 continue
-            report.splits.append(_contents(split, read[split]))
-            used += read[split].label_files
+            report.splits.append(Contents(split, read[split]))
+            used.update(map(os.path.realpath, read[split].label_files))
             if unused:
                 report.unused += [str(fault) for fault in faults.found if fault.fatal]
             report.faults += [fault for fault in faults.found if not (unused and fault.fatal)]
     if not report.advice and not report.unreadable:
         report.faults += compare_splits(read["train"], read["val"], chosen["val"]).found
     if spec.folder is not None:
-        report.unread_labels = list(_unread(spec.folder if spec.folder.is_dir() else spec.folder.parent, used))
+        folder = spec.folder if spec.folder.is_dir() else spec.folder.parent
+        for path in map(folder.joinpath, folders.files_below(folder, tuple(LABEL_FILES))):
+            contents = LABEL_FILES[path.suffix.lower()]
+            if os.path.realpath(path) not in used and contents.search(folders.beginning(path)):
+                report.unread_labels.append(str(path))
     return report
-
-
-def _contents(split: str, dataset: Dataset) -> Contents:
-    objects, images = dataset.objects, len(dataset.image_ids)
-    counts = np.bincount(objects.labels, minlength=len(dataset.classes)).tolist()
-    return Contents(
-        split,
-        dataset.path,
-        images,
-        empty_images=images - len(np.unique(objects.image)),
-        objects=len(objects),
-        crowds=int(objects.crowd.sum()),
-        classes=dict(zip(dataset.classes, counts, strict=True)),
-        image_folders=sorted(set(map(os.path.dirname, dataset.files))),
-        label_folders=sorted(set(map(os.path.dirname, dataset.label_files))),
-        pixel_range=dataset.pixel_range,
-    )
-
-
-def _unread(folder: Path, used: Sequence[str]) -> Iterator[str]:
-    known = set(map(os.path.realpath, used))
-    contents = {".txt": yolo.CONTENTS, ".xml": voc.CONTENTS, ".json": coco.CONTENTS}
-    for name in folders.files_below(folder, tuple(contents)):
-        path = folder / name
-        if os.path.realpath(path) not in known and contents[path.suffix.lower()].search(folders.beginning(path)):
-            yield str(path)
