@@ -1,11 +1,11 @@
 """Fingerprints, by which work folders and comparisons recognise their data."""
 
-from __future__ import annotations
-
 import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
 
 import msgspec
-import numpy as np
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.objects import Objects
@@ -18,20 +18,17 @@ def fingerprint(dataset: Dataset) -> str:
     """A digest of the ids, the labels and the images' contents. Moving or copying the data set leaves it alone."""
     assert all(dataset.digests), "read the data set with check_images"
     objects = dataset.objects.fingerprinted or dataset.objects
-    digest = _digest_labels(dataset, objects, objects.boxes, objects.areas)
-    digest.update(b"".join(dataset.digests))
-    if dataset.given_range:
-        digest.update(str(dataset.given_range).encode())
-    return FINGERPRINT_MARK + digest.hexdigest()
+    given_range = str(dataset.given_range or "").encode()
+    return FINGERPRINT_MARK + _digest(dataset, objects, [*dataset.digests, given_range])
 
 
-def _digest_labels(dataset: Dataset, objects: Objects, boxes: np.ndarray, areas: np.ndarray) -> hashlib._Hash:
+def _digest(dataset: Dataset, objects: Objects, images: Iterable[bytes]) -> str:
     digest = hashlib.sha256(msgspec.json.encode([dataset.image_ids, dataset.classes, dataset.category_ids]))
-    for column in (objects.image, objects.labels, boxes, areas, objects.crowd):
+    for column in (objects.image, objects.labels, objects.boxes, objects.areas, objects.crowd):
         digest.update(column.astype("<f8").tobytes())
-    for mask in objects.masks or ():
-        digest.update(mask)
-    return digest
+    for data in chain(objects.masks or (), images):
+        digest.update(data)
+    return digest.hexdigest()
 
 
 def fingerprint_matches(stored: str, *datasets: Dataset) -> bool:
@@ -45,7 +42,6 @@ def fingerprint_matches(stored: str, *datasets: Dataset) -> bool:
 
 def first_version(dataset: Dataset) -> str:
     """The fingerprint that release 0.1.0 stored."""
-    digest = _digest_labels(dataset, dataset.objects, *np.hsplit(dataset.objects.stated, [4]))
-    for image in track(dataset.images, "Reading images"):
-        digest.update(image.path.read_bytes())
-    return digest.hexdigest()
+    stated = dataset.objects.stated
+    files = (image.path.read_bytes() for image in track(dataset.images, "Reading images"))
+    return _digest(dataset, replace(dataset.objects, boxes=stated[:, :4], areas=stated[:, 4]), files)
