@@ -160,7 +160,9 @@ def inspect(
         faults.add("there are no annotations", reader.IF_EMPTY)
     objects = ObjectReader(split, image, labels, sizes, faults).read(masks)
     # Tracking data sets give their still images the video id -1.
-    videos = number_groups(None if each.video_id in (None, -1, "") else str(each.video_id) for each in images)
+    videos = (None if each.video_id in (None, -1, "") else str(each.video_id) for each in images)
+    pattern = source.group_pattern
+    groups = number_groups(videos if pattern is None else group_keys(names, pattern))
     dataset = Dataset(
         source.annotations,
         ids,
@@ -168,7 +170,7 @@ def inspect(
         files,
         facts,
         sizes,
-        videos,
+        groups,
         classes,
         category_ids,
         objects,
@@ -176,7 +178,7 @@ def inspect(
         lvis_images=images if any(record.neg_category_ids is not None for record in images) else (),
         label_files=split.files,
     )
-    return with_groups(dataset, source.group_pattern), faults
+    return dataset, faults
 
 
 def number_groups(keys: Iterable[Hashable | None]) -> np.ndarray:
@@ -202,11 +204,6 @@ def group_keys(names: Sequence[str], pattern: str) -> list[Hashable | None]:
     return keys
 
 
-def with_groups(dataset: Dataset, pattern: str | None) -> Dataset:
-    """Grouped by the part of the file names that `pattern` finds, if there is one, in place of `video_id`."""
-    return dataset if pattern is None else replace(dataset, groups=number_groups(group_keys(dataset.names, pattern)))
-
-
 def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     """With labels that index `classes`, among which every class that has objects must find its name."""
     positions = match_names(dataset.classes, classes)
@@ -222,7 +219,9 @@ def _by_id(records: list[Record], noun: str, faults: Faults) -> list[Record]:
     clashes = [record.id for record in records if unique.setdefault(record.id, record) != record]
     remedy = f"give each {noun} an id of its own, also in the annotations that refer to it"
     faults.add_each(clashes, lambda identifier: f"the {noun} id {identifier!r} is used twice", remedy)
-    return sorted(unique.values(), key=lambda record: coco.id_order(record.id))
+    # Numbers come before text. COCO's scoring breaks ties between scores in this order of the images.
+    ids = {id_: coco.canonical(id_) for id_ in unique}
+    return sorted(unique.values(), key=lambda record: (isinstance(ids[record.id], str), ids[record.id]))
 
 
 def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[Record], faults: Faults) -> np.ndarray:
@@ -240,10 +239,9 @@ def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[
 
 def _sizes(images: list[coco.ImageRecord], faults: Faults) -> np.ndarray:
     sizes = np.array([(record.width or 0, record.height or 0) for record in images], np.float64).reshape(-1, 2)
-    faults.add_each(
-        too_large := ~(sizes <= coco.MAX_IMAGE_SIDE).all(axis=1),
-        lambda row: f"image {images[row].id!r} is given as {sizes[row, 0]:g} x {sizes[row, 1]:g}",
-        f"cut it into tiles, as the limit is {coco.MAX_IMAGE_SIDE:,} pixels a side",
-    )
+    too_large = ~(sizes <= coco.MAX_IMAGE_SIDE).all(axis=1)
+    remedy = f"cut it into tiles, as the limit is {coco.MAX_IMAGE_SIDE:,} pixels a side"
+    for row in np.flatnonzero(too_large):
+        faults.add(f"image {images[row].id!r} is given as {sizes[row, 0]:g} x {sizes[row, 1]:g}", remedy)
     sizes[too_large | (sizes < 1).any(axis=1)] = 0
     return sizes.round().astype(np.int64)

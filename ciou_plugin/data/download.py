@@ -32,18 +32,15 @@ def download(folder: Path, splits: Sequence[str], mirror: str) -> None:
     scratch = folder / ".download"
     with locked(folder / ".download.lock", f"Another download into {folder} is running: wait for it to end."):
         for address, names in archives.items():
-            if wanted := [name for name in names if not _is_there(folder / name)]:
+            there = [name for name in names if (folder / name).is_file() or any((folder / name).glob("*"))]
+            for name in there:
+                note(f"{folder / name} is there already, and is left as it is.")
+            if wanted := [name for name in names if name not in there]:
                 url, archive = f"{mirror.rstrip('/')}/{address}", scratch / address
                 download_file(url, archive, "check the network, or pass `mirror`", room=2)
                 _unpack(archive, wanted, folder)
         if not any(scratch.rglob("*.part")):
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _is_there(path: Path) -> bool:
-    if there := path.is_file() or any(path.glob("*")):
-        note(f"{path} is there already, and is left as it is.")
-    return there
 
 
 def _unpack(archive: Path, wanted: Sequence[str], folder: Path) -> None:
@@ -88,7 +85,7 @@ def download_file(url: str, path: Path, remedy: str = REMEDY, room: float = 1) -
                 refused = error.response is not None and error.response.status_code < 500
                 if refused or not part.exists() or not pauses:
                     cause = "no connection" if error.response is None else str(error).partition(" for url")[0]
-                    resume = "run this again to resume it, " * (part.exists() and not refused)
+                    resume = "run this again to resume it, " if part.exists() and not refused else ""
                     raise UserError(f"{url} cannot be fetched ({cause}): {resume}{remedy}.") from None
                 time.sleep(pauses.pop(0))
 
@@ -103,10 +100,9 @@ def _fetch_rest(url: str, part: Path, version: Path, room: float, show: ShowProg
         answer.raise_for_status()
         start *= answer.status_code == requests.codes.partial_content
         size = start + int(answer.headers.get("Content-Length", 0))
-        if (needed := room * size - start) > (free := shutil.disk_usage(part.parent).free):
-            raise UserError(
-                f"{part.parent} has {free / 1e9:,.1f} GB free and {needed / 1e9:,.1f} GB are needed: make room."
-            )
+        needed, free = (room * size - start) / 1e9, shutil.disk_usage(part.parent).free / 1e9
+        if needed > free:
+            raise UserError(f"{part.parent} has {free:,.1f} GB free and {needed:,.1f} GB are needed: make room.")
         with part.open("ab") as file:
             file.truncate(start)
             if not start:

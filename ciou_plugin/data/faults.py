@@ -1,10 +1,10 @@
 """What is wrong with a file, gathered so that one reading can list all of it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ciou_plugin.errors import UserError
@@ -13,8 +13,7 @@ from ciou_plugin.progress import note
 EXAMPLES = 10
 
 
-@dataclass
-class Fault:
+class Fault(msgspec.Struct):
     """One fault in one file, however often it occurs. A fatal one stops a command; the others are fixed, and said."""
 
     file: Path
@@ -28,10 +27,9 @@ class Fault:
         return f"In {self.file}, {self.examples[0]}{more}: {self.remedy}."
 
 
-@dataclass
-class Faults:
+class Faults(msgspec.Struct):
     file: Path
-    found: list[Fault] = field(default_factory=list)
+    found: list[Fault] = []
 
     def add(self, example: str, remedy: str, *, fatal: bool = True) -> None:
         """Record one case. Those that have the same remedy are one fault."""

@@ -73,17 +73,13 @@ def check_files(
             turned.append(row)
             # A size that fits only once turned shows that the annotation tool turned its images.
             confirmed |= sideways and size[0] != size[1]
-    faults.add_each(
-        [row for row, (prefix, _) in enumerate(found) if prefix in doubts],
-        lambda row: f"{image(row)} is not in {folder}, and {files[row]} may be another picture",
-        "restore the folder that the name refers to, or correct the name",
-    )
-    faults.add_each(
-        [] if confirmed else turned,
-        lambda row: f"{image(row)} is turned or mirrored by its EXIF orientation",
-        "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not",
-        fatal=False,
-    )
+    remedy = "restore the folder that the name refers to, or correct the name"
+    for row, (prefix, path) in enumerate(found):
+        if prefix in doubts:
+            faults.add(f"{image(row)} is not in {folder}, and {path} may be another picture", remedy)
+    remedy = "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not"
+    for row in [] if confirmed else turned:
+        faults.add(f"{image(row)} is turned or mirrored by its EXIF orientation", remedy, fatal=False)
     return files, [examined.get(file, UNKNOWN) for file in files]
 
 

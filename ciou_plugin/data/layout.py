@@ -11,6 +11,8 @@ from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.progress import note
 
+NEEDED = {"train", "val"}  # by a run
+
 
 class DataSpec(NamedTuple):
     """What the command line says about the data. A named file or folder comes before what `folder` holds."""
@@ -40,7 +42,7 @@ def find_split(spec: DataSpec, split: str) -> Source:
     if named is not None:
         if not file_and_split(named := _near(named, spec.folder))[0].exists():
             raise UserError(f"There is no file {named}: check the path after `{role}_annotations`.")
-        return Source(_named(named, split), images, group_pattern=spec.group_pattern)
+        return find_ground_truth(named, split)._replace(images=images, group_pattern=spec.group_pattern)
     if spec.folder is None:
         raise UserError(f"No {split} split is named: pass `data` or `{role}_annotations`.")
     return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
@@ -48,7 +50,11 @@ def find_split(spec: DataSpec, split: str) -> Source:
 
 def find_ground_truth(path: Path, split: str = "val") -> Source:
     """A file as it is. Of a folder or a data.yaml, that split, or else the only one."""
-    return Source(_named(path, split))
+    if holds_splits(path):
+        return Source(_choose(path, split, or_only=True))
+    if split == "test" and split_of(path.parts[-2:]) != "test":
+        raise UserError(f"{path} is one split, not named test: leave out `split`, or name the whole folder.")
+    return Source(path)
 
 
 def _near(path: Path, folder: Path | None) -> Path:
@@ -61,18 +67,6 @@ def holds_splits(path: Path) -> bool:
     return path.is_dir() or (path.is_file() and is_data_file(path))
 
 
-def every_file(splits: Splits) -> list[Path]:
-    return [path for paths in splits.values() for path in paths]
-
-
-def _named(path: Path, split: str) -> Path:
-    if holds_splits(path):
-        return _choose(path, split, or_only=True)
-    if split == "test" and split_of(path.parts[-2:]) != "test":
-        raise UserError(f"{path} is one split, not named test: leave out `split`, or name the whole folder.")
-    return path
-
-
 def _choose(folder: Path, split: str, or_only: bool = False) -> Path:
     """With `or_only`, a folder's only split may stand for the training or the validation split."""
     files = annotation_files(folder)
@@ -83,7 +77,7 @@ def _choose(folder: Path, split: str, or_only: bool = False) -> Path:
     if len(choices) == 1:
         return choices[0]
     flag = "`train_annotations`" if split == "train" else "`val_annotations`"
-    everything = every_file(files)
+    everything = [path for paths in files.values() for path in paths]
     names = ", ".join(name_within(path, folder) for path in (choices or everything)[:6])
     if choices:
         raise UserError(f"{folder} has several {split} splits ({names}): choose one with {flag}.")
@@ -102,13 +96,15 @@ def name_within(path: Path, folder: Path) -> str:
 
 
 def annotation_files(folder: Path) -> Splits:
-    """The splits in a folder, in the format that serves best, and of equals the first."""
+    """The splits in a folder, in the first format that has the most of those that a run needs."""
     if not holds_splits(folder):
         raise UserError(f"{folder} is not a folder: name the unpacked data set's folder, or a data.yaml.")
     best: Splits = {}
     for each in FORMATS if folder.is_dir() else [yolo]:
-        best = max(best, each.find_splits(folder), key=_merit)
-        if "train" in best and "val" in best:
+        found = each.find_splits(folder)
+        if not best or len(found.keys() & NEEDED) > len(best.keys() & NEEDED):
+            best = found
+        if best.keys() >= NEEDED:
             break
     if not best:
         coco.refuse_labelme(folder)
@@ -124,7 +120,3 @@ def annotation_files(folder: Path) -> Splits:
     if list(best) == ["all"] and folder.resolve().name.lower() in ("val", "valid", "validation"):
         return {"val": best["all"]}
     return best
-
-
-def _merit(found: Splits) -> tuple[int, bool]:
-    return len(found.keys() & {"train", "val"}), bool(found)

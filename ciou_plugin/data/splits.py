@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -30,12 +31,9 @@ def compare_splits(train: Dataset, val: Dataset, source: Source) -> Faults:
     same_files = not set(train.files).isdisjoint(val.files)
     fatal = source.guessed and (same_files or len(twins) > max(1, 0.05 * len(val.files)))
     remedy = "remove it from one of the splits, or accept this by naming the file with `val_annotations`"
-    faults.add_each(
-        list(twins),
-        lambda row: f"image {val.image_ids[row]!r} is the same picture as the training image {twins[row]}",
-        remedy if fatal else "AP will be higher than on new images",
-        fatal=fatal,
-    )
+    for row, original in twins.items():
+        same = f"image {val.image_ids[row]!r} is the same picture as the training image {original}"
+        faults.add(same, remedy if fatal else "AP will be higher than on new images", fatal=fatal)
     if (pattern := source.group_pattern) is not None:
         trained = dict(zip(group_keys(train.names, pattern), train.names, strict=True))
         remedy = "AP will be higher than on new groups, unless you split the data with `ciou data split --group-by`"
@@ -46,19 +44,15 @@ def compare_splits(train: Dataset, val: Dataset, source: Source) -> Faults:
 
 
 def read_splits(
-    train: Sequence[Source],
-    val: Source,
-    *,
-    classes: Sequence[str] | None = None,
-    masks: bool = False,
-    pixel_range: PixelRange | None = None,
+    train: Sequence[Source], val: Source, *, pixel_range: PixelRange | None = None, **options: Any
 ) -> tuple[Dataset, Dataset]:
     """The two splits with the same classes in the same order, whatever ids each file gives them.
 
     Several training sources become one data set. Its range of pixel values serves both splits.
+    `options` are those of `read_dataset`.
     """
-    training = _join([read_dataset(source, classes=classes, masks=masks) for source in train])
-    validation = read_dataset(val, classes=classes, masks=masks)
+    training = _join([read_dataset(source, **options) for source in train])
+    validation = read_dataset(val, **options)
     compare_splits(training, validation, val).report()
     if pixel_range and not training.pixel_range and not validation.pixel_range:
         raise UserError("`pixel_range` has no effect, as no image has over 8 bits: drop it.")

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from ciou_plugin.data.categories import listed
 from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.formats import coco, format_of
-from ciou_plugin.data.layout import annotation_files, every_file, holds_splits, name_within
+from ciou_plugin.data.layout import annotation_files, holds_splits, name_within
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import check_new_file
@@ -39,7 +39,12 @@ def split_dataset(
     targets = output / "train.json", output / "val.json"
     for target in targets:
         check_new_file("output", target, ".json")
-    source = Source(_only_split(export), images, group_pattern=group_pattern)
+    splits = annotation_files(export) if holds_splits(export) else {"all": [export]}
+    files = [path for paths in splits.values() for path in paths]
+    if len(files) > 1:
+        names = listed([name_within(path, export) for path in files])
+        raise UserError(f"{export} has several splits ({names}): name the one to divide.")
+    source = Source(files[0], images, group_pattern=group_pattern)
     if format_of(source.annotations) is coco:
         dataset, contents = read_dataset(source), coco.decode(source.annotations, dict, coco.ANNOTATIONS)
     else:
@@ -55,16 +60,6 @@ def split_dataset(
         part = {"images": list(compress(records, chosen)), "annotations": list(compress(annotations, chosen[owners]))}
         coco.write(target, contents | part)
     return dict(zip(targets, np.bincount(in_val).tolist(), strict=True))
-
-
-def _only_split(export: Path) -> Path:
-    if not holds_splits(export):
-        return export
-    files = every_file(annotation_files(export))
-    if len(files) > 1:
-        names = listed([name_within(path, export) for path in files])
-        raise UserError(f"{export} has several splits ({names}): name the one to divide.")
-    return files[0]
 
 
 def _groups(dataset: Dataset) -> np.ndarray:

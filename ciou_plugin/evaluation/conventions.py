@@ -14,6 +14,7 @@ from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats.coco import Id, canonical, look_up
+from ciou_plugin.data.formats.folders import without_suffix
 from ciou_plugin.errors import UserError
 
 LEFT_OUT = -2  # the label of a detection whose class is not scored. An unknown id is at -1
@@ -57,10 +58,8 @@ def find_classes(dataset: Dataset, ids: list[Id], names: list[str], chosen: str 
     numbers = {"from-0": count(0), "from-1": count(1), "coco": COCO_IDS}
     readings = {"ids": by_id}
     # Another numbering is tried only if the user chose it, or if the ids could as well be in it.
-    doubts = {
-        "from-0": unused_zero and 0 in ids,
-        "coco": list(own) == list(range(1, 81)) and dataset.classes[::79] == ("person", "toothbrush"),
-    }
+    like_coco = list(own) == list(range(1, 81)) and dataset.classes[::79] == ("person", "toothbrush")
+    doubts = {"from-0": unused_zero and 0 in ids, "coco": like_coco}
     for way, each in numbers.items():
         if way == chosen or (doubts.get(way) and not names):
             readings[way] = look_up(ids, dict(zip(each, order, strict=False)))
@@ -97,10 +96,8 @@ def _choose(readings: dict[str, np.ndarray], chosen: str | None, option: str, fa
         return min(readings.values(), key=lambda found: (found == -1).sum())
     noun, found = option.replace("_", " "), readings[possible[0]]
     if any((readings[way] != found).any() for way in possible):
-        faults.add(
-            f"the {noun} may be {' or '.join(MEANINGS[way] for way in possible)}",
-            f"set `{option}` to {' or '.join(possible)}",
-        )
+        meanings = " or ".join(MEANINGS[way] for way in possible)
+        faults.add(f"the {noun} may be {meanings}", f"set `{option}` to {' or '.join(possible)}")
     elif (found != readings["ids"])[found >= 0].any():
         faults.add(f"the {noun} are not the annotations'", f"they are read as {MEANINGS[possible[0]]}", fatal=False)
     return found
@@ -111,7 +108,7 @@ def find_by_name(dataset: Dataset, names: Sequence[Id]) -> np.ndarray:
     paths = [_parts(file) for file in dataset.names]
     table: dict[Id, list[int]] = defaultdict(list)
     for position, (name, *_) in enumerate(paths):
-        for key in {name, canonical(name.rpartition(".")[0] or name)}:
+        for key in {name, canonical(without_suffix(name))}:
             table[key].append(position)
 
     def find(name: Id) -> int:

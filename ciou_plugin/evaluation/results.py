@@ -54,14 +54,12 @@ class Results:
 
 def collect(dataset: Dataset, detections: Sequence[Detections]) -> Results:
     """Join the detections of each image, given in the data set's order, with labels that index its classes."""
-    if len(detections) != len(dataset.image_ids):
-        raise ValueError(f"expected detections for {len(dataset.image_ids)} images, got {len(detections)}")
+    assert len(detections) == len(dataset.image_ids), "give detections for each image"
     image = np.repeat(np.arange(len(detections)), [len(found.scores) for found in detections])
     boxes = np.concatenate([np.reshape(found.boxes, (-1, 4)) for found in detections], dtype=np.float64)
     scores = np.concatenate([found.scores for found in detections], dtype=np.float64)
     labels = np.concatenate([found.labels for found in detections]).astype(np.int64)
-    if len(labels) and not 0 <= labels.min() <= labels.max() < len(dataset.classes):
-        raise ValueError(f"labels must index the data set's {len(dataset.classes)} classes")
+    assert ((labels >= 0) & (labels < len(dataset.classes))).all(), "labels must index the classes"
     if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
         raise Diverged("The model gave a NaN or infinite detection, so its training diverged: use other weights.")
     boxes[:, 2:] -= boxes[:, :2]
@@ -116,11 +114,8 @@ def read_results(
     image = find_images(dataset, [record.image_id for record in records], files, image_ids, faults)
     labels = find_classes(dataset, [record.category_id for record in records], names, category_ids, faults)
     scores = np.array([record.score for record in records], np.float64)
-    faults.add_each(
-        ~np.isfinite(scores),
-        lambda row: f"detection [{row}] has the score {scores[row]}",
-        "give every detection a finite score",
-    )
+    for row in np.flatnonzero(~np.isfinite(scores)):
+        faults.add(f"detection [{row}] has the score {scores[row]}", "give every detection a finite score")
     no_boxes = bool(records) and not any(record.bbox for record in records)
     if masks is None:
         masks = dataset.objects.masks is not None

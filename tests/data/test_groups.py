@@ -1,6 +1,6 @@
 import pytest
 
-from ciou_plugin.data.dataset import read_dataset, with_groups
+from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.splits import read_splits
 from ciou_plugin.errors import UserError
@@ -22,14 +22,14 @@ def test_frames_of_one_video_are_a_group(tmp_path):
     [("(.*)_", [0, 0, 1, 2, 3, 4]), ("/([ab])_", [0, 0, 1, 0, 2, 3]), ("day|night", [0, 0, 0, 1, 2, 3])],
 )
 def test_a_pattern_groups_file_names(tmp_path, pattern, groups):
-    dataset = with_groups(read(tmp_path, sample(NAMES)), pattern)
+    dataset = read_dataset(export(tmp_path, sample(NAMES))._replace(group_pattern=pattern))
     assert (dataset.groups.tolist(), dataset.names) == (groups, NAMES)
 
 
 @pytest.mark.parametrize(("pattern", "message"), [("*_frame", "no regular expression"), ("z*", "matches no file")])
 def test_a_pattern_that_groups_nothing_is_refused(tmp_path, pattern, message):
     with pytest.raises(UserError, match=message):
-        with_groups(read(tmp_path, sample(NAMES)), pattern)
+        read_dataset(export(tmp_path, sample(NAMES))._replace(group_pattern=pattern))
 
 
 def test_a_group_on_both_sides_is_pointed_out(tmp_path, capsys):

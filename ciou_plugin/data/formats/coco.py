@@ -157,12 +157,6 @@ def canonical(identifier: Id) -> Id:
     return identifier
 
 
-def id_order(identifier: Id) -> tuple[bool, Id]:
-    """A sort key: numbers, then text. COCO's scoring breaks ties between scores in this order of the images."""
-    identifier = canonical(identifier)
-    return isinstance(identifier, str), identifier
-
-
 def look_up(references: Sequence[Id], positions: dict[Id, int]) -> np.ndarray:
     """The position that each reference stands for, or -1. The exact spelling comes first."""
     loosely = {canonical(identifier): position for identifier, position in positions.items()}

@@ -12,13 +12,10 @@ from ciou_plugin.errors import UserError
 
 Splits = dict[str, list[Path]]  # under "train", "val", "test" or, where names do not tell, "all"
 
-SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    **dict.fromkeys(["val", "valid", "validation", "minival", "eval", "dev"], "val"),
-    "test": "test",
-    "testing": "test",
-}
+SPLIT_WORDS = dict.fromkeys(["train", "training"], "train")
+SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "minival", "eval", "dev"], "val")
+SPLIT_WORDS |= dict.fromkeys(["test", "testing"], "test")
+HIDDEN = ".", "__"  # how the names of hidden folders start
 IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp")
 IMAGE_SUFFIXES += (".gif", ".avif", ".jp2", ".ppm", ".pgm")
 MAX_DEPTH = 3
@@ -62,14 +59,10 @@ def has_text(path: Path) -> bool:
     return bool(beginning(path).strip())
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "__"))
-
-
 def files_at(folder: Path, depth: int, pattern: str) -> list[Path]:
     """The paths that match `pattern` exactly `depth` folders down, outside hidden folders."""
     paths = sorted(folder.glob("*/" * depth + pattern))
-    return [path for path in paths if not any(map(is_hidden, path.parts[-1 - depth :]))]
+    return [path for path in paths if not any(part.startswith(HIDDEN) for part in path.parts[-1 - depth :])]
 
 
 def files_below(folder: Path | str, suffixes: tuple[str, ...]) -> Iterator[str]:
@@ -79,7 +72,7 @@ def files_below(folder: Path | str, suffixes: tuple[str, ...]) -> Iterator[str]:
         real = os.path.realpath(here := f"{folder}/{prefix}")
         for entry in () if real in above else sorted(os.scandir(here), key=lambda entry: entry.name):
             if entry.is_dir():
-                yield from () if is_hidden(entry.name) else walk(f"{prefix}{entry.name}/", above | {real})
+                yield from () if entry.name.startswith(HIDDEN) else walk(f"{prefix}{entry.name}/", above | {real})
             elif entry.name.lower().endswith(suffixes) and entry.name[0] != ".":
                 yield prefix + entry.name
 

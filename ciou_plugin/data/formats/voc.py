@@ -121,12 +121,8 @@ def _file_name(root: Element) -> str:
 
 def _pictures(source: Source, place: Path, stated: dict[str, str]) -> tuple[Path, dict[str, list[str]]]:
     """The nearby folder that holds most of the images, and its files by their names and by their stems."""
-    above = [
-        each
-        for base in (place.parent, place.parent.parent)
-        for each in files_at(base, 0, "*")
-        if IMAGE_FOLDER.fullmatch(each.name)
-    ]
+    neighbours = files_at(place.parent, 0, "*") + files_at(place.parent.parent, 0, "*")
+    above = [each for each in neighbours if IMAGE_FOLDER.fullmatch(each.name)]
     above.sort(key=lambda each: each.name.lower() not in ("jpegimages", "images"))
     near = [place, *(each if each.parent == place.parent else each / place.name for each in above), place.parent]
     # Folders are compared by the <filename>s that they hold, and then by the XML files' own names.
