@@ -34,7 +34,10 @@ def recipes(**keywords: Any) -> Output:
     """List the shipped recipes. Any command takes their names in place of a config file."""
     from ciou_plugin.hosts.recipes import shipped
 
-    rows = [{"name": recipe.name, "summary": recipe.summary, "path": str(recipe.path)} for recipe in shipped()]
+    rows = []
+    for name, path in shipped().items():
+        first_comment = path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+        rows.append({"name": name, "summary": first_comment, "path": str(path)})
     title = "Recipes (without its host, a name means MMDetection's if that is installed and has one)"
     table = Table(title, ["Name", "Detector"], [[row["name"], row["summary"]] for row in rows])
     return Output({"recipes": rows}, [table])

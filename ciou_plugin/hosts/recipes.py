@@ -2,7 +2,6 @@
 
 import importlib.util
 from pathlib import Path
-from typing import NamedTuple
 
 from ciou_plugin.errors import UserError, did_you_mean
 
@@ -12,22 +11,9 @@ FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.p
 PREFIX = "ciou::"  # before a recipe's name, where a config of Detectron2 builds on it
 
 
-class Recipe(NamedTuple):
-    host: str
-    path: Path
-
-    @property
-    def name(self) -> str:
-        return f"{self.host}/{self.path.stem}"
-
-    @property
-    def summary(self) -> str:
-        """The comment on its first line."""
-        return self.path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
-
-
-def shipped() -> list[Recipe]:
-    return [Recipe(host, path) for host in HOSTS for path in sorted((FOLDER / host).glob("[!_.]*.*"))]
+def shipped() -> dict[str, Path]:
+    """Each recipe's file, by its name HOST/NAME."""
+    return {f"{host}/{path.stem}": path for host in HOSTS for path in sorted((FOLDER / host).glob("[!_.]*.*"))}
 
 
 def installed(host: str) -> bool:
@@ -36,7 +22,7 @@ def installed(host: str) -> bool:
 
 
 def name_of(path: Path) -> str | None:
-    return next((recipe.name for recipe in shipped() if recipe.path == path.resolve()), None)
+    return next((name for name, file in shipped().items() if file == path.resolve()), None)
 
 
 def recipe(name: str) -> str:
@@ -45,10 +31,8 @@ def recipe(name: str) -> str:
     A config of MMDetection builds on a recipe with `_base_ = __import__("ciou_plugin").recipe("small_ciou")`.
     """
     host, _, file = name.rpartition("/")
-    found = [each for each in shipped() if host in ("", each.host) and file in (each.path.stem, each.path.name)]
-    if found:
-        return str(min(found, key=lambda recipe: not installed(recipe.host)).path)
-    fix = did_you_mean(
-        Path(name).stem, [each.path.stem for each in shipped()], "check the path, or see `ciou recipes`."
-    )
+    paths = shipped().values()
+    if found := [path for path in paths if host in ("", path.parent.name) and file in (path.stem, path.name)]:
+        return str(min(found, key=lambda path: not installed(path.parent.name)))
+    fix = did_you_mean(Path(name).stem, [path.stem for path in paths], "check the path, or see `ciou recipes`.")
     raise UserError(f"The config {name} is neither a file nor a shipped recipe: {fix}")

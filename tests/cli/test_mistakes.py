@@ -113,10 +113,10 @@ def test_a_missing_host_is_named_with_the_way_to_install_it(host):
     assert "conda install" in refusal("train", f"{host}/small_ciou")
 
 
-@pytest.mark.parametrize("recipe", recipes.shipped(), ids=lambda recipe: recipe.name)
-def test_each_recipe_is_found_by_name_and_given_to_its_host(recipe):
-    assert host_name(resolve(recipe.name)) == recipe.host
-    assert recipe.path.read_text().startswith("# ")
+@pytest.mark.parametrize("name", recipes.shipped())
+def test_each_recipe_is_found_by_name_and_given_to_its_host(name):
+    assert host_name(resolve(name)) == name.partition("/")[0]
+    assert recipes.shipped()[name].read_text().startswith("# ")
 
 
 @pytest.mark.parametrize(

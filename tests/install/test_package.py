@@ -37,7 +37,7 @@ class Installed:
 
     def check_recipes(self):
         listed = json.loads(self.run("ciou", "recipes", "--json").stdout)["recipes"]
-        assert [recipe["name"] for recipe in listed] == [recipe.name for recipe in shipped()]
+        assert [recipe["name"] for recipe in listed] == list(shipped())
         assert all(Path(recipe["path"]).is_relative_to(self.venv) for recipe in listed)
 
 
