@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ciou_plugin import load_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.mmdet.config.reading import ZOO, one_line, settings
+from ciou_plugin.mmdet.config.reading import ZOO, settings
 from ciou_plugin.progress import track
 
 SWAP = Swap(adapt=True)
@@ -72,7 +72,7 @@ def sweep(every: int = 1) -> dict[str, Outcome]:
             try:
                 outcome = examine(path, Path(folder) / "adapted.py")
             except Exception as error:
-                outcome = Outcome("FAULT", detail=one_line(error))
+                outcome = Outcome("FAULT", detail=repr(error)[:300])
             outcomes[path.relative_to(ZOO).as_posix()] = outcome
     return outcomes
 

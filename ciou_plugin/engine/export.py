@@ -115,7 +115,7 @@ def export(
             "pixel_range": host.pixel_range,
             "nms": network.final.options.in_effect(),
             "score_threshold": settings.score_threshold,
-            "operating_threshold": settings.operating_threshold,
+            "operating_threshold": min(settings.cuts, default=None),
             "max_detections": settings.cap,
         }
         if not sides:

@@ -262,8 +262,9 @@ class Config(ABC):
         for option in [options] if isinstance(options, str) else options:
             key, equals, text = option.partition("=")
             key = re.sub(r"\[(\d+)\]", r".\1", key)  # an item of a list may be written as in Python
-            if isinstance(options, Mapping):
-                self._set_option(key, _plain(options[option]), parse=False)
+            if isinstance(options, Mapping):  # a config file can hold neither paths nor NumPy's values
+                value = str(options[option]) if isinstance(options[option], Path) else options[option]
+                self._set_option(key, value.tolist() if hasattr(value, "tolist") else value, parse=False)
             elif equals:
                 self._set_option(key, text, parse=True)
             else:
@@ -329,11 +330,6 @@ def check_suffix(path: Path) -> None:
     """The hosts tell a config's format by its ending, which they know in lower case alone."""
     if (lower := path.suffix.lower()) in SUFFIXES and lower != path.suffix:
         raise UserError(f"The config {path} has capitals in its ending: name it {path.stem}{lower}.")
-
-
-def _plain(value: Any) -> Any:
-    """Paths and NumPy's values, as a config file can hold them."""
-    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def _relative_imports(path: Path) -> Iterator[Path]:

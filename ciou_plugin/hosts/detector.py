@@ -64,14 +64,11 @@ class HeadNms:
 
 
 class Limit(NamedTuple):
-    """A setting that bounds the number of boxes, and how many it must allow for each detection."""
+    """A setting that bounds the number of boxes."""
 
     key: str
     value: int
-    per_detection: int
-
-
-DETECTIONS, PROPOSALS, CANDIDATES = 1, 3, 10  # for `Limit`. The hosts' own configs have ten candidates a detection
+    counts: str  # "detections", an RPN's "proposals", or the "candidates" that enter an NMS
 
 
 def unread(key: str, reader: str, fix: str) -> str:
@@ -119,10 +116,6 @@ class DetectorSettings:
         """Where the config cuts its detections on purpose, as one from `tune-nms --metric f1` does."""
         ours = self.final and self.final.ours
         return cuts_of(ours.keywords() if ours else {"min_score": self.min_score}, self.score_threshold)
-
-    @property
-    def operating_threshold(self) -> float | None:
-        return min(self.cuts, default=None)
 
     def check(self) -> None:
         if self.problems:

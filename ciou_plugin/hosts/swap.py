@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Loss
@@ -12,6 +12,8 @@ from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, merge_only
 from ciou_plugin.ops.registry import REGISTERED, find_kind
 
 DEFAULT_LOSS, BASELINE_LOSS = "ciou", "giou"
+# What a limit must allow for each detection. The hosts' own configs have ten candidates a detection.
+PER_DETECTION = {"detections": 1, "proposals": 3, "candidates": 10}
 
 
 @dataclass(frozen=True)
@@ -34,24 +36,12 @@ class Swap:
                 object.__setattr__(self, "loss", in_brackets(kind, named.settings))
 
 
-class LossChange(NamedTuple):
-    loss: Loss | None  # None keeps the loss, and sets its weight
-    weight: float
-
-
-class StockNms(NamedTuple):
-    """The host's own NMS, with what it takes over so that it is held to the same cap and threshold as ours."""
-
-    max_num: int | None = None
-    min_score: float | None = None
-
-
 @dataclass
 class Changes:
     """What a host is to set, by the keys that it reported."""
 
-    losses: dict[str, LossChange] = field(default_factory=dict)
-    nms: dict[str, NMSOptions | StockNms] = field(default_factory=dict)
+    losses: dict[str, HeadLoss] = field(default_factory=dict)  # where `loss` is None, only the weight changes
+    nms: dict[str, HeadNms] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)  # what was chosen, and what could not be done; may repeat
 
@@ -79,13 +69,10 @@ def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) 
         changes.values[detector.score_threshold_key] = swap.score_threshold or 0.0
     if swap.nms == "stock":
         _decide_stock_nms(detector, swap, changes)
-    elif swap.nms is not None and detector.final:
-        if swap.nms != "ours":
-            _decide_our_nms(detector, swap.nms, changes)
-        elif detector.final.ours:
-            changes.remarks.append("The config's own settings of our NMS stay.")
-        else:
-            _decide_our_nms(detector, named_nms(detector, "recipe"), changes)
+    elif swap.nms == "ours" and detector.final and detector.final.ours:
+        changes.remarks.append("The config's own settings of our NMS stay.")
+    elif swap.nms is not None:
+        _decide_our_nms(detector, named_nms(detector, "recipe") if swap.nms == "ours" else swap.nms, changes)
     return changes
 
 
@@ -154,7 +141,7 @@ def _decide_losses(detector: DetectorSettings, swap: Swap, changes: Changes) -> 
         if loss == head.loss and not head.published:
             loss = None
         if loss or weight != head.weight:
-            changes.losses[head.key] = LossChange(loss, float(weight))
+            changes.losses[head.key] = replace(head, loss=loss, weight=float(weight))
 
 
 def _decide_our_nms(detector: DetectorSettings, options: NMSOptions, changes: Changes) -> None:
@@ -171,23 +158,24 @@ def _decide_our_nms(detector: DetectorSettings, options: NMSOptions, changes: Ch
             own = replace(own.without("decay"), iou_threshold=head.plain_threshold)
             changes.remarks.append(f"No score decay in {head.key}: {head.no_decay}.")
         if own != head.ours:
-            changes.nms[head.key] = own
+            changes.nms[head.key] = replace(head, ours=own)
 
 
 def _decide_stock_nms(detector: DetectorSettings, swap: Swap, changes: Changes) -> None:
+    """It takes over the cap and the threshold of ours, so that both are held to the same."""
     for head in detector.nms:
         max_num, min_score = head.max_num, swap.score_threshold if head.stock == "soft_nms" else None
         if head is detector.final and head.ours and max_num is not None and detector.cap_key:
             cap = changes.values.get(detector.cap_key, detector.cap)
             changes.values[detector.cap_key], max_num = min(max_num, cap or max_num), None
         if head.ours or min_score is not None:
-            changes.nms[head.key] = StockNms(max_num, min_score)
+            changes.nms[head.key] = replace(head, ours=None, max_num=max_num, min_score=min_score)
 
 
 def _raise_limits(detector: DetectorSettings, count: int, fixed: Collection[str], changes: Changes) -> None:
-    for key, value, per_detection in detector.limits:
-        if value < count * per_detection and key not in fixed and detector.final:
-            changes.values[key] = count * per_detection
+    for key, value, counts in detector.limits:
+        if value < (needed := count * PER_DETECTION[counts]) and key not in fixed and detector.final:
+            changes.values[key] = needed
     raised = tuple(limit._replace(value=int(changes.values.get(limit.key, limit.value))) for limit in detector.limits)
     if (cap := replace(detector, limits=raised).cap) is not None and cap < count:
         changes.remarks.append(

@@ -8,7 +8,7 @@ from ciou_plugin import load_config
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import Loss
 from ciou_plugin.hosts.discovery import resolve
-from ciou_plugin.hosts.swap import Swap
+from ciou_plugin.hosts.swap import PER_DETECTION, Swap
 from ciou_plugin.ops.loss_table import LOSSES
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.configs import changed
@@ -136,7 +136,7 @@ def test_both_sides_of_an_nms_comparison_get_one_threshold_and_cap(host, tmp_pat
 def test_limits_rise_for_dense_data_unless_an_option_sets_them(host):
     dense = detector(changed(host.rcnn, swap=Swap(max_dets=2000)))
     assert dense.cap == 2000 and len(dense.limits) == 3
-    assert all(limit.value >= 2000 * limit.per_detection for limit in dense.limits)
+    assert all(limit.value >= 2000 * PER_DETECTION[limit.counts] for limit in dense.limits)
     about = host.config(f"{host.cap}=50", max_dets=2000).checked()
     assert about.detector.cap == 50 and not about.lost_options
     assert any("at most 50 detections" in line for line in about.changes)

@@ -85,7 +85,7 @@ class Detectron2Config(Config):
     @cached_property
     def detector(self) -> DetectorSettings:
         with self._reading():
-            return report(self.heads(), tuple(self.problems()))
+            return replace(report(self.heads()), problems=tuple(self.problems()))
 
     @cached_property
     def summary(self) -> Summary:
@@ -137,15 +137,6 @@ class Detectron2Config(Config):
             return []
         return [key for key in self.option_keys if key.lower().endswith(("nms_thresh_test", "test_nms_thresh"))]
 
-    def _options_for_other_nms(self) -> list[str]:
-        """Those for one NMS, where a swap has put in the other."""
-        if not (final := self.detector.final) or (final.ours and final.ours.iou_threshold == final.stock_threshold):
-            return []
-        if final.ours:
-            return self._options_for_stock_nms(final.key)
-        for_ours = [key for key in self.option_keys if key.startswith(f"{final.key}.")]
-        return [key for key in for_ours if not key.lower().endswith(("max_num", "enabled"))]
-
     def _apply(self, swap: Swap) -> list[str]:
         before = self.copy()
         changes, heads = decide(before.detector, swap, self.option_keys), self.heads()
@@ -160,7 +151,12 @@ class Detectron2Config(Config):
                     "In a YAML config all losses share their settings, so this would also change the loss at "
                     f"{was.key}: give the RPN the same loss as the head, or smooth_l1."
                 )
-        self.lost_options += tuple(self._options_for_other_nms())
+        final = self.detector.final  # the options for one NMS are lost where the other now runs
+        if final and final.ours is None:
+            for_ours = [key for key in self.option_keys if key.startswith(f"{final.key}.")]
+            self.lost_options += tuple(key for key in for_ours if not key.lower().endswith(("max_num", "enabled")))
+        elif final and final.ours and final.ours.iou_threshold != final.stock_threshold:
+            self.lost_options += tuple(self._options_for_stock_nms(final.key))
         return [*self.changes_since(before), *changes.remarks]
 
     def _set_classes(self, classes: Sequence[str]) -> None:

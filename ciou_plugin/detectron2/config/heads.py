@@ -5,19 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ciou_plugin.detectron2.loss import take_loss
-from ciou_plugin.hosts.detector import (
-    CANDIDATES,
-    DETECTIONS,
-    PROPOSALS,
-    RCNN_CAVEAT,
-    DetectorSettings,
-    HeadLoss,
-    HeadNms,
-    Limit,
-    Loss,
-    Weight,
-)
-from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms
+from ciou_plugin.hosts.detector import RCNN_CAVEAT, DetectorSettings, HeadLoss, HeadNms, Limit, Loss, Weight
+from ciou_plugin.hosts.swap import BASELINE_LOSS
 from ciou_plugin.ops.loss_table import KINDS, LOSSES, SETTINGS, in_brackets
 from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.ops.registry import unknown_loss
@@ -31,9 +20,9 @@ PUBLISHED_WEIGHTS = {
 # Those that choose a head's class, loss and NMS.
 OWN_ARGUMENTS = ("_target_", "box_reg_loss_type", "box_reg_loss_weight", "loss_weight", *SETTINGS, "nms")
 LIMITS = {  # the cap comes first. The RPN's are pairs, for training and for testing
-    "rpn": {"pre_nms_topk.1": CANDIDATES, "post_nms_topk.1": PROPOSALS},
-    "roi": {"test_topk_per_image": DETECTIONS},
-    "dense": {"max_detections_per_image": DETECTIONS, "test_topk_candidates": CANDIDATES},
+    "rpn": {"pre_nms_topk.1": "candidates", "post_nms_topk.1": "proposals"},
+    "roi": {"test_topk_per_image": "detections"},
+    "dense": {"max_detections_per_image": "detections", "test_topk_candidates": "candidates"},
 }
 
 
@@ -71,12 +60,16 @@ class Head(ABC):
     def loss(self) -> str:
         return self.get("box_reg_loss_type")
 
-    def swap(self, change: LossChange | None, nms: NMSOptions | StockNms | None) -> None:
+    def swap(self, change: HeadLoss | None, nms: HeadNms | None) -> None:
         loss = change and change.loss
         if loss and not loss.ours and loss.name != BASELINE_LOSS:
             raise unknown_loss(loss.name, LOSSES)
-        if (change or nms) and not self.is_ours:
-            self._use_ours()
+        if (change or nms) and not self.is_ours:  # our class comes in, at first computing what the stock one did
+            self.set("_target_", self.ours)
+            if self.loss == "ciou":
+                self._set_loss("ciou", LOSSES["ciou-ungated"].settings)  # which is Detectron2's own CIoU
+            if self.role != "rpn":
+                self.set_nms(None)
         if loss and loss.name in KINDS:
             self._set_loss(loss.name, loss.settings)
         elif loss:  # the keys that all losses share are for ours alone
@@ -84,15 +77,7 @@ class Head(ABC):
         if change:
             self.set("box_reg_loss_weight", change.weight)
         if nms:
-            self.set_nms(nms if isinstance(nms, NMSOptions) else None)
-
-    def _use_ours(self) -> None:
-        """Put our class in the stock one's place, so that the model computes what it did."""
-        self.set("_target_", self.ours)
-        if self.loss == "ciou":
-            self._set_loss("ciou", LOSSES["ciou-ungated"].settings)  # which is Detectron2's own CIoU
-        if self.role != "rpn":
-            self.set_nms(None)
+            self.set_nms(nms.ours)
 
     def _set_loss(self, name: str, settings: Mapping[str, Any]) -> None:
         """Settings that are not given go back to their defaults."""
@@ -111,25 +96,24 @@ def find_ours(component: Any, pairs: Mapping[type, type]) -> type | None:
     return next((ours for stock, ours in pairs.items() if component is stock or derives(component, ours)), None)
 
 
-def report(heads: Sequence[Head], problems: tuple[str, ...]) -> DetectorSettings:
+def report(heads: Sequence[Head]) -> DetectorSettings:
     if not heads or heads[-1].ours is None:
         reason = "its model has no box head of a known class"
         if heads:
             name = heads[-1].component.__name__
             reason = f"{name} is neither a stock class for axis-aligned boxes nor derived from ours"
-        return DetectorSettings(no_loss=reason, no_nms=reason, problems=problems)
+        return DetectorSettings(no_loss=reason, no_nms=reason)
     last = heads[-1]
     losses = tuple(_loss(head, rpn=head.role == "rpn" and last.role != "rpn") for head in heads if head.ours)
     if last.role == "rpn":
-        no_nms = "this model has only the RPN's, whose scores are logits"
-        return DetectorSettings(losses, no_nms=no_nms, problems=problems)
+        return DetectorSettings(losses, no_nms="this model has only the RPN's, whose scores are logits")
     ours, threshold = last.nms or NMSOptions(), last.get("test_nms_thresh")
     nms = HeadNms(last.key("nms"), last.nms, "nms", threshold, ours.max_num, ours.min_score, ours.class_agnostic)
     limits = [
-        Limit(head.key(name), head.get(name), per_detection)
+        Limit(head.key(name), head.get(name), counts)
         for head in heads
         if head is last or head.role == "rpn"
-        for name, per_detection in LIMITS[head.role].items()
+        for name, counts in LIMITS[head.role].items()
         if (head.get(name) or 0) > 0
     ]
     return DetectorSettings(
@@ -139,7 +123,6 @@ def report(heads: Sequence[Head], problems: tuple[str, ...]) -> DetectorSettings
         score_threshold_key=last.key("test_score_thresh"),
         cap_key=last.key(next(iter(LIMITS[last.role]))),
         limits=tuple(limits),
-        problems=problems,
     )
 
 

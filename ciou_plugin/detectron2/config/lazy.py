@@ -79,13 +79,6 @@ def _defaults(target: Any) -> dict[str, Any]:
     return defaults | SETTINGS if derives(target, *OURS.values()) else defaults
 
 
-def _takes(target: Any, name: str) -> bool:
-    """A function with ** takes any name here, and refuses a wrong one itself when it is called."""
-    if inspect.isfunction(target) and inspect.getfullargspec(target).varkw:
-        return True
-    return target is not None and name in _defaults(target)
-
-
 class LazyHead(Head):
     """Its `loss_key` is the key of the whole part."""
 
@@ -167,9 +160,11 @@ class PythonConfig(Detectron2Config):
         """Detectron2 would add a misspelt key, which nothing then reads."""
         parent_key, _, name = key.rpartition(".")
         parent = self.get(parent_key) if parent_key else self.cfg
-        if isinstance(parent, DictConfig):
-            return name in list(parent) or _takes(_target(parent), name) or key in OPTIONAL_KEYS
-        return OmegaConf.is_list(parent) and name.isdigit() and int(name) < len(parent)
+        if not isinstance(parent, DictConfig):
+            return OmegaConf.is_list(parent) and name.isdigit() and int(name) < len(parent)
+        if inspect.isfunction(target := _target(parent)) and inspect.getfullargspec(target).varkw:
+            return True  # a function with ** refuses a wrong name itself, when it is called
+        return name in list(parent) or key in OPTIONAL_KEYS or (target is not None and name in _defaults(target))
 
     def _merge(self, key: str, value: Any, parse: bool) -> None:
         if parse:

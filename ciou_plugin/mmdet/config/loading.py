@@ -14,14 +14,14 @@ from mmcv.ops import batched_nms
 from mmengine.device import get_device
 from torch import Tensor, nn
 
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.config import Config, Summary
 from ciou_plugin.hosts.detector import DetectorSettings
 from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.mmdet.config.options import set_option
+from ciou_plugin.mmdet.config.options import check_key
 from ciou_plugin.mmdet.config.parts import DetectorParts, custom_imports
-from ciou_plugin.mmdet.config.reading import ZOO, config_path, read_file, settings
+from ciou_plugin.mmdet.config.reading import ZOO, base_files, config_path, read_file, settings
 from ciou_plugin.mmdet.config.report import names_ours, report, stock_nms
 from ciou_plugin.mmdet.config.swap import apply_swap
 from ciou_plugin.mmdet.config.writing import short_text
@@ -45,6 +45,7 @@ def soft_nms(boxes: Tensor, scores: Tensor, labels: Tensor, **settings: Any) -> 
 class MMDetConfig(Config):
     host, keys, suffixes, zoo = "mmdet", KEYS, (".py",), ZOO.resolve()
     soft_nms = staticmethod(soft_nms)
+    _bases = staticmethod(base_files)
     not_for_training = re.compile(r"model\.test_cfg\.|tta_|test_|custom_imports\.")
 
     def __init__(self, source: str) -> None:
@@ -85,7 +86,12 @@ class MMDetConfig(Config):
         )
 
     def _set_option(self, key: str, value: Any, parse: bool) -> None:
-        set_option(self.cfg, key, value, parse)
+        check_key(self.cfg, key)
+        with as_user_error(f"The option {key}={value} does not fit the config", "fix it"):
+            value = mmengine.DictAction._parse_iterable(value) if parse else value
+            if isinstance(value, str) and isinstance(value_at(self.cfg, key), float):
+                raise UserError(f"The option {key}={value!r} puts text in place of a number: give a number.")
+            self.cfg.merge_from_dict({key: value})
 
     def _apply(self, swap: Swap) -> list[str]:
         return apply_swap(self.cfg, swap, self.option_keys)
@@ -114,10 +120,6 @@ class MMDetConfig(Config):
 
     def _short_text(self, output: Path) -> str:
         return short_text(self, self.as_read, output)
-
-    def _bases(self, path: Path) -> Iterator[Path]:
-        for name in mmengine.Config._get_base_files(str(path)):
-            yield config_path(name if name.startswith("mmdet::") else mmengine.Config._get_cfg_path(name, str(path))[0])
 
     def listed_weights(self, path: Path) -> str | None:
         files = map(mmengine.load, path.parent.glob("metafile.y*ml"))

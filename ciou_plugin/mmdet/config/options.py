@@ -1,28 +1,16 @@
-"""Setting one key of a loaded config. MMDetection would take any key, and drop those that nothing reads."""
+"""Refusing an option that nothing reads. MMDetection would take any key, and drop such a one in silence."""
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from mmengine import Config, DictAction
+from mmengine import Config
 
-from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.keys import value_at
+from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet.config.parts import DetectorParts, is_stock
 from ciou_plugin.mmdet.config.reading import SETTINGS, settings
 
 # The keys of a final test_cfg that the stock heads read although a config may leave them out.
 OPTIONAL_TEST_KEYS = ("nms", "stock_nms", "nms_pre", "min_bbox_size", "score_thr", "max_per_img")
-
-
-def set_option(cfg: Config, key: str, value: Any, parse: bool) -> None:
-    _check_key(cfg, key)
-    _check_test_key(cfg, key)
-    with as_user_error(f"The option {key}={value} does not fit the config", "fix it"):
-        value = DictAction._parse_iterable(value) if parse else value
-        if isinstance(value, str) and isinstance(value_at(cfg, key), float):
-            raise UserError(f"The option {key}={value!r} puts text in place of a number: give a number.")
-        cfg.merge_from_dict({key: value})
 
 
 def _no_effect(key: str, reason: str, fix: str) -> UserError:
@@ -35,7 +23,7 @@ def _unread(cfg: Config, key: str, ending: str, similar: Sequence[str] = ()) -> 
     return _no_effect(key, "nothing reads that key", fix)
 
 
-def _check_key(cfg: Config, key: str) -> None:
+def check_key(cfg: Config, key: str) -> None:
     first, *rest = key.split(".")
     if first == "custom_imports":
         raise _no_effect(key, "it comes too late", "put it in the config file.")
@@ -45,9 +33,8 @@ def _check_key(cfg: Config, key: str) -> None:
         raise _no_effect(key, "ciou scores with its own evaluator", "drop it.")
     if first in ("val_dataloader", "test_dataloader") and key.endswith(".indices"):
         raise _no_effect(key, "ciou scores every image", "name a smaller file with `val_annotations`.")
-    if not key.startswith(("model.test_cfg.", "model.train_cfg.")):
-        return
-    node = cfg.model  # those two are plain dicts, which no constructor checks
+    # These two are plain dicts, which no constructor checks.
+    node = cfg.model if key.startswith(("model.test_cfg.", "model.train_cfg.")) else None
     while rest and isinstance(node, Mapping) and rest[0] in node:
         node = node[rest.pop(0)]
     if rest and isinstance(node, Mapping):
@@ -58,6 +45,7 @@ def _check_key(cfg: Config, key: str) -> None:
             raise _unread(cfg, key, ".".join(["rcnn", *rest]))
         if new in ("rpn", "rcnn"):
             raise _unread(cfg, key, ".".join(under))
+    _check_test_key(cfg, key)
 
 
 def _check_test_key(cfg: Config, key: str) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,21 @@ def config_path(config: str) -> Path:
     return ZOO / name
 
 
+def base_files(path: Path | str) -> Iterator[Path]:
+    """Those that this file names as its `_base_`."""
+    for name in Config._get_base_files(str(path)):
+        yield config_path(name if name.startswith("mmdet::") else Config._get_cfg_path(name, str(path))[0])
+
+
 def read_file(config: str) -> Config:
     path = config_path(config)
     try:
         cfg = Config.fromfile(path)
     except Exception as error:  # a config is the user's code, and can raise anything
         fix = "install that module, or add its folder to PYTHONPATH" if isinstance(error, ImportError) else "fix it"
-        raise UserError(f"{config} does not load ({one_line(error.__cause__ or error)}): {fix}.") from error
+        cause = error.__cause__ or error
+        text = " ".join(str(cause).split())[:300]
+        raise UserError(f"{config} does not load ({type(cause).__name__}: {text}): {fix}.") from error
     if "model" not in cfg:
         raise UserError(f"{config} defines no model: give a whole detector's config.")
     is_old = {"lr_config", "runner", "total_epochs"} & set(cfg) or "samples_per_gpu" in (cfg.get("data") or ())
@@ -60,7 +69,3 @@ def settings(cfg: Config) -> dict[str, Any]:
     """Each setting that decides a run's result, by its dotted key."""
     read = {key: value for key, value in cfg.to_dict().items() if key in SETTINGS - {"work_dir"}}
     return {key: value for key, value in flatten(read) if not key.endswith("_scope_")}
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -9,20 +9,11 @@ from mmdet.models import losses as stock
 from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
 from mmengine import Config
 
-from ciou_plugin.hosts.detector import (
-    CANDIDATES,
-    DETECTIONS,
-    PROPOSALS,
-    DetectorSettings,
-    HeadLoss,
-    HeadNms,
-    Limit,
-    Loss,
-    unread,
-)
+from ciou_plugin.hosts.detector import DetectorSettings, HeadLoss, HeadNms, Limit, Loss, unread
 from ciou_plugin.hosts.keys import sections, value_at
 from ciou_plugin.hosts.swap import BASELINE_LOSS
 from ciou_plugin.mmdet.config.parts import DetectorParts, Part, is_stock, lookup
+from ciou_plugin.mmdet.config.reading import base_files
 from ciou_plugin.mmdet.families import IGNORING_NMS, OTHER_DENSE
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead
 from ciou_plugin.mmdet.loss import CompleteIoULoss
@@ -127,8 +118,8 @@ def stock_nms(cfg: Config, holder: Part) -> dict[str, Any] | None:
         return {**nms, "type": nms["type"].__name__} if nms and callable(nms.get("type")) else nms
     if "stock_nms" in settings:
         return settings["stock_nms"]
-    for name in Config._get_base_files(cfg.filename) if cfg.filename and Path(cfg.filename).is_file() else ():
-        base = Config.fromfile(Config._get_cfg_path(name, cfg.filename)[0], import_custom_modules=False)
+    for path in base_files(cfg.filename) if cfg.filename and Path(cfg.filename).is_file() else ():
+        base = Config.fromfile(path, import_custom_modules=False)
         if inherited := value_at(base, holder.path):
             return stock_nms(base, Part(holder.path, inherited))
     return {"type": "nms", "iou_threshold": from_config(nms).options.iou_threshold}
@@ -137,10 +128,10 @@ def stock_nms(cfg: Config, holder: Part) -> dict[str, Any] | None:
 def _limits(parts: DetectorParts) -> Iterator[Limit]:
     rpn = parts.detector.children("test_cfg.rpn") if parts.rpn else []
     for part in (parts.nms_holders or [parts.test_cfg]) + rpn:
-        kept = PROPOSALS if part in rpn else DETECTIONS
-        for name, per_detection in {"max_per_img": kept, "top_k": kept, "nms_pre": CANDIDATES}.items():
+        kept = "proposals" if part in rpn else "detections"
+        for name, counts in {"max_per_img": kept, "top_k": kept, "nms_pre": "candidates"}.items():
             if (part.settings.get(name) or 0) > 0:
-                yield Limit(f"{part.path}.{name}", part.settings[name], per_detection)
+                yield Limit(f"{part.path}.{name}", part.settings[name], counts)
 
 
 def _problems(parts: DetectorParts) -> Iterator[str]:

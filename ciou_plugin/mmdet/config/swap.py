@@ -9,15 +9,14 @@ from mmdet.registry import TASK_UTILS
 from mmengine import Config
 
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.detector import Loss
-from ciou_plugin.hosts.swap import BASELINE_LOSS, LossChange, StockNms, Swap, decide
+from ciou_plugin.hosts.detector import HeadLoss, HeadNms, Loss
+from ciou_plugin.hosts.swap import BASELINE_LOSS, Swap, decide
 from ciou_plugin.mmdet.config.parts import DetectorParts, Part, add_import, lookup
 from ciou_plugin.mmdet.config.report import WITHOUT_LOSS_BBOX, needs_decoding, report, stock_nms
 from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoUCost
 from ciou_plugin.ops.loss_table import LOSSES
-from ciou_plugin.ops.options import NMSOptions
 from ciou_plugin.ops.registry import unknown_loss
 
 PLUGIN = "ciou_plugin.mmdet"
@@ -39,7 +38,7 @@ def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str
     for key, value in changes.values.items():
         cfg.merge_from_dict({key: value})
         lines.append(f"{key}: {value:g}.")
-    if changes.losses or any(isinstance(nms, NMSOptions) for nms in changes.nms.values()):
+    if changes.losses or any(nms.ours for nms in changes.nms.values()):
         add_import(cfg, PLUGIN)
     return lines + changes.remarks
 
@@ -71,7 +70,7 @@ def _loss_settings(cfg: Config, head: Part, loss: Loss) -> dict[str, Any]:
     return {"type": _host_type(loss.name, head) if is_hosts and "." not in loss.name else loss.name, **loss.settings}
 
 
-def _set_loss(cfg: Config, head: Part, name: str, change: LossChange) -> Iterator[str]:
+def _set_loss(cfg: Config, head: Part, name: str, change: HeadLoss) -> Iterator[str]:
     present, key = head.get(name), f"{head.path}.{name}"
     if change.loss is None:
         head.settings[name] = {**present, "loss_weight": change.weight}
@@ -108,19 +107,19 @@ def _set_costs(parts: DetectorParts, loss: Loss) -> Iterator[str]:
                 yield f"{cost.path}: {old['type']} -> {literal(wanted)}, so that matching follows the loss."
 
 
-def _set_nms(parts: DetectorParts, holder: Part, nms: NMSOptions | StockNms) -> Iterator[str]:
+def _set_nms(parts: DetectorParts, holder: Part, nms: HeadNms) -> Iterator[str]:
     """Beside ours, a config keeps the host's NMS as `stock_nms`.
 
     MMDetection never reads that key. It survives the dump in a work folder or a checkpoint, which `_base_` does not.
     """
     old, stock = holder.settings.get("nms") or {}, stock_nms(parts.cfg, holder)
-    if isinstance(nms, StockNms):
-        shared = {"class_agnostic": old.get("class_agnostic"), **nms._asdict()}
+    if nms.ours is None:
+        shared = {"class_agnostic": old.get("class_agnostic"), "max_num": nms.max_num, "min_score": nms.min_score}
         new = stock and {**stock, **{key: value for key, value in shared.items() if value is not None}}
     else:
         if issubclass(parts.head.cls, YOLACTHead | SSDHead):  # one ignores `nms`, one cannot predict in 3.3.0
             yield from parts.head.extend()
-        new = {"type": "ClusterNMS", **nms.in_effect()}
+        new = {"type": "ClusterNMS", **nms.ours.in_effect()}
         holder.settings.stock_nms = stock
     holder.settings.nms = new
     was = old.get("type", "nms") if old else "Fast NMS"

@@ -82,13 +82,6 @@ def _is_name(key: Any) -> bool:
     return isinstance(key, str) and key.isascii() and key.isidentifier() and not iskeyword(key)
 
 
-def _is_dict_edit(old: Any, new: Any) -> bool:
-    """Whether `new` is `old` with keys set. One of another type, such as a new loss, is written whole."""
-    if not (isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() <= new.keys()):
-        return False
-    return old.get("type") == new.get("type") or any(isinstance(item, Mapping) for item in old.values())
-
-
 def _assignments(target: str, old: Any, new: Any) -> Iterator[str]:
     """The statements that turn `target` from `old` into `new`. The old value of a new key is `...`.
 
@@ -96,7 +89,9 @@ def _assignments(target: str, old: Any, new: Any) -> Iterator[str]:
     """
     if old == new:
         return
-    if _is_dict_edit(old, new):
+    keeps_keys = isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() <= new.keys()
+    holds_parts = keeps_keys and any(isinstance(item, Mapping) for item in old.values())
+    if holds_parts or (keeps_keys and old.get("type") == new.get("type")):  # so a new loss is written whole
         for key, value in new.items():
             step = f".{key}" if _is_name(key) and not hasattr(ConfigDict, key) else f"[{literal(key)}]"
             yield from _assignments(target + step, old.get(key, ...), value)
