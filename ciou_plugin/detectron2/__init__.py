@@ -11,7 +11,7 @@ _MODULES = {
     ),
     "ClusterNMS": "nms",
     "add_ciou_config": "config.yacs",
-    "load_lazy_config": "config.paths",
+    "load_lazy_config": "config.reading",
 }
 __all__ = sorted(_MODULES)
 

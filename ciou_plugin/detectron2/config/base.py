@@ -15,8 +15,8 @@ import detectron2
 import torch
 from torch import nn
 
-from ciou_plugin.detectron2.config.heads import OWN_ARGUMENTS, Head, report
-from ciou_plugin.detectron2.config.paths import ZOO, ZOO_FOLDER
+from ciou_plugin.detectron2.config.parts import OWN_ARGUMENTS, Head, report
+from ciou_plugin.detectron2.config.reading import ZOO, ZOO_FOLDER
 from ciou_plugin.errors import UserError, as_user_error, did_you_mean
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config, Options, Summary

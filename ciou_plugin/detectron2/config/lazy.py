@@ -26,8 +26,8 @@ from torch import nn
 
 from ciou_plugin.detectron2.backbone import group_norm
 from ciou_plugin.detectron2.config.base import Detectron2Config
-from ciou_plugin.detectron2.config.heads import Head, Role, derives, find_ours
-from ciou_plugin.detectron2.config.paths import ZOO, config_path, load_lazy_config
+from ciou_plugin.detectron2.config.parts import Head, Role, derives, find_ours
+from ciou_plugin.detectron2.config.reading import ZOO, config_path, load_lazy_config
 from ciou_plugin.detectron2.dense import CIoUFCOS, CIoURetinaNet, CIoURPN
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers

@@ -2,7 +2,7 @@
 
 from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.config.lazy import PythonConfig
-from ciou_plugin.detectron2.config.paths import config_path, read_yaml
+from ciou_plugin.detectron2.config.reading import config_path, read_yaml
 from ciou_plugin.detectron2.config.yacs import YamlConfig, load_yaml_config
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.errors import as_user_error

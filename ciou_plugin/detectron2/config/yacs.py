@@ -23,8 +23,8 @@ from torch import nn
 
 from ciou_plugin.detectron2 import dense, roi_heads
 from ciou_plugin.detectron2.config.base import Detectron2Config
-from ciou_plugin.detectron2.config.heads import Head, Role, derives, find_ours
-from ciou_plugin.detectron2.config.paths import ZOO, config_path, read_yaml
+from ciou_plugin.detectron2.config.parts import Head, Role, derives, find_ours
+from ciou_plugin.detectron2.config.reading import ZOO, config_path, read_yaml
 from ciou_plugin.detectron2.loss import OLD_MOMENTUM, loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
 from ciou_plugin.errors import UserError

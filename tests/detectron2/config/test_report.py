@@ -10,7 +10,7 @@ from detectron2.engine import DefaultPredictor
 from detectron2.modeling.roi_heads import CascadeROIHeads
 
 from ciou_plugin.detectron2 import add_ciou_config
-from ciou_plugin.detectron2.config.paths import config_path
+from ciou_plugin.detectron2.config.reading import config_path
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import resolve
 from ciou_plugin.hosts.swap import Swap

@@ -4,7 +4,7 @@ import pytest
 from detectron2.config import LazyConfig, get_cfg, instantiate
 
 from ciou_plugin.detectron2 import CIoUCascadeROIHeads, add_ciou_config
-from ciou_plugin.detectron2.config.paths import config_path
+from ciou_plugin.detectron2.config.reading import config_path
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.recipes import FOLDER
 from ciou_plugin.hosts.swap import Swap

@@ -1,4 +1,4 @@
-"""The names of the model zoo's configs (`detectron2::...`) and of our recipes (`ciou::...`), also as bases."""
+"""Reading a config's file, by its path, its model-zoo name (`detectron2::...`) or its recipe (`ciou::...`)."""
 
 import os
 from pathlib import Path
