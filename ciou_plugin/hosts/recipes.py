@@ -32,7 +32,8 @@ def recipe(name: str) -> str:
     """
     host, _, file = name.rpartition("/")
     paths = shipped().values()
-    if found := [path for path in paths if host in ("", path.parent.name) and file in (path.stem, path.name)]:
+    found = [path for path in paths if host in ("", path.parent.name) and file in (path.stem, path.name)]
+    if found:
         return str(min(found, key=lambda path: not installed(path.parent.name)))
     fix = did_you_mean(Path(name).stem, [path.stem for path in paths], "check the path, or see `ciou recipes`.")
     raise UserError(f"The config {name} is neither a file nor a shipped recipe: {fix}")

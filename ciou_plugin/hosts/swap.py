@@ -40,7 +40,7 @@ class Swap:
 class Changes:
     """What a host is to set, by the keys that it reported."""
 
-    losses: dict[str, HeadLoss] = field(default_factory=dict)  # where `loss` is None, only the weight changes
+    losses: dict[str, HeadLoss] = field(default_factory=dict)  # a `loss` of None changes only the weight
     nms: dict[str, HeadNms] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)  # what was chosen, and what could not be done; may repeat

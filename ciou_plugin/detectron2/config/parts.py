@@ -64,7 +64,7 @@ class Head(ABC):
         loss = change and change.loss
         if loss and not loss.ours and loss.name != BASELINE_LOSS:
             raise unknown_loss(loss.name, LOSSES)
-        if (change or nms) and not self.is_ours:  # our class comes in, at first computing what the stock one did
+        if (change or nms) and not self.is_ours:  # ours comes in, and computes what the stock class did
             self.set("_target_", self.ours)
             if self.loss == "ciou":
                 self._set_loss("ciou", LOSSES["ciou-ungated"].settings)  # which is Detectron2's own CIoU

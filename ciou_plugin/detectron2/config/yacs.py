@@ -113,7 +113,7 @@ class YamlHead(Head):
 class _PluginCfgNode(CfgNode):
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
-        # Detectron2 downloads an address. It also puts that in front of a name which the file there builds on.
+        # Detectron2 downloads an address, and also puts it before the names that such a file builds on.
         if "://" in str(filename) and ZOO not in filename and recipes.PREFIX not in filename:
             return super().load_yaml_with_base(filename, allow_unsafe)
         path = config_path(filename)
