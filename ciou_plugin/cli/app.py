@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from ciou_plugin import progress
-from ciou_plugin.cli import configs, data, detectors, experiments
+from ciou_plugin.cli import commands, data
 from ciou_plugin.cli.failures import explain
 from ciou_plugin.engine.processes import find_launch, own_process
 
@@ -20,10 +20,10 @@ app = typer.Typer(
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (experiments.demo, detectors.train, detectors.test, detectors.detect, detectors.export):
+for _command in (commands.demo, commands.train, commands.test, commands.detect, commands.export):
     app.command()(_command)
-app.command("eval")(detectors.evaluate)
-for _command in (configs.adapt, configs.recipes, experiments.tune_nms, experiments.compare, experiments.simulate):
+app.command("eval")(commands.evaluate)
+for _command in (commands.adapt, commands.recipes, commands.tune_nms, commands.compare, commands.simulate):
     app.command()(_command)
 app.add_typer(data.app, name="data")
 

@@ -6,32 +6,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Literal
 
-from typer import Argument, Option
+from typer import Option
 
 from ciou_plugin.cli.printing import Output, working
 from ciou_plugin.engine.processes import find_launch
 from ciou_plugin.ops.loss_table import LOSSES
-
-CONFIG = Argument(metavar="CONFIG", help="A config file, a shipped recipe, or a mmdet:: or detectron2:: name.")
-MODEL = Argument(metavar="CONFIG", help="A config file, a shipped recipe, a model-zoo name, or a MODEL.onnx.")
-CHECKPOINT = Argument(metavar="CHECKPOINT", help="The weights: a file, a work folder, a web address, or zoo.")
-
-# Options that go together, and the titles under which the help shows them.
-SETTINGS = ("cfg_options", "imports")
-CONVENTIONS = ("box_format", "image_ids", "category_ids")
-DATA_FILES = ("train_annotations", "train_images", "val_annotations", "val_images")
-VAL_DATA = ("data", "val_annotations", "val_images", "split", "pixel_range")
-FINISHED_RUNS = ("baseline", "candidate", "whole_split", *CONVENTIONS)
-SWAPS = ("loss", "loss_weight", "nms_only")
-FINE_TUNING = ("weights", "epochs", "batch_size")
-DEVICES = ("device", "gpus", "launcher", "local_rank")
-_PANELS = {
-    "Data": (*VAL_DATA, *DATA_FILES),
-    "Finished runs": FINISHED_RUNS,
-    "Loss and NMS": SWAPS,
-    "Fine-tuning": FINE_TUNING,
-    "Devices": DEVICES,
-}
 
 
 class _Options:
@@ -141,9 +120,21 @@ class _Options:
     )
 
 
-for _title, _names in _PANELS.items():
-    for _name in _names:
-        getattr(_Options, _name).rich_help_panel = _title
+def _panel(title: str, *names: str) -> tuple[str, ...]:
+    """Options that go together. The help shows them under this title."""
+    for name in names:
+        getattr(_Options, name).rich_help_panel = title
+    return names
+
+
+DATA_FILES = ("train_annotations", "train_images", "val_annotations", "val_images")
+DATA = _panel("Data", "data", *DATA_FILES, "pixel_range")
+VAL_DATA = _panel("Data", "data", "val_annotations", "val_images", "split", "pixel_range")
+CONVENTIONS = ("box_format", "image_ids", "category_ids")
+FINISHED_RUNS = _panel("Finished runs", "baseline", "candidate", "whole_split", *CONVENTIONS)
+SWAPS = _panel("Loss and NMS", "loss", "loss_weight", "nms_only")
+FINE_TUNING = _panel("Fine-tuning", "weights", "epochs", "batch_size")
+DEVICES = _panel("Devices", "device", "gpus", "launcher", "local_rank")
 
 
 def takes(*names: str) -> Callable[[Callable[..., Output]], Any]:
@@ -154,7 +145,7 @@ def takes(*names: str) -> Callable[[Callable[..., Output]], Any]:
         def command(as_json: bool, local_rank: int = 0, **keywords: Any) -> None:
             with working():
                 output = function(**keywords)
-            if find_launch().rank == 0:  # of several processes, the first alone reports
+            if "launcher" not in names or find_launch().rank == 0:  # where processes share a run, one reports
                 output.show(as_json)
             if output.failure:
                 raise output.failure

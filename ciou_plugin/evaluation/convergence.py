@@ -3,7 +3,7 @@
 import operator
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ciou_plugin.evaluation.interval import squared_seed_margin
 
@@ -11,8 +11,7 @@ SHARES = (0.9, 0.95)  # of the baseline's final AP
 Curve = Mapping[int, float]  # iteration -> AP, in order
 
 
-@dataclass(frozen=True)
-class Arrival:
+class Arrival(NamedTuple):
     """The iterations that one model needs. There is a mean only if every seed gets there."""
 
     per_seed: tuple[float | None, ...]

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -24,3 +25,8 @@ def test_a_command_runs_with_closed_streams(closing, shapes, tmp_path):
     command = [*CIOU, "eval", shapes / "val.json", tmp_path / "results.json"]
     done = subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *command], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_each_task_of_a_launcher_reports_work_that_it_does_not_share(ciou):
+    second_task = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "1"}
+    assert json.loads(ciou("recipes", "--json", env=os.environ | second_task).stdout)["recipes"]

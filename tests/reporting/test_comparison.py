@@ -201,7 +201,7 @@ def test_a_verdict_says_what_is_ruled_out_and_what_sets_the_width(compared, seed
     gaps = seed_deviation * signs[:10, None] + np.r_[0, image_deviation * signs]
     found = {"bbox": {"AP": difference(0 * gaps, gaps, 1000)}}
     outcome = replace(compared.outcomes[0], differences=found)
-    assert words in wording.verdicts(replace(compared, outcomes=[outcome]))[0]
+    assert words in wording.verdict(compared, outcome)
 
 
 def test_error_types_tell_loose_boxes_from_duplicates(report):

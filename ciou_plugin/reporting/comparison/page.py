@@ -12,7 +12,7 @@ from ciou_plugin.reporting import plots, tables
 from ciou_plugin.reporting.comparison import figures, record, summary, wording
 from ciou_plugin.reporting.tables import Table
 
-PAGE, PAPER_TABLE = "report.html", "table.tex"
+PAGE, RECORD, PAPER_TABLE = "report.html", "report.json", "table.tex"
 LATEX_NEEDS = r"Needs \usepackage{booktabs,graphicx}."
 
 
@@ -56,16 +56,17 @@ def _write(
 
 
 def write_report(findings: Findings) -> None:
-    comparison, folder = findings.comparison, findings.folder
-    write_json(folder / "report.json", record.as_json(findings))
+    comparison, folder, found = findings.comparison, findings.folder, record.as_json(findings)
+    write_json(folder / RECORD, found)
     for_paper = [table for each in comparison.iou_types for table in summary.scores_tables(findings, each)]
-    sentences, notes = wording.verdicts(findings), [*wording.warnings(findings), wording.method(findings)]
+    sentences, notes = found["verdict"], [*found["warnings"], wording.method(findings)]
     _write(folder, "page.html.jinja", for_paper, comparison.title, sentences, notes, findings=findings)
 
 
 def write_overview(named: dict[str, Findings], folder: Path) -> None:
     """Several comparisons, as one table and one plot."""
-    write_json(folder / "report.json", record.overview(named))
+    found = {name: record.as_json(each) for name, each in named.items()}
+    write_json(folder / RECORD, {"format": 1, "comparisons": found})
     sentences = [f"{name} is {each.comparison.title}." for name, each in named.items()]
     notes = [f"{name}: {text}" for name, each in named.items() for text in wording.warnings(each)]
     notes.append("Each comparison has its own seeds and images. The verdicts are not corrected across them.")

@@ -43,21 +43,15 @@ def _outcome(outcome: Outcome, classes: tuple[str, ...]) -> dict[str, Any]:
 
 def as_json(findings: Findings) -> dict[str, Any]:
     comparison = findings.comparison
-    convergence = {
-        iou_type: [
-            {
-                "share": share,
-                "AP": target,
-                "iterations": {setup.model: asdict(each) for setup, each in arrivals.items()},
-            }
-            for share, target, arrivals in findings.arrivals(iou_type)
-        ]
-        for iou_type in comparison.iou_types
-    }
+    convergence: dict[str, list] = {iou_type: [] for iou_type in comparison.iou_types}
+    for iou_type in comparison.iou_types:
+        for share, target, arrivals in findings.arrivals(iou_type):
+            iterations = {setup.model: each._asdict() for setup, each in arrivals.items()}
+            convergence[iou_type].append({"share": share, "AP": target, "iterations": iterations})
     return {
         "format": 1,
         "title": comparison.title,
-        "verdict": wording.verdicts(findings),
+        "verdict": [wording.verdict(findings, outcome) for outcome in wording.leading(findings)],
         "warnings": wording.warnings(findings),
         "interval_covers": ["seeds", "images"] if findings.seeds > 1 else ["images"],
         "holm_comparisons": wording.corrected_for(findings),
@@ -71,7 +65,3 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "convergence": convergence,
         "facts": comparison.facts,
     }
-
-
-def overview(named: dict[str, Findings]) -> dict[str, Any]:
-    return {"format": 1, "comparisons": {name: as_json(findings) for name, findings in named.items()}}

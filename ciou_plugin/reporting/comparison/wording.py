@@ -48,7 +48,7 @@ def _width(found: Difference, precision: float | None) -> str:
     return f"{cause} set the width: about {seeds:,} seeds would give {aim}."
 
 
-def _verdict(findings: Findings, outcome: Outcome) -> str:
+def verdict(findings: Findings, outcome: Outcome) -> str:
     if outcome.withheld:
         return f"{question(outcome)}: no verdict, as {outcome.withheld}."
     aps = {f"{IOU_TYPES[key].lower()} AP": each["AP"] for key, each in outcome.differences.items()}
@@ -60,10 +60,6 @@ def _verdict(findings: Findings, outcome: Outcome) -> str:
                 sentences.append(f"Any gain in {name} is below {gain}, and any drop below {drop}.")
         sentences.append(_width(max(known.values(), key=lambda each: each.margin), findings.comparison.precision))
     return " ".join(sentences)
-
-
-def verdicts(findings: Findings) -> list[str]:
-    return [_verdict(findings, outcome) for outcome in leading(findings)]
 
 
 def warnings(findings: Findings) -> list[str]:
