@@ -62,12 +62,10 @@ class Validation(msgspec.Struct, frozen=True):
     classes: tuple[str, ...]
     fingerprint: str | None  # None where only the annotations were at hand
 
-
-def validation_of(dataset: Dataset, images: Path | None, images_checked: bool = True) -> Validation:
-    folder = str(images.resolve()) if images else None
-    return Validation(
-        str(dataset.path.resolve()), folder, dataset.classes, fingerprint(dataset) if images_checked else None
-    )
+    @classmethod
+    def of(cls, dataset: Dataset, images: Path | None, images_checked: bool = True) -> "Validation":
+        annotations, folder = str(dataset.path.resolve()), str(images.resolve()) if images else None
+        return cls(annotations, folder, dataset.classes, fingerprint(dataset) if images_checked else None)
 
 
 class Scoring(msgspec.Struct, frozen=True):
@@ -100,14 +98,13 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     remarks: tuple[str, ...] = ()  # what a reader must know to weigh the verdicts
     precision: float | None = None  # the half-width in AP, as a fraction, for which seeds were added
 
-
-def read_comparison(folder: Path) -> Comparison:
-    path = folder / FILE_NAME
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=Comparison)
-    except FileNotFoundError:
-        raise UserError(
-            f"{folder} holds no finished comparison: give a config, or repeat the command that started this one."
-        ) from None
-    except msgspec.DecodeError as error:
-        raise UserError(f"{path} cannot be read ({error}): repeat the command that wrote it.") from None
+    @classmethod
+    def read(cls, folder: Path) -> "Comparison":
+        path = folder / FILE_NAME
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=cls)
+        except FileNotFoundError:
+            advice = "give a config, or repeat the command that started this one"
+            raise UserError(f"{folder} holds no finished comparison: {advice}.") from None
+        except msgspec.DecodeError as error:
+            raise UserError(f"{path} cannot be read ({error}): repeat the command that wrote it.") from None

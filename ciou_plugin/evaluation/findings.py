@@ -13,14 +13,7 @@ from msgspec.structs import asdict
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
-from ciou_plugin.evaluation.bootstrap import (
-    AP_AT_EACH_IOU,
-    class_scores,
-    mean_of_classes,
-    precision_curves,
-    resample_dataset,
-    units,
-)
+from ciou_plugin.evaluation import bootstrap
 from ciou_plugin.evaluation.comparison import Comparison, RunFiles, Scoring, Setup
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
 from ciou_plugin.evaluation.interval import Difference, difference, holm
@@ -36,8 +29,7 @@ Metric = str | int  # a name such as "AP75", or a label, which stands for that c
 Differences = dict[Metric, Difference | None]  # of one contrast, for boxes or masks. None cannot be judged
 
 
-@dataclass(frozen=True)
-class Scored:
+class Scored(NamedTuple):
     """One run's boxes or masks, scored on the data set and on each resample of it."""
 
     scores: Scores
@@ -123,24 +115,24 @@ class Overview(NamedTuple):
 def _score(results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict) -> Scored:
     dataset = results.dataset
     matches, *of_sizes = matched = match(results, iou_type, max_dets=how.max_dets, by_size=True)
-    by_class = class_scores(matches, counts, AP_AT_EACH_IOU)
-    resampled: dict[Metric, np.ndarray] = {metric: mean_of_classes(values) for metric, values in by_class.items()}
-    independent = dict.fromkeys(resampled, units(dataset, matches))
+    by_class = bootstrap.class_scores(matches, counts, bootstrap.AP_AT_EACH_IOU)
+    units: dict[Metric, int] = dict.fromkeys(by_class, bootstrap.units(dataset, matches))
     for size, of_size in zip(SIZES, of_sizes, strict=True):
-        resampled[f"AP{size}"] = mean_of_classes(class_scores(of_size, counts)["AP"])
-        independent[f"AP{size}"] = units(dataset, of_size)
+        by_class[f"AP{size}"] = bootstrap.class_scores(of_size, counts)["AP"]
+        units[f"AP{size}"] = bootstrap.units(dataset, of_size)
+    resampled: dict[Metric, np.ndarray] = {name: bootstrap.mean_of_classes(by_class[name]) for name in by_class}
     for label, values in enumerate(by_class["AP"].T):
-        resampled[label], independent[label] = values, units(dataset, matches, label)
+        resampled[label], units[label] = values, bootstrap.units(dataset, matches, label)
     scores = evaluate(results, iou_type, score_threshold=how.score_threshold, matched=matched)
-    at_each_iou = {name: float(resampled[name][0]) for name in AP_AT_EACH_IOU}
+    at_each_iou = {name: float(resampled[name][0]) for name in bootstrap.AP_AT_EACH_IOU}
     errors = error_types(results, iou_type, matches.max_dets)
     validations = [each for each in log.get("validations", ()) if iou_type in each]
     return Scored(
         scores=scores,
         figures=at_each_iou | scores.summary | vars(scores.operating_point) | (errors or {}),
         resampled=resampled,
-        units=independent,
-        curves=precision_curves(matches),
+        units=units,
+        curves=bootstrap.precision_curves(matches),
         mistakes=mistakes_per_image(matches, scores.operating_point.score_threshold),
         error_types=errors,
         history={each["iteration"]: each[iou_type]["AP"] or 0.0 for each in validations},
@@ -196,8 +188,8 @@ def _correct(family: list[Outcome], iou_type: IouType, metric: Metric) -> None:
 
 def analyse(comparison: Comparison, folder: Path, dataset: Dataset, known: dict | None = None) -> Findings:
     """`known` keeps each run's scores, so that a later call with more seeds scores only the new runs."""
-    counts, iou_types, scoring = resample_dataset(dataset), comparison.iou_types, comparison.scoring
-    known = {} if known is None else known
+    iou_types, scoring = comparison.iou_types, comparison.scoring
+    counts, known = bootstrap.resample_dataset(dataset), {} if known is None else known
     new = [run for setup in comparison.setups for run in setup.runs if run not in known]
     for run in track(new, "Resampling the images"):
         results = scoring.read(run, folder, dataset)

@@ -1,6 +1,7 @@
 """The whole job on generated images: a comparison of a detector that is small enough for a CPU."""
 
 from pathlib import Path
+from typing import Any
 
 from ciou_plugin.data import shapes
 from ciou_plugin.engine import folders
@@ -25,7 +26,7 @@ OPTIONS = {
 }
 
 
-def demo(work_dir: Path | None, seeds: int | None, jobs: int | None, device: str | None) -> Findings | Overview:
+def demo(work_dir: Path | None, seeds: int | None, **keywords: Any) -> Findings | Overview:
     config, folder = load_config(RECIPE), work_dir or folders.WORK_DIRS / "demo"
     folders.check_folder(folder)
     Design(seeds if seeds is not None else 1)  # a wrong number is refused before anything is written
@@ -34,6 +35,4 @@ def demo(work_dir: Path | None, seeds: int | None, jobs: int | None, device: str
         if not (data / "val.json").exists():  # it is written last
             note(f"Generating images of crowded shapes in {data}")
             shapes.generate(data, size=SIDE)
-    return compare(
-        config, data, seeds=seeds, jobs=jobs, device=device, cfg_options=OPTIONS[config.host], work_dir=folder
-    )
+    return compare(config, data, seeds=seeds, cfg_options=OPTIONS[config.host], work_dir=folder, **keywords)

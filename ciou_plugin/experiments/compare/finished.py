@@ -18,21 +18,11 @@ from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.engine import folders
 from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, read_record
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import (
-    FILE_NAME,
-    Comparison,
-    Contrast,
-    RunFiles,
-    Scoring,
-    Setup,
-    read_comparison,
-    validation_of,
-)
+from ciou_plugin.evaluation.comparison import FILE_NAME, Comparison, Contrast, RunFiles, Scoring, Setup, Validation
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.experiments.compare.plan import short_names
 from ciou_plugin.experiments.compare.rows import divergence_in
 from ciou_plugin.files import check_writable, read_stored, write_json
-from ciou_plugin.hosts.config import PathLike
 from ciou_plugin.progress import note
 from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, write_report
 
@@ -52,10 +42,10 @@ class _Finished:
         self.metrics = read_stored(path / METRICS) if is_scored else None
 
 
-def _rows(keyword: str, values: list[PathLike]) -> dict[str, list[Path]]:
+def _rows(keyword: str, values: list[str]) -> dict[str, list[Path]]:
     """Each value is RUN or NAME=RUN. Runs under one name are one row."""
     rows: dict[str, list[Path]] = {}
-    for value in map(str, values):
+    for value in values:
         name, pattern = keyword.capitalize(), value
         if "=" in value[1:] and not _matching(value):
             name, _, pattern = value.partition("=")
@@ -113,28 +103,13 @@ def _pair(rows: dict[str, list[_Finished]]) -> tuple[dict[str, list[_Finished]],
     return rows, ["The rows have no seed in common, so their runs are paired in order."] * known
 
 
-def _validation_data(spec: DataSpec, split: str, runs: Sequence[_Finished]) -> tuple[Source, tuple[str, ...] | None]:
-    """What `spec` names, or else the annotations and classes on which the work folders were scored."""
-    if spec.names_val or split != "val":
-        return find_split(spec, split), None
-    stored = [run.metrics for run in runs if run.metrics]
-    if len({metrics["annotations"] for metrics in stored}) != 1:
-        raise UserError("These runs do not name one ground truth: pass `data` or `val_annotations`.")
-    source = Source(Path(stored[0]["annotations"]), spec.val_images, group_pattern=spec.group_pattern)
-    return source, tuple(next(iter(stored[0]["per_class"].values())))
-
-
 def _setup(name: str, found: Sequence[_Finished], dataset: Dataset) -> Setup:
-    runs = [
-        RunFiles(
-            run.seed,
-            str(run.path / RESULTS if run.metrics else run.path),
-            str(run.path / HISTORY) if run.record else None,
-            run.diverged,
-            foreign=Path(run.metrics["annotations"]) != dataset.path.resolve() if run.metrics else not run.diverged,
-        )
-        for run in found
-    ]
+    runs = []
+    for run in found:
+        results = str(run.path / RESULTS if run.metrics else run.path)
+        history = str(run.path / HISTORY) if run.record else None
+        foreign = Path(run.metrics["annotations"]) != dataset.path.resolve() if run.metrics else not run.diverged
+        runs.append(RunFiles(run.seed, results, history, run.diverged, foreign))
     configs = [run.record.config if run.record else None for run in found]
     return Setup(name, None, tuple(runs), configs[0] if all(configs) else None)
 
@@ -149,12 +124,7 @@ def _shared_iou_types(setups: Sequence[Setup], dataset: Dataset, scoring: Scorin
 
 
 def compare_finished(
-    baseline: list[PathLike],
-    candidate: list[PathLike],
-    spec: DataSpec,
-    split: str,
-    scoring: Scoring,
-    folder: Path | None,
+    baseline: list[str], candidate: list[str], spec: DataSpec, split: str, scoring: Scoring, folder: Path | None
 ) -> Findings:
     folders.check_folder(folder or folders.WORK_DIRS)
     first, later = _rows("baseline", baseline), _rows("candidate", candidate)
@@ -166,7 +136,14 @@ def compare_finished(
     for name, runs in rows.items():
         _check_one_model(name, runs)
     rows, remarks = _pair(rows)
-    source, classes = _validation_data(spec, split, [run for runs in rows.values() for run in runs])
+    if spec.names_val or split != "val":
+        source, classes = find_split(spec, split), None
+    else:  # the annotations and classes on which the work folders were scored
+        stored = [run.metrics for runs in rows.values() for run in runs if run.metrics]
+        if len({metrics["annotations"] for metrics in stored}) != 1:
+            raise UserError("These runs do not name one ground truth: pass `data` or `val_annotations`.")
+        source = Source(Path(stored[0]["annotations"]), spec.val_images, group_pattern=spec.group_pattern)
+        classes = tuple(next(iter(stored[0]["per_class"].values())))
     pictures = bool(spec.folder or spec.val_images)
     dataset = read_dataset(source, classes=classes, check_images=pictures)
     setups = tuple(_setup(name, runs, dataset) for name, runs in rows.items())
@@ -176,7 +153,7 @@ def compare_finished(
     others = setups[1].name if len(setups) == 2 else f"{len(setups) - 1} models"
     comparison = Comparison(
         title=f"{others} against {setups[0].name} on {source.annotations.name}",
-        validation=validation_of(dataset, source.images, pictures),
+        validation=Validation.of(dataset, source.images, pictures),
         iou_types=iou_types,
         setups=setups,
         contrasts=tuple(Contrast("Results", 0, at) for at in range(1, len(setups))),
@@ -193,7 +170,7 @@ def report_again(names: Sequence[str], folder: Path | None, scoring: Scoring) ->
     """The report of one finished comparison, in its own folder, or the overview of several, in `folder`."""
     if len(names) == 1:
         check_writable(own := Path(names[0]))
-        read_comparison(own)  # no other folder is marked as ours
+        Comparison.read(own)  # no other folder is marked as ours
         (own / folders.MARK).touch()  # a copy may have left hidden files behind
         with folders.claiming(own):
             return report(_reopened(own, scoring))
@@ -209,7 +186,7 @@ def report_again(names: Sequence[str], folder: Path | None, scoring: Scoring) ->
 
 def _reopened(folder: Path, scoring: Scoring) -> Findings:
     """What is set in `scoring` replaces what the comparison was made with."""
-    comparison = read_comparison(folder)
+    comparison = Comparison.read(folder)
     changed = {name: value for name, value in asdict(scoring).items() if value is not None and value is not False}
     comparison = replace(comparison, scoring=replace(comparison.scoring, **changed))
     stored, masks = comparison.validation, "segm" in comparison.iou_types
@@ -227,7 +204,7 @@ def _reopened(folder: Path, scoring: Scoring) -> Findings:
 def report(findings: Findings) -> Findings:
     """Store the comparison and write its report. That of another comparison is moved aside."""
     comparison, folder = findings.comparison, findings.folder
-    if (folder / FILE_NAME).exists() and read_comparison(folder) != comparison:
+    if (folder / FILE_NAME).exists() and Comparison.read(folder) != comparison:
         earlier = folders.create_new(folder / "earlier" / "report")
         for path in (*folder.glob("report.*"), *folder.glob(PAPER_TABLE), folder / FILE_NAME):
             path.rename(earlier / path.name)

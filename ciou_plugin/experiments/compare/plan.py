@@ -1,8 +1,9 @@
 """Which models a comparison trains, and which are set against which."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import Contrast
@@ -43,8 +44,7 @@ class Design:
         check_counts(jobs=self.jobs)
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     """One row of the table. Where `ours` is set, `config` has the stock NMS, and its checkpoint is scored with both."""
 
     title: str
@@ -57,8 +57,7 @@ class Model:
         return [self.config, self.ours] if self.ours else [self.config]
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     title: str
     models: list[Model]
     contrasts: list[Contrast]  # between the models' configs, counted in order
@@ -121,7 +120,7 @@ def _of_configs(configs: Sequence[Config], design: Design) -> Plan:
         raise UserError(f"{flag} has no effect with several configs, which are trained as they are: drop it.")
     names = short_names([config.source for config in configs])
     models = [Model(name, name, config) for name, config in zip(names, configs, strict=True)]
-    models += [replace(each, title=f"{names[0]} with {each.title}") for each in _loss_models(configs[0], design.also)]
+    models += [each._replace(title=f"{names[0]} with {each.title}") for each in _loss_models(configs[0], design.also)]
     detectors = {model.title: model.config.detector for model in models}
     remarks = []
     for words, values in (

@@ -33,7 +33,17 @@ class Row:
     def __init__(self, model: Model, design: Design, splits: Splits, root: Path) -> None:
         self.model, self.design, self.splits, self.root = model, design, splits, root
         self.texts = [config.text for config in model.configs]
-        self.inputs, self.facts = inputs_of(model.config), _facts(model.config, splits, design)
+        self.inputs, device = inputs_of(model.config), design.device or model.config.summary.device
+        self.facts = {  # what else fixes a run's result, beside its config and the files that the config names
+            "Training data": fingerprint(splits[0]),
+            "Validation data": fingerprint(splits[1]),
+            "Device": "GPU" if device.startswith("cuda") else device.upper(),
+            "Threads for each run": str(design.threads),
+            "Mixed precision": "yes" if design.amp else "no",
+            "ciou-plugin": version("ciou-plugin"),
+            **model.config.summary.versions,
+            **script_facts(model.config),
+        }
         # Runs with the same can share a process. Other code may change the host.
         self.code = {model.config.host, *(name for name in self.inputs if name.endswith(".py"))}
 
@@ -71,21 +81,6 @@ def divergence_in(folder: Path) -> str | None:
 
 def _loss_kinds(config: Config) -> set[str]:
     return {kind for head in config.detector.losses if head.loss and (kind := find_kind(head.loss.name))}
-
-
-def _facts(config: Config, splits: Splits, design: Design) -> dict[str, str]:
-    """What else fixes a run's result, beside its config and the files that the config names."""
-    device = design.device or config.summary.device
-    return {
-        "Training data": fingerprint(splits[0]),
-        "Validation data": fingerprint(splits[1]),
-        "Device": "GPU" if device.startswith("cuda") else device.upper(),
-        "Threads for each run": str(design.threads),
-        "Mixed precision": "yes" if design.amp else "no",
-        "ciou-plugin": version("ciou-plugin"),
-        **config.summary.versions,
-        **script_facts(config),
-    }
 
 
 def inputs_of(config: Config) -> dict[str, str]:

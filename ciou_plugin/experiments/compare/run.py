@@ -13,7 +13,7 @@ from ciou_plugin.engine.data import as_path, data_spec, load_splits
 from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.train import fine_tuned
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.comparison import CONVENTIONS, Comparison, Scoring, validation_of
+from ciou_plugin.evaluation.comparison import CONVENTIONS, Comparison, Scoring, Validation
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.evaluation.interval import next_seed_count, seeds_needed
 from ciou_plugin.evaluation.metrics import check_settings
@@ -85,30 +85,34 @@ def compare(
     given = {name: value for name, value in (locals() | data_files).items() if value is not None}
     del given["data_files"]
     check_settings(max_dets, score_thr)
-    spec, folder, named = data_spec(data, group_by, pixel_range, **data_files), as_path(work_dir), _listed(configs)
+    spec, folder, named = data_spec(data, group_by, pixel_range, **data_files), as_path(work_dir), _texts(configs)
     scoring = Scoring(group_by, max_dets, score_thr, whole_split, box_format, image_ids, category_ids)
     if baseline or candidate:
         _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")
-        return compare_finished(_listed(baseline), _listed(candidate), spec, split or "val", scoring, folder)
+        return compare_finished(_texts(baseline), _texts(candidate), spec, split or "val", scoring, folder)
     if not named:
         raise UserError("Nothing is named to compare: give a config, or finished runs in `baseline` and `candidate`.")
-    if all(Path(str(each)).is_dir() for each in named):
+    if all(Path(each).is_dir() for each in named):
         allowed = {"configs", *_FOR_ANY, *["work_dir"] * (len(named) > 1)}
         _allow_only(given, allowed, f"on the report of the finished comparison in {named[0]}")
-        return report_again(list(map(str, named)), folder, scoring)
-    for run in (each for each in map(str, named) if Path(each).is_dir() or each.endswith(".json")):
+        return report_again(named, folder, scoring)
+    for run in (each for each in named if Path(each).is_dir() or each.endswith(".json")):
         raise UserError(f"{run} is not a config: name finished runs in `baseline` and `candidate`.")
     _allow_only(given, set(given) - {"whole_split", *CONVENTIONS}, "on runs that are trained here")
     given["also"], given["loss_weight"] = _words(also), tuple(map(_weight, _words(loss_weight)))
     given["device"] = check_device(device)
     design = Design(**{name: given[name] for name in Design.__annotations__ if name in given})
-    loaded = [load_config(each, cfg_options, imports).checked() for each in named]
+    loaded = [load_config(each, cfg_options, imports).checked() for each in _listed(configs)]
     loaded = [fine_tuned(config, weights, epochs, batch_size) for config in loaded]
     return _train_and_compare(loaded, spec, design, scoring, folder)
 
 
 def _words(items: Any) -> tuple[str, ...]:
-    return tuple(word.strip() for each in _listed(items) for word in _COMMA_OUTSIDE_BRACKETS.split(str(each)))
+    return tuple(word.strip() for each in _texts(items) for word in _COMMA_OUTSIDE_BRACKETS.split(each))
+
+
+def _texts(items: Any) -> list[str]:
+    return list(map(str, _listed(items)))
 
 
 def _listed(items: Any) -> list[Any]:
@@ -145,7 +149,7 @@ def _train_and_compare(
     images = (spec.val_images or own_val.images) if own_val else find_split(spec, design.split).images
     comparison = Comparison(
         title=plan.title + (f" on {spec.folder.resolve().name}" if spec.folder else ""),
-        validation=validation_of(val, images),
+        validation=Validation.of(val, images),
         iou_types=tuple(each for each in abouts[0].iou_types if all(each in about.iou_types for about in abouts)),
         setups=(),
         contrasts=tuple(plan.contrasts),

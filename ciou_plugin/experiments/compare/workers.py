@@ -69,23 +69,21 @@ def run_seeds(rows: Sequence[Row], seeds: range) -> float:
         progress.note(f"{wanted - total} of {wanted} runs are already finished, and are kept.")
     if not waiting:
         return 0.0
-    gpus, threads, started = visible_gpus(design.device), str(design.threads), time.monotonic()
+    gpus, started = visible_gpus(design.device), time.monotonic()
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(design.threads))
     count = min(design.jobs or len(gpus) or max(cpu_count() // design.threads, 1), total)
     progress.note(f"Runs to do: {total}, {count} at a time, in {rows[0].root}")
     workers: dict[int, Any] = {}
     running: dict[Future, tuple[int, Row, int]] = {}
-
-    def begin(place: int) -> None:
-        if place not in workers:
-            gpu = gpus[place % len(gpus)] if gpus else ""
-            workers[place] = start_worker(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads, CUDA_VISIBLE_DEVICES=gpu)
-        row, seed = waiting.popleft()
-        running[workers[place].submit(_run, row, seed)] = place, row, seed
-
+    idle = list(range(count))  # the places, each of which keeps to one GPU
     try:
-        for place in range(count):
-            begin(place)
         for done in range(1, total + 1):
+            while idle and waiting:
+                place, (row, seed) = idle.pop(0), waiting.popleft()
+                if place not in workers:
+                    gpu = gpus[place % len(gpus)] if gpus else ""
+                    workers[place] = start_worker(CUDA_VISIBLE_DEVICES=gpu, **threads)
+                running[workers[place].submit(_run, row, seed)] = place, row, seed
             future = next(as_completed(running))
             place, row, seed = running.pop(future)
             try:
@@ -98,8 +96,7 @@ def run_seeds(rows: Sequence[Row], seeds: range) -> float:
             progress.note(f"{outcome}, {done} of {total}: {row.title(seed)}{left}")
             if not waiting or waiting[0][0].code != row.code:
                 workers.pop(place).shutdown(kill_workers=True)
-            if waiting:
-                begin(place)
+            idle.append(place)
     finally:
         for worker in workers.values():
             worker.shutdown(kill_workers=True)
