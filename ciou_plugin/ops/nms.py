@@ -158,7 +158,7 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSO
         return torch.compiler.disable(suppress)(boxes, scores, labels, options)
     groups = None if options.class_agnostic else labels
     if _is_recorded():
-        from ciou_plugin.ops.backends.graph import nms as graph
+        from ciou_plugin.ops.backends import graph
 
         _quietly(_check_inputs, boxes, scores, labels)
         found = _converted(graph.nms, boxes, scores, groups, options)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ciou_plugin.ops.backends.graph import fixed
+from ciou_plugin.ops.backends.graph import fixed_nms
 from ciou_plugin.ops.backends.plain import Matrix
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
@@ -32,7 +32,7 @@ class Fixed(torch.nn.Module):
         self.options, self.candidates = options, candidates
 
     def forward(self, boxes, scores, labels):
-        return fixed.nms(boxes, scores, labels, self.options, self.candidates, CAP)
+        return fixed_nms(boxes, scores, labels, self.options, self.candidates, CAP)
 
 
 def batch():

@@ -1,7 +1,5 @@
 """From a head's scores to its detections, in a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -9,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.hosts.export import MOST_CANDIDATES
+from ciou_plugin.ops.backends.graph import rows_where, with_spare
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import NMSOptions
 
@@ -20,7 +19,7 @@ class ScoredBoxes(NamedTuple):
     scores: Tensor
     labels: Tensor
 
-    def at(self, rows: Tensor) -> ScoredBoxes:
+    def at(self, rows: Tensor) -> "ScoredBoxes":
         return ScoredBoxes(*(column[rows] for column in self))
 
     def larger_than(self, side: float) -> Tensor:
@@ -98,18 +97,9 @@ def joined(levels: Iterable[ScoredBoxes], axis: int = 0) -> ScoredBoxes:
     return ScoredBoxes(*(torch.cat(columns, axis) for columns in zip(*levels, strict=True)))
 
 
-def rows_where(wanted: Tensor) -> Tensor:
-    return wanted.nonzero().view(-1)
-
-
 def by_anchor(maps: Tensor, width: int) -> Tensor:
     """(images, anchors · width, H, W) as a row for each anchor."""
     return maps.permute(0, 2, 3, 1).reshape(-1, width)
-
-
-def with_spare(rows: Tensor) -> Tensor:
-    """One more row, to be dropped afterwards, so that no layer or reshape ever meets an empty tensor."""
-    return torch.cat([rows, rows.new_zeros(1, *map(int, rows.shape[1:]))])
 
 
 def above(scores: Tensor, threshold: float, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ciou_plugin.hosts.export.boxes import FinalSteps, Level, ScoredBoxes, as_corners, clipped, joined, rows_where
+from ciou_plugin.hosts.export.boxes import FinalSteps, Level, ScoredBoxes, as_corners, clipped, joined
 from ciou_plugin.hosts.export.images import Pad, Preparation, Resize, size_of
 from ciou_plugin.hosts.export.regions import Cascade, pasted
-from ciou_plugin.ops.backends.graph import fixed
+from ciou_plugin.ops.backends.graph import fixed_nms, rows_where
 
 
 class Network(nn.Module):
@@ -81,7 +81,7 @@ class Network(nn.Module):
         found = joined((level.best_candidates(size_of(images), candidates) for level in levels), axis=1)
         if self.final.least_side >= 0:
             found = found._replace(scores=found.scores * found.larger_than(self.final.least_side))
-        return fixed.nms(*found, self.final.options, candidates, cap)
+        return fixed_nms(*found, self.final.options, candidates, cap)
 
     def fitting(self, width: int, height: int) -> dict[str, Any]:
         """The metadata that says how to fit an image into an input of this size, as the host would."""

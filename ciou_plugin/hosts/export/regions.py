@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torchvision.ops import roi_align
 
-from ciou_plugin.hosts.export.boxes import Decoder, ScoredBoxes, above, rows_where, with_spare
+from ciou_plugin.hosts.export.boxes import Decoder, ScoredBoxes, above
 from ciou_plugin.hosts.export.images import floored, triangle
+from ciou_plugin.ops.backends.graph import rows_where, with_spare
 
 PASTED_PARTS = 8  # masks are floats until they are thresholded, so only this fraction of them is at a time
 
