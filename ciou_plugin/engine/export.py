@@ -1,13 +1,11 @@
 """Writing a detector as one ONNX file, which is kept only if it finds what its host finds."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,14 +16,11 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.files import check_new_file, replacing
 from ciou_plugin.hosts.config import Config, PathLike
-from ciou_plugin.hosts.export import MOST_CANDIDATES, refusal
+from ciou_plugin.hosts.export import MOST_CANDIDATES, Agreement, refusal
 from ciou_plugin.hosts.export.predictor import require
 from ciou_plugin.hosts.predictor import Pixels
 from ciou_plugin.ops.checks import check_counts
 from ciou_plugin.progress import note
-
-if TYPE_CHECKING:
-    from ciou_plugin.hosts.export.check import Agreement
 
 ENOUGH_BOXES = 5  # for the check to mean something
 LOWER_THRESHOLDS = (1e-2, 1e-3, 1e-4, 1e-6, 0.0)
@@ -87,7 +82,7 @@ def export(
         detector = replace(detector, device="cpu")
     detector.announce()
     if max_dets:
-        detector = detector.with_config(config.swapped(max_dets=max_dets))
+        detector = detector.with_config(config.swapped(max_dets=int(max_dets)))
     own: Sequence[Pixels] = []
     count, cap = COUNTED_IMAGES if sides else CHECKED_IMAGES, COCO_CAP
     if spec.names_val or spec.val_images or split != "val":
@@ -126,8 +121,8 @@ def export(
             name = type(host.model).__name__
             raise refusal(f"{name} is an R-CNN, whose second stage has no fixed shapes", "leave out `size`")
         about |= network.fitting(*sides)
-        about["max_detections"] = min(max_dets or settings.cap or cap, MOST_CANDIDATES)
-        return about, *check.fixed_shape(host, network, about, pixels, batch or 1)
+        about["max_detections"] = min(int(max_dets or settings.cap or cap), MOST_CANDIDATES)
+        return about, *check.fixed_shape(host, network, about, pixels, int(batch or 1))
 
     about, contents, *checks = checked(detector)
     if checks[0].boxes < ENOUGH_BOXES:
@@ -150,11 +145,10 @@ def _spread(items: Sequence[Any], count: int) -> list[Any]:
 def _checked_size(size: Any, batch: int | None, max_dets: int | None) -> tuple[int, int] | None:
     check_counts(1, LARGEST_BATCH, batch=batch)
     check_counts(1, MOST_CANDIDATES, max_dets=max_dets)
-    if size is None and (batch or max_dets):
-        raise UserError(
-            f"`{'batch' if batch else 'max_dets'}` belongs to a file with fixed shapes: add `size`, or drop it."
-        )
     if size is None:
+        if batch or max_dets:
+            name = "batch" if batch else "max_dets"
+            raise UserError(f"`{name}` belongs to a file with fixed shapes: add `size`, or drop it.")
         return None
     sides = list(map(str, size)) if isinstance(size, tuple | list) else str(size).lower().split("x")
     if len(sides) not in (1, 2) or not all(side.isdecimal() and 0 < int(side) <= LONGEST_SIDE for side in sides):

@@ -82,7 +82,8 @@ def fixed(small, trained, tmp_path_factory):
     path = tmp_path_factory.mktemp("fixed") / "model.onnx"
     model = load(small.config(), trained.checkpoint, device="cpu").predictor.model
     size = min(small.config().traceable(model).preparation.steps[0].size)
-    return export.export(small.config(), path, checkpoint=trained.checkpoint, data=small.folder, size=size, batch=2)
+    shapes = {"size": size, "batch": np.int64(2)}
+    return export.export(small.config(), path, checkpoint=trained.checkpoint, data=small.folder, **shapes)
 
 
 def test_file_of_fixed_shapes_follows_the_contract(fixed):
@@ -122,7 +123,8 @@ def test_file_converted_to_float16_with_its_input_still_loads(fixed, small):
 def test_crowded_images_get_more_candidates_and_a_word_on_the_cap(data, capfd):
     tiles = [PIL.Image.open(path).resize((160, 160)) for path in sorted((data / "coco" / "val2017").iterdir())[:16]]
     PIL.Image.fromarray(np.vstack([np.hstack(tiles[row::4]) for row in range(4)])).save("crowd.png")
-    done = export.export("yolox_nano_ciou", "a.onnx", ["crowd.png"], checkpoint=data / NANO, size=640, max_dets=10)
+    shapes = {"size": 640, "max_dets": np.int64(10)}
+    done = export.export("yolox_nano_ciou", "a.onnx", ["crowd.png"], checkpoint=data / NANO, **shapes)
     assert done.metadata["candidates"] > 25 and done.checks[0].alike >= 9
     notes = capfd.readouterr().err
     assert "25 candidates are too few" in notes and "`max_dets` raises" in notes

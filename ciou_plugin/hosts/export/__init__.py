@@ -4,11 +4,20 @@ A trace keeps the example's answer to each `if`, `len` and `min`, so sizes and c
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from ciou_plugin.errors import UserError
 
 MOST_CANDIDATES = 3839  # in a file with fixed shapes, as TensorRT's TopK takes no more
+
+
+class Agreement(NamedTuple):
+    """What the check of a file against its host found."""
+
+    images: int
+    boxes: int  # for each image the longer of the two lists, summed
+    alike: int
+    score_threshold: float | None
 
 
 def refusal(reason: str, fix: str = "choose a detector that docs/export.md lists") -> UserError:

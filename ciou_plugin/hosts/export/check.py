@@ -1,7 +1,7 @@
 """Whether an exported model finds what its host finds."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from ciou_plugin.data.records import Detections
 from ciou_plugin.data.shapes import draw_scene
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.export import MOST_CANDIDATES
+from ciou_plugin.hosts.export import MOST_CANDIDATES, Agreement
 from ciou_plugin.hosts.export.images import Preparation, size_of
 from ciou_plugin.hosts.export.network import Network
 from ciou_plugin.hosts.export.predictor import Letterbox, OnnxPredictor
@@ -27,13 +27,6 @@ TOLERANCE = 0.1  # of a score and of a mask's area. A corner may move a tenth of
 LEAST_SHARE, LEAST_SHARE_OF_IMAGE, SPARE_BOXES = 0.85, 0.7, 2
 # With fixed shapes the NMS sees only the best candidates, so the lowest scores are not compared.
 CANDIDATES_A_DETECTION, SHARE_OF_BEST_SCORE, ENOUGH_SHARE = 2.5, 0.2, 0.9
-
-
-class Agreement(NamedTuple):
-    images: int
-    boxes: int  # for each image the longer of the two lists, summed
-    alike: int
-    score_threshold: float | None
 
 
 def generated_images() -> list[np.ndarray]:

@@ -56,7 +56,13 @@ def to_onnx(network: Network, metadata: Mapping[str, Any], shape: tuple[int, ...
         model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
         output.CopyFrom(onnx.helper.make_tensor_value_info(name, output.type.tensor_type.elem_type, [*rows, *row]))
     if shape:
-        model = _folded(model)
+        with tempfile.TemporaryDirectory() as scratch:  # all that does not depend on the image is worked out
+            path = Path(scratch, "folded.onnx")
+            open_session(model.SerializeToString(), save_folded=path)
+            model.graph.CopyFrom(onnx.load(path).graph)
+        if found := NOT_WITH_FIXED_SHAPES & {node.op_type for node in model.graph.node}:
+            reason = f"its layers need {min(found)}, which a file of fixed shapes must not have"
+            raise refusal(reason, "leave `size` out")
     model.producer_name, model.producer_version = "ciou-plugin", version("ciou-plugin")
     about = {"ciou_format": 2 if shape else 1, **metadata}
     onnx.helper.set_model_props(model, {key: json.dumps(value, ensure_ascii=False) for key, value in about.items()})
@@ -70,14 +76,3 @@ def _trace(network: Network, method: Callable, example: Tensor, **keywords: Any)
         warnings.simplefilter("ignore")  # of each check of a shape in the host. Our own check finds those that matter
         torch.onnx.export(network.eval(), (example,), file, opset_version=OPSET, **BY_TRACING, **keywords)
     return onnx.load_from_string(file.getvalue())
-
-
-def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With all that does not depend on the image worked out."""
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "folded.onnx")
-        open_session(model.SerializeToString(), save_folded=path)
-        model.graph.CopyFrom(onnx.load(path).graph)
-    if found := NOT_WITH_FIXED_SHAPES & {node.op_type for node in model.graph.node}:
-        raise refusal(f"its layers need {min(found)}, which a file of fixed shapes must not have", "leave `size` out")
-    return model
