@@ -59,6 +59,7 @@ def _export(model: Any, args: Any, *more: Any, **keywords: Any) -> Any:
     from mmdeploy.core import FUNCTION_REWRITER
     from mmdeploy.utils import get_backend, get_backend_config, get_partition_config
 
+    from ciou_plugin.mmdet.engine.export import for_mmdeploy
     from ciou_plugin.progress import note
 
     context = FUNCTION_REWRITER.get_context("torch.onnx.export")
@@ -83,27 +84,9 @@ def _export(model: Any, args: Any, *more: Any, **keywords: Any) -> Any:
         note("A model with ClusterNMS takes one image at a time, so its batch size is fixed at 1.")
         keywords["dynamic_axes"] = {name: _without_batch(own) for name, own in axes.items()}
     post_processing = context.cfg.get("codebase_config", {}).get("post_processing", {})
-    deployed = _deployed(model, post_processing.get("export_postprocess_mask", False))
+    deployed = for_mmdeploy(model, post_processing.get("export_postprocess_mask", False))
     return context.origin_func(deployed, args, *more, **keywords)
 
 
 def _without_batch(axes: Any) -> Any:
     return {axis: name for axis, name in axes.items() if axis} if isinstance(axes, Mapping) else [*filter(None, axes)]
-
-
-def _deployed(model: nn.Module, pastes: bool) -> nn.Module:
-    """As in MMDeploy: `dets`, `labels` and any `masks`, at the input's scale, with a last row of zeros."""
-    from ciou_plugin.hosts.export.images import size_of
-    from ciou_plugin.hosts.export.regions import pasted
-    from ciou_plugin.mmdet.engine.export import MMDetNetwork
-
-    def forward(image: Tensor) -> tuple[Tensor, ...]:
-        found, masks = network.detect(image, size_of(image), torch.ones(2))
-        rows = [torch.cat([found.boxes, found.scores[:, None]], 1), found.labels]
-        if masks is not None:
-            rows.append(pasted(masks, found.boxes, size_of(image), network.mask_threshold) if pastes else masks)
-        return tuple(torch.cat([each, each.new_zeros(1, *each.shape[1:])])[None] for each in rows)
-
-    network = MMDetNetwork(model).eval()
-    network.forward = forward
-    return network

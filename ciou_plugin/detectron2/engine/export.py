@@ -69,9 +69,10 @@ class Detectron2Network(Network):
     clips_last = True
 
     def __init__(self, model: Any) -> None:
-        super().__init__(model)
+        super().__init__()
+        self.model = model
         if known_base(model, (*PREDICTING, "_decode_per_level_predictions"), DETECTORS) is stock.GeneralizedRCNN:
-            self.cascade, owner = _cascade(model.roi_heads), _predictors(model.roi_heads)[-1]
+            self.cascade, owner = _cascade(model.roi_heads)
             cap = owner.test_topk_per_image
         else:
             owner, cap = model, model.max_detections_per_image
@@ -114,16 +115,16 @@ def _decoder(owner: Any, clips: bool = False) -> Decoder:
     return Decoder(decode, clips)
 
 
-def _predictors(heads: Any) -> list[Any]:
-    return list(heads.box_predictor) if isinstance(heads, CascadeROIHeads) else [heads.box_predictor]
-
-
-def _cascade(heads: Any) -> Cascade:
+def _cascade(heads: Any) -> tuple[Cascade, Any]:
+    """With it comes the last stage's output layers, which hold the settings of the NMS."""
     known_base(heads, IN_REGIONS, ROI_HEADS)
     if getattr(heads, "keypoint_on", False):
         raise refusal("the file has no output for keypoints", "export a model that predicts boxes or masks")
-    predictors, is_res5 = _predictors(heads), isinstance(heads, Res5ROIHeads)
-    for layers in predictors:
+    is_res5 = isinstance(heads, Res5ROIHeads)
+    box_head = partial(torch.mean, dim=(2, 3)) if is_res5 else heads.box_head
+    parts: Any = box_head, heads.box_predictor
+    stages = list(zip(*parts, strict=True)) if isinstance(heads, CascadeROIHeads) else [parts]
+    for _, layers in stages:
         known_base(layers, ("inference", "predict_probs", "predict_boxes"), OUTPUT_LAYERS)
     if heads.mask_on:
         known_base(heads.mask_head, ["forward"], [stock.BaseMaskRCNNHead])
@@ -133,25 +134,19 @@ def _cascade(heads: Any) -> Cascade:
 
     def regions(features: Features, boxes: Tensor, job: str) -> Tensor:
         prefix = "" if is_res5 else f"{job}_"
-        pooler, levels = getattr(heads, f"{prefix}pooler"), None
-        if len(pooler.level_poolers) > 1:
-            rule = pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
-            levels = assign_boxes_to_levels([Boxes(boxes)], *rule)
+        pooler = getattr(heads, f"{prefix}pooler")
+        rule = pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
         maps = [features[name] for name in getattr(heads, f"{prefix}in_features")]
-        found = pooled(maps, pooler.level_poolers, boxes, levels)
+        found = pooled(maps, pooler.level_poolers, boxes, assign_boxes_to_levels([Boxes(boxes)], *rule))
         return heads.res5(found) if is_res5 else found
 
-    def box_head(stage: int, features: Features, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        found, layers = regions(features, boxes, "box"), predictors[stage]
-        if is_res5:
-            logits, deltas = layers(found.mean((2, 3)))
-        else:
-            head = heads.box_head[stage] if isinstance(heads, CascadeROIHeads) else heads.box_head
-            logits, deltas = layers(head(found))
+    def run(head: Any, layers: Any, features: Features, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        logits, deltas = layers(head(regions(features, boxes, "box")))
         return logits.sigmoid() if getattr(layers, "use_sigmoid_ce", False) else logits.softmax(1), deltas
 
     def mask_head(features: Features, boxes: Tensor) -> Tensor:
         return heads.mask_head.layers(regions(features, boxes, "mask"))
 
-    for_boxes = [(partial(box_head, stage), _decoder(layers, clips=True)) for stage, layers in enumerate(predictors)]
-    return Cascade(for_boxes, lambda scores: scores, predictors[-1].test_score_thresh, [mask_head] * heads.mask_on)
+    for_boxes = [(partial(run, head, layers), _decoder(layers, clips=True)) for head, layers in stages]
+    _, last = stages[-1]
+    return Cascade(for_boxes, lambda scores: scores, last.test_score_thresh, [mask_head] * heads.mask_on), last

@@ -1,6 +1,6 @@
 """A host's detector as a module that a trace turns into a graph, for images of any size or of one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,31 +18,18 @@ class Network(nn.Module):
     `size` is that of the input before the model padded it.
     """
 
+    model: Any
     preparation: Preparation  # which MMDeploy leaves out of the graph
+    layers: Callable[[Tensor], Any]  # from images to a dense head's outputs, or to an R-CNN's features
+    levels: Callable[[Any], Iterable[Level]]  # from a dense head's outputs
+    proposals: Callable[[Any, Tensor, Tensor], Tensor]  # from an R-CNN's features, the images and `size`
+    host_input: Callable[[Tensor], Any]  # 3 x H x W RGB values as the host's predictor runs them, unresized
     final: FinalSteps
     cascade: Cascade | None = None
     mask_threshold = 0.5
     rescales_first = False  # whether the NMS sees boxes in the pixels of the original image
     clips_last = False  # whether detections are clipped to that image, and empty ones dropped
     clips = True  # whether boxes are clipped at any step
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def layers(self, images: Tensor) -> Any:
-        """A dense head's outputs, or an R-CNN's features."""
-        raise NotImplementedError
-
-    def levels(self, outputs: Any) -> Iterable[Level]:
-        raise NotImplementedError
-
-    def proposals(self, features: Any, images: Tensor, size: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def host_input(self, image: Tensor) -> Any:
-        """3 x H x W RGB values as the host's predictor runs them, with no resizing."""
-        raise NotImplementedError
 
     def candidates(self, outputs: Any, images: Tensor, size: Tensor) -> ScoredBoxes:
         if self.cascade is None:

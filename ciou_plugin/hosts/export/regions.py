@@ -26,14 +26,15 @@ class Cascade(NamedTuple):
     for_masks: Sequence[Head]  # each gives logits
 
     def candidates(self, features: Any, boxes: Tensor, size: Tensor) -> ScoredBoxes:
-        by_stage = []
+        by_stage: list[Any] = []
         for head, decoder in self.for_boxes:
             scores, deltas = head(features, with_spare(boxes))
             by_stage.append(scores)
             if len(by_stage) < len(self.for_boxes):
                 labels = self.activation(scores)[:, :-1].argmax(1)[:-1]
                 boxes = decoder(boxes, _of_class(deltas.unflatten(1, (-1, 4)), labels), size)
-        rows, labels, scores = above(self.activation(_mean(by_stage))[:-1, :-1], self.threshold)
+        scores = self.activation(sum(by_stage) / len(by_stage))
+        rows, labels, scores = above(scores[:-1, :-1], self.threshold)
         boxes = boxes[rows]
         if deltas is not None:
             boxes = decoder(boxes, _of_class(deltas.unflatten(1, (-1, 4)), labels, rows), size)
@@ -42,11 +43,8 @@ class Cascade(NamedTuple):
     def masks(self, features: Any, found: ScoredBoxes) -> Tensor:
         """Each detection's probabilities within its box."""
         boxes = with_spare(found.boxes)
-        return _mean([_of_class(head(features, boxes), found.labels).sigmoid() for head in self.for_masks])
-
-
-def _mean(by_stage: Sequence[Tensor]) -> Tensor:
-    return sum(by_stage[1:], by_stage[0]) / len(by_stage)
+        total: Any = sum(_of_class(head(features, boxes), found.labels).sigmoid() for head in self.for_masks)
+        return total / len(self.for_masks)
 
 
 def _of_class(outputs: Tensor, labels: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -60,7 +58,7 @@ def as_rois(boxes: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(boxes[:, :1]), boxes], 1)
 
 
-def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, levels: Tensor | None) -> Tensor:
+def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, levels: Tensor) -> Tensor:
     """RoIAlign of each box on its own level. `layers` are either host's RoIAlign modules, one for each level."""
 
     def align(level: int, rois: Tensor) -> Tensor:
@@ -69,7 +67,7 @@ def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, lev
         return roi_align(features[level], rois, size, layer.spatial_scale, samples, layer.aligned)
 
     rois = as_rois(boxes)
-    if levels is None:
+    if len(layers) == 1:
         return align(0, rois)
     rows = [rows_where(levels == level) for level in range(len(layers))]
     parts = [align(level, with_spare(rois[own]))[:-1] for level, own in enumerate(rows)]

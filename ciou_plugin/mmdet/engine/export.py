@@ -1,7 +1,7 @@
 """An MMDetection model and its test pipeline, in the terms of `hosts.export`."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,9 +25,9 @@ from torch import Tensor, nn
 
 from ciou_plugin.hosts.export import known_base, refusal
 from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, by_anchor, joined
-from ciou_plugin.hosts.export.images import Pad, Preparation, Resize
+from ciou_plugin.hosts.export.images import Pad, Preparation, Resize, size_of
 from ciou_plugin.hosts.export.network import Network
-from ciou_plugin.hosts.export.regions import Cascade, as_rois, pooled
+from ciou_plugin.hosts.export.regions import Cascade, as_rois, pasted, pooled
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
 from ciou_plugin.ops.options import NMSOptions
@@ -56,6 +56,21 @@ def traceable(cfg: Config, model: Any) -> Network:
     return network
 
 
+def for_mmdeploy(model: Any, pastes: bool) -> Network:
+    """As in MMDeploy: `dets`, `labels` and any `masks`, at the input's scale, with a last row of zeros."""
+
+    def forward(image: Tensor) -> tuple[Tensor, ...]:
+        found, masks = network.detect(image, size_of(image), torch.ones(2))
+        rows = [torch.cat([found.boxes, found.scores[:, None]], 1), found.labels]
+        if masks is not None:
+            rows.append(pasted(masks, found.boxes, size_of(image), network.mask_threshold) if pastes else masks)
+        return tuple(torch.cat([each, each.new_zeros(1, *each.shape[1:])])[None] for each in rows)
+
+    network = MMDetNetwork(model).eval()
+    network.forward = forward
+    return network
+
+
 def _steps(pipeline: Sequence[Any]) -> Iterator[Resize | Pad]:
     """The host gives a width before a height, and its images are BGR."""
     dot = np.zeros((1, 1, 3), np.float32 if any(getattr(step, "to_float32", 0) for step in pipeline) else np.uint8)
@@ -77,12 +92,13 @@ def _steps(pipeline: Sequence[Any]) -> Iterator[Resize | Pad]:
 
 class MMDetNetwork(Network):
     def __init__(self, model: Any) -> None:
-        super().__init__(_without_focus(model))
+        super().__init__()
+        self.model = model = _without_focus(model)
         if known_base(model, ["predict"], (SingleStageDetector, TwoStageDetector)) is SingleStageDetector:
             head = model.bbox_head
-            self.dense = DENSE[known_base(head, PREDICTING, DENSE)]
-            self.final, self.rescales_first = _final_steps(head), True
-            self.clips = self.dense not in (_yolox, _yolov3) and _decoder(head).clips
+            levels = DENSE[known_base(head, PREDICTING, DENSE)]
+            self.levels, self.final, self.rescales_first = partial(levels, head), _final_steps(head), True
+            self.clips = levels not in (_yolox, _yolov3) and _decoder(head).clips
             return
         if not model.with_rpn:
             raise refusal("it needs proposals from a file")
@@ -99,9 +115,6 @@ class MMDetNetwork(Network):
     def layers(self, images: Tensor) -> Any:
         features = self.model.extract_feat(images)
         return features if self.cascade else self.model.bbox_head(features)
-
-    def levels(self, outputs: Sequence[Features]) -> Iterable[Level]:
-        return self.dense(self.model.bbox_head, outputs)
 
     def proposals(self, features: Features, images: Tensor, size: Tensor) -> Tensor:
         """Every score passes, and levels take the place of labels."""
@@ -239,8 +252,7 @@ def _cascade(heads: Any) -> Cascade:
             yield partial(run, extractor, part), part
 
     def run(extractor: Any, part: Any, features: Features, boxes: Tensor) -> Any:
-        count = extractor.num_inputs
-        levels = extractor.map_roi_levels(as_rois(boxes), count) if count > 1 else None
+        levels = extractor.map_roi_levels(as_rois(boxes), extractor.num_inputs)
         regions = pooled(features, extractor.roi_layers, boxes, levels)
         return part(heads.shared_head(regions) if heads.with_shared_head else regions)
 

@@ -39,7 +39,8 @@ class Blobs(Network):
     final = FinalSteps(NMS.for_detector(0.2, 25), least_side=0)
 
     def __init__(self, masks):
-        super().__init__(torch.nn.Identity())
+        super().__init__()
+        self.model = torch.nn.Identity()
         if masks:
             self.cascade = Cascade([(self.box_head, DECODER)], lambda scores: scores, 0.55, [self.mask_head])
 

@@ -38,6 +38,16 @@ def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
     assert_matches(host, traceable(cfg, model), images)
 
 
+@SLOW
+def test_rcnn_on_yoloxs_backbone_is_exported_though_its_first_layer_is_replaced(tmp_path):
+    cfg = small("faster_rcnn")
+    scales = dict(deepen_factor=0.1, widen_factor=0.125, out_indices=(1, 2, 3, 4))
+    cfg.model.backbone = dict(type="CSPDarknet", act_cfg=dict(type="ReLU"), **scales)
+    cfg.model.neck.in_channels = [16, 32, 64, 128]
+    model, host, images = prepared(cfg, tmp_path)
+    assert_matches(host, traceable(cfg, model), images)
+
+
 def with_steps(cfg, *steps, **loading):
     pipeline = [dict(type="LoadImageFromFile", **loading), *steps, dict(type="PackDetInputs")]
     cfg.test_dataloader.dataset.pipeline = pipeline
