@@ -2,8 +2,7 @@
 
 import operator
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 from ciou_plugin.evaluation.interval import squared_seed_margin
 
@@ -11,13 +10,18 @@ SHARES = (0.9, 0.95)  # of the baseline's final AP
 Curve = Mapping[int, float]  # iteration -> AP, in order
 
 
-class Arrival(NamedTuple):
+class Arrival:
     """The iterations that one model needs. There is a mean only if every seed gets there."""
 
-    per_seed: tuple[float | None, ...]
-    mean: float | None
-    interval: tuple[float, float] | None
-    at_most: bool  # a seed was there by its first validation, so that the figures are upper bounds
+    def __init__(self, per_seed: Iterable[float | None], at_most: bool = False) -> None:
+        self.per_seed = tuple(per_seed)
+        reached = [each for each in self.per_seed if each is not None]
+        self.mean = None if None in self.per_seed else statistics.mean(reached)
+        self.interval = None
+        if self.mean is not None and len(reached) > 1 and not at_most:
+            margin = squared_seed_margin(statistics.variance(reached), len(reached), sequential=False) ** 0.5
+            self.interval = self.mean - margin, self.mean + margin
+        self.at_most = at_most  # a seed was there by its first validation, so that the figures are upper bounds
 
 
 def first_reached(curve: Curve, target: float) -> float | None:
@@ -32,24 +36,13 @@ def first_reached(curve: Curve, target: float) -> float | None:
     return None
 
 
-def _summary(per_seed: Sequence[float | None], at_most: bool) -> Arrival:
-    reached = [each for each in per_seed if each is not None]
-    mean = interval = None
-    if len(reached) == len(per_seed):
-        mean = statistics.mean(reached)
-        if len(reached) > 1 and not at_most:
-            margin = squared_seed_margin(statistics.variance(reached), len(reached), sequential=False) ** 0.5
-            interval = mean - margin, mean + margin
-    return Arrival(tuple(per_seed), mean, interval, at_most)
-
-
 def arrival(curves: Sequence[Curve], target: float) -> Arrival:
     at_most = any(curve and curve[min(curve)] >= target for curve in curves)
-    return _summary([first_reached(curve, target) for curve in curves], at_most)
+    return Arrival([first_reached(curve, target) for curve in curves], at_most)
 
 
 def delay(baseline: Arrival, candidate: Arrival) -> Arrival | None:
     """The candidate's iterations minus the baseline's, seed by seed. None where either is unknown or only a bound."""
     if any(each.at_most or each.mean is None for each in (baseline, candidate)):
         return None
-    return _summary(list(map(operator.sub, candidate.per_seed, baseline.per_seed)), at_most=False)
+    return Arrival(map(operator.sub, candidate.per_seed, baseline.per_seed))

@@ -1,7 +1,6 @@
 """From a comparison's results files to its figures: each setup's scores and each contrast's differences."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -14,11 +13,11 @@ from msgspec.structs import asdict
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation import bootstrap
-from ciou_plugin.evaluation.comparison import Comparison, RunFiles, Scoring, Setup
-from ciou_plugin.evaluation.convergence import SHARES, Arrival, Curve, arrival
+from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup
+from ciou_plugin.evaluation.convergence import SHARES, Arrival, arrival
 from ciou_plugin.evaluation.interval import Difference, difference, holm
 from ciou_plugin.evaluation.matches import SIZES, match
-from ciou_plugin.evaluation.metrics import Scores, evaluate
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.mistakes import error_types, mistakes_per_image
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.files import read_stored
@@ -26,20 +25,35 @@ from ciou_plugin.progress import track
 
 ROW_TOPICS = ("Loss", "Results")  # in which rows are set against a baseline, with all else equal
 Metric = str | int  # a name such as "AP75", or a label, which stands for that class's AP
-Differences = dict[Metric, Difference | None]  # of one contrast, for boxes or masks. None cannot be judged
 
 
-class Scored(NamedTuple):
+class Scored:
     """One run's boxes or masks, scored on the data set and on each resample of it."""
 
-    scores: Scores
-    figures: dict[str, float | None]  # AP at each IoU, the summary, the operating point and the error types
-    resampled: dict[Metric, np.ndarray]  # each metric's value on each resample
-    units: dict[Metric, int]  # how many images, or groups of them, hold an object that it counts
-    curves: np.ndarray  # IoU thresholds x recall levels
-    mistakes: np.ndarray  # for each image, at the operating point
-    error_types: dict[str, float] | None
-    history: Curve  # the AP at each validation
+    def __init__(self, results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict) -> None:
+        dataset = results.dataset
+        matches, *of_sizes = matched = match(results, iou_type, max_dets=how.max_dets, by_size=True)
+        by_class = bootstrap.class_scores(matches, counts, bootstrap.AP_AT_EACH_IOU)
+        # For each metric: how many images, or groups of them, hold an object that it counts.
+        self.units: dict[Metric, int] = dict.fromkeys(by_class, bootstrap.units(dataset, matches))
+        for size, of_size in zip(SIZES, of_sizes, strict=True):
+            by_class[f"AP{size}"] = bootstrap.class_scores(of_size, counts)["AP"]
+            self.units[f"AP{size}"] = bootstrap.units(dataset, of_size)
+        self.resampled: dict[Metric, np.ndarray] = {  # each metric's value on each resample
+            metric: bootstrap.mean_of_classes(values) for metric, values in by_class.items()
+        }
+        for label, values in enumerate(by_class["AP"].T):
+            self.resampled[label], self.units[label] = values, bootstrap.units(dataset, matches, label)
+
+        self.scores = evaluate(results, iou_type, score_threshold=how.score_threshold, matched=matched)
+        self.error_types = error_types(results, iou_type, matches.max_dets)
+        at_each_iou = {name: float(self.resampled[name][0]) for name in bootstrap.AP_AT_EACH_IOU}
+        point = self.scores.operating_point
+        self.figures = at_each_iou | self.scores.summary | vars(point) | (self.error_types or {})
+        self.curves = bootstrap.precision_curves(matches)  # IoU thresholds x recall levels
+        self.mistakes = mistakes_per_image(matches, point.score_threshold)
+        validations = [each for each in log.get("validations", ()) if iou_type in each]
+        self.history = {each["iteration"]: each[iou_type]["AP"] or 0.0 for each in validations}
 
 
 class ScoredRun(RunFiles, frozen=True, kw_only=True):
@@ -62,15 +76,22 @@ class ScoredSetup(Setup, frozen=True, eq=False):  # hashed by identity, as its r
         return [value for value in values if value is not None]
 
 
-@dataclass(frozen=True, eq=False)
 class Outcome:
     """The answer to a `Contrast`."""
 
-    topic: str
-    baseline: ScoredSetup
-    candidate: ScoredSetup
-    withheld: str | None  # why it has no verdict
-    differences: dict[IouType, Differences]
+    def __init__(self, contrast: Contrast, setups: list[ScoredSetup], comparison: Comparison) -> None:
+        self.topic = contrast.topic
+        self.baseline, self.candidate = sides = setups[contrast.baseline], setups[contrast.candidate]
+        self.withheld = _why_withheld(*sides, comparison.scoring.whole_split)  # why it has no verdict
+        # A model that diverged is so under either NMS, and says nothing of them.
+        runs = [[run for run in side.runs if not (run.diverged and self.topic == "NMS")] for side in sides]
+        self.differences: dict[IouType, dict[Metric, Difference | None]] = {}  # None cannot be judged
+        for iou_type, scored in self.baseline.runs[0].scored.items():
+            self.differences[iou_type] = own = dict.fromkeys(scored.units)
+            for metric in () if self.withheld else own:
+                before, after = (np.stack([run.scored[iou_type].resampled[metric] for run in side]) for side in runs)
+                if found := difference(before, after, scored.units[metric], comparison.precision is not None):
+                    own[metric] = replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))
 
 
 @dataclass(frozen=True)
@@ -112,33 +133,6 @@ class Overview(NamedTuple):
     comparisons: dict[str, Findings]
 
 
-def _score(results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict) -> Scored:
-    dataset = results.dataset
-    matches, *of_sizes = matched = match(results, iou_type, max_dets=how.max_dets, by_size=True)
-    by_class = bootstrap.class_scores(matches, counts, bootstrap.AP_AT_EACH_IOU)
-    units: dict[Metric, int] = dict.fromkeys(by_class, bootstrap.units(dataset, matches))
-    for size, of_size in zip(SIZES, of_sizes, strict=True):
-        by_class[f"AP{size}"] = bootstrap.class_scores(of_size, counts)["AP"]
-        units[f"AP{size}"] = bootstrap.units(dataset, of_size)
-    resampled: dict[Metric, np.ndarray] = {name: bootstrap.mean_of_classes(by_class[name]) for name in by_class}
-    for label, values in enumerate(by_class["AP"].T):
-        resampled[label], units[label] = values, bootstrap.units(dataset, matches, label)
-    scores = evaluate(results, iou_type, score_threshold=how.score_threshold, matched=matched)
-    at_each_iou = {name: float(resampled[name][0]) for name in bootstrap.AP_AT_EACH_IOU}
-    errors = error_types(results, iou_type, matches.max_dets)
-    validations = [each for each in log.get("validations", ()) if iou_type in each]
-    return Scored(
-        scores=scores,
-        figures=at_each_iou | scores.summary | vars(scores.operating_point) | (errors or {}),
-        resampled=resampled,
-        units=units,
-        curves=bootstrap.precision_curves(matches),
-        mistakes=mistakes_per_image(matches, scores.operating_point.score_threshold),
-        error_types=errors,
-        history={each["iteration"]: each[iou_type]["AP"] or 0.0 for each in validations},
-    )
-
-
 def _lacks_images(own: np.ndarray, other: np.ndarray) -> bool:
     """Whether a run with these numbers of detections seems not to have seen images that the other one has.
 
@@ -164,19 +158,6 @@ def _why_withheld(baseline: ScoredSetup, candidate: ScoredSetup, whole_split: bo
     return None
 
 
-def _difference(outcome: Outcome, iou_type: IouType, metric: Metric, sequential: bool) -> Difference | None:
-    if outcome.withheld:
-        return None
-    # A model that diverged is so under either NMS, and says nothing of them.
-    sides = [
-        [run.scored[iou_type] for run in setup.runs if not (run.diverged and outcome.topic == "NMS")]
-        for setup in (outcome.baseline, outcome.candidate)
-    ]
-    before, after = (np.stack([run.resampled[metric] for run in side]) for side in sides)
-    found = difference(before, after, sides[0][0].units[metric], sequential)
-    return found and replace(found, low=max(found.low, -1.0), high=min(found.high, 1.0))
-
-
 def _correct(family: list[Outcome], iou_type: IouType, metric: Metric) -> None:
     """Correct the verdicts for their number. The row that diverges more often is never called the better one."""
     corrected = holm([outcome.differences[iou_type][metric] for outcome in family])
@@ -196,7 +177,7 @@ def analyse(comparison: Comparison, folder: Path, dataset: Dataset, known: dict 
         log = read_stored(folder / run.history) if run.history and not run.diverged else {}
         known[run] = ScoredRun(
             **asdict(run),
-            scored={each: _score(results, each, counts, scoring, log) for each in iou_types},
+            scored={each: Scored(results, each, counts, scoring, log) for each in iou_types},
             detections=np.bincount(results.image, minlength=len(dataset.image_ids)),
             steps=log.get("steps", []),
         )
@@ -204,16 +185,8 @@ def analyse(comparison: Comparison, folder: Path, dataset: Dataset, known: dict 
         ScoredSetup(setup.model, setup.nms, tuple(known[run] for run in setup.runs), setup.config)
         for setup in comparison.setups
     ]
-
-    outcomes = []
-    for contrast in comparison.contrasts:
-        baseline, candidate = setups[contrast.baseline], setups[contrast.candidate]
-        withheld = _why_withheld(baseline, candidate, scoring.whole_split)
-        outcomes.append(Outcome(contrast.topic, baseline, candidate, withheld, defaultdict(dict)))
-    findings, sequential = Findings(comparison, folder, dataset, setups, outcomes), comparison.precision is not None
-    for iou_type, metric in product(iou_types, findings.sample.units):
-        for outcome in outcomes:
-            outcome.differences[iou_type][metric] = _difference(outcome, iou_type, metric, sequential)
-        for topics in (ROW_TOPICS, ["Loss and NMS"]):
-            _correct([each for each in outcomes if each.topic in topics], iou_type, metric)
+    outcomes = [Outcome(contrast, setups, comparison) for contrast in comparison.contrasts]
+    findings = Findings(comparison, folder, dataset, setups, outcomes)
+    for topics, iou_type, metric in product((ROW_TOPICS, ["Loss and NMS"]), iou_types, findings.sample.units):
+        _correct([each for each in outcomes if each.topic in topics], iou_type, metric)
     return findings

@@ -1,10 +1,10 @@
 """Comparisons of results files, which need no host."""
 
 import base64
+import copy
 import json
 import re
 import shutil
-from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -199,8 +199,8 @@ def test_finished_comparisons_make_one_table_and_one_plot(runs, report, command,
 def test_a_verdict_says_what_is_ruled_out_and_what_sets_the_width(compared, seed_deviation, image_deviation, words):
     signs = np.resize([1, -1], 200)
     gaps = seed_deviation * signs[:10, None] + np.r_[0, image_deviation * signs]
-    found = {"bbox": {"AP": difference(0 * gaps, gaps, 1000)}}
-    outcome = replace(compared.outcomes[0], differences=found)
+    outcome = copy.copy(compared.outcomes[0])
+    outcome.differences = {"bbox": {"AP": difference(0 * gaps, gaps, 1000)}}
     assert words in wording.verdict(compared, outcome)
 
 

@@ -4,7 +4,7 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -24,19 +24,18 @@ EXAMPLES_EACH_WAY = 3  # shared between the rows, but at least one for each
 PICTURE_SIDE = 640
 
 
-class Shown(NamedTuple):
-    caption: str
-    address: str  # a data address, so that the page needs no other file
+class Shown:
+    """A picture as a data address, so that the page needs no other file."""
 
-
-def _shown(caption: str, picture: Figure | drawing.Picture) -> Shown:
-    buffer, kind = io.BytesIO(), "jpeg"
-    if isinstance(picture, Figure):
-        kind = "svg+xml"
-        picture.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    else:
-        picture.save(buffer, "JPEG", quality=85, subsampling=0)
-    return Shown(caption, f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}")
+    def __init__(self, caption: str, picture: Figure | drawing.Picture) -> None:
+        buffer, kind = io.BytesIO(), "jpeg"
+        if isinstance(picture, Figure):
+            kind = "svg+xml"
+            picture.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+        else:
+            picture.save(buffer, "JPEG", quality=85, subsampling=0)
+        self.caption = caption
+        self.address = f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _intervals(caption: str, rows: Mapping[str, Difference], metric: str) -> Iterator[Shown]:
@@ -45,7 +44,7 @@ def _intervals(caption: str, rows: Mapping[str, Difference], metric: str) -> Ite
         lines = max(plots.label(name).count("\n") for name in rows) + 1
         figure = Figure((plots.WIDTH, 0.7 + 0.14 * len(rows) * (1 + lines)), layout="constrained")
         plots.draw_intervals(figure.subplots(), rows, metric)
-        yield _shown(caption, figure)
+        yield Shown(caption, figure)
 
 
 def _curves(caption: str, curves: Mapping[ScoredSetup, Sequence[Mapping[Any, float]]], **settings: Any) -> Shown:
@@ -66,7 +65,7 @@ def _curves(caption: str, curves: Mapping[ScoredSetup, Sequence[Mapping[Any, flo
     axes.grid(alpha=0.25)
     figure.legend(loc="outside lower center", ncols=2)
     band = ", and a band spans them" if axes.collections else ""
-    return _shown(f"{caption}. A line is the mean of the seeds{band}.", figure)
+    return Shown(f"{caption}. A line is the mean of the seeds{band}.", figure)
 
 
 def overview(named: dict[str, Findings]) -> Iterator[Shown]:
@@ -136,6 +135,6 @@ def examples(findings: Findings, outcome: Outcome) -> Iterator[tuple[str, list[S
             found = Detections(_corners(every.boxes), every.scores, every.labels, every.masks)
             found = found.select((every.image == at) & (every.scores >= cut))
             picture = drawing.draw(image, found, None, truth=truth, side=PICTURE_SIDE)
-            panels.append(_shown(f"{setup.name}: {run.mistakes[at]:.1f} mistakes at scores from {cut:.2f}", picture))
+            panels.append(Shown(f"{setup.name}: {run.mistakes[at]:.1f} mistakes at scores from {cut:.2f}", picture))
             labels.update(found.labels)
         yield image.path.name, panels, {dataset.classes[label]: drawing.colour(label) for label in sorted(labels)}

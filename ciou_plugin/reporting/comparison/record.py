@@ -46,7 +46,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
     convergence: dict[str, list] = {iou_type: [] for iou_type in comparison.iou_types}
     for iou_type in comparison.iou_types:
         for share, target, arrivals in findings.arrivals(iou_type):
-            iterations = {setup.model: each._asdict() for setup, each in arrivals.items()}
+            iterations = {setup.model: vars(each) for setup, each in arrivals.items()}
             convergence[iou_type].append({"share": share, "AP": target, "iterations": iterations})
     return {
         "format": 1,
