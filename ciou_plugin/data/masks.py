@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import msgspec
+import numpy as np
 from hotcoco import mask as rle
 
 from ciou_plugin.data.formats.coco import MAX_IMAGE_SIDE
@@ -87,6 +88,11 @@ def as_text(encoded: Rle) -> Rle:
     counts = encoded["counts"]
     size = [int(side) for side in encoded["size"]]
     return {"size": size, "counts": counts.decode() if isinstance(counts, bytes) else counts}
+
+
+def encode_masks(masks: np.ndarray) -> list[Rle]:
+    """From N x H x W booleans."""
+    return [as_text(rle.encode(mask)) for mask in masks.astype(bool, copy=False)]
 
 
 def to_rle(mask: Mask, width: int, height: int) -> Rle:

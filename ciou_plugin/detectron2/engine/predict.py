@@ -15,10 +15,9 @@ from detectron2.data.transforms import AugInput
 from detectron2.evaluation import inference_context
 from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA, ProposalNetwork, SemanticSegmentor
 from detectron2.structures import Instances
-from pycocotools import mask as mask_codec
 from torch import nn
 
-from ciou_plugin.data.masks import as_text
+from ciou_plugin.data.masks import encode_masks
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
@@ -82,7 +81,8 @@ class Detectron2Predictor(Predictor):
     def run(self, batch: list[dict[str, Any]]) -> list[Detections]:
         with self._lock, torch.no_grad(), inference_context(self._network):
             found = self._network(batch)[0]["instances"].to("cpu")
-        return [Detections(*_arrays(found), _encode(found.pred_masks) if found.has("pred_masks") else None)]
+        masks = encode_masks(found.pred_masks.numpy()) if found.has("pred_masks") else None
+        return [Detections(*_arrays(found), masks)]
 
     def run_to_nms(self, batch: list[dict[str, Any]]) -> list[Candidates]:
         """The NMS is made to keep no box, so that no mask is drawn."""
@@ -103,8 +103,3 @@ class Detectron2Predictor(Predictor):
 
 def _arrays(found: Instances) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return found.pred_boxes.tensor.numpy(), found.scores.numpy(), found.pred_classes.numpy()
-
-
-def _encode(masks: torch.Tensor) -> list[dict[str, Any]]:
-    columns = masks.transpose(1, 2).contiguous().numpy().astype(np.uint8, copy=False).T  # H x W x N, column by column
-    return [as_text(code) for code in mask_codec.encode(columns)] if len(masks) else []

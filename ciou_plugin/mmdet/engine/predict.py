@@ -17,13 +17,12 @@ from mmdet.datasets.transforms import LoadImageFromNDArray, RandomCrop
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
-from mmdet.structures.mask import encode_mask_results
 from mmengine import Config, ConfigDict
 from mmengine.dataset import pseudo_collate
 from mmengine.model import BaseTTAModel, revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 
-from ciou_plugin.data.masks import as_text
+from ciou_plugin.data.masks import encode_masks
 from ciou_plugin.data.records import Detections, Image
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import check_whole, classes_of_unnamed
@@ -142,7 +141,7 @@ def _in_image_pixels(pipeline: Compose, augments: bool = False) -> Compose:
 
 def _detections(sample: DetDataSample) -> Detections:
     found = sample.pred_instances.cpu()
-    masks = list(map(as_text, encode_mask_results(found.masks.numpy()))) if "masks" in found else None
+    masks = encode_masks(found.masks.numpy()) if "masks" in found else None
     boxes = get_box_tensor(found.bboxes).float().numpy().reshape(-1, 4)
     return Detections(boxes, found.scores.float().numpy(), found.labels.long().numpy(), masks)
 
