@@ -142,7 +142,8 @@ def test_detections_in_memory_score_as_their_detector_does(detector, small, path
     for each in labels["annotations"]:
         each["category_id"] = 9 - each["category_id"]
     (tmp_path / "other.json").write_text(json.dumps(labels))
-    assert ciou.evaluate(found, tmp_path / "other.json")["bbox"] == pytest.approx(expected["bbox"], abs=1e-6)
+    for form in (found, [each.select(each.scores > 0) for each in found]):  # a selection keeps the names
+        assert ciou.evaluate(form, tmp_path / "other.json")["bbox"] == pytest.approx(expected["bbox"], abs=1e-6)
     for wrong, words in ((found[:2], "for 2 images"), ({"other.png": found[0]}, "other.png is no image")):
         with pytest.raises(ciou.UserError, match=words):
             ciou.evaluate(wrong, small.folder)

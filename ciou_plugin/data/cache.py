@@ -100,12 +100,11 @@ def cache_folder() -> Path:
 
 def _load(file: Path) -> dict[bytes, Facts]:
     """A cache that cannot be read or written only costs time."""
-    with suppress(OSError):
+    table: dict[bytes, Facts] = {}
+    with suppress(OSError, msgspec.DecodeError):
+        table = msgspec.msgpack.decode(file.read_bytes(), type=dict[bytes, Facts])
         os.utime(file)  # it is in use
-    try:
-        return msgspec.msgpack.decode(file.read_bytes(), type=dict[bytes, Facts])
-    except (OSError, msgspec.DecodeError):
-        return {}
+    return table
 
 
 def _save(file: Path, table: dict[bytes, Facts]) -> None:

@@ -13,12 +13,9 @@ from urllib.parse import unquote
 import numpy as np
 
 from ciou_plugin.data.cache import UNKNOWN, Facts, ImageCache
-from ciou_plugin.data.depth import find_range
 from ciou_plugin.data.faults import Faults
 from ciou_plugin.data.formats.coco import Id
 from ciou_plugin.data.formats.folders import SPLIT_WORDS, split_of
-from ciou_plugin.data.records import Image
-from ciou_plugin.errors import UserError
 
 IMAGE_FOLDERS = ("images", "data", "JPEGImages", "imgs", "img")
 SAMPLE = 32  # of the names, by which their folder is chosen
@@ -125,20 +122,3 @@ def _in_doubt(prefix: tuple[str, ...], prefixes: set[tuple[str, ...]], folder: P
         return True  # other names keep a folder at this depth, or have none
     elsewhere = prefix[0] in ("", "..", "~") or prefix[0].endswith(":")  # another disk or a server
     return not (elsewhere or named or prefix[-1].lower().rstrip("0123456789") in SPLIT_WORDS)
-
-
-def read_image(path: Path) -> Image:
-    """A loose image file, with its size after EXIF rotation."""
-    from ciou_plugin.data import pixels  # scoring a results file opens no image, and needs no Pillow
-
-    try:
-        with pixels.naming(path), path.open("rb") as file:
-            return with_one_range([Image(path.resolve(), *pixels.measure(file))])[0]
-    except OSError as error:
-        raise UserError(f"{path} cannot be read as an image ({error.strerror}): name an image file.") from None
-
-
-def with_one_range(images: Sequence[Image]) -> list[Image]:
-    """The same images, of which the deep ones are then read alike."""
-    pixel_range = find_range(image.extremes for image in images)
-    return [image._replace(pixel_range=pixel_range) for image in images]

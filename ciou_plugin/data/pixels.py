@@ -16,7 +16,7 @@ from PIL import ImageOps
 from PIL import TiffImagePlugin as tiff
 
 from ciou_plugin.data.depth import extremes, find_range, to_8_bits
-from ciou_plugin.data.records import PixelRange, Storage, Unreadable
+from ciou_plugin.data.records import Image, PixelRange, Storage, Unreadable
 from ciou_plugin.errors import UserError
 
 ORIENTATION, GDAL_NODATA = 0x0112, 42113
@@ -34,8 +34,14 @@ def read_pixels(path: Path | str, pixel_range: PixelRange | None = None) -> np.n
 
     >>> pixels = read_pixels("frame.tif", detector.pixel_range)
     """
-    with naming(path), _decoding():
-        return np.array(_decode(Path(path).read_bytes(), pixel_range)[0])
+    with _opened(path) as file:
+        return np.array(_decode(file.read(), pixel_range)[0])
+
+
+def read_image(path: Path) -> Image:
+    """A loose image file, with its size after EXIF rotation."""
+    with _opened(path) as file:
+        return Image(path.resolve(), *measure(file))
 
 
 def plain_bytes(path: Path | str, pixel_range: PixelRange | None = None, compression: int = 0) -> bytes:
@@ -55,22 +61,26 @@ def measure(file: BinaryIO) -> tuple[int, int, Storage, PixelRange | None]:
         warnings.simplefilter("ignore")  # Pillow's, of large images and of odd metadata
         with suppress(PIL.UnidentifiedImageError):
             picture = PIL.Image.open(file)
-            storage = _storage(picture, _contents(file) if picture.format == "PNG" else b"")
+            storage = _storage(picture)
             if storage.bits <= 8:
                 if not _is_whole(picture, file):
                     picture.crop((0, 0, 1, 1)).convert("RGB")  # decodes all of it
                 width, height = picture.size[:: -1 if storage.orientation > 4 and storage.format != "TIFF" else 1]
                 return width, height, storage, None
-        upright, storage, ends = _decode(_contents(file), None)
+        file.seek(0)
+        upright, storage, ends = _decode(file.read(), None)
         return *upright.size, storage, ends
 
 
 @contextmanager
-def naming(path: Path | str) -> Iterator[None]:
+def _opened(path: Path | str) -> Iterator[BinaryIO]:
     try:
-        yield
+        with Path(path).open("rb") as file, _decoding():
+            yield file
     except Unreadable as error:
         raise UserError(f"{path} {error.cause}: {error.remedy}.") from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read as an image ({error.strerror}): name an image file.") from None
 
 
 @contextmanager
@@ -83,11 +93,6 @@ def _decoding() -> Iterator[None]:
         raise Unreadable("cannot be read as an image", "replace it with a whole JPEG, PNG or TIFF file") from None
     except (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error) as error:  # Pillow's
         raise Unreadable(f"cannot be read as an image ({error})", "replace it with a whole file") from None
-
-
-def _contents(file: BinaryIO) -> bytes:
-    file.seek(0)
-    return file.read()
 
 
 def _is_whole(picture: Any, file: BinaryIO) -> bool:
@@ -104,16 +109,18 @@ def _is_whole(picture: Any, file: BinaryIO) -> bool:
     return picture.format == "PNG"
 
 
-def _storage(picture: Any, data: bytes) -> Storage:
-    """Call it before the pixels are loaded. `data` holds the file's bytes, which only a PNG needs."""
+def _storage(picture: Any) -> Storage:
+    """Call it before the pixels are loaded."""
     format_, bands = "JPEG" if picture.format == "MPO" else picture.format, len(picture.getbands())
     if format_ == "TIFF":
         return _tiff_storage(picture.tag_v2)._replace(stack=picture.is_animated and _has_full_second_page(picture))
     deep = picture.mode[0] in "IF" or (format_ == "PNG" and ";16" in picture.tile[0][3])
-    if format_ == "PNG" and any(mark in data for mark in PNG_ORIENTATIONS):
-        picture.load()  # as it may follow the pixels
-    elif format_ == "PNG":
-        return Storage(format_, 16 if deep else 8, bands, 1, not deep and not picture.is_animated)
+    if format_ == "PNG":
+        picture.fp.seek(0)
+        data = picture.fp.read()
+        if not any(mark in data for mark in PNG_ORIENTATIONS):
+            return Storage(format_, 16 if deep else 8, bands, 1, not deep and not picture.is_animated)
+        picture.load()  # as the orientation may follow the pixels
     exif, orientation, pillows = PIL.Image.Exif(), 1, 1
     with suppress(SyntaxError, ValueError, struct.error):  # both hosts load an image with broken EXIF as it is stored
         if picture.info.get("exif"):
@@ -155,7 +162,7 @@ def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Imag
             raise
         storage, values = _tiff_storage(tags), _decode_with_opencv(data, tags)
     else:
-        storage = _storage(picture, data)
+        storage = _storage(picture)
     if storage.bits > 8:
         values = _deep_values(picture, data, tags) if values is None else values
         ends = extremes(values, _no_data(tags))

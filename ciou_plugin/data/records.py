@@ -63,6 +63,7 @@ class Detections(NamedTuple):
     scores: np.ndarray
     labels: np.ndarray  # positions in a list of class names
     rles: list[dict[str, Any]] | None = None  # the masks as COCO's run-length encodings, which take little memory
+    classes: tuple[str, ...] | None = None  # that list, in what `Detector.predict` returns
 
     @property
     def masks(self) -> np.ndarray | None:
@@ -76,4 +77,4 @@ class Detections(NamedTuple):
     def select(self, wanted: np.ndarray) -> Detections:
         """The rows where `wanted` is true."""
         rles = None if self.rles is None else list(compress(self.rles, wanted))
-        return Detections(self.boxes[wanted], self.scores[wanted], self.labels[wanted], rles)
+        return Detections(self.boxes[wanted], self.scores[wanted], self.labels[wanted], rles, self.classes)

@@ -1,5 +1,6 @@
 """Detecting in loose images and videos: into files, or into pictures that set the stock NMS beside ours."""
 
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,19 +14,18 @@ import numpy as np
 
 from ciou_plugin.data.boxes import to_xywh
 from ciou_plugin.data.records import Detections
-from ciou_plugin.engine import folders, video, writers
+from ciou_plugin.engine import folders, writers
 from ciou_plugin.engine.data import as_path
 from ciou_plugin.engine.detector import Detector, as_detector
-from ciou_plugin.engine.frames import Frame, Skip, find_files, read_frames
+from ciou_plugin.engine.frames import Frame, Skip, find_files, is_video, read_frames
 from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE
-from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
+from ciou_plugin.engine.tiles import SMALLEST_TILE, note_if_shrunk, predict_in_tiles
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.evaluation.overlaps import box_pairs
 from ciou_plugin.files import check_new_file, check_writable
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.predictor import Pixels, Predictor, size_of
-from ciou_plugin.ops.checks import check_fraction
+from ciou_plugin.ops.checks import check_counts, check_fraction
 from ciou_plugin.progress import note, track
 
 STOCK, OURS, ALONE = "stock", "ours", "detections"  # the passes over an image
@@ -80,7 +80,8 @@ def detect(
 
     out, counts, yolo, show_dir = map(as_path, (out, counts, yolo, show_dir))
     check_fraction("`score_thr`", score_thr or 0)
-    check_settings(max_dets)
+    check_counts(max_dets=max_dets)
+    check_counts(SMALLEST_TILE, tile=tile)
     check_new_file("out", out, ".json", ".csv")
     check_new_file("counts", counts, ".csv")
     folders.refuse_if_used(yolo, "yolo")
@@ -92,13 +93,13 @@ def detect(
     detector = as_detector(model, **loading).down_to(score_thr)
     files = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, skip)
 
-    has_video = any(map(video.is_video, files))
+    has_video = any(map(is_video, files))
     detector.announce()
     cuts = np.array(detector.cuts or [SHOWN_FROM_SCORE] if score_thr is None else [score_thr])
     lowest = (score_thr or 0) if out else cuts.min()  # of the scores that any output needs
     in_pairs = only_draws and not (has_video or loading.get("adapt") or loading.get("stock_nms"))
-    predictors: dict[str, Any] = {
-        name: each.predictor if max_dets else _Uncapped(each, cuts.min(), lowest)
+    predictors = {
+        name: each.predictor if max_dets else _uncapped(each, cuts.min(), lowest)
         for name, each in _passes(detector, in_pairs, max_dets).items()
     }
     *_, predictor = predictors.values()
@@ -162,16 +163,15 @@ def _predict(
     """Each frame with its detections in each pass. If a group of frames fails, they are tried one by one."""
     while group := list(itertools.islice(frames, at_once)):
         pixels = [frame.pixels for frame in group]
-        pending = [predict_in_tiles(each, pixels, tile) for each in predictors.values()]
         try:
-            found = list(zip(*pending, strict=True))
+            found = {name: list(predict_in_tiles(each, pixels, tile)) for name, each in predictors.items()}
         except UserError as error:
             if len(group) == 1:
                 skip(error)
             else:
                 yield from _predict(predictors, iter(group), tile, 1, skip)
         else:
-            yield from zip(group, (dict(zip(predictors, each, strict=True)) for each in found), strict=True)
+            yield from ((frame, {name: found[name][at] for name in found}) for at, frame in enumerate(group))
 
 
 def _best(found: Detections, lowest: float | np.ndarray, most: int | None) -> Detections:
@@ -183,40 +183,39 @@ def _capped(exported: Detector) -> str:
     return f"{exported.checkpoint} returns at most {exported.cap} detections: export it again with a higher cap"
 
 
-class _Uncapped:
-    """A predictor that looks again, under a higher cap, at an image whose confident detections fill the config's."""
+def _uncapped(detector: Detector, cut: float, lowest: float) -> Predictor:
+    """Its predictor, made to look again under a higher cap where confident detections fill the config's."""
+    usual, own_cap = detector.predictor, detector.cap or 0
 
-    def __init__(self, detector: Detector, cut: float, lowest: float) -> None:
-        self._usual, self._roomier = detector, cache(self._with_cap)
-        self._cut, self._confident = max(cut, LEAST_CONFIDENT), max(lowest, LEAST_CONFIDENT)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._usual.predictor, name)
-
-    def predict(self, images: Iterable[Pixels]) -> Iterator[Detections]:
-        (images, again), cap = itertools.tee(images), self._usual.cap or 0
-        for found, image in zip(self._usual.predictor.predict(images), again, strict=True):
-            for lower, higher in itertools.pairwise(CAP_FACTORS):
-                if self._fills(found, lower * cap) and (predictor := self._roomier(higher * cap)):
-                    [found] = predictor.predict([image])
-            yield found
-
-    def _with_cap(self, cap: int) -> Predictor | None:
-        if (config := self._usual.config) is None:
-            note(f"Objects are likely missing in some images, since {_capped(self._usual)}.")
-            return None
-        note(f"Some images fill the cap, so they get one of {cap}: `max_dets` sets another.")
-        return self._usual.with_config(config.swapped(max_dets=cap)).predictor
-
-    def _fills(self, found: Detections, cap: int) -> bool:
+    def fills(found: Detections, cap: int) -> bool:
         """Whether the cap may have hidden objects.
 
         Nine tenths count as full, as a host may drop a few boxes after the cap. Duplicates, which a decay keeps, are
         no sign of more objects: half may be such while all scores pass the cut, and otherwise a tenth.
         """
-        if not (cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= self._confident):
+        if not (cap and len(found.scores) >= 0.9 * cap and found.scores.min() >= max(lowest, LEAST_CONFIDENT)):
             return False
         boxes = to_xywh(found.boxes.astype(float), "xyxy")
         pairs = box_pairs(found.labels, boxes, found.labels, boxes, np.zeros(len(boxes), bool))
         duplicates = len(np.unique(pairs.detections[pairs.detections > pairs.objects]))
-        return duplicates < cap * (0.5 if found.scores.min() >= self._cut else 0.1)
+        return duplicates < cap * (0.5 if found.scores.min() >= cut else 0.1)
+
+    @cache
+    def with_cap(cap: int) -> Predictor | None:
+        if detector.config is None:
+            note(f"Objects are likely missing in some images, since {_capped(detector)}.")
+            return None
+        note(f"Some images fill the cap, so they get one of {cap}: `max_dets` sets another.")
+        return detector.with_config(detector.config.swapped(max_dets=cap)).predictor
+
+    def predict(images: Iterable[Pixels]) -> Iterator[Detections]:
+        images, again = itertools.tee(images)
+        for found, image in zip(usual.predict(images), again, strict=True):
+            for lower, higher in itertools.pairwise(CAP_FACTORS):
+                if fills(found, lower * own_cap) and (roomier := with_cap(higher * own_cap)):
+                    [found] = roomier.predict([image])
+            yield found
+
+    uncapped: Any = copy.copy(usual)
+    uncapped.predict = predict
+    return uncapped

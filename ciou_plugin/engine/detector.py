@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,8 +14,8 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from ciou_plugin.data.depth import checked_range, to_8_bits
-from ciou_plugin.data.images import read_image, with_one_range
+from ciou_plugin.data.depth import checked_range, find_range, to_8_bits
+from ciou_plugin.data.pixels import read_image
 from ciou_plugin.data.records import Detections, Image, IouType, PixelRange
 from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.tiles import predict_in_tiles
@@ -30,12 +30,6 @@ from ciou_plugin.hosts.predictor import Pixels, Predictor
 from ciou_plugin.progress import note, quiet
 
 Picture = PathLike | PIL.Image.Image | np.ndarray
-
-
-class Prediction(Detections):
-    """Detections that know the names behind their labels."""
-
-    classes: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +53,10 @@ class Detector:
         return self.predictor.classes
 
     @overload
-    def predict(self, images: Picture, tile: int | None = None) -> Prediction: ...
+    def predict(self, images: Picture, tile: int | None = None) -> Detections: ...
 
     @overload
-    def predict(self, images: list[Any] | tuple[Any, ...], tile: int | None = None) -> list[Prediction]: ...
+    def predict(self, images: list[Any] | tuple[Any, ...], tile: int | None = None) -> list[Detections]: ...
 
     def predict(self, images: Any, tile: int | None = None) -> Any:
         """Find the objects in one image, or in each of a list.
@@ -76,14 +70,9 @@ class Detector:
         >>> [detector.classes[label] for label in found.labels[found.scores > 0.5]]
         """
         is_one = not isinstance(images, Iterable) or isinstance(images, str | bytes) or hasattr(images, "shape")
-        given: Iterable[Pixels] = (_pixels(image, self.pixel_range) for image in ([images] if is_one else images))
-        if self.pixel_range is None and isinstance(images, Sequence):
-            given = list(given)
-            files = iter(with_one_range([each for each in given if isinstance(each, Image)]))
-            given = [next(files) if isinstance(each, Image) else each for each in given]
-        found = [Prediction(*each) for each in predict_in_tiles(self.predictor, given, tile)]
-        for each in found:
-            each.classes = self.classes
+        given: Iterator[Pixels] = (_pixels(each, self.pixel_range) for each in ([images] if is_one else images))
+        given = given if self.pixel_range else _with_one_range(given)
+        found = [each._replace(classes=self.classes) for each in predict_in_tiles(self.predictor, given, tile)]
         return found[0] if is_one else found
 
     @cached_property
@@ -205,7 +194,7 @@ def load(
 
     >>> detector = load("yolox_nano_ciou", "coco.pth", device="cpu")
     """
-    given = [name for name, value in locals().items() if value and name not in ("model", "pixel_range", "lazy")]
+    given = [name for name, value in locals().items() if name not in ("model", "pixel_range", "lazy") and value]
     pixel_range, classes = checked_range(pixel_range), tuple(classes) if classes else None
     with nullcontext() if lazy else quiet():
         if isinstance(model, Detector) or is_exported(model):
@@ -245,6 +234,17 @@ def announce(config: Config, device: str) -> None:
     """Say what has been changed in the config, and on which device it runs."""
     for line in (*config.checked().changes, *config.summary.remarks, f"Running on {device_in_words(device)}."):
         note(line)
+
+
+def _with_one_range(images: Iterator[Pixels]) -> Iterator[Pixels]:
+    """Deep files share one range. The images are read ahead only once such a file has come."""
+    for image in images:
+        if isinstance(image, Image) and image.extremes:
+            rest = [image, *images]
+            shared = find_range(each.extremes for each in rest if isinstance(each, Image))
+            yield from (each._replace(pixel_range=shared) if isinstance(each, Image) else each for each in rest)
+        else:
+            yield image
 
 
 def _pixels(image: Picture, pixel_range: PixelRange | None) -> Pixels:

@@ -1,7 +1,9 @@
 """Scoring a detector, or detections that were made elsewhere."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,17 +12,21 @@ import numpy as np
 from ciou_plugin.data.dataset import Dataset, read_dataset
 from ciou_plugin.data.layout import DataSpec, find_ground_truth, find_split
 from ciou_plugin.data.records import Detections, IouType
-from ciou_plugin.engine import outputs, processes, workdir
+from ciou_plugin.engine import processes, workdir
 from ciou_plugin.engine.data import as_path, data_spec, load_val, note_read
 from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh, refuse_if_used
-from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE, label_map, relabel, score, score_detector
+from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE, Run, label_map, relabel, score, score_detector
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import find_by_name
-from ciou_plugin.evaluation.metrics import check_settings, scores_as_json
-from ciou_plugin.evaluation.results import Results, collect, read_results
-from ciou_plugin.files import check_new_file
+from ciou_plugin.evaluation.matches import match
+from ciou_plugin.evaluation.metrics import Scores, check_settings, scores_as_json
+from ciou_plugin.evaluation.mistakes import confusion_matrix
+from ciou_plugin.evaluation.operating_point import rank
+from ciou_plugin.evaluation.results import Results, collect, read_results, write_results
+from ciou_plugin.files import check_new_file, replacing
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.config import PathLike
+from ciou_plugin.progress import note, track
 
 
 def evaluate(
@@ -80,7 +86,7 @@ def evaluate(
         refuse_if_used(named)
         results = _read_detections(model, spec, split, iou_type == "segm", conventions)
         scores = score(results, [iou_type or "bbox"], max_dets, score_thr)
-        drawn = outputs.write_plots(results, scores, fresh(named, WORK_DIRS / "eval")) if plots else {}
+        drawn = _write_plots(results, scores, fresh(named, WORK_DIRS / "eval")) if plots else {}
         return scores_as_json(scores) | drawn
     from ciou_plugin.engine.detector import as_detector, is_exported  # scoring a results file needs no Pillow
 
@@ -88,6 +94,8 @@ def evaluate(
         raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
     predictions, pictures = as_path(out), as_path(show_dir)
     check_new_file("out", predictions, ".json", ".pkl", ".pickle")
+    if predictions and predictions.suffix.lower() != ".json" and not find_spec("torch"):
+        raise UserError(f"{predictions} would hold tensors, and torch is not installed: end its name with .json.")
     refuse_if_used(pictures, "show_dir")
     work_dir = work_dir or plots or None
     if is_exported(getattr(model, "checkpoint", model)) and (gpus > 1 or launcher):
@@ -110,11 +118,11 @@ def evaluate(
 
         def write_extras() -> dict[str, Any]:
             if predictions:
-                outputs.write_predictions(run, predictions)
+                _write_predictions(run, predictions)
             if pictures:
                 cut = min(detector.cuts, default=SHOWN_FROM_SCORE) if score_thr is None else score_thr
-                outputs.write_pictures(run, pictures, cut)
-            return outputs.write_plots(run.results, run.scores, run.work_dir) if plots and run.work_dir else {}
+                _write_pictures(run, pictures, cut)
+            return _write_plots(run.results, run.scores, run.work_dir) if plots and run.work_dir else {}
 
         drawn = distributed.on_first(write_extras)
         return run.metrics | drawn | ({"results": str(predictions)} if predictions and not run.scores else {})
@@ -157,10 +165,56 @@ def _in_order(found: Sequence[Any] | Mapping[Any, Any], dataset: Dataset) -> lis
         if row < 0 or row in ordered:
             cause = f"{key} is no image" if row < 0 else "Two keys name one image"
             raise UserError(f"{cause} of {dataset.path}: give each image's detections under its id or its file name.")
-        known = labels_for(getattr(each, "classes", dataset.classes))
+        known = labels_for(each.classes or dataset.classes)
         boxes, scores, labels = np.reshape(each.boxes, (-1, 4)), np.asarray(each.scores), np.asarray(each.labels, int)
         if not len(boxes) == len(scores) == len(labels) or not np.isin(labels, range(len(known))).all():
             raise UserError(f"Each box of {dataset.names[row]} needs a score, and a label from 0 to {len(known) - 1}.")
         ordered[row] = relabel(Detections(boxes, scores, labels, each.rles), known)
     nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
     return [ordered.get(row, nothing) for row in range(count)]
+
+
+def _write_predictions(run: Run, path: Path) -> None:
+    """As COCO results, or else as the pickle that MMDetection's analysis tools read."""
+    if path.suffix.lower() == ".json":
+        write_results(run.results, path)
+        return
+    import torch
+
+    samples = []
+    for image_id, image, found in zip(run.dataset.image_ids, run.dataset.images, run.detections, strict=True):
+        instances = dict(zip(("bboxes", "scores", "labels"), map(torch.from_numpy, found[:3]), strict=True))
+        masks = {} if found.rles is None else {"masks": found.rles}
+        about = {"img_id": image_id, "img_path": str(image.path), "ori_shape": (image.height, image.width)}
+        samples.append({**about, "pred_instances": {**instances, **masks}})
+    with replacing(path) as draft:
+        draft.write_bytes(pickle.dumps(samples))
+
+
+def _write_pictures(run: Run, folder: Path, cut: float) -> None:
+    """One picture an image, numbered, since images in different folders may share a name."""
+    from ciou_plugin.reporting.drawing import draw
+
+    folder.mkdir(parents=True, exist_ok=True)
+    pairs = zip(track(run.dataset.images, "Drawing"), run.detections, strict=True)
+    for number, (image, found) in enumerate(pairs, start=1):
+        picture = draw(image, found.select(found.scores >= cut), run.dataset.classes)
+        picture.save(folder / f"{number}_{image.path.stem}.jpg")
+
+
+def _write_plots(results: Results, scores: Mapping[IouType, Scores], folder: Path) -> dict[str, list[str]]:
+    """Returns their entry among the metrics."""
+    from ciou_plugin.reporting import plots
+
+    if not scores:
+        note("The split has no labels, so `plots` has nothing to draw.")
+    classes, paths = results.dataset.classes, list[Path]()
+    for iou_type, each in scores.items():
+        [matches] = match(results, iou_type, max_dets=each.max_dets)
+        cut = each.operating_point.score_threshold
+        if not paths:  # one matrix is enough, as it is of boxes
+            paths.append(folder / "confusion.png")
+            plots.confusion(paths[-1], confusion_matrix(results, cut), classes)
+        paths.append(folder / f"precision_recall_{iou_type}.png")
+        plots.precision_recall(paths[-1], rank(matches), classes, cut)
+    return {"plots": list(map(str, paths))}

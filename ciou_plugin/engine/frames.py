@@ -4,21 +4,22 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ciou_plugin.data.depth import find_range, note_range
 from ciou_plugin.data.formats.coco import Id, canonical
 from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES
-from ciou_plugin.data.images import read_image
+from ciou_plugin.data.pixels import read_image
 from ciou_plugin.data.records import Image, PixelRange
-from ciou_plugin.engine import video
 from ciou_plugin.engine.folders import WORK_DIRS
 from ciou_plugin.errors import UserError
 
+VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv")
 Skip = Callable[[UserError], None]  # is told of each file that cannot be read
 
 
@@ -30,6 +31,11 @@ class Frame(NamedTuple):
     image_id: Id  # as in COCO and Ultralytics, the file's stem, or its path if any two share a stem
     name: str  # of its file's picture and labels within their folders, with no suffix
     pixels: Image | np.ndarray
+    rate: Fraction | None = None  # its video's frames a second, where that is stated
+
+
+def is_video(file: str) -> bool:
+    return file.lower().endswith(VIDEO_SUFFIXES)
 
 
 def _refuse(error: UserError) -> None:
@@ -55,7 +61,7 @@ def find_files(paths: Iterable[str | os.PathLike], skip: Skip = _refuse) -> list
                 continue
             visited.add(real)
             inner[:] = sorted(name for name in inner if name[0] != "." and name != WORK_DIRS.name)
-            wanted = (name for name in names if name.lower().endswith((*IMAGE_SUFFIXES, *video.SUFFIXES)))
+            wanted = (name for name in names if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES))
             files += (str(Path(folder, name)) for name in sorted(wanted) if name[0] != ".")
     if not files:
         raise UserError(f"{path or 'An empty list'} holds no image or video: name such files, or their folder.")
@@ -70,7 +76,7 @@ def read_frames(files: Sequence[str], skip: Skip = _refuse, pixel_range: PixelRa
         deep = []
         for file in files:
             with suppress(UserError):
-                if not video.is_video(file) and (image := read_image(Path(file))).extremes:
+                if not is_video(file) and (image := read_image(Path(file))).extremes:
                     deep.append(image)
         shared = pixel_range or find_range(image.extremes for image in deep)
         note_range(deep, shared)
@@ -85,11 +91,40 @@ def read_frames(files: Sequence[str], skip: Skip = _refuse, pixel_range: PixelRa
         image_id = canonical(path.stem) if stems_differ else file
         name = inner if uses[bare := str(Path(inner).with_suffix(""))] > 1 else bare  # a.jpg may lie beside a.png
         try:
-            if video.is_video(file):
-                for number, pixels in enumerate(video.read_frames(path)):
-                    yield Frame(file, number, f"{image_id}_{number:06}", name, pixels)
+            if is_video(file):
+                for number, (pixels, rate) in enumerate(_read_video(path)):
+                    yield Frame(file, number, f"{image_id}_{number:06}", name, pixels, rate)
             else:
                 image = read_image(path)
                 yield Frame(file, None, image_id, name, image._replace(pixel_range=image.extremes and shared_range()))
         except UserError as error:
             skip(error)
+
+
+def _read_video(path: Path) -> Iterator[tuple[np.ndarray, Fraction | None]]:
+    """Each frame as upright RGB pixels, with the frame rate. Raises UserError on reaching any damage."""
+    try:
+        import av
+    except ImportError:
+        raise UserError(f"{path} is a video, and reading one needs PyAV: run `pip install av`.") from None
+    # Before version 19, PyAV fails on a tag that is not UTF-8 unless it is told to ignore that.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    try:
+        with av.open(str(path.absolute()), **lenient) as container:
+            if not container.streams.video:
+                raise UserError(f"{path} holds no video: name a file that does.")
+            stream: Any = container.streams.video[0]
+            mean, reached = stream.average_rate or stream.guessed_rate, 0
+            rate = Fraction(mean.numerator, mean.denominator).limit_denominator(1001) if mean else None
+            for packet in stream.container.demux():
+                end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
+                reached = max(reached, end * packet.time_base)
+                for frame in packet.decode() if packet.stream is stream else ():
+                    upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    yield np.ascontiguousarray(upright), rate
+            # Some formats end without an error where a copy broke off. AVI states its length in frames.
+            stated = max((container.duration or 0) / 1e6, float(stream.frames * stream.time_base))
+    except av.FFmpegError as error:
+        raise UserError(f"{path} cannot be read as a video ({error.strerror}): replace it with a whole file.") from None
+    if reached < stated - 1:
+        raise UserError(f"{path} ends after {float(reached):.0f} of its {stated:.0f} seconds: copy it again.")

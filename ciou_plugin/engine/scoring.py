@@ -11,6 +11,7 @@ import numpy as np
 
 from ciou_plugin.data.categories import listed, match_names
 from ciou_plugin.data.dataset import Dataset
+from ciou_plugin.data.depth import note_range
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
 from ciou_plugin.engine.workdir import METRICS, RESULTS
@@ -83,10 +84,11 @@ def score_detector(
     if score_thr is None and (cuts := detector.cuts):  # it has applied them, so a name that differs does no harm
         cut = np.array([dict(zip(detector.classes, cuts, strict=False)).get(name, min(cuts)) for name in val.classes])
     if not detections:
-        detector.predictor.note_range(val.images)
-        detections = detect_all(detector.predictor, val, tile)
+        predictor = detector.predictor
+        note_range([] if predictor.raw_pixels else val.images, predictor.pixel_range)
+        detections = detect_all(predictor, val, tile)
         if tile is None:
-            note_if_shrunk(detector.predictor, largest := val.images[val.sizes.max(axis=1).argmax()], largest.path)
+            note_if_shrunk(predictor, largest := val.images[val.sizes.max(axis=1).argmax()], largest.path)
     results = collect(val, detections)
     scores = score(results, detector.iou_types, max_dets, cut) if val.labelled else {}
     return Run(detector.checkpoint, val, detections, results, scores)
@@ -101,10 +103,8 @@ def category_ids(classes: Sequence[str]) -> tuple[int, ...]:
 def label_map(classes: Sequence[str], dataset: Dataset) -> np.ndarray:
     """For each of a model's classes, the data set's label of that name, or -1 where it has no such class."""
     positions = match_names(dataset.classes, classes)
-    labels = np.full(len(classes), -1)
-    for label, position in enumerate(positions):
-        if position is not None:
-            labels[position] = label
+    label_at = {position: label for label, position in enumerate(positions)}
+    labels = np.array([label_at.get(position, -1) for position in range(len(classes))])
     left_out = [name for name, label in zip(classes, labels, strict=True) if label < 0]
     # With no objects to go by, a class that is spelt otherwise shows as one too many on each side.
     needed = np.unique(dataset.objects.labels) if dataset.labelled or not left_out else range(len(positions))

@@ -91,12 +91,12 @@ def _groups(
 ) -> tuple[int, np.ndarray]:
     """The number of objects, and each box's object. A box pairs with at most one of each other view."""
     from scipy.optimize import linear_sum_assignment
-    from scipy.sparse import coo_array, csgraph
+    from scipy.sparse import csgraph, lil_array
 
     # In each pair of views that overlap, the boxes are clipped to the common part, and matched one to one.
     rows_of = np.split(np.arange(len(boxes)), np.searchsorted(view_of, np.arange(1, len(views))))
     starts_before = (views[:, None, :2] < views[None, :, 2:]).all(axis=2)
-    pairs = [np.zeros((2, 0), int)]
+    links = lil_array((len(boxes), len(boxes)), dtype=bool)
     for a, b in np.argwhere(np.triu(starts_before & starts_before.T, 1)):
         if len(first := rows_of[a]) and len(second := rows_of[b]):
             low, high = np.tile(views[[a, b], :2].max(axis=0), 2), np.tile(views[[a, b], 2:].min(axis=0), 2)
@@ -104,9 +104,8 @@ def _groups(
             iou = rle.iou(seen[0], seen[1], [False] * len(second))
             same = (iou > SAME_OBJECT) & (labels[first, None] == labels[second])
             i, j = linear_sum_assignment(same * iou * np.outer(scores[first], scores[second]), maximize=True)
-            pairs.append(np.stack([first[i], second[j]])[:, same[i, j]])
-    links = np.hstack(pairs)
-    return csgraph.connected_components(coo_array((np.ones(links.shape[1]), links), (len(boxes),) * 2), False)
+            links[first[i], second[j]] = same[i, j]
+    return csgraph.connected_components(links, directed=False)
 
 
 def _placed(mask: dict[str, Any], view: np.ndarray, whole: np.ndarray) -> dict[str, Any]:

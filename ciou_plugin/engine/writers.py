@@ -4,13 +4,13 @@ import csv
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ciou_plugin.data.records import Detections
-from ciou_plugin.engine import video
 from ciou_plugin.engine.frames import Frame
 from ciou_plugin.engine.scoring import category_ids
 from ciou_plugin.files import replacing, write_text
@@ -118,10 +118,22 @@ def pictures(folder: Path, classes: Sequence[str] | None) -> Iterator[Callable[[
         if path not in copies:
             open_copy.close()  # the last video is finished
             copies.clear()
-            copies[path] = open_copy.enter_context(video.writing_copy(Path(frame.file), path, picture.size))
+            copies[path] = open_copy.enter_context(_video(path, frame.rate, picture.size))
         copies[path](picture)
         return path
 
     copies: dict[Path, Any] = {}
     with ExitStack() as open_copy:
         yield write
+
+
+@contextmanager
+def _video(path: Path, rate: Fraction | None, size: tuple[int, int]) -> Iterator[Any]:
+    """Yields a function that adds a picture to an MP4 file that browsers play."""
+    import av
+
+    with replacing(path) as draft, av.open(str(draft.absolute()), "w", "mp4") as container:
+        stream: Any = container.add_stream("h264", rate, {"preset": "veryfast"})
+        stream.width, stream.height = (side + side % 2 for side in size)  # H.264 needs even sides
+        yield lambda picture: container.mux(stream.encode(av.VideoFrame.from_image(picture)))
+        container.mux(stream.encode())

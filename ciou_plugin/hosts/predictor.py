@@ -3,17 +3,16 @@
 import itertools
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ciou_plugin.data.depth import note_range
 from ciou_plugin.data.records import Detections, Image, IouType, PixelRange
-from ciou_plugin.errors import UserError, as_user_error
+from ciou_plugin.errors import as_user_error
 
 Pixels = Image | np.ndarray  # a checked file, or H x W x 3 RGB bytes
 
@@ -59,7 +58,7 @@ class Predictor:
         raise NotImplementedError
 
     def run_to_nms(self, batch: list[Any]) -> list[Candidates]:
-        raise UserError("An exported model has its NMS built in: tune the config and the checkpoint, and export again.")
+        raise NotImplementedError
 
     def predict(self, images: Iterable[Pixels]) -> Iterator[Detections]:
         for batch in self._batches(images):
@@ -75,9 +74,6 @@ class Predictor:
         from ciou_plugin.data.pixels import read_pixels  # scoring a results file needs no Pillow
 
         return read_pixels(image.path, self.pixel_range or image.pixel_range) if isinstance(image, Image) else image
-
-    def note_range(self, images: Sequence[Image]) -> None:
-        note_range([] if self.raw_pixels else images, self.pixel_range)
 
     def checked_input(self, image: Pixels) -> Any:
         """Any loader gets the same pixels: it is given a converted copy of a file that it might misread."""
@@ -104,10 +100,8 @@ class Predictor:
         """Threads keep two batches ahead of the model. The first image waits for nothing, and needs no thread."""
         yield from map(self.checked_input, itertools.islice(images, 1))
         with ThreadPoolExecutor(self.readers) as pool:
-            pending: deque[Future] = deque()
-            for image in images:
-                pending.append(pool.submit(self.checked_input, image))
-                if len(pending) > max(2 * self.batch_size, self.readers):
-                    yield pending.popleft().result()
+            submitted = (pool.submit(self.checked_input, image) for image in images)
+            pending = deque(itertools.islice(submitted, max(2 * self.batch_size, self.readers)))
             while pending:
+                pending.extend(itertools.islice(submitted, 1))
                 yield pending.popleft().result()

@@ -9,8 +9,7 @@ from PIL import Image
 
 from ciou_plugin import load_config
 from ciou_plugin.data.dataset import read_dataset
-from ciou_plugin.data.images import read_image
-from ciou_plugin.data.pixels import read_pixels
+from ciou_plugin.data.pixels import read_image, read_pixels
 from ciou_plugin.data.records import Source
 from ciou_plugin.errors import UserError
 from tests.data import pictures

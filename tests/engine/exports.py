@@ -13,8 +13,7 @@ pytest.importorskip("onnxruntime")
 
 import onnx
 
-from ciou_plugin.data.images import read_image
-from ciou_plugin.data.pixels import read_pixels
+from ciou_plugin.data.pixels import read_image, read_pixels
 from ciou_plugin.data.records import Detections
 from ciou_plugin.hosts.export.check import count_alike, without_rounding
 from ciou_plugin.hosts.export.predictor import OnnxPredictor

@@ -65,7 +65,7 @@ def test_duplicates_that_fill_the_cap_do_not_raise_it(small, trained, monkeypatc
     monkeypatch.setattr(type(detector.predictor), "run", run)
     for objects, lowest, passes in ((41, 0.4, 1), (70, 0.12, 1), (70, 0.4, 2), (100, 0.12, 2)):  # noqa: B007
         caps.clear()
-        list(detecting._Uncapped(detector, 0.3, 0).predict([np.zeros((64, 64, 3), np.uint8)]))
+        list(detecting._uncapped(detector, 0.3, 0).predict([np.zeros((64, 64, 3), np.uint8)]))
         assert caps == [True, False][:passes]
 
 
@@ -75,6 +75,29 @@ def test_duplicates_that_fill_the_cap_do_not_raise_it(small, trained, monkeypatc
 def test_no_files_and_a_cap_below_one_are_refused(tmp_path, paths, max_dets, words):
     with pytest.raises(ciou.UserError, match=words):
         ciou.detect(tmp_path / "model.onnx", paths, out=tmp_path / "found.json", max_dets=max_dets)
+
+
+def test_too_small_a_tile_is_refused_before_the_model_is_read(tmp_path):
+    with pytest.raises(ciou.UserError, match="`tile` is 8"):
+        ciou.detect(tmp_path / "model.onnx", tmp_path, out=tmp_path / "found.json", tile=8)
+
+
+def test_a_pickle_of_tensors_is_refused_before_the_test_where_torch_is_absent(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ciou.UserError, match="torch is not installed"):
+        ciou.evaluate(tmp_path / "model.onnx", tmp_path, out=tmp_path / "found.pkl")
+
+
+def test_deep_files_share_one_range_also_where_a_generator_names_them(small, trained, tmp_path):
+    detector, image = ciou.load(small.config(), trained.checkpoint), trained.dataset.images[0]
+    grey = np.array(Image.open(image.path).convert("L"))
+    for name, gain in (("dim.png", 4), ("bright.png", 16)):
+        Image.fromarray(grey.astype(np.uint16) * gain).save(tmp_path / name)
+    _, dim, _ = detector.predict(path for path in (image.path, tmp_path / "dim.png", tmp_path / "bright.png"))
+    right = detector.predict(np.dstack([grey // 4] * 3))
+    np.testing.assert_allclose(dim.scores, right.scores, atol=1e-4)
+    given = ciou.load(detector, pixel_range=np.array([0, 4095]))
+    np.testing.assert_allclose(given.predict(tmp_path / "dim.png").scores, right.scores, atol=1e-4)
 
 
 def rows(path):

@@ -2,7 +2,7 @@ import numpy as np
 from hotcoco import mask as rle
 from PIL import Image, ImageColor
 
-from ciou_plugin.data.images import read_image
+from ciou_plugin.data.pixels import read_image
 from ciou_plugin.data.records import Detections
 from ciou_plugin.reporting import drawing
 

@@ -99,7 +99,8 @@ def _enough_candidates(network: Network, inputs: Sequence[torch.Tensor], cap: in
 
 def _best(found: Any, cap: int, floor: float) -> Detections:
     count = min(cap, int((found.scores > floor).sum()))
-    return Detections._make([*(np.asarray(column[:count]) for column in found[:3]), None])
+    boxes, scores, labels = (np.asarray(column[:count]) for column in found[:3])
+    return Detections(boxes, scores, labels)
 
 
 def compare(

@@ -13,8 +13,7 @@ from mmdet.registry import TRANSFORMS
 from mmengine import Config
 from mmengine.fileio import LocalBackend, register_backend
 
-from ciou_plugin.data.images import read_image
-from ciou_plugin.data.pixels import plain_bytes
+from ciou_plugin.data.pixels import plain_bytes, read_image
 from ciou_plugin.data.records import Image, PixelRange
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.keys import value_at

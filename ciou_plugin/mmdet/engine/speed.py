@@ -35,7 +35,7 @@ class _FusedConv(nn.Module):
 
     def __init__(self, block: ConvModule) -> None:
         super().__init__()
-        self.conv = fuse_conv_bn_eval(block.conv, block.norm).to(memory_format=torch.channels_last)
+        self.conv = fuse_conv_bn_eval(block.conv, block.norm)
         self.activate = nn.SiLU() if type(block.activate) is Swish else block.activate
         self._shape = self.conv.padding, self.conv.stride, self.conv.dilation, self.conv.groups
 
@@ -65,8 +65,8 @@ def optimize_for_cpu(model: nn.Module) -> None:
             if last is not None:
                 last.register_forward_hook(_usual_layout)
             return
-        last = part.to(memory_format=torch.channels_last)
-        for parent in list(last.modules()) if hasattr(torch.ops.mkldnn, "_convolution_pointwise") else ():
+        for parent in list(part.modules()) if hasattr(torch.ops.mkldnn, "_convolution_pointwise") else ():
             for key, block in parent.named_children():
                 if _can_fuse(block):
                     setattr(parent, key, _FusedConv(block))
+        last = part.to(memory_format=torch.channels_last)
