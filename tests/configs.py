@@ -1,3 +1,5 @@
+import json
+
 from ciou_plugin import load_config
 from ciou_plugin.engine.detector import Detector
 from ciou_plugin.engine.scoring import score_detector
@@ -13,3 +15,8 @@ def changed(source, options=(), swap=NOTHING):
 
 def scored(config, checkpoint, val):
     return score_detector(Detector(config, checkpoint), val)
+
+
+def read_history(work_dir):
+    """A run's validations, in order."""
+    return json.loads((work_dir / "history.json").read_text())["validations"]

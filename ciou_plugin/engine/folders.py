@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ciou_plugin.errors import UserError
@@ -55,9 +55,7 @@ def create_new(base: Path) -> Path:
     """Create the first of BASE, BASE_2, ... that does not exist. Runs that start together get one each."""
     base.parent.mkdir(parents=True, exist_ok=True)
     for folder in numbered(base):
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
     return folder

@@ -51,7 +51,7 @@ def find_launch() -> Launch:
 def in_each(work: Callable[[], T], gpus: int = 1, expected: str | None = None, device: str | None = None) -> T:
     """Run `work` in each process of the run: this one, those of its launcher, or else `gpus` new ones."""
     launch, device = find_launch(), check_device(device)
-    if expected not in (None, launch.launcher):
+    if expected not in (None, launch.launcher) and distributed.count() == 1:  # `_join` sets torchrun's variables
         started = "alone" if launch.launcher == "none" else f"by {launch.launcher}"
         raise UserError(f"`launcher` is {expected}, but this process was started {started}: drop it.")
     if gpus > 1 and launch.size not in (1, gpus):

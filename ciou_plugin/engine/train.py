@@ -15,8 +15,7 @@ from ciou_plugin.engine import processes
 from ciou_plugin.engine.data import as_path, data_spec, load_splits
 from ciou_plugin.engine.detector import Detector, announce
 from ciou_plugin.engine.folders import WORK_DIRS, check_folder
-from ciou_plugin.engine.monitor import TrainingMonitor, read_history
-from ciou_plugin.engine.scoring import Run, score_detector
+from ciou_plugin.engine.scoring import Run, detect_all, score_detector
 from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.engine.workdir import Claim
 from ciou_plugin.errors import Diverged, UserError
@@ -25,7 +24,7 @@ from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.hosts import checkpoints, distributed
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
-from ciou_plugin.hosts.protocol import Training
+from ciou_plugin.hosts.training import CLEAN_TRAIN, CLEAN_VAL, Training
 from ciou_plugin.progress import note, progress_bar
 
 CLEARLY_BETTER = 0.01  # in AP
@@ -81,6 +80,7 @@ def train(
     spec, folder = data_spec(data, None, pixel_range, **data_files), as_path(work_dir)
     if tensorboard and not find_spec("tensorboard"):
         raise UserError("`tensorboard` needs TensorBoard, which is not installed: run `pip install tensorboard`.")
+    options: dict[str, Any] = dict(amp=amp, max_dets=max_dets, save_best=save_best, tensorboard=tensorboard)
 
     def work() -> Run:
         own = load_config(config, cfg_options, imports)
@@ -94,10 +94,7 @@ def train(
         if weights and not isinstance(resume, bool):
             note(f"The run goes on from {resume}, so `weights` is not loaded.")
         splits = distributed.first_then_others(lambda: load_splits(own, spec))
-        keeping: dict[str, Any] = {"save_best": save_best, "tensorboard": tensorboard}
-        return train_on(
-            own, splits, folder, seed=seed, resume=resume, amp=amp, max_dets=max_dets, device=device, **keeping
-        )
+        return train_on(own, splits, folder, seed=seed, resume=resume, device=device, **options)
 
     return processes.in_each(work, gpus, launcher, device)
 
@@ -117,11 +114,11 @@ def train_on(
     max_dets: int | None = None,
     device: str | None = None,
     copies: Path | None = None,
-    **keeping: bool,
+    **options: Any,
 ) -> Run:
     """Train on data that have been read, and score the final checkpoint.
 
-    Converted images go to `copies`. `keeping` holds `save_best` and `tensorboard`, for the host.
+    Converted images go to `copies`. `options` are further fields of `Training`.
     """
     import torch
 
@@ -132,98 +129,84 @@ def train_on(
 
     def prepare() -> tuple[Path, tuple[str, ...]]:
         """The work folder, which the first process holds until the end, and the order of the model's classes."""
-        order = start and _resumed_order(config, start, train_set.classes)  # refused before any folder is made
+        order = start and _class_order(config, train_set.classes, start)  # refused before any folder is made
         claim = Claim(config, splits, seed, amp)
         folder = work_dir or own.work_dir or claim.default_folder(resume is True)
         is_own_checkpoint = start is not None and start.resolve().parent == folder.resolve()
         held.enter_context(claim.hold(folder, resume is True or is_own_checkpoint))
-        if resume and (last := _resume_from(folder, start)):
-            order = order or _resumed_order(config, last, train_set.classes)
-        order = order or _initial_order(config, train_set.classes)
+        last = _resume_from(folder, start) if resume else None
+        order = order or _class_order(config, train_set.classes, last)
         converted = None if own.raw_pixels else copies or folder / "clean_data/images"
-        for name, split in (("train", train_set), ("val", val_set)):
-            write_clean(with_classes(split, order), folder / "clean_data" / f"{name}.json", converted)
+        for name, split in ((CLEAN_TRAIN, train_set), (CLEAN_VAL, val_set)):
+            write_clean(with_classes(split, order), folder / name, converted)
         return folder, order
 
     with ExitStack() as held:
         folder, classes = distributed.on_first(prepare)
         note(f"Training on {len(train_set.images)} images of {len(classes)} classes, seed {seed}, in {folder}")
-        images = [*train_set.images, *val_set.images]
-        note_range([] if own.raw_pixels else images)
+        note_range([] if own.raw_pixels else [*train_set.images, *val_set.images])
+        pixel_range = None if own.raw_pixels else train_set.pixel_range
+        options |= {"resume": bool(resume), "amp": amp, "max_dets": max_dets, "pixel_range": pixel_range}
         on_gpu = torch.cuda.device(device if device.startswith("cuda:") else -1)  # a negative one changes nothing
         with progress_bar("Training") as show, on_gpu, without_host_warnings():
-            monitor = TrainingMonitor(folder, val_set, own.iou_types, show, max_dets)
-            clean = folder.resolve() / "clean_data"
-            training = Training(
-                work_dir=clean.parent,
-                train=clean / "train.json",
-                val=clean / "val.json",
-                classes=classes,
-                seed=seed,
-                device=device,
-                monitor=monitor,
-                resume=bool(resume),
-                amp=amp,
-                polygons=_all_polygons(train_set),
-                images=images,
-                pixel_range=None if own.raw_pixels else train_set.pixel_range,
-                **keeping,
-            )
+            training = Training(folder.resolve(), *splits, classes, seed, device, detect_all, show, **options)
             try:
-                checkpoint = distributed.gather((detector.config or config).train(training))[0]  # once it is written
+                (detector.config or config).train(training)
             except Diverged as error:
-                distributed.on_first(monitor.draw)
-                best = checkpoints.find_best(folder)
+                _, best = distributed.on_first(lambda: _finish(training, folder))
                 raise Diverged(f"{error} The best checkpoint until then is {best}." if best else str(error)) from None
-        distributed.on_first(monitor.draw)
-        if monitor.skipped:
-            note(f"Mixed precision overflowed in {monitor.skipped} of the iterations, whose updates were skipped.")
+        checkpoint, best = distributed.on_first(lambda: _finish(training, folder))
+        if checkpoint is None:
+            raise UserError("Training took no step, so there is no checkpoint: give train_cfg at least one epoch.")
+        if training.skipped:
+            note(f"Mixed precision overflowed in {training.skipped} of the iterations, whose updates were skipped.")
         detector = replace(detector, checkpoint=checkpoint)
-        run = score_detector(detector, val_set, max_dets, detections=monitor.final_detections)
-        return replace(run, best=_best(detector, run, monitor)).saved(folder)
+        run = score_detector(detector, val_set, max_dets, detections=training.final_detections)
+        return replace(run, best=_scored_best(best, detector, run, training)).saved(folder)
 
 
-def _initial_order(config: Config, classes: tuple[str, ...]) -> tuple[str, ...]:
-    """The model's labels follow its initial weights, whose class layers would otherwise start out scrambled."""
+def _class_order(config: Config, classes: tuple[str, ...], resumed: Path | None) -> tuple[str, ...]:
+    """`classes`, each at the output that the weights to start from have learnt for it. New ones fill the rest."""
     own = config.summary
-    files = [each for each in own.initial_weights if isinstance(each, Path) and each.is_file()]
-    stored = next(filter(None, map(config.checkpoint_classes, files)), own.classes)
-    order = checkpoints.in_order_of(stored or (), classes) if own.initial_weights else classes
-    if order != classes:
+    if resumed:
+        stored = config.checkpoint_classes(resumed) or classes
+    else:
+        files = [each for each in own.initial_weights if isinstance(each, Path) and each.is_file()]
+        unnamed = own.classes if own.initial_weights and own.classes else classes
+        stored = next(filter(None, map(config.checkpoint_classes, files)), unnamed)
+    rows, as_many = match_names(stored, classes), len(stored) == len(classes)
+    if resumed and (not as_many or None in rows):
+        raise UserError(
+            f"{resumed} is from a run on other classes ({listed(stored)}) than these ({listed(classes)}): "
+            "start a new run from it with `weights`, in place of `resume`."
+        )
+    new = (name for row, name in enumerate(classes) if row not in rows)
+    order = tuple(next(new) if row is None else classes[row] for row in rows) if as_many else classes
+    if order != classes and not resumed:
         note(f"The model's labels keep the order that its initial weights have: {listed(order)}.")
     return order
 
 
-def _resumed_order(config: Config, checkpoint: Path, classes: tuple[str, ...]) -> tuple[str, ...]:
-    stored = config.checkpoint_classes(checkpoint) or classes
-    if len(stored) != len(classes) or None in match_names(stored, classes):
-        raise UserError(
-            f"{checkpoint} is from a run on other classes ({listed(stored)}) than these ({listed(classes)}): "
-            "start a new run from it with `weights`, in place of `resume`."
-        )
-    return checkpoints.in_order_of(stored, classes)
+def _finish(training: Training, folder: Path) -> tuple[Path | None, Path | None]:
+    """Write and draw the run's history. Returns its last checkpoint and its best."""
+    from ciou_plugin.reporting import plots
+
+    training.save_history()
+    plots.training(folder / "training.png", **training.history)
+    return checkpoints.find_last(training.work_dir), checkpoints.find_best(folder)
 
 
-def _best(detector: Detector, last: Run, monitor: TrainingMonitor) -> Run | None:
+def _scored_best(best: Path | None, detector: Detector, last: Run, training: Training) -> Run | None:
     """The best checkpoint, if one was kept. It takes a pass of its own, unless it is a copy of the last."""
-    folder = monitor.work_dir
-    best, history = distributed.on_first(lambda: (checkpoints.find_best(folder), read_history(folder)))
+    earlier = training.earlier_best()
     if best is None:
-        earlier = {entry["iteration"]: entry["bbox"]["AP"] or 0 for entry in history[:-1]}
-        at = max(earlier, key=earlier.__getitem__, default=None)
-        if at and earlier[at] > (last.scores["bbox"].summary["AP"] or 0) + CLEARLY_BETTER:
-            note(f"Box AP was higher at iteration {at} ({100 * earlier[at]:.1f}): `save_best` keeps such a checkpoint.")
+        if earlier and (earlier["bbox"]["AP"] or 0) > (last.scores["bbox"].summary["AP"] or 0) + CLEARLY_BETTER:
+            at, percent = earlier["iteration"], 100 * earlier["bbox"]["AP"]
+            note(f"Box AP was higher at iteration {at} ({percent:.1f}): `save_best` keeps such a checkpoint.")
         return None
-    by_box_ap = best.stem == checkpoints.BEST and history and monitor.is_best(history[-1]["iteration"])
-    if best.name.endswith(f"_{last.checkpoint.name}") or by_box_ap:
+    if best.name.endswith(f"_{last.checkpoint.name}") or (best.stem == checkpoints.BEST and not earlier):
         return replace(last, checkpoint=best)
-    return score_detector(replace(detector, checkpoint=best), last.dataset, monitor.max_dets)
-
-
-def _all_polygons(dataset: Dataset) -> bool:
-    """Crowds aside, which are never trained on. Masks are held as JSON, in which polygons are a list."""
-    pairs = zip(dataset.objects.masks or (), dataset.objects.crowd, strict=False)
-    return all(crowd or memoryview(mask)[:1] == b"[" for mask, crowd in pairs)
+    return score_detector(replace(detector, checkpoint=best), last.dataset, training.max_dets)
 
 
 def _resume_from(folder: Path, start: Path | None) -> Path | None:

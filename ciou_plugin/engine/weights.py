@@ -28,7 +28,13 @@ def find_weights(config: Config, name: PathLike) -> Path:
         note(f"The model zoo's weights for {config.path.name} are {address}")
         name = address
     if isinstance(name, str) and name.lower().startswith(("http://", "https://")):
-        return _downloaded(name)
+        from ciou_plugin.data.download import download_file
+
+        # The file keeps its name, by whose ending Detectron2 tells its format.
+        file = PurePosixPath(urlsplit(name).path).name.lstrip(".")[-100:] or "weights.pth"
+        path = cache_folder() / "checkpoints" / hashlib.sha256(name.encode()).hexdigest()[:16] / file
+        download_file(name, path)
+        return path
     path = Path(name).expanduser()
     if path.is_dir() and (path := find_last(path) or path).is_file():
         note(f"The last checkpoint in {name} is {path}")
@@ -48,13 +54,3 @@ def zoo_weights(config: Config) -> str | None:
             same = all(ours.get(key) == value for key, value in stock.items() if BACKBONE.search(key))
             return address if same else None
     return None
-
-
-def _downloaded(url: str) -> Path:
-    """The file keeps its name, by whose ending Detectron2 tells its format."""
-    from ciou_plugin.data.download import download_file
-
-    name = PurePosixPath(urlsplit(url).path).name.lstrip(".")[-100:] or "weights.pth"
-    path = cache_folder() / "checkpoints" / hashlib.sha256(url.encode()).hexdigest()[:16] / name
-    download_file(url, path)
-    return path

@@ -3,8 +3,8 @@
 import glob
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.fingerprints import fingerprint, fingerprint_matches
@@ -14,14 +14,14 @@ from ciou_plugin.files import locked, read_stored, write_stored
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import POINTER
 from ciou_plugin.hosts.config import Config
+from ciou_plugin.hosts.training import HISTORY
 from ciou_plugin.progress import note
 
 LOCK_SECONDS = 10  # the data loaders of a killed run share its lock, and take up to five seconds to follow it
-RECORD, HISTORY, METRICS, RESULTS = "run.json", "history.json", "metrics.json", "results.json"
+RECORD, METRICS, RESULTS = "run.json", "metrics.json", "results.json"
 
 
-@dataclass(frozen=True)
-class RunRecord:
+class RunRecord(NamedTuple):
     """What a training run was started with. It is stored as run.json."""
 
     config: str
@@ -29,7 +29,7 @@ class RunRecord:
     seed: int
     amp: bool
     processes: int
-    versions: Mapping[str, str] = field(compare=False)
+    versions: Mapping[str, str]
 
 
 def read_record(folder: Path) -> RunRecord | None:
@@ -75,7 +75,7 @@ class Claim:
             stored = read_record(folder)
             if not holds_results(folder):
                 write_stored(folder / HISTORY, {"validations": []})
-                write_stored(folder / RECORD, asdict(self.record))
+                write_stored(folder / RECORD, self.record._asdict())
             elif not resume:
                 raise UserError(
                     f"{folder} holds another run's results: choose another `work_dir`, "

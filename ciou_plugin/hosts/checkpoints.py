@@ -95,15 +95,6 @@ def check_whole(name: object, fit: Fit, exact: tuple[str, ...]) -> None:
         note(f"The model does not use {len(unused)} of the layers in {name}, such as {unused[0]}.")
 
 
-def in_order_of(stored: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
-    """`classes`, each at the output that a checkpoint with as many has learnt for it. New ones fill the rest."""
-    if len(stored) != len(classes):
-        return tuple(classes)
-    rows = match_names(stored, classes)
-    new = (name for row, name in enumerate(classes) if row not in rows)
-    return tuple(next(new) if row is None else classes[row] for row in rows)
-
-
 def check_initial_weights(name: str, fit: Fit, backbone: str) -> None:
     """They may be a backbone alone, or have other classes or one head more or less, but not be another detector's.
 

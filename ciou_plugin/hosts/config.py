@@ -7,7 +7,7 @@ import copy
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
@@ -26,11 +26,13 @@ if TYPE_CHECKING:
     from ciou_plugin.data.records import IouType, Source
     from ciou_plugin.hosts.detector import DetectorSettings
     from ciou_plugin.hosts.predictor import Predictor
-    from ciou_plugin.hosts.protocol import SoftNmsFunction, Training
+    from ciou_plugin.hosts.training import Training
 
 PathLike = str | os.PathLike[str]
 Imports = PathLike | Sequence[PathLike] | None
 Options = Mapping[str, Any] | Sequence[str]
+# From boxes, scores, labels and the settings of mmcv's `soft_nms` to the new scores, falling, and their indices.
+SoftNmsFunction = Callable[..., tuple[Any, Any]]
 
 SUFFIXES = (".py", ".yaml", ".yml")
 
@@ -236,9 +238,9 @@ class Config(ABC):
         """The checkpoint's own class names come first, then the config's if they include `classes`, then `classes`."""
         return self._engine("predict").load(self.copy(), checkpoint, classes or (), device)
 
-    def train(self, training: Training) -> Path:
-        """Returns the final checkpoint. Checkpoints are written whole or not at all, and hold their class names."""
-        return self._engine("train").train(self.copy(), training)
+    def train(self, training: Training) -> None:
+        """Checkpoints are written whole or not at all, hold their class names, and are marked as the last."""
+        self._engine("train").train(self.copy(), training)
 
     def _engine(self, name: str) -> Any:
         """That module of the adapter's engine. Both adapters have the same ones, imported on first use."""

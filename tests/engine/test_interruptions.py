@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from ciou_plugin.cli.failures import explain
-from ciou_plugin.engine.monitor import read_history
 from ciou_plugin.hosts.checkpoints import find_last
+from ciou_plugin.hosts.training import Training
+from tests.configs import read_history
 
 RUN = {"steps": 12, "save_every": 2, "validate_every": 12}
 
@@ -48,9 +49,7 @@ def test_a_run_killed_while_it_writes_a_checkpoint_resumes_from_the_last_whole_o
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(small, tmp_path, monkeypatch):
     """After the first checkpoint, the system refuses to let any file grow to the size of one."""
-    from ciou_plugin.engine.monitor import TrainingMonitor
-
-    limits, step = resource.getrlimit(resource.RLIMIT_FSIZE), TrainingMonitor.step
+    limits, step = resource.getrlimit(resource.RLIMIT_FSIZE), Training.step
 
     def fill_disk(monitor, iteration, *rest):
         if iteration == 3:
@@ -58,7 +57,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(small, tmp_path, monkeypat
         return step(monitor, iteration, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(OSError) as caught:
-        patch.setattr(TrainingMonitor, "step", fill_disk)
+        patch.setattr(Training, "step", fill_disk)
         try:
             small.train(tmp_path, **RUN)
         finally:

@@ -8,9 +8,9 @@ from filelock import FileLock
 
 from ciou_plugin import evaluate
 from ciou_plugin.engine import workdir
-from ciou_plugin.engine.monitor import read_history
 from ciou_plugin.errors import Diverged, UserError
 from ciou_plugin.hosts.checkpoints import find_last
+from tests.configs import read_history
 
 TRAINED = {"steps": 40, "save_every": 20, "validate_every": 20}
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import ciou_plugin
 from ciou_plugin.engine import processes
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import distributed
@@ -78,6 +79,14 @@ def test_the_script_of_a_slurm_batch_job_is_one_process(monkeypatch):
     assert processes.in_each(distributed.count) == 1
 
 
+def test_a_script_under_srun_may_name_its_launcher_in_every_call(monkeypatch):
+    """The first call has joined the others, and has set torchrun's variables for the hosts."""
+    for name, value in zip(processes.LAUNCHERS["slurm"] + processes.LAUNCHERS["pytorch"], "020020", strict=True):
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(distributed, "count", lambda: 2)
+    assert processes.in_each(lambda: "done", expected="slurm") == "done"
+
+
 def test_the_manuals_srun_line_ends_the_job_with_its_first_dead_rank():
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
     (line,) = (line for line in page.splitlines() if line.startswith("srun "))
@@ -91,4 +100,20 @@ def test_one_dead_process_ends_the_others():
         time.sleep(600)
 
     with pytest.raises(UserError, match="A process was killed"):
+        processes.in_each(work, gpus=2, device="cpu")
+
+
+@pytest.mark.slow
+def test_nan_boxes_in_one_process_end_a_detectron2_run_with_their_cause(shapes, tmp_path):
+    pytest.importorskip("detectron2")
+
+    def fail_as_the_rpn_does(module, inputs):
+        if distributed.rank() == 1:
+            raise FloatingPointError
+
+    def work():
+        with torch.nn.modules.module.register_module_forward_pre_hook(fail_as_the_rpn_does):
+            ciou_plugin.train("detectron2/small_ciou", shapes, work_dir=tmp_path, device="cpu")
+
+    with pytest.raises(UserError, match=r"iteration 1, where the predicted boxes .* no weight has been updated"):
         processes.in_each(work, gpus=2, device="cpu")

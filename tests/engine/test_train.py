@@ -12,11 +12,12 @@ from ciou_plugin import load_config
 from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine.data import load_splits
-from ciou_plugin.engine.monitor import TrainingMonitor, read_history
 from ciou_plugin.engine.train import train_on
 from ciou_plugin.engine.weights import find_weights, zoo_weights
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import resolve
+from ciou_plugin.hosts.training import Training
+from tests.configs import read_history
 
 TRAINED = {"steps": 40, "save_every": 20, "validate_every": 20}
 
@@ -124,14 +125,14 @@ def test_the_best_checkpoint_is_reported_beside_the_last(small, trained, tmp_pat
 
 
 def test_a_run_that_worsens_late_reports_its_earlier_best(small, trained, tmp_path, monkeypatch):
-    validate = TrainingMonitor.validate
+    validate = Training.validate
 
-    def spoil_the_second(monitor, iteration, detector, *rest):
+    def spoil_the_second(monitor, iteration, detector, **rest):
         for parameter in detector.model.parameters() if iteration == 4 else ():
             parameter.data.zero_()
-        return validate(monitor, iteration, detector, *rest)
+        return validate(monitor, iteration, detector, **rest)
 
-    monkeypatch.setattr(TrainingMonitor, "validate", spoil_the_second)
+    monkeypatch.setattr(Training, "validate", spoil_the_second)
     config = small.config(steps=6, validate_every=2, lr=1e-6).fine_tuned(trained.checkpoint, None, None)
     outcome = train_on(config, load_splits(config, DataSpec(small.folder)), tmp_path, save_best=True)
     assert outcome.best.scores["bbox"].summary["AP"] > outcome.scores["bbox"].summary["AP"]

@@ -1,8 +1,6 @@
-"""Reading checkpoints with a check that they fit, and writing them whole or not at all."""
+"""Reading checkpoints, with a check that they fit the model."""
 
-import io
 from pathlib import Path
-from typing import Any
 
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
@@ -10,34 +8,11 @@ from detectron2.utils.file_io import PathManager
 from torch import nn
 
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.files import replacing
-from ciou_plugin.hosts.checkpoints import BEST, Fit, check_initial_weights, check_whole, mark_last
-from ciou_plugin.hosts.protocol import Training
+from ciou_plugin.hosts.checkpoints import Fit, check_initial_weights, check_whole
 
 FORMAT = 1
 OURS = "ciou_plugin"  # the entry that we add to Detectron2's checkpoints
 BY_ENDINGS = "?matching_heuristics=True"  # after a name of weights: match their keys to the model's by their endings
-
-
-class WholeCheckpointer(DetectionCheckpointer):
-    """Saves what Detectron2's does, the class names and the range of pixel values."""
-
-    def __init__(self, model: nn.Module, training: Training, **checkpointables: Any) -> None:
-        super().__init__(model, str(training.work_dir), **checkpointables)
-        self._ours = {"format": FORMAT, "classes": list(training.classes), "pixel_range": training.pixel_range}
-
-    def save(self, name: str, **extra: Any) -> None:
-        if not self.save_to_disk:
-            return
-        states = {key: each.state_dict() for key, each in {"model": self.model, **self.checkpointables}.items()}
-        content = io.BytesIO()  # writing a file, torch.save reports a full disk as a RuntimeError
-        torch.save({**states, **extra, OURS: self._ours}, content)
-        path = Path(self.save_dir, f"{name}.pth")
-        with replacing(path) as draft:
-            draft.write_bytes(content.getbuffer())
-        if name != BEST:
-            mark_last(path.parent, path)
-        self.logger.info("Saved %s", path)
 
 
 class Checkpoint:

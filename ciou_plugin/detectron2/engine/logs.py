@@ -9,17 +9,12 @@ from pathlib import Path
 LOGGERS = ("detectron2", "fvcore", "iopath", "py.warnings")
 
 
-class _LogFile(logging.FileHandler):
-    """On a full disk the log is cut short. It is the checkpoint's write that reports it."""
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        pass
-
-
 @contextmanager
 def logging_to(path: Path | None) -> Iterator[None]:
     """Send the host's logs and Python's warnings to `path`, or nowhere."""
-    handler = logging.NullHandler() if path is None else _LogFile(path, encoding="utf-8")
+    handler = logging.NullHandler() if path is None else logging.FileHandler(path, encoding="utf-8")
+    # On a full disk the log is cut short. It is the checkpoint's write that reports it.
+    handler.handleError = lambda record: None  # type: ignore[method-assign]
     handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s"))
     loggers = [logging.getLogger(name) for name in LOGGERS]
     before = [(logger.level, logger.propagate) for logger in loggers]

@@ -19,9 +19,9 @@ from torch import nn
 
 from ciou_plugin.data.records import IouType
 from ciou_plugin.detectron2.config.base import Detectron2Config
-from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, WholeCheckpointer, load_initial_weights
+from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, load_initial_weights
 from ciou_plugin.detectron2.engine.data import Record, read_records, training_mapper
-from ciou_plugin.detectron2.engine.hooks import monitored_trainer
+from ciou_plugin.detectron2.engine.hooks import WholeCheckpointer, monitored_trainer
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.engine.predict import Detectron2Predictor, build_model
 from ciou_plugin.detectron2.engine.schedule import fit_schedule
@@ -30,24 +30,22 @@ from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.files import write_text
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import BEST, find_last
-from ciou_plugin.hosts.protocol import Training
 from ciou_plugin.hosts.schedule import check_shared
+from ciou_plugin.hosts.training import CLEAN_TRAIN, Training
 from ciou_plugin.progress import note
 
-FINAL = "model_final"
 HEADING = "# The config as `ciou train` ran it\n"  # a file without this line is the user's, and is left alone
 COUNTS = {"max_iter": "number of iterations", "checkpoint_period": "checkpoint period", "batch_size": "batch size"}
-NEW_RUN = "start a new run from its weights with `weights`"
 
 
-def train(config: Detectron2Config, training: Training) -> Path:
+def train(config: Detectron2Config, training: Training) -> None:
     """Changes `config`, which must be a copy."""
     rank = comm.get_rank()
     with logging_to(training.work_dir / (f"log.txt.rank{rank}" if rank else "log.txt")):  # as Detectron2 names them
-        return _train(config, training)
+        _train(config, training)
 
 
-def _train(config: Detectron2Config, training: Training) -> Path:
+def _train(config: Detectron2Config, training: Training) -> None:
     _seed(training.seed)
     model, setting = build_model(config, training.classes, training.device), config.setting
     if any(isinstance(part, PanopticFPN | BaseKeypointRCNNHead) for part in model.modules()):
@@ -58,35 +56,35 @@ def _train(config: Detectron2Config, training: Training) -> Path:
     for name, words in COUNTS.items():
         if not isinstance(count := setting(name), int) or count < 1:
             raise UserError(f"The config's {words} is {count!r}: set it to a whole number of 1 or more.")
-    records = read_records(training.train, setting("filter_empty", True))
+    records = read_records(training.work_dir / CLEAN_TRAIN, setting("filter_empty", True))
     for line in fit_schedule(config, len(records)):
         note(line)
     max_iter, batch_size, device = setting("max_iter"), setting("batch_size"), next(model.parameters()).device
     check_shared(batch_size, comm.get_world_size())
     eval_period = setting("eval_period") or (math.ceil(len(records) / batch_size) if training.save_best else 0)
-    amp = _uses_amp(training.amp, setting("amp", False), device)
+    training.amp = _uses_amp(training.amp, setting("amp", False), device)
     torch.backends.cudnn.benchmark = setting("cudnn_benchmark", False)
-    resumed = _load_weights(config, model, training)
-    start = resumed.content["iteration"] + 1 if resumed else 0
+    last = find_last(training.work_dir) if training.resume else None
+    if not last and (weights := setting("weights")):
+        load_initial_weights(model, weights, config.keys["weights"])
     with as_user_error("Detectron2 cannot build the optimizer", "fix the config or its options"):
         optimizer, scheduler = config.build_optimizer(model)
     ddp = setting("ddp", {"broadcast_buffers": False})
     wrapped = create_ddp_model(model, device_ids=[device.index] if device.type == "cuda" else None, **ddp)
     predictor = Detectron2Predictor(config, model, training.classes)
-    training.monitor.check(predictor)
+    training.check(predictor)
     distributed.on_first(lambda: _save_config(config, training.work_dir))
 
-    # A resumed run draws a new data order: with the first seed it would see its first images again.
-    _seed(training.seed, start, comm.get_rank(), 1)
     with closing(_batches(config, records, training)) as batches:
-        trainer = monitored_trainer(training.monitor, amp)(wrapped, batches, optimizer)
+        trainer = monitored_trainer(training)(wrapped, batches, optimizer)
         checkpointer = WholeCheckpointer(model, training, trainer=weakref.proxy(trainer))
 
         def validate(iteration: int) -> None:
-            _share_statistics(model)
-            is_final = iteration >= max_iter and not setting("tta")
-            scores = training.monitor.validate(iteration, predictor, is_final)
-            if training.save_best and comm.is_main_process() and training.monitor.is_best(iteration):
+            # Each process has batch-norm statistics of its own. All score the first's, as in the checkpoint.
+            for buffer in model.buffers() if distributed.count() > 1 else ():
+                torch.distributed.broadcast(buffer, src=0)
+            scores = training.validate(iteration, predictor, final=iteration >= max_iter and not setting("tta"))
+            if training.save_best and not training.earlier_best():
                 checkpointer.save(BEST, iteration=iteration - 1)
             if training.tensorboard and comm.is_main_process():
                 _write_scores(scores, iteration, training.work_dir)
@@ -107,17 +105,16 @@ def _train(config: Detectron2Config, training: Training) -> Path:
             saving = hooks.PeriodicCheckpointer(checkpointer, **periods)
             trainer.register_hooks([saving, hooks.PeriodicWriter(writers, setting("log_period", 20))])
         trainer.register_hooks([hooks.CallbackHook(after_step=validate_at_intervals)])
-        if resumed:
-            with as_user_error(f"{resumed.path} holds no state that this run can go on from", NEW_RUN):
-                trainer.load_state_dict(resumed.content["trainer"])
+        start = _resume(last, model, trainer) if last else 0
+        # A resumed run draws a new data order: with the first seed it would see its first images again.
+        _seed(training.seed, start, comm.get_rank(), 1)
         if start < max_iter:
             # TorchScript rewrites the focal loss after a few calls, so a process's first run would round differently.
             with torch.jit.optimized_execution(device.type == "cuda"):
                 trainer.train(start, max_iter)
         else:
-            checkpointer.save(FINAL, iteration=start - 1)  # the run may have ended between its last two checkpoints
+            checkpointer.save("model_final", iteration=start - 1)  # the run may have ended just before it
     validate(max(start, max_iter))
-    return training.work_dir / f"{FINAL}.pth"
 
 
 def _seed(*keys: int) -> None:
@@ -137,17 +134,15 @@ def _uses_amp(asked: bool, in_config: bool, device: torch.device) -> bool:
     return False
 
 
-def _load_weights(config: Detectron2Config, model: nn.Module, training: Training) -> Checkpoint | None:
-    """Load the checkpoint to resume from and return it, or else load the config's initial weights."""
-    if training.resume and (last := find_last(training.work_dir)):
-        checkpoint = Checkpoint(last)
-        if "trainer" not in checkpoint.content:
-            raise UserError(f"{last} holds no state that a run can go on from: {NEW_RUN}.")
-        checkpoint.load_exactly(model)
-        return checkpoint
-    if weights := config.setting("weights"):
-        load_initial_weights(model, weights, config.keys["weights"])
-    return None
+def _resume(path: Path, model: nn.Module, trainer: Any) -> int:
+    """Returns the number of iterations that have been done."""
+    checkpoint, fix = Checkpoint(path), "start a new run from its weights with `weights`"
+    if "trainer" not in checkpoint.content:
+        raise UserError(f"{path} holds no state that a run can go on from: {fix}.")
+    checkpoint.load_exactly(model)
+    with as_user_error(f"{path} holds no state that this run can go on from", fix):
+        trainer.load_state_dict(checkpoint.content["trainer"])
+    return checkpoint.content["iteration"] + 1
 
 
 def _save_config(config: Detectron2Config, work_dir: Path) -> None:
@@ -160,7 +155,7 @@ def _save_config(config: Detectron2Config, work_dir: Path) -> None:
 def _batches(config: Detectron2Config, records: list[Record], training: Training) -> Generator[Any, None, None]:
     """A generator, so that closing it ends the loader's processes."""
     with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
-        mapper = training_mapper(config.build_mapper(training=True), records, training.polygons)
+        mapper = training_mapper(config.build_mapper(training=True), records, training.has_only_polygons())
         loader = config.build_train_loader(list(records), mapper)
     records.clear()  # the loader has a packed copy, which its processes share
     with as_user_error("Detectron2 cannot prepare a training image", "fix the mapper, or remove a very thin image"):
@@ -174,9 +169,3 @@ def _write_scores(scores: Mapping[IouType, Scores], iteration: int, work_dir: Pa
             known = {f"{iou_type}/{name}": 100 * value for name, value in each.summary.items() if value is not None}
             storage.put_scalars(**known, smoothing_hint=False)
         writer.write()
-
-
-def _share_statistics(model: nn.Module) -> None:
-    """Each process keeps batch-norm statistics of its own. All score the first one's, which the checkpoint holds."""
-    for buffer in model.buffers() if distributed.count() > 1 else ():
-        torch.distributed.broadcast(buffer, src=0)

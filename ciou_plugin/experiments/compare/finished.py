@@ -16,13 +16,14 @@ from ciou_plugin.data.fingerprints import FINGERPRINT_MARK, fingerprint_matches
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.data.records import IouType, Source
 from ciou_plugin.engine import folders
-from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS, read_record
+from ciou_plugin.engine.workdir import METRICS, RESULTS, read_record
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import FILE_NAME, Comparison, Contrast, RunFiles, Scoring, Setup, Validation
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.experiments.compare.plan import short_names
 from ciou_plugin.experiments.compare.rows import divergence_in
 from ciou_plugin.files import check_writable, read_stored, write_json
+from ciou_plugin.hosts.training import HISTORY
 from ciou_plugin.progress import note
 from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, write_report
 

@@ -13,8 +13,8 @@ from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.evaluation.metrics import Scores, evaluate
 from ciou_plugin.evaluation.operating_point import Cut
 from ciou_plugin.evaluation.results import Results, collect
+from ciou_plugin.hosts.config import SoftNmsFunction
 from ciou_plugin.hosts.predictor import Candidates
-from ciou_plugin.hosts.protocol import SoftNmsFunction
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import NMSOptions, plain_nms
 

@@ -1,4 +1,4 @@
-"""The parts that we put into MMEngine's runner: reports to the monitor, and checkpoints that survive a crash."""
+"""The parts that we put into MMEngine's runner: reports to the run, and checkpoints that survive a crash."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError, did_you_mean
 from ciou_plugin.hosts.checkpoints import mark_last
 from ciou_plugin.hosts.keys import flatten
-from ciou_plugin.hosts.protocol import Monitor, reset_overflowed_statistics
+from ciou_plugin.hosts.training import Training
 from ciou_plugin.mmdet.engine.data import iou_types
 from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
@@ -29,18 +29,14 @@ _SUMMARY = (*_METRIC_NAMES, "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 class MonitorHook(Hook):
     priority = "HIGH"
-
-    def __init__(self, monitor: Monitor, mixed_precision: bool) -> None:
-        self.monitor, self.mixed_precision = monitor, mixed_precision
-        self.started = False
+    started = False
 
     def before_train_epoch(self, runner: Runner) -> None:
         self.started = True
 
     def after_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
         losses = {name: value.item() for name, value in outputs.items() if "loss" in name}
-        if not self.monitor.step(runner.iter + 1, runner.max_iters, losses, self.mixed_precision):
-            reset_overflowed_statistics(runner.model)
+        runner.training.step(runner.iter + 1, runner.max_iters, losses, runner.model)
 
 
 def _hosts_name(iou_type: str, name: str) -> str:
@@ -70,20 +66,20 @@ def watched_metrics(cfg: Config, classes: Sequence[str]) -> dict[str, tuple[IouT
 
 
 class MonitoredValLoop(ValLoop):
-    """Validation by the monitor, between the usual hooks, which swap in averaged weights and keep the best model."""
+    """Our validation, between the usual hooks, which swap in averaged weights and keep the best model."""
 
-    def __init__(self, runner: Runner, monitor: Monitor, classes: Sequence[str]) -> None:
-        loader = runner.cfg.val_dataloader
+    def __init__(self, runner: Runner, training: Training) -> None:
+        loader, classes = runner.cfg.val_dataloader, training.classes
         super().__init__(runner, loader, evaluator=[])
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
         self._predictor = MMDetPredictor(model, runner.cfg, loader, classes, runner.cfg.val_cfg.get("fp16", False))
-        monitor.check(self._predictor)
-        self._monitor, self._watched = monitor, watched_metrics(runner.cfg, classes)
+        training.check(self._predictor)
+        self._training, self._watched = training, watched_metrics(runner.cfg, classes)
 
     def run(self) -> dict[str, float]:
         self.runner.call_hook("before_val")
         self.runner.call_hook("before_val_epoch")
-        scores = self._monitor.validate(self.runner.iter, self._predictor)
+        scores = self._training.validate(self.runner.iter, self._predictor)
         metrics = {
             _hosts_name(iou_type, name): float(value)
             for iou_type, each in scores.items()

@@ -28,7 +28,7 @@ from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.checkpoints import check_initial_weights, find_last
 from ciou_plugin.hosts.config import Config as LoadedConfig
 from ciou_plugin.hosts.keys import value_at
-from ciou_plugin.hosts.protocol import Training
+from ciou_plugin.hosts.training import CLEAN_TRAIN, CLEAN_VAL, Training
 from ciou_plugin.mmdet.config.parts import lookup
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.checkpoints import Checkpoint
@@ -129,7 +129,7 @@ class PluginRunner(Runner):
         return super().build_optim_wrapper(optim_wrapper)
 
     def build_val_loop(self, loop: Any) -> Any:
-        return MonitoredValLoop(self, self.training.monitor, self.training.classes) if isinstance(loop, dict) else loop
+        return MonitoredValLoop(self, self.training) if isinstance(loop, dict) else loop
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *arguments: Any, **keywords: Any) -> None:
@@ -143,11 +143,11 @@ def _configure(config: LoadedConfig, training: Training) -> Config:
         raise UserError(
             f"The config asks for the runner {cfg.runner_type}: train it with MMDetection's tools/train.py."
         )
-    data.set_data(cfg, training.train, training.val, training.classes)
+    data.set_data(cfg, training.work_dir / CLEAN_TRAIN, training.work_dir / CLEAN_VAL, training.classes)
     for leaf in data.leaves_of(cfg, "train_dataloader") if training.pixel_range else ():
         leaf.metainfo["pixel_range"] = training.pixel_range  # which goes into every checkpoint
-    set_images(cfg, training.images, training.pixel_range)
-    for step in () if training.polygons else data.mask_loaders(cfg):
+    set_images(cfg, [*training.train_set.images, *training.val_set.images], training.pixel_range)
+    for step in () if training.has_only_polygons() else data.mask_loaders(cfg):
         step.poly2mask = True  # or MMDetection drops every object whose mask is not a polygon
     cfg.default_scope = cfg.get("default_scope") or "mmdet"  # a config that imports its classes has none
     for line in fit_schedule(config):
@@ -159,6 +159,7 @@ def _configure(config: LoadedConfig, training: Training) -> Config:
     cfg.randomness = {**value_at(cfg, "randomness", {}), "seed": training.seed}
     if training.amp:
         cfg.optim_wrapper.type = "AmpOptimWrapper"
+    training.amp = data.type_name(cfg.get("optim_wrapper") or {}) == "AmpOptimWrapper"
     if value_at(cfg, "auto_scale_lr.enable") and "base_batch_size" not in cfg.auto_scale_lr:
         raise UserError("The learning rate cannot be scaled: add auto_scale_lr.base_batch_size to the config.")
     if training.resume and (last := find_last(training.work_dir)):
@@ -182,11 +183,9 @@ def _add_outputs(cfg: Config, training: Training) -> None:
         cfg.visualizer = {**visualizer, "vis_backends": [*backends, {"type": "TensorboardVisBackend"}]}
 
 
-def train(config: LoadedConfig, training: Training) -> Path:
+def train(config: LoadedConfig, training: Training) -> None:
     """Changes `config`, which must be a copy."""
-    cfg, usual_device = config.cfg, get_device()
-    mixed_precision = training.amp or data.type_name(cfg.get("optim_wrapper") or {}) == "AmpOptimWrapper"
-    monitor = MonitorHook(training.monitor, mixed_precision)
+    usual_device, monitor = get_device(), MonitorHook()
     try:
         device_utils.DEVICE = torch.device(training.device).type  # the runner has no other setting for it
         with closing(PluginRunner.from_cfg(_configure(config, training))) as runner:
@@ -209,7 +208,3 @@ def train(config: LoadedConfig, training: Training) -> Path:
             raise
     finally:
         device_utils.DEVICE = usual_device
-    last = distributed.on_first(lambda: find_last(training.work_dir))
-    if last is None:
-        raise UserError("Training took no step, so there is no checkpoint: give train_cfg at least one epoch.")
-    return last

@@ -23,14 +23,13 @@ from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.detectron2 import add_ciou_config
 from ciou_plugin.detectron2.engine.schedule import fit_schedule
 from ciou_plugin.engine.data import load_splits, load_val
-from ciou_plugin.engine.monitor import read_history
 from ciou_plugin.engine.train import train_on
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.checkpoints import mark_last
 from ciou_plugin.hosts.recipes import FOLDER
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.options import RECIPE_NMS
-from tests.configs import changed, scored
+from tests.configs import changed, read_history, scored
 from tests.detectron2 import models
 
 ADAPT = Swap("ciou", nms=RECIPE_NMS)
@@ -187,6 +186,11 @@ def test_a_lazy_config_trains_and_leaves_a_config_that_fits_its_checkpoint(scene
     saved = changed(str(tmp_path / "config.py"))
     assert f"model.num_classes = {len(outcome.scores['bbox'].per_class)}\n" in saved.checked().text
     assert saved.load(outcome.checkpoint, None, "cpu").classes == tuple(outcome.scores["bbox"].per_class)
+
+
+def test_the_final_checkpoint_is_found_under_the_configs_own_prefix(scenes, tmp_path):
+    config = models.config("fcos", Swap(), "train.checkpointer={period:9,file_prefix:mine}")
+    assert train(config, scenes, tmp_path).checkpoint == tmp_path / "mine_final.pth"
 
 
 def test_the_saved_config_replaces_a_failed_runs_but_never_the_users(scenes, tmp_path):

@@ -19,7 +19,6 @@ from ciou_plugin.cli import main
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.data.shapes import CLASSES, generate
 from ciou_plugin.engine.data import load_splits, load_val
-from ciou_plugin.engine.monitor import read_history
 from ciou_plugin.engine.train import train_on
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.discovery import resolve
@@ -27,7 +26,7 @@ from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.config.reading import ZOO, read_file
 from ciou_plugin.mmdet.engine.data import mask_loaders, set_data
 from ciou_plugin.mmdet.engine.speed import optimize_for_cpu
-from tests.configs import changed, scored
+from tests.configs import changed, read_history, scored
 from tests.data.writers import write_yolo
 
 SHORT = ("train_cfg.max_iters=40", "train_dataloader.batch_size=2", "model.test_cfg.score_thr=0.001")
