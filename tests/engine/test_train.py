@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from ciou_plugin import load_config
-from ciou_plugin.data.cache import ImageCache
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.engine.data import load_splits
 from ciou_plugin.engine.train import train_on
@@ -140,7 +139,7 @@ def test_a_run_that_worsens_late_reports_its_earlier_best(small, trained, tmp_pa
 
 def test_a_resume_takes_another_nms_and_opens_no_training_image(small, trained, tmp_path, monkeypatch):
     folder, config = shutil.copytree(trained.work_dir, tmp_path / "run"), small.config(**TRAINED, min_score=0.002)
-    monkeypatch.setattr(ImageCache, "_read", None)  # which reads an image that the cache does not know
+    monkeypatch.setattr("ciou_plugin.data.pixels.measure", None)  # which reads an image that the cache does not know
     config = config.with_nms("stock")
     resumed = train_on(config, load_splits(config, DataSpec(small.folder)), folder, resume=True)
     assert torch.equal(first_layer(resumed.checkpoint), first_layer(trained.checkpoint))
