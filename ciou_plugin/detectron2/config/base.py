@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,8 +22,9 @@ from ciou_plugin.errors import UserError, as_user_error, did_you_mean
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config, Options, Summary
 from ciou_plugin.hosts.detector import DetectorSettings
-from ciou_plugin.hosts.schedule import Rescaling
+from ciou_plugin.hosts.schedule import Rescaling, new_rate
 from ciou_plugin.hosts.swap import Swap, decide
+from ciou_plugin.progress import note
 
 IMAGE_FORMAT = re.compile(r"^INPUT\.FORMAT$|mapper\.image_format$")
 RAW_FORMATS = ("None", "'RGBA'", "'RGBX'", "'CMYK'", "'I'", "'I;16'", "'F'")  # which 8-bit RGB cannot give
@@ -74,6 +76,28 @@ class Detectron2Config(Config):
         """Set what the data and the machine decide."""
         self.set(self.keys["device"], device)
         self._set_classes(classes)
+
+    def fit_schedule(self, images: int) -> None:
+        """Apply `epochs` and `batch_size`, for that many training images, and say what was set."""
+        keys = self.keys
+        if batch := self.batch_size:
+            reason = f"`batch_size` {batch} leaves the learning rate as it is given."
+            if not self.has_option(keys["rate"]) and (rate := self.setting("rate")) is not None:
+                optimizer = str(self.setting("optimizer", "SGD"))
+                rate, reason = new_rate(rate, optimizer, batch, [self.setting("batch_size")])
+                self.set(keys["rate"], rate)
+            self.set(keys["batch_size"], batch)
+            note(reason)
+        if self.epochs:
+            before, epoch = self.copy(), math.ceil(images / self.setting("batch_size"))
+            scale = Rescaling(self.setting("max_iter"), self.epochs, epoch)
+            values = {keys["max_iter"]: scale.new, **self.rescaled_rates(scale)}
+            for name in filter(self.setting, ("eval_period", "checkpoint_period")):
+                values[keys[name]] = scale.interval(self.setting(name))
+            for key, value in values.items():
+                if not self.has_option(key):
+                    self.set(key, value)
+            note("\n  ".join([str(scale), *self.changes_since(before)]))
 
     @property
     def num_classes(self) -> int | None:

@@ -24,7 +24,6 @@ from ciou_plugin.detectron2.engine.data import Record, read_records, training_ma
 from ciou_plugin.detectron2.engine.hooks import WholeCheckpointer, monitored_trainer
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.engine.predict import Detectron2Predictor, build_model
-from ciou_plugin.detectron2.engine.schedule import fit_schedule
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.evaluation.metrics import Scores
 from ciou_plugin.files import write_text
@@ -57,8 +56,7 @@ def _train(config: Detectron2Config, training: Training) -> None:
         if not isinstance(count := setting(name), int) or count < 1:
             raise UserError(f"The config's {words} is {count!r}: set it to a whole number of 1 or more.")
     records = read_records(training.work_dir / CLEAN_TRAIN, setting("filter_empty", True))
-    for line in fit_schedule(config, len(records)):
-        note(line)
+    config.fit_schedule(len(records))
     max_iter, batch_size, device = setting("max_iter"), setting("batch_size"), next(model.parameters()).device
     check_shared(batch_size, comm.get_world_size())
     eval_period = setting("eval_period") or (math.ceil(len(records) / batch_size) if training.save_best else 0)

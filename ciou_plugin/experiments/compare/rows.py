@@ -14,12 +14,13 @@ from loky.backend.reduction import dumps
 
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.fingerprints import fingerprint
-from ciou_plugin.engine.workdir import HISTORY, METRICS, RESULTS
+from ciou_plugin.engine.workdir import METRICS, RESULTS
 from ciou_plugin.evaluation.comparison import RunFiles, Setup
 from ciou_plugin.experiments.compare.plan import Design, Model
 from ciou_plugin.experiments.compare.user_code import file_digests, files_of, own_files
 from ciou_plugin.files import read_stored
 from ciou_plugin.hosts.config import Config
+from ciou_plugin.hosts.training import HISTORY
 from ciou_plugin.ops.registry import REGISTERED, find_kind
 from ciou_plugin.reporting.tables import OURS, STOCK
 

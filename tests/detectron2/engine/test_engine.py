@@ -21,7 +21,6 @@ from detectron2.evaluation import COCOEvaluator
 from ciou_plugin import cluster_nms
 from ciou_plugin.data.layout import DataSpec
 from ciou_plugin.detectron2 import add_ciou_config
-from ciou_plugin.detectron2.engine.schedule import fit_schedule
 from ciou_plugin.engine.data import load_splits, load_val
 from ciou_plugin.engine.train import train_on
 from ciou_plugin.errors import UserError
@@ -227,7 +226,7 @@ def test_a_lazy_config_is_fine_tuned_with_adamw_into_a_checkpoint_that_any_torch
 @pytest.mark.parametrize(("epochs", "warm_up", "steps"), [(1, 2, ()), (30, 18, (60, 80))])
 def test_epochs_rescale_a_yaml_schedule(epochs, warm_up, steps):
     config = changed("detectron2::COCO-Detection/retinanet_R_50_FPN_1x.yaml").fine_tuned(None, epochs, 2)
-    fit_schedule(config, images=6)
+    config.fit_schedule(images=6)
     solver = config.cfg.SOLVER
     assert (3 * epochs, warm_up, steps) == (solver.MAX_ITER, solver.WARMUP_ITERS, solver.STEPS)
     assert solver.BASE_LR == 0.01 * 2 / 16
