@@ -13,8 +13,8 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.ops.backends import is_compiling
 from ciou_plugin.ops.checks import check_choice
 from ciou_plugin.ops.loss_module import BoxLoss
-from ciou_plugin.ops.loss_table import KINDS, SETTINGS
-from ciou_plugin.ops.losses import all_pairs, box_overlap, evaluate, similarity_settings
+from ciou_plugin.ops.loss_table import KINDS, SETTINGS, in_brackets
+from ciou_plugin.ops.losses import box_overlap, by_loss, similarity_settings
 
 AVG_FACTOR_EPS = torch.finfo(torch.float32).eps  # MMDetection adds this to every avg_factor
 TARGETS_TO_CHECK = 64  # an encoded delta looks like a box one time in four
@@ -115,9 +115,7 @@ class CompleteIoUCost(BaseMatchCost):
         self.kind, self.keywords = kind, _given(self, kind, aspect_gate=aspect_gate, **settings)
         similarity_settings(kind, self.keywords)
 
-    def __call__(
-        self, pred_instances: InstanceData, gt_instances: InstanceData, img_meta: dict | None = None, **unused: Any
-    ) -> Tensor:
+    def __call__(self, pred_instances: InstanceData, gt_instances: InstanceData, *meta: Any, **unused: Any) -> Tensor:
         """Minus the similarity of each prediction to each object, times `weight`."""
         pred, truth = get_box_tensor(pred_instances.bboxes).detach(), get_box_tensor(gt_instances.bboxes)
         return box_overlap(pred, truth, self.kind, **self.keywords) * -self.weight
@@ -154,16 +152,13 @@ class CompleteIoUOverlaps2D:
         return similarity.to(dtype) if dtype.is_floating_point else similarity
 
     def __repr__(self) -> str:
-        values = {"kind": self.kind, **self.keywords}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+        return in_brackets(type(self).__name__, {"kind": self.kind, **self.keywords})
 
 
 def _similarity(first: Tensor, second: Tensor, is_aligned: bool, kind: str, keywords: dict[str, Any]) -> Tensor:
-    if is_aligned:
-        return 1 - evaluate(kind, similarity_settings(kind, keywords), first, second, None, "none")[0]
-    if first.ndim == 2:
+    if first.ndim == 2 and not is_aligned:
         return box_overlap(first, second, kind, **keywords)
-    return all_pairs(first, second, kind, similarity_settings(kind, keywords))
+    return by_loss(first, second, kind, similarity_settings(kind, keywords), is_aligned)
 
 
 def _edges(boxes: Tensor | BaseBoxes) -> Tensor:

@@ -69,10 +69,8 @@ class BoxLoss(nn.Module):
         """A head may call the loss once for each feature level. The first of their hooks moves the mean for all."""
         if self._seen:
             mean = getattr(self, RUNNING_MEAN)
-            sum_of_s, counted = (
-                torch.as_tensor(sum(each), device=mean.device) for each in zip(*self._seen, strict=True)
-            )
-            mean += self._settings.momentum * (sum_of_s - counted * mean) / counted.clamp(min=1)
+            sum_of_s, counted = map(sum, zip(*self._seen, strict=True))
+            mean += self._settings.momentum * (sum_of_s - counted * mean) / (counted + (counted == 0))
             self._seen.clear()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The one table of losses, from which functions, hosts, commands and experiments take their names. Imports no torch.
 
-A kind is a formula: a line of `KINDS` here, and two functions in geometry/losses.py.
+A kind is a formula: a line of `KINDS` here, and two functions in geometry/penalties.py.
 """
 
 import ast

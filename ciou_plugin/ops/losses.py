@@ -142,7 +142,7 @@ def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou", **settings: 
     check_box_list("boxes1", boxes1)
     check_box_list("boxes2", boxes2, boxes1)
     if kind not in KINDS:
-        return all_pairs(boxes1, boxes2, kind, checked)
+        return by_loss(boxes1, boxes2, kind, checked)
     dtype = working_dtype(boxes1, boxes2)
     boxes1, boxes2 = packed(boxes1, dtype), packed(boxes2, dtype)
     differentiated = torch.is_grad_enabled() and (boxes1.requires_grad or boxes2.requires_grad)
@@ -150,9 +150,10 @@ def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou", **settings: 
     return kernel(boxes1, boxes2, kind, checked)
 
 
-def all_pairs(boxes1: Tensor, boxes2: Tensor, kind: str, settings: Settings) -> Tensor:
-    """The same through the loss itself, which also serves batches of boxes and registered losses."""
-    first, second = torch.broadcast_tensors(boxes1.unsqueeze(-2), boxes2.unsqueeze(-3))
+def by_loss(first: Tensor, second: Tensor, kind: str, settings: Settings, aligned: bool = False) -> Tensor:
+    """The same through the loss itself, which also serves batches, `aligned` rows and registered losses."""
+    if not aligned:
+        first, second = torch.broadcast_tensors(first.unsqueeze(-2), second.unsqueeze(-3))
     return 1 - evaluate(kind, settings, first, second, None, "none")[0]
 
 
@@ -210,7 +211,7 @@ def evaluate(
     # A kernel gives the gradient by the prediction only.
     others = training and (target.requires_grad or (weight is not None and weight.requires_grad))
     kernel = plain.loss if others else backends.choose("loss", pred, target, weight)
-    value, gradient, sum_of_s, counted = kernel(pred, target, weight, *options, training and pred.requires_grad)
+    value, gradient, sum_of_s, counted = kernel(pred, target, weight, options, training and pred.requires_grad)
     if gradient is not None:
         value = _Fused.apply(pred, (value, gradient, kernel, target, weight, options))
     return value.view(shape[:-1]) if reduction == "none" and len(shape) != 2 else value, sum_of_s, counted
@@ -245,11 +246,11 @@ class _Fused(torch.autograd.Function):
         differentiable = torch.is_grad_enabled()
         by_kernel = not differentiable and backends.is_ordinary(upstream)  # a batch of passes is not
         if by_kernel and gradient is None:  # a second pass. It gets None if plain torch has taken over since
-            gradient = ctx.kernel(*ctx.saved_tensors, *ctx.options, True)[1]
+            gradient = ctx.kernel(*ctx.saved_tensors, ctx.options, True)[1]
         if not by_kernel or gradient is None:
             pred, target, weight = ctx.saved_tensors
             with torch.enable_grad():
-                value = plain.loss(pred, target, weight, *ctx.options)[0]
+                value = plain.loss(pred, target, weight, ctx.options, False)[0]
             (gradient,) = torch.autograd.grad(value, pred, upstream, create_graph=differentiable)
         elif upstream.ndim or not upstream.is_cpu or upstream.item() != 1:  # looking is free on the CPU only
             gradient.mul_(upstream.unsqueeze(1) if upstream.ndim else upstream)

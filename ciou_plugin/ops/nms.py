@@ -17,6 +17,7 @@ from ciou_plugin.ops.options import MAX_BOXES, NMSOptions
 
 _is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)  # from torch 2.7
 _checked_options = remembered(NMSOptions)
+Array = Tensor | np.ndarray
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -47,12 +48,7 @@ def _takes_options(function: Function) -> Function:
 
 
 @_takes_options
-def cluster_nms(
-    boxes: Tensor | np.ndarray,
-    scores: Tensor | np.ndarray,
-    labels: Tensor | np.ndarray | None = None,
-    **options: Any,
-) -> NMSResult:
+def cluster_nms(boxes: Array, scores: Array, labels: Array | None = None, **options: Any) -> NMSResult:
     """Greedy NMS within each label, which is the fixed point of Cluster-NMS, and its variants (arXiv 2005.03572).
 
     Boxes are taken in order of falling score, with ties to the lower index. A row that holds NaN or an
@@ -91,8 +87,8 @@ def cluster_nms(
 
 @_takes_options
 def multiclass_cluster_nms(
-    boxes: Tensor | np.ndarray,
-    scores: Tensor | np.ndarray,
+    boxes: Array,
+    scores: Array,
     *,
     score_threshold: float = 0.05,
     max_num: int | None = 100,

@@ -128,22 +128,20 @@ class NMSOptions:
         numbers["decay_threshold"] = self.decay_threshold if self.decay == "excess" else 0.0
         cap = None if self.class_min_scores else self.max_num  # it comes after the classes' cuts
         numbers["max_num"] = MAX_BOXES if cap is None else min(cap, MAX_BOXES)
-        floors = self._floors() if self.min_score is None else (self.min_score, self.min_score)
+        if self.min_score is not None:
+            floors = self.min_score, self.min_score
+        elif isinstance(self, _DetectorOptions):  # FCOS and ATSS multiply by centerness after their threshold
+            floors = self.score_threshold, -math.inf
+        else:
+            floors = (MIN_SCORE, MIN_SCORE) if self.decay else (-math.inf, -math.inf)
         numbers["min_score"], numbers["min_undecayed_score"] = floors
         reach = min(self.iou_threshold, numbers["merge_threshold"], numbers["decay_threshold"] if self.decay else 1.0)
         return Rule(*(numbers[name] for name in Rule._fields[:-1]), reach)
-
-    def _floors(self) -> tuple[float, float]:
-        """With no `min_score`: what a score must exceed if the decay has lowered it, and if it has not."""
-        return (MIN_SCORE, MIN_SCORE) if self.decay else (-math.inf, -math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _DetectorOptions(NMSOptions):
     score_threshold: float
-
-    def _floors(self) -> tuple[float, float]:
-        return self.score_threshold, -math.inf  # FCOS and ATSS multiply by centerness after their threshold
 
 
 # The back ends never see the options about classes, which `suppress` applies around them.

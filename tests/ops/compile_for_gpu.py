@@ -53,9 +53,9 @@ def compile_all():
     loss.launch = nms.launch = build
     boxes, column, labels = torch.zeros(600, 4), torch.zeros(600), torch.zeros(600, dtype=torch.int64)
     for kind in KINDS:
-        loss.loss(boxes, boxes, boxes, kind, check_settings(kind), 0.5 if kind == "wiou" else None, 1.0, True, True)
-    loss.loss(boxes, boxes, column, "ciou", check_settings("ciou", power=3), None, 1.0, False, True)
-    loss.loss(boxes, boxes, None, "iou", check_settings("iou"), None, 1.0, False, False)
+        loss.loss(boxes, boxes, boxes, (kind, check_settings(kind), 0.5 if kind == "wiou" else None, 1.0, True), True)
+    loss.loss(boxes, boxes, column, ("ciou", check_settings("ciou", power=3), None, 1.0, False), True)
+    loss.loss(boxes, boxes, None, ("iou", check_settings("iou"), None, 1.0, False), False)
     loss.overlap(boxes, boxes, "diou", check_settings("diou"))
     nms.nms(boxes, column, labels, RECIPE_NMS)
     nms.nms(boxes, column, None, NMSOptions())

@@ -242,6 +242,8 @@ def test_setting_that_the_loss_would_not_read_is_refused():
 
 # Not symmetric: how far the box is wider than its target, as a share of the enclosing box.
 NEW_KIND = """
+from ciou_plugin.ops.geometry.terms import not_negative
+
 def wide_penalty(x, y, iou, union, settings):
     return settings.strength * ratio(not_negative(x.side - x.target_side), x.enclosing)
 
@@ -265,7 +267,7 @@ print(value.item(), 1 - box_overlap(target, pred.detach(), "wide").item())
 def test_loss_with_a_setting_of_its_own_is_added_in_two_files(tmp_path):
     package = tmp_path / "ciou_plugin"
     shutil.copytree(Path(ciou_plugin.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    table, formulas = package / "ops" / "loss_table.py", package / "ops" / "geometry" / "losses.py"
+    table, formulas = package / "ops" / "loss_table.py", package / "ops" / "geometry" / "penalties.py"
     text = table.read_text("utf-8").replace("\nKINDS = {", '\nKINDS = {"wide": ("strength",),')
     table.write_text(text.replace("_SETTINGS = {", '_SETTINGS = {"strength": (1.0, check_fraction),'), "utf-8")
     formulas.write_text(formulas.read_text("utf-8") + NEW_KIND, "utf-8")

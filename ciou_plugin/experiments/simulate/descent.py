@@ -12,7 +12,7 @@ import numpy as np
 from ciou_plugin.ops.backends.binding import formula
 from ciou_plugin.ops.backends.cpu.compiling import geometry, inlined, kernel, spread_box
 from ciou_plugin.ops.backends.cpu.lanes import WIDTH, load_boxes, numbered, spread, store_rows, total, where
-from ciou_plugin.ops.geometry.terms import RIGHT_ANGLE, Axis, Box, Values
+from ciou_plugin.ops.geometry.terms import Axis, Box, Values
 from ciou_plugin.ops.loss_table import Settings
 
 # Each kernel gets its own values of these.
@@ -68,9 +68,7 @@ def _as_published(g: Box, a: Box, b: Box, iou: Values, settings: Any, along: Any
     dy, dh = along(y, x, where(a[1] < b[1], one, 0.0), where(a[3] > b[3], one, 0.0))
     w, h = 2.0 * g[2] + dw, 2.0 * g[3] + dh
     if with_aspect:  # their term for V lacks the gradient's factor 1 / (w² + h²)
-        alpha = geometry.aspect_of(x, y, iou, settings.aspect_gate)[1]
-        turn = alpha * geometry.aspect_angle(x, y) * (2.0 / RIGHT_ANGLE)
-        turn = geometry.with_sign(geometry.wider(x, y), turn)
+        turn = geometry.aspect_slope(x, y, geometry.aspect_of(x, y, iou, settings.aspect_gate)[1])
         w, h = w - turn * y.side, h + turn * x.side
     return g[0] + dx, g[1] + dy, w, h
 

@@ -52,8 +52,7 @@ def choose(job: str, boxes: Tensor, second: Tensor, third: Tensor | None = None)
 @cache
 def wanted() -> str:
     name = os.environ.get("CIOU_BACKEND", "").strip().lower() or "auto"
-    check_choice("CIOU_BACKEND", name, BACKENDS)
-    return name
+    return check_choice("CIOU_BACKEND", name, BACKENDS)
 
 
 def _forced(job: str, boxes: Tensor) -> Callable[..., Any]:

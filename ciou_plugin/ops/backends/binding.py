@@ -3,7 +3,7 @@
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ciou_plugin.ops.geometry import gradient, losses, suppression, terms
+from ciou_plugin.ops.geometry import loss, penalties, suppression, terms
 
 
 def bind(jit: Any = lambda function: function, constant: Any = lambda number: number, **primitives: Any) -> Any:
@@ -13,7 +13,7 @@ def bind(jit: Any = lambda function: function, constant: Any = lambda number: nu
     """
     bound = ModuleType(terms.__name__)
     namespace = vars(bound)
-    for name, value in (vars(terms) | vars(losses) | vars(gradient) | vars(suppression)).items():
+    for name, value in (vars(terms) | vars(penalties) | vars(loss) | vars(suppression)).items():
         if isinstance(value, FunctionType):
             value = jit(FunctionType(value.__code__, namespace))
         namespace.setdefault(name, constant(value) if name.isupper() else value)  # it keeps its own __name__

@@ -9,49 +9,46 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.ops.backends.binding import bind
-from ciou_plugin.ops.geometry import losses, terms
+from ciou_plugin.ops.geometry import penalties, terms
+from ciou_plugin.ops.geometry.loss import loss_axis, loss_of, similarity
 from ciou_plugin.ops.loss_table import KINDS, Settings
 from ciou_plugin.ops.options import NMSOptions
 
-PENALTIES = {kind: getattr(losses, f"{kind}_penalty") for kind in KINDS}
+# The kind, settings, mean, scale and total of `loss`. A named tuple would take longer to build.
+LossOptions = tuple[str, Settings, Tensor | float | None, float, bool]
+LossResult = tuple[Tensor, Tensor | None, Any, Any]
+Kept = tuple[Tensor, Tensor, Tensor]
+
+PENALTIES = {kind: getattr(penalties, f"{kind}_penalty") for kind in KINDS}
 ROWS, COLUMNS = 512, 4096  # of a tile of the NMS's matrix; its first ROWS columns are its own rows
 IN_TORCH = bind()
 
 
 def _axes(pred: Tensor, target: Tensor) -> tuple[terms.Axis, terms.Axis]:
     """Of boxes whose four edges lie along the first dimension. Each operation serves x and y at once."""
-    lengths = [each.unbind() for each in losses.loss_axis(*pred.split(2), *target.split(2))]
+    lengths = [each.unbind() for each in loss_axis(*pred.split(2), *target.split(2))]
     return terms.Axis(*[each[0] for each in lengths]), terms.Axis(*[each[1] for each in lengths])
 
 
-def loss(
-    pred: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    kind: str,
-    settings: Settings,
-    mean: Tensor | float | None,
-    scale: float,
-    total: bool,
-    grad: bool = False,
-) -> tuple[Tensor, Tensor | None, Any, Any]:
+def loss(pred: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, grad: bool) -> LossResult:
     """Each row's loss times its weight and `scale`, or their `total`. Boxes are (N, 4), weights (N,) or (N, 4).
 
     Next comes the gradient, which only a kernel gives. If rows are weighed by a running `mean` of S, the last
     two results are the sum of S over the rows that have a weight and are finite, and their number.
     """
+    kind, settings, mean, scale, total = options
     pred, target, used = pred.t().contiguous(), target.t().contiguous(), None
     if weight is not None:
         weight = weight if weight.ndim == 1 else weight.mean(1)
         used, zero = weight != 0, pred.new_zeros(())  # other rows may hold NaN, which a product with 0 would keep
         pred, target = torch.where(used, pred, zero), torch.where(used, target, zero)
         weight = torch.where(used, weight, zero) if weight.requires_grad else weight
-    rows, iou = losses.loss(*_axes(pred, target), PENALTIES[kind], settings)
+    rows, iou = loss_of(*_axes(pred, target), PENALTIES[kind], settings)
     sum_of_s = counted = None
     if mean is not None:
         sound = rows >= 0 if used is None else used & (rows >= 0)
         sum_of_s, counted = torch.where(sound, 1 - iou.detach(), 0).sum(), sound.sum()
-        rows = rows * losses.focus(iou, mean)
+        rows = rows * penalties.focus(iou, mean)
     if weight is not None:
         rows = rows * weight
     return (rows.sum() if total else rows) * scale, None, sum_of_s, counted
@@ -60,7 +57,7 @@ def loss(
 def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Tensor:
     """The similarity of each box in `first` to each in `second`."""
     x, y = _axes(first.t().contiguous()[:, :, None], second.t().contiguous()[:, None])
-    return losses.similarity(x, y, PENALTIES[kind], settings)
+    return similarity(x, y, PENALTIES[kind], settings)
 
 
 class Matrix:
@@ -93,17 +90,7 @@ class Matrix:
         return torch.stack(pulls), weights.sum(-1)
 
 
-def _find_survivors(matrix: Matrix, candidates: Tensor) -> Tensor:
-    """Rounds until nothing changes. Each one decides another box."""
-    alive = candidates
-    while not torch.equal(update := candidates * matrix.spared(alive)[:ROWS], alive):
-        alive = update
-    return alive
-
-
-def nms(
-    boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
-) -> tuple[Tensor, Tensor, Tensor] | None:
+def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> Kept | None:
     """The kept boxes, their scores and their indices, or None where a negative score rules the options out.
 
     This is the paper's matrix iteration, run on one tile at a time so that memory is bounded.
@@ -127,8 +114,10 @@ def nms(
             columns = slice(left, min(left + COLUMNS, end))
             paired = (labels[rows, None] == labels[columns]) & (rank[rows, None] < rank[columns])
             matrix = Matrix(edges[:, rows], edges[:, columns], paired, options.rule)
-            if left == top:
-                alive[rows] = _find_survivors(matrix, alive[rows])
+            if left == top:  # rounds until nothing changes. Each one decides another box
+                candidates = alive[rows].clone()
+                while not torch.equal(update := candidates * matrix.spared(alive[rows])[:ROWS], alive[rows]):
+                    alive[rows] = update
             alive[columns] *= matrix.spared(alive[rows])
             if options.decay is not None:
                 final[columns] *= matrix.decay(alive[rows])

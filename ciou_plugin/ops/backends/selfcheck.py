@@ -45,7 +45,10 @@ def check_kernel(kernel: Any, job: str, arguments: tuple[Any, ...], first: bool)
         if first:
             kernel("gpu", "probe")(torch.zeros(1, dtype=torch.float32, device=device))
         scene = _scene(job, arguments[2])
-        rest = [0.4 if isinstance(each, Tensor | float) else each for each in arguments[len(scene) :]]  # mean, scale
+        rest = arguments[len(scene) :]
+        if job == "loss":  # the call's own mean and scale may be 0, which would hide a fault
+            (kind, settings, mean, _, total), grad = rest
+            rest = (kind, settings, None if mean is None else 0.4, 0.4, total), grad
         found = moved(kernel("gpu", job)(*moved(scene, device), *rest), "cpu")
         scene[0].requires_grad_(job == "loss")
         right = getattr(plain, job)(*scene, *rest)

@@ -93,3 +93,9 @@ def aspect_of(x: Axis, y: Axis, iou: Values, gate: Values) -> tuple[Values, Valu
     angle = aspect_angle(x, y)
     V = angle * angle
     return V, detach(where(iou >= gate, ratio(V, 1.0 - iou + V), 0.0))
+
+
+def aspect_slope(x: Axis, y: Axis, alpha: Values) -> Values:
+    """The derivative of α · V by atan(w / h)."""
+    slope = alpha * aspect_angle(x, y) * (2.0 / RIGHT_ANGLE)
+    return where(wider(x, y) < 0.0, -slope, slope)

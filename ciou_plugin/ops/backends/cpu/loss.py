@@ -21,6 +21,7 @@ from ciou_plugin.ops.backends.cpu.lanes import (
     total,
     where,
 )
+from ciou_plugin.ops.backends.plain import LossOptions, LossResult
 from ciou_plugin.ops.loss_table import Settings
 
 penalty: Any = None  # each kind's kernel gets its own two
@@ -64,7 +65,7 @@ def _loss(
         if bits(used):
             a, b = load_boxes(pred, 4 * row), load_boxes(target, 4 * row)
             x, y = geometry.loss_axes(a, b)
-            value, iou = geometry.loss(x, y, penalty, settings)
+            value, iou = geometry.loss_of(x, y, penalty, settings)
             factor = factor * scale
             if mean is not None:
                 factor = factor * geometry.focus(iou, mean)
@@ -88,18 +89,9 @@ def _loss(
     return result, sum_of_s, counted
 
 
-def loss(
-    pred: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    kind: str,
-    settings: Settings,
-    mean: Tensor | float | None,
-    scale: float,
-    total: bool,
-    grad: bool,
-) -> tuple[Tensor, Tensor | None, Any, Any]:
+def loss(pred: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, grad: bool) -> LossResult:
     """What `plain.loss` gives and, if `grad`, each row's gradient by `pred`. The tensors are contiguous."""
+    kind, settings, mean, scale, total = options
     real, count = NUMPY_TYPES[pred.dtype], pred.shape[0]
     rows, gradient = np.empty(0 if total else count, real), np.empty((count if grad else 0, 4), real)
     weights = (0, 0) if weight is None else (weight.data_ptr(), weight.numel())

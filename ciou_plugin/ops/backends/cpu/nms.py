@@ -12,6 +12,7 @@ from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, helper, index, i
 from ciou_plugin.ops.backends.cpu.lanes import WIDTH
 from ciou_plugin.ops.backends.cpu.sorting import position_in, score_key, sort, sorting_space
 from ciou_plugin.ops.backends.cpu.table import BLOCK, fill, sweep, table_size
+from ciou_plugin.ops.backends.plain import Kept
 from ciou_plugin.ops.options import NO_MERGE, NMSOptions, Rule
 
 
@@ -94,9 +95,7 @@ def _kernel_for(dtype: torch.dtype) -> Any:
     return kernel(run, dtype)
 
 
-def nms(
-    boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
-) -> tuple[Tensor, Tensor, Tensor] | None:
+def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> Kept | None:
     """What `plain.nms` gives. The tensors are contiguous."""
     size, labels_at = scores.numel(), 0 if labels is None else labels.data_ptr()
     negative, kept, final, keep = _kernel_for(boxes.dtype)(

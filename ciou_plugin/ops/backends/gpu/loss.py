@@ -3,17 +3,16 @@
 Each is one launch, with no wait for the device and no memory but the result's.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ciou_plugin.ops.backends.binding import formula
 from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, launch, load_boxes
+from ciou_plugin.ops.backends.plain import LossOptions, LossResult
 from ciou_plugin.ops.loss_table import Settings
 
-ROWS, PAIRS = 256, 1024  # for each program of the loss, and of the similarities
+ROWS, PAIRS = tl.constexpr(256), tl.constexpr(1024)  # for each program of the loss, and of the similarities
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -32,7 +31,6 @@ def _loss(
     PENALTY_GRAD: tl.constexpr,
     WEIGHT_AXES: tl.constexpr,
     TOTAL: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     inside = rows < count
@@ -46,7 +44,7 @@ def _loss(
     used = factor != 0.0  # other rows are never read, so NaN in them cannot spread
     a, b = load_boxes(pred, rows, used), load_boxes(target, rows, used)
     x, y = geometry.loss_axes(a, b)
-    value, iou = geometry.loss(x, y, PENALTY, settings)
+    value, iou = geometry.loss_of(x, y, PENALTY, settings)
     factor = factor * scale
     if mean is not None:
         factor = factor * geometry.focus(iou, tl.load(mean))
@@ -64,26 +62,17 @@ def _loss(
             tl.store(gradient + 4 * rows + edge, grad[edge] * factor, inside)
 
 
-def loss(
-    pred: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    kind: str,
-    settings: Settings,
-    mean: Tensor | float | None,
-    scale: float,
-    total: bool,
-    grad: bool,
-) -> tuple[Tensor, Tensor | None, Any, Any]:
+def loss(pred: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, grad: bool) -> LossResult:
     """What `cpu.loss.loss` gives. Programs' sums are added by torch, as atomic adds would differ from run to run."""
+    kind, settings, mean, scale, total = options
     count = pred.shape[0]
-    programs = max(-(-count // ROWS), 1)
+    programs = max(-(-count // ROWS.value), 1)
     values = pred.new_empty(count if not total else programs if programs > 1 else ())
     gradient = pred.new_empty((count, 4)) if grad else None
     if mean is not None:
         mean = mean.to(pred) if isinstance(mean, Tensor) else pred.new_full((), mean)
     sums = None if mean is None else pred.new_empty((programs, 2))
-    constants = *formula(geometry, kind).values(), 0 if weight is None else weight.ndim, total, ROWS
+    constants = *formula(geometry, kind).values(), 0 if weight is None else weight.ndim, total
     launch(_loss, programs, pred, target, weight, mean, values, gradient, sums, count, settings, scale, *constants)
     sum_of_s, counted = (None, None) if sums is None else sums.sum(0).unbind()
     return values.sum() if total and programs > 1 else values, gradient, sum_of_s, counted
@@ -91,14 +80,7 @@ def loss(
 
 @triton.jit(do_not_specialize=["rows", "columns"])
 def _overlap(
-    first: Address,
-    second: Address,
-    result: Address,
-    rows: int,
-    columns: int,
-    settings: Tile,
-    PENALTY: tl.constexpr,
-    PAIRS: tl.constexpr,
+    first: Address, second: Address, result: Address, rows: int, columns: int, settings: Tile, PENALTY: tl.constexpr
 ) -> None:
     pairs = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
     row = pairs // columns
@@ -112,7 +94,7 @@ def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Ten
     """Of contiguous boxes."""
     result = first.new_empty((len(first), len(second)))
     penalty = formula(geometry, kind)["penalty"]
-    launch(_overlap, -(-result.numel() // PAIRS), first, second, result, *result.shape, settings, penalty, PAIRS)
+    launch(_overlap, -(-result.numel() // PAIRS.value), first, second, result, *result.shape, settings, penalty)
     return result
 
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ciou_plugin.ops.backends.gpu.compiling import Address, Tile, geometry, launch, load_boxes
+from ciou_plugin.ops.backends.plain import Kept
 from ciou_plugin.ops.options import DECAYS, NMSOptions, Rule
 
 NO_DECAY = tl.constexpr(DECAYS.index(None))
@@ -212,9 +213,7 @@ def _for_triton(rule: Rule) -> Rule:
     return Rule(*(tl.constexpr(each) if isinstance(each, int) else each for each in rule._replace(max_num=0)))
 
 
-def nms(
-    boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions
-) -> tuple[Tensor, Tensor, Tensor] | None:
+def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> Kept | None:
     """What `plain.nms` gives. The tensors are contiguous."""
     count = scores.shape[0]
     tiles = -(-count // TILE.value)

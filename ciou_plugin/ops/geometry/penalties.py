@@ -1,4 +1,4 @@
-"""The losses. Each is 1 − IoU plus a penalty.
+"""What each loss adds to 1 − IoU.
 
 A kind of `loss_table.KINDS` is two functions here, which every back end finds by their names:
 
@@ -13,21 +13,7 @@ from typing import NamedTuple
 from torch import absolute, detach, exp, maximum, where
 from torch import pow as power
 
-from ciou_plugin.ops.geometry.terms import (
-    RIGHT_ANGLE,
-    Axis,
-    Box,
-    Values,
-    along,
-    aspect_angle,
-    aspect_of,
-    collapse_inverted,
-    distance_of,
-    not_negative,
-    overlap_of,
-    ratio,
-    wider,
-)
+from ciou_plugin.ops.geometry.terms import Axis, Values, aspect_of, aspect_slope, distance_of, ratio
 
 SMALLEST_BASE = 1e-12  # a term below this is 0 at any power, which bounds the gradient of a power below 1
 FOCUS_DELTA, FOCUS_LOG_ALPHA = 3.0, math.log(1.9)  # the δ and α that the WIoU paper found best
@@ -42,33 +28,6 @@ class ByLengths(NamedTuple):
 
 
 Partials = tuple[Values, Values, ByLengths, ByLengths]  # by IoU, by the union, along x and along y
-
-
-def loss_axes(pred: Box, target: Box) -> tuple[Axis, Axis]:
-    return loss_axis(pred[0], pred[2], target[0], target[2]), loss_axis(pred[1], pred[3], target[1], target[3])
-
-
-def loss_axis(low: Values, high: Values, target_low: Values, target_high: Values) -> Axis:
-    edges, target_edges = collapse_inverted(low, high), collapse_inverted(target_low, target_high)
-    return along(edges[0], edges[1], target_edges[0], target_edges[1])
-
-
-def loss(x: Axis, y: Axis, penalty: Values, settings: Values) -> tuple[Values, Values]:
-    """The loss, which for CIoU is S + D + α · V, and the IoU."""
-    iou, union = overlap_of(x, y)
-    extra = penalty(x, y, iou, union, settings) + nan_if_infinite(union)
-    return not_negative(1.0 - raised(iou, settings.power) + extra), iou  # rounding can take GIoU's penalty below 0
-
-
-def similarity(x: Axis, y: Axis, penalty: Values, settings: Values) -> Values:
-    """1 − loss, without the rounding that this would bring to a small IoU."""
-    iou, union = overlap_of(x, y)
-    return raised(iou, settings.power) - (penalty(x, y, iou, union, settings) + nan_if_infinite(union))
-
-
-def nan_if_infinite(union: Values) -> Values:
-    """Otherwise 0. An infinite box would pass for a plain miss without it."""
-    return detach(union) * 0.0
 
 
 def raised(term: Values, exponent: Values) -> Values:
@@ -88,10 +47,6 @@ def raised_grad(by: Values, term: Values, exponent: Values) -> Values:
 def raised_one_less(term: Values, exponent: Values) -> Values:
     small = term < SMALLEST_BASE
     return where(small, 0.0, power(where(small, 1.0, term), exponent - 1.0))
-
-
-def with_sign(sign: Values, value: Values) -> Values:
-    return where(sign > 0.0, value, where(sign < 0.0, -value, 0.0))
 
 
 def iou_penalty(x: Axis, y: Axis, iou: Values, union: Values, settings: Values) -> Values:
@@ -146,8 +101,8 @@ def ciou_penalty(x: Axis, y: Axis, iou: Values, union: Values, settings: Values)
 def ciou_penalty_grad(x: Axis, y: Axis, iou: Values, union: Values, settings: Values) -> Partials:
     by_iou, by_union, by_x, by_y = diou_penalty_grad(x, y, iou, union, settings)
     V, alpha = aspect_of(x, y, iou, settings.aspect_gate)
-    by_angle = raised_grad(alpha * aspect_angle(x, y) * (2.0 / RIGHT_ANGLE), alpha * V, settings.power)
-    turn = ratio(where(wider(x, y) < 0.0, -by_angle, by_angle), x.side * x.side + y.side * y.side)
+    by_angle = raised_grad(aspect_slope(x, y, alpha), alpha * V, settings.power)
+    turn = ratio(by_angle, x.side * x.side + y.side * y.side)
     by_x = ByLengths(turn * y.side, by_x.enclosing, by_x.offset)
     by_y = ByLengths(-turn * x.side, by_y.enclosing, by_y.offset)
     return by_iou, by_union, by_x, by_y
@@ -208,7 +163,8 @@ def siou_along(axis: Axis, other: Axis, angle: Values, cost: Values, exponent: V
     rho, apart, omega, root = siou_terms(axis, angle)
     other_terms = siou_terms(other, angle)
     by_angle = -rho * (1.0 - apart) - other_terms[0] * (1.0 - other_terms[1])
-    turn = with_sign(axis.offset, absolute(other.offset)) - angle * axis.offset
+    across = absolute(other.offset)
+    turn = where(axis.offset > 0.0, across, where(axis.offset < 0.0, -across, 0.0)) - angle * axis.offset
     turn = turn * ratio(1.0, axis.offset * axis.offset + other.offset * other.offset)
     pull = ratio((2.0 - angle) * (1.0 - apart), axis.enclosing * axis.enclosing)
     by_omega = 2.0 * root * root * root * (1.0 - root)

@@ -1,13 +1,40 @@
-"""The derivative of a loss by the prediction's edges, for the kernels, which have no autograd.
+"""A loss from its penalty: the value and, for the kernels, which have no autograd, the derivative by the edges.
 
-It makes autograd's choices where the loss has a kink: edges that coincide share the gradient equally, so a
-perfect prediction is at rest.
+The derivative makes autograd's choices where the loss has a kink: edges that coincide share the gradient
+equally, so a perfect prediction is at rest.
 """
 
-from torch import where
+from torch import detach, where
 
-from ciou_plugin.ops.geometry.losses import ByLengths, loss_axes, nan_if_infinite, raised_grad
-from ciou_plugin.ops.geometry.terms import Box, Values, collapse_inverted, not_negative, overlap_of, ratio
+from ciou_plugin.ops.geometry.penalties import ByLengths, raised, raised_grad
+from ciou_plugin.ops.geometry.terms import Axis, Box, Values, along, collapse_inverted, not_negative, overlap_of, ratio
+
+
+def loss_axes(pred: Box, target: Box) -> tuple[Axis, Axis]:
+    return loss_axis(pred[0], pred[2], target[0], target[2]), loss_axis(pred[1], pred[3], target[1], target[3])
+
+
+def loss_axis(low: Values, high: Values, target_low: Values, target_high: Values) -> Axis:
+    edges, target_edges = collapse_inverted(low, high), collapse_inverted(target_low, target_high)
+    return along(edges[0], edges[1], target_edges[0], target_edges[1])
+
+
+def loss_of(x: Axis, y: Axis, penalty: Values, settings: Values) -> tuple[Values, Values]:
+    """The loss, which for CIoU is S + D + α · V, and the IoU."""
+    iou, union = overlap_of(x, y)
+    extra = penalty(x, y, iou, union, settings) + nan_if_infinite(union)
+    return not_negative(1.0 - raised(iou, settings.power) + extra), iou  # rounding can take GIoU's penalty below 0
+
+
+def similarity(x: Axis, y: Axis, penalty: Values, settings: Values) -> Values:
+    """1 − loss, without the rounding that this would bring to a small IoU."""
+    iou, union = overlap_of(x, y)
+    return raised(iou, settings.power) - (penalty(x, y, iou, union, settings) + nan_if_infinite(union))
+
+
+def nan_if_infinite(union: Values) -> Values:
+    """Otherwise 0. An infinite box would pass for a plain miss without it."""
+    return detach(union) * 0.0
 
 
 def if_beyond(edge: Values, other: Values, beyond: Values, short: Values) -> Values:
