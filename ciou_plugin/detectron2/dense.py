@@ -39,21 +39,14 @@ class OneStageMixin:
         super().__init__(**stock)
         self.box_reg_loss_weight, self.nms = box_reg_loss_weight, nms
 
-    def losses(
-        self: Any,
-        anchors: list[Boxes],
-        pred_logits: list[Tensor],
-        gt_labels: list[Tensor],
-        pred_anchor_deltas: list[Tensor],
-        gt_boxes: list[Any],
-        *rest: Any,
-    ) -> dict[str, Tensor]:
-        deltas = pred_anchor_deltas if self.box_loss is None else [each.detach() for each in pred_anchor_deltas]
+    def losses(self: Any, anchors: list[Boxes], *lists: list[Any]) -> dict[str, Tensor]:
+        pred_logits, gt_labels, pred_deltas, gt_boxes, *rest = lists
+        deltas = pred_deltas if self.box_loss is None else [each.detach() for each in pred_deltas]
         losses = super().losses(anchors, pred_logits, gt_labels, deltas, gt_boxes, *rest)  # type: ignore[misc]
         if self.box_loss is not None:
             labels = torch.stack(gt_labels)
             positive = (labels >= 0) & (labels != self.num_classes)
-            total = _loss_of_positives(self, anchors, pred_anchor_deltas, gt_boxes, positive)
+            total = _loss_of_positives(self, anchors, pred_deltas, gt_boxes, positive)
             losses[self.box_entry] = total / self.loss_normalizer  # the running mean that the parent has just updated
         losses[self.box_entry] = losses[self.box_entry] * self.box_reg_loss_weight
         return losses
@@ -83,11 +76,8 @@ class CIoURetinaNet(OneStageMixin, RetinaNet):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        return super().from_config(cfg) | {
-            "box_reg_loss_weight": cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT,
-            **loss_settings(cfg),
-            "nms": nms_from_config(cfg),
-        }
+        ours = {"box_reg_loss_weight": cfg.MODEL.RETINANET.BBOX_REG_LOSS_WEIGHT, "nms": nms_from_config(cfg)}
+        return super().from_config(cfg) | loss_settings(cfg) | ours
 
 
 class CIoUFCOS(OneStageMixin, FCOS):
@@ -115,18 +105,12 @@ class CIoURPN(RPN):
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         return super().from_config(cfg, input_shape) | loss_settings(cfg)
 
-    def losses(
-        self,
-        anchors: list[Boxes],
-        pred_objectness_logits: list[Tensor],
-        gt_labels: list[Tensor],
-        pred_anchor_deltas: list[Tensor],
-        gt_boxes: list[Tensor],
-    ) -> dict[str, Tensor]:
-        deltas = pred_anchor_deltas if self.box_loss is None else [each.detach() for each in pred_anchor_deltas]
-        losses = super().losses(anchors, pred_objectness_logits, gt_labels, deltas, gt_boxes)
+    def losses(self, anchors: list[Boxes], *lists: list[Tensor]) -> dict[str, Tensor]:
+        pred_logits, gt_labels, pred_deltas, gt_boxes = lists
+        deltas = pred_deltas if self.box_loss is None else [each.detach() for each in pred_deltas]
+        losses = super().losses(anchors, pred_logits, gt_labels, deltas, gt_boxes)
         if self.box_loss is not None:
-            total = _loss_of_positives(self, anchors, pred_anchor_deltas, gt_boxes, torch.stack(gt_labels) == 1)
+            total = _loss_of_positives(self, anchors, pred_deltas, gt_boxes, torch.stack(gt_labels) == 1)
             weight = self.loss_weight.get("loss_rpn_loc", 1.0)
             losses["loss_rpn_loc"] = total * (weight / (self.batch_size_per_image * len(gt_labels)))
         return losses

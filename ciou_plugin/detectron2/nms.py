@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import NMSOptions
 
+_replaced = lru_cache(replace)  # remembered, as checking options takes as long as a small NMS
+
 
 class ClusterNMS(nn.Module):
     """The NMS of `cluster_nms`, with the same keywords. It has no parameters, so checkpoints are unchanged.
@@ -27,7 +29,7 @@ class ClusterNMS(nn.Module):
 
     def options_at(self, threshold: float) -> NMSOptions:
         """Its options in a detector whose own NMS has that IoU threshold."""
-        return self.options if self.has_threshold else _at_threshold(self.options, threshold)
+        return self.options if self.has_threshold else _replaced(self.options, iou_threshold=threshold)
 
     def forward(
         self, candidates: Instances, threshold: float, limit: int, score_threshold: float | None = None
@@ -44,12 +46,6 @@ class ClusterNMS(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.options)
-
-
-@lru_cache
-def _at_threshold(options: NMSOptions, threshold: float) -> NMSOptions:
-    """Remembered, as checking options takes as long as a small NMS."""
-    return replace(options, iou_threshold=threshold)
 
 
 def nms_from_config(cfg: CfgNode) -> ClusterNMS | None:

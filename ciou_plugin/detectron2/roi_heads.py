@@ -15,6 +15,8 @@ from ciou_plugin.detectron2.loss import loss_settings, take_loss
 from ciou_plugin.detectron2.nms import ClusterNMS, nms_from_config
 from ciou_plugin.errors import UserError
 
+Detected = tuple[list[Instances], list[Tensor]]  # each image's detections, and the proposals that they came from
+
 
 class CIoUOutputLayers(FastRCNNOutputLayers):
     """`FastRCNNOutputLayers` with our losses beside its "giou" and "smooth_l1". `nms=None` keeps the stock NMS."""
@@ -33,12 +35,10 @@ class CIoUOutputLayers(FastRCNNOutputLayers):
         if self.box_loss is None:
             return super().box_reg_loss(proposal_boxes, gt_boxes, pred_deltas, gt_classes)
         (rows,) = torch.where((gt_classes >= 0) & (gt_classes < self.num_classes))
-        boxes = self.box2box_transform.apply_deltas(_pick(pred_deltas, rows, gt_classes[rows]), proposal_boxes[rows])
+        boxes = self._decode(pred_deltas, proposal_boxes, rows, gt_classes[rows])
         return self.box_loss(boxes, gt_boxes[rows]) / max(len(gt_classes), 1)  # over all regions, as the stock layers
 
-    def inference(
-        self, predictions: tuple[Tensor, Tensor], proposals: list[Instances]
-    ) -> tuple[list[Instances], list[Tensor]]:
+    def inference(self, predictions: tuple[Tensor, Tensor], proposals: list[Instances]) -> Detected:
         if self.nms is None:
             return super().inference(predictions, proposals)
         return self.detect(predictions[1], self.predict_probs(predictions, proposals), proposals)
@@ -49,18 +49,14 @@ class CIoUOutputLayers(FastRCNNOutputLayers):
             raise UserError("CascadeROIHeads would ignore its layers' nms: set its _target_ to CIoUCascadeROIHeads.")
         return super().predict_boxes(predictions, proposals)
 
-    def detect(
-        self, deltas: Tensor, probabilities: list[Tensor], proposals: list[Instances]
-    ) -> tuple[list[Instances], list[Tensor]]:
-        """Each image's detections through our NMS, and the proposals that they came from."""
+    def detect(self, deltas: Tensor, probabilities: list[Tensor], proposals: list[Instances]) -> Detected:
+        """What `inference` returns, through our NMS."""
         assert self.nms is not None
         detections, origins = [], []
         for regions, scores, shifts in zip(proposals, probabilities, deltas.split([*map(len, proposals)]), strict=True):
             rows, labels = torch.where(scores[:, :-1] > self.test_score_thresh)  # the last column is the background
             # Only the boxes that pass are decoded: a few hundred, of one for each proposal and class.
-            boxes = self.box2box_transform.apply_deltas(
-                _pick(shifts, rows, labels), regions.proposal_boxes.tensor[rows]
-            )
+            boxes = self._decode(shifts, regions.proposal_boxes.tensor, rows, labels)
             (finite,) = torch.where(boxes.isfinite().all(dim=1))
             rows, labels = rows[finite], labels[finite]
             candidates = Instances(
@@ -72,10 +68,10 @@ class CIoUOutputLayers(FastRCNNOutputLayers):
             origins.append(rows[keep])
         return detections, origins
 
-
-def _pick(deltas: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
-    """Those rows' four deltas for those classes, whether the regression is class-agnostic or not."""
-    return deltas[rows] if deltas.shape[1] == 4 else deltas.unflatten(1, (-1, 4))[rows, labels]
+    def _decode(self, deltas: Tensor, proposals: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+        """Those rows' boxes for those classes, whether the regression is class-agnostic or not."""
+        picked = deltas[rows] if deltas.shape[1] == 4 else deltas.unflatten(1, (-1, 4))[rows, labels]
+        return self.box2box_transform.apply_deltas(picked, proposals[rows])
 
 
 def _in_place_of(stock: FastRCNNOutputLayers, cfg: CfgNode) -> CIoUOutputLayers:
