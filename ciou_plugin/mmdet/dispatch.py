@@ -8,13 +8,13 @@ checked as it is built.
 """
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from numbers import Real
-from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -83,7 +83,8 @@ class Dispatcher:
     ) -> tuple[Tensor, Tensor]:
         if nms_cfg is None or not is_ours(nms_cfg):
             return self.stock(boxes, scores, idxs, nms_cfg, class_agnostic)
-        nms = from_config(nms_cfg)
+        # As in mmcv, the config's `class_agnostic` comes before the caller's.
+        nms = from_config({"class_agnostic": True, **nms_cfg} if class_agnostic else nms_cfg)
         if score_thr is None:
             score_thr = self._score_threshold(nms_cfg, scores)
         if score_thr is None and nms.options.decay and nms.options.min_score is None and self.module not in CALLERS:
@@ -91,7 +92,7 @@ class Dispatcher:
                 f"A decay needs the score threshold that {self.module} applies, and finds none there: "
                 "pass score_thr= to batched_nms, or set min_score in the NMS."
             )
-        kept, final, keep = nms(boxes, scores, idxs, class_agnostic, score_thr)
+        kept, final, keep = nms(boxes, scores, idxs, score_thr)
         if (calls := _recorded.get()) is not None and len(keep) and not self.module.endswith("rpn_head"):
             copies = [each.to("cpu", torch.float32, copy=True) for each in (boxes, scores)]
             calls.append([*copies, idxs.long().cpu(), nms.options.for_detector(score_thr)])
@@ -108,8 +109,7 @@ class Dispatcher:
         """
         if self.module in SECOND_PASSES:
             return float(scores.min()) if len(scores) else None
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None:
+        for frame, _ in traceback.walk_stack(sys._getframe(2)):
             if frame.f_globals.get("__name__") == self.module:
                 names = frame.f_locals
                 if isinstance(names.get("score_thr"), Real):
@@ -117,7 +117,6 @@ class Dispatcher:
                 for cfg in (names.get("cfg"), names.get("test_cfg"), getattr(names.get("self"), "test_cfg", None)):
                     if isinstance(cfg, Mapping) and cfg.get("nms") is nms_cfg:
                         return cfg.get("score_thr")
-            frame = frame.f_back
         return None
 
 

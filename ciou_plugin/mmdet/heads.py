@@ -67,7 +67,7 @@ class CompleteIoUYOLOV3Head(YOLOV3Head):
         encoded = {name: loss for name, loss in (("loss_xy", loss_xy), ("loss_wh", loss_wh)) if loss is not None}
         super().__init__(*args, **encoded, **kwargs)
         self.loss_bbox = MODELS.build(loss_bbox)
-        self._reported = ("loss_cls", "loss_conf", *encoded)
+        self._unwanted = {"loss_xy", "loss_wh"} - encoded.keys()
 
     def get_targets(self, anchor_list: list[list[Tensor]], *args: Any, **kwargs: Any) -> tuple[list, list]:
         """The stock `loss_by_feat` calls this. The box loss needs the same anchors and targets, so they are kept."""
@@ -76,10 +76,10 @@ class CompleteIoUYOLOV3Head(YOLOV3Head):
         return target_maps, negative_maps
 
     def loss_by_feat(self, pred_maps: Sequence[Tensor], *args: Any, **kwargs: Any) -> dict[str, list[Tensor]]:
-        stock = super().loss_by_feat(pred_maps, *args, **kwargs)
-        loss_bbox = list(map(self._box_loss, pred_maps, *self._assigned, self.featmap_strides))
+        losses = super().loss_by_feat(pred_maps, *args, **kwargs)
+        losses["loss_bbox"] = list(map(self._box_loss, pred_maps, *self._assigned, self.featmap_strides))
         del self._assigned
-        return {name: stock[name] for name in self._reported} | {"loss_bbox": loss_bbox}
+        return {name: levels for name, levels in losses.items() if name not in self._unwanted}
 
     def _box_loss(self, pred_map: Tensor, target_map: Tensor, anchors: Tensor, stride: int) -> Tensor:
         image, anchor = target_map[..., 4].nonzero(as_tuple=True)
@@ -98,28 +98,16 @@ class CompleteIoUYOLOV3Head(YOLOV3Head):
 class CompleteIoUYOLACTHead(YOLACTHead):
     """`YOLACTHead` that runs `test_cfg.nms`, where there is one, in place of Fast NMS and its `iou_thr`."""
 
-    def _bbox_post_process(
-        self,
-        multi_bboxes: Tensor,
-        multi_scores: Tensor,
-        multi_coeffs: Tensor,
-        cfg: ConfigDict,
-        rescale: bool = False,
-        img_meta: Any = None,
-        **kwargs: Any,
-    ) -> InstanceData:
+    def _bbox_post_process(self, *, cfg: ConfigDict, **image: Any) -> InstanceData:
         if cfg.get("nms") is None:
-            return super()._bbox_post_process(
-                multi_bboxes, multi_scores, multi_coeffs, cfg, rescale=rescale, img_meta=img_meta, **kwargs
-            )
-        if rescale:
-            multi_bboxes = multi_bboxes / multi_bboxes.new_tensor(img_meta["scale_factor"]).repeat(2)
-        best, rows = multi_scores[:, : self.num_classes].topk(min(cfg.top_k, len(multi_scores)), dim=0)
-        scores = best.new_zeros(len(multi_scores), self.num_classes + 1).scatter_(0, rows, best)  # last: background
-        found, labels, pairs = multiclass_nms(
-            multi_bboxes, scores, cfg.score_thr, cfg.nms, cfg.max_per_img, return_inds=True
-        )
-        coeffs = multi_coeffs[pairs // self.num_classes]
+            return super()._bbox_post_process(cfg=cfg, **image)
+        boxes, class_scores = image["multi_bboxes"], image["multi_scores"]
+        if image.get("rescale"):
+            boxes = boxes / boxes.new_tensor(image["img_meta"]["scale_factor"]).repeat(2)
+        best, rows = class_scores[:, : self.num_classes].topk(min(cfg.top_k, len(class_scores)), dim=0)
+        scores = best.new_zeros(len(class_scores), self.num_classes + 1).scatter_(0, rows, best)  # last: background
+        found, labels, pairs = multiclass_nms(boxes, scores, cfg.score_thr, cfg.nms, cfg.max_per_img, return_inds=True)
+        coeffs = image["multi_coeffs"][pairs // self.num_classes]
         return InstanceData(bboxes=found[:, :4], scores=found[:, 4], labels=labels, coeffs=coeffs)
 
 

@@ -1,7 +1,6 @@
 """`ClusterNMS`, the NMS type that configs name."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -31,20 +30,13 @@ class ClusterNMS:
             )
         if settings.get("max_num") == -1:  # mmcv's way to say that there is no limit
             settings["max_num"] = None
-        self.options, self.class_agnostic = NMSOptions(**settings), settings.get("class_agnostic")
+        self.options = NMSOptions(**settings)
 
     def __call__(
-        self,
-        boxes: Tensor,
-        scores: Tensor,
-        labels: Tensor | None,
-        class_agnostic: bool = False,
-        score_threshold: float | None = None,
+        self, boxes: Tensor, scores: Tensor, labels: Tensor | None, score_thr: float | None = None
     ) -> NMSResult:
-        """As in mmcv, the config's `class_agnostic` comes before the caller's. `score_threshold` is the head's."""
-        as_called = class_agnostic and self.class_agnostic is None
-        options = replace(self.options, class_agnostic=True) if as_called else self.options
-        return suppress(boxes, scores, labels, options.for_detector(score_threshold))
+        """`score_thr` is the head's."""
+        return suppress(boxes, scores, labels, self.options.for_detector(score_thr))
 
 
 NAMES = ("ClusterNMS", "ciou_plugin.mmdet.ClusterNMS", "ciou_plugin.mmdet.nms.ClusterNMS", ClusterNMS)

@@ -13,7 +13,7 @@ from mmengine import ConfigDict
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet import ClusterNMS, install, uninstall
-from ciou_plugin.mmdet.dispatch import CALLERS, Dispatcher
+from ciou_plugin.mmdet.dispatch import CALLERS, Dispatcher, recording
 from tests.mmdet.shrunken import batch, build, losses, predict, shrink, stock
 
 MERGING = dict(decay="distance", merge_threshold=0.5)
@@ -96,6 +96,14 @@ def test_class_agnostic_means_the_same_at_every_size(count):
     assert torch.equal(bbox_nms.batched_nms(boxes, scores, labels, dict(type="ClusterNMS"), True)[1], expected)
     cfg = dict(type="ClusterNMS", class_agnostic=True, max_num=50)
     assert torch.equal(bbox_nms.batched_nms(boxes, scores, labels, cfg)[1], expected[:50])
+
+
+@pytest.mark.parametrize(("settings", "across"), [({}, True), (dict(class_agnostic=False), False)])
+def test_callers_class_agnostic_gives_way_to_the_configs_and_is_recorded(settings, across):
+    with recording() as calls:
+        _, keep = bbox_nms.batched_nms(*crowd(), ConfigDict(type="ClusterNMS", **settings), class_agnostic=True)
+    assert torch.equal(keep, cluster_nms(*crowd(), class_agnostic=across).keep)
+    assert calls[0][3].class_agnostic is across
 
 
 def test_plain_settings_keep_what_mmcv_keeps():

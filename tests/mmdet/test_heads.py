@@ -68,6 +68,18 @@ def test_yolo_adds_the_encoded_losses_that_it_is_given():
     assert terms(cfg)["loss_wh"] == terms(plain)["loss_wh"]
 
 
+def test_a_users_yolo_head_keeps_the_loss_that_it_adds():
+    @MODELS.register_module(force=True)
+    class YOLOHeadWithExtraLoss(YOLOV3Head):
+        def loss_by_feat(self, *arguments):
+            return super().loss_by_feat(*arguments) | {"loss_extra": torch.tensor(2.0)}
+
+    cfg = shrink(stock(YOLO, SWAP))
+    cfg.model.bbox_head.update(type="CompleteIoUHead", head="YOLOHeadWithExtraLoss")
+    found = terms(cfg)
+    assert found["loss_extra"] == 2 and found["loss_bbox"] > 0 and "loss_xy" not in found
+
+
 def test_yolact_runs_fast_nms_again_when_the_stock_nms_is_restored():
     cfg = shrink(stock(YOLACT, SWAP))
     apply_swap(cfg, Swap(nms="stock"))
