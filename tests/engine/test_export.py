@@ -265,7 +265,7 @@ def test_mistakes_are_refused_before_any_work(command, monkeypatch):
     Path("old.onnx").write_text("old")
     arguments = "export", "small_ciou", "missing.pth", "-o"
     assert "add --force" in command(*arguments, "old.onnx", refused=True)
-    assert "ends in .onnx" in command(*arguments, "model.pth", refused=True)
+    assert "end its name in .onnx" in command(*arguments, "model.pth", refused=True)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "ciou-plugin[onnx]" in command(*arguments, "new.onnx", refused=True)
     assert [path.name for path in Path().iterdir()] == ["old.onnx"]
