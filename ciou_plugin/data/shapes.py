@@ -28,21 +28,25 @@ def generate(folder: Path, *, train: int = 512, val: int = 128, size: int = 128,
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
         for number in range(1, count + 1):
-            picture, objects = draw_scene(np.random.default_rng([seed, stream, number]), size)
+            picture, owner, labels = draw_scene(np.random.default_rng([seed, stream, number]), size)
             name = f"{split}_{number:05}.png"
             with replacing(folder / "images" / name) as draft:
                 picture.save(draft, "PNG", compress_level=1)
             images.append({"id": number, "file_name": name, "width": size, "height": size})
-            annotations += [{"id": id_, "image_id": number, **o} for id_, o in enumerate(objects, len(annotations) + 1)]
+            for shape, label in enumerate(labels, 1):  # as in COCO, a box and a mask cover what can be seen
+                mask = as_text(rle.encode(np.asfortranarray(owner == shape)))
+                ids = {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1}
+                box, area = rle.to_bbox(mask).tolist(), int(rle.area(mask))
+                annotations.append({**ids, "bbox": box, "area": area, "iscrowd": 0, "segmentation": mask})
         categories = [{"id": id_, "name": name} for id_, name in enumerate(CLASSES, 1)]
         contents = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
         coco.write(folder / f"{split}.json", contents)
 
 
-def draw_scene(random: np.random.Generator, size: int) -> tuple[Image.Image, list[dict[str, Any]]]:
-    """Shapes drawn back to front. As in COCO, a box and a mask cover the part that can be seen."""
+def draw_scene(random: np.random.Generator, size: int) -> tuple[Image.Image, np.ndarray, list[int]]:
+    """Shapes drawn back to front. Also the number of the shape that each pixel shows, or 0, and their labels."""
     picture = Image.new("RGB", (size, size), tuple(random.integers(25, 70, 3).tolist()))
-    owner = np.zeros((size, size), np.uint8)  # the number of the shape that each pixel shows, or 0
+    owner = np.zeros((size, size), np.uint8)
     labels: list[int] = []
     areas: list[int] = []
     centres: list[np.ndarray] = []
@@ -71,10 +75,4 @@ def draw_scene(random: np.random.Generator, size: int) -> tuple[Image.Image, lis
         owner[covered] = len(labels)
         if len(labels) == wanted:
             break
-    return picture, [_annotate(owner == number, label) for number, label in enumerate(labels, 1)]
-
-
-def _annotate(pixels: np.ndarray, label: int) -> dict[str, Any]:
-    mask = as_text(rle.encode(np.asfortranarray(pixels)))
-    box, area = rle.to_bbox(mask).tolist(), int(rle.area(mask))
-    return {"category_id": label + 1, "bbox": box, "area": area, "iscrowd": 0, "segmentation": mask}
+    return picture, owner, labels
