@@ -59,12 +59,12 @@ def test_the_errors_are_those_of_the_reference(published, monkeypatch):
     ],
 )
 def test_a_box_apart_from_its_target_takes_the_worked_direction(name, published, direction):
-    assert stepped([[12, 10.3, 1, 2]], name, published)[0] / 2 == pytest.approx(direction, abs=1e-6)
+    assert stepped([[2, 0.3, 1, 2]], name, published)[0] / 2 == pytest.approx(direction, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_true_step_follows_autograd(name):
-    boxes = np.random.default_rng(0).uniform([9, 9, 0.3, 0.3], [11, 11, 2, 2], (203, 4))
+    boxes = np.random.default_rng(0).uniform([-1, -1, 0.3, 0.3], [1, 1, 2, 2], (203, 4))
     pred, target = torch.tensor(boxes, requires_grad=True), torch.tensor(TARGET[None])
     a, b = corners(pred), corners(target).expand(203, 4)
     BoxLoss(LOSSES[name].kind, "sum", **LOSSES[name].settings)(a, b).backward()

@@ -8,7 +8,7 @@ import numpy as np
 
 from ciou_plugin.experiments.simulate.descent import PUBLISHED, descent_for
 from ciou_plugin.ops import loss_table
-from ciou_plugin.ops.loss_table import NamedLoss, check_settings, has_running_mean
+from ciou_plugin.ops.loss_table import check_settings, has_running_mean
 from ciou_plugin.progress import track
 
 LOSSES = {name.replace("-", "_"): loss for name, loss in loss_table.LOSSES.items()}  # by their keys in simulation.json
@@ -26,36 +26,26 @@ class Simulation:
     """An error is |x − x'| + |y − y'| + |w − w'| + |h − h'| between a box and its target."""
 
     published: bool
+    cases: int
     points: np.ndarray  # the centres at which boxes start
     curves: dict[str, np.ndarray]  # for each loss, the total error at the start and after each step
     surfaces: dict[str, np.ndarray]  # for each loss, the final error of all cases that start at each point
 
-    @property
-    def cases(self) -> int:
-        return len(self.points) * len(START_SIDES) * len(TARGETS)
 
-
-def start_points(count: int) -> np.ndarray:
-    """Spread evenly over the disc, like a sunflower's seeds. The paper draws them at random, with no stated seed."""
-    numbers = np.arange(count) + 0.5
-    radius, angle = RADIUS * np.sqrt(numbers / count), numbers * np.pi * (3 - np.sqrt(5))
-    return CENTRE + np.column_stack([radius * np.cos(angle), radius * np.sin(angle)])
-
-
-def losses_for(published: bool) -> dict[str, NamedLoss]:
+def losses_for(published: bool) -> list[str]:
     """The authors derived directions for their own paper's losses only."""
-    return {
-        name: loss
-        for name, loss in LOSSES.items()
-        if not published or (loss.kind in PUBLISHED and "power" not in loss.settings)
-    }
+    theirs = [name for name, loss in LOSSES.items() if loss.kind in PUBLISHED and "power" not in loss.settings]
+    return theirs if published else list(LOSSES)
 
 
 def simulate(count: int, published: bool) -> Simulation:
     """Run every case that starts at `count` points. The result does not depend on the number of cores."""
-    points, curves, surfaces = start_points(count), {}, {}
+    # The points spread evenly, like a sunflower's seeds. The paper's are random, with no stated seed.
+    numbers = np.arange(count) + 0.5
+    radius, angle = RADIUS * np.sqrt(numbers / count), numbers * np.pi * (3 - np.sqrt(5))
+    points = CENTRE + np.column_stack([radius * np.cos(angle), radius * np.sin(angle)])
     parts = np.split(points, range(POINTS_AT_ONCE, count, POINTS_AT_ONCE))
-    pool = ThreadPoolExecutor()
+    pool, curves, surfaces = ThreadPoolExecutor(), {}, {}
     try:
         running = {name: pool.map(partial(_run, name, published), parts) for name in losses_for(published)}
         for name in track(running, "Simulating"):
@@ -63,7 +53,7 @@ def simulate(count: int, published: bool) -> Simulation:
             curves[name], surfaces[name] = np.sum(totals, axis=0), np.concatenate(finals)
     finally:
         pool.shutdown(cancel_futures=True)
-    return Simulation(published, points, curves, surfaces)
+    return Simulation(published, count * len(START_SIDES) * len(TARGETS), points, curves, surfaces)
 
 
 def descend(boxes: np.ndarray, target: np.ndarray, name: str, published: bool, rates: np.ndarray = RATES) -> np.ndarray:

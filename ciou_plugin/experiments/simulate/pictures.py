@@ -25,8 +25,8 @@ from ciou_plugin.reporting import plots
 PALETTE = "gray", "orange", "green", "blue", "red", "purple", "brown", "pink", "olive", "cyan"
 COLOURS = dict(zip(LOSSES, itertools.cycle(f"tab:{colour}" for colour in PALETTE)))
 COLUMNS = 5  # of panels, one for each loss
-TARGET = np.array([CENTRE, CENTRE, 1, 1])
-ANIMATED_START = np.array([CENTRE + 2.2, CENTRE + 1.7, 0.6, 1.3])
+TARGET = np.array([0.0, 0.0, 1.0, 1.0])
+ANIMATED_START = np.array([2.2, 1.7, 0.6, 1.3])
 STEPS_IN_A_FRAME = 4
 OFFSETS = "x from the target", "y from the target"
 # For each factor, two boxes that differ in it and are alike in the factors before it.
@@ -43,11 +43,9 @@ def _direction(simulation: Simulation) -> str:
 
 def _losses(box: Any, loss: NamedLoss) -> np.ndarray:
     """Against TARGET, for a centre x, a centre y, a width and a height, each a number or a grid of them."""
-    pred, target = (
-        torch.from_numpy(np.stack(np.broadcast_arrays(x - w / 2, y - h / 2, x + w / 2, y + h / 2), axis=-1))
-        for x, y, w, h in (box, TARGET)
-    )
-    return BoxLoss(loss.kind, **loss.settings)(pred, target.expand_as(pred)).numpy()
+    x, y, w, h = np.broadcast_arrays(*box)
+    pred = torch.from_numpy(np.stack([x - w / 2, y - h / 2, x + w / 2, y + h / 2], axis=-1))
+    return BoxLoss(loss.kind, **loss.settings)(pred, pred.new_tensor([-0.5, -0.5, 0.5, 0.5]).expand_as(pred)).numpy()
 
 
 def _rows(panels: Sized) -> int:
@@ -63,11 +61,12 @@ def _panels(figure: FigureBase, names: Collection[str], across: str = "", up: st
     return panels[: len(names)]
 
 
-def _draw_box(axes: Axes, box: np.ndarray, colour: str) -> Rectangle:
+def _draw_box(axes: Axes, box: Any, colour: str) -> Rectangle:
     """With the outline of TARGET, on a panel with no axes."""
     axes.set_axis_off()
-    axes.add_patch(Rectangle(tuple(TARGET[:2] - 0.5), 1, 1, edgecolor="black", fill=False))
-    patch = Rectangle(tuple(box[:2] - box[2:] / 2), *box[2:], edgecolor=colour, facecolor=to_rgba(colour, 0.25))
+    axes.add_patch(Rectangle((-0.5, -0.5), 1, 1, edgecolor="black", fill=False))
+    x, y, w, h = box
+    patch = Rectangle((x - w / 2, y - h / 2), w, h, edgecolor=colour, facecolor=to_rgba(colour, 0.25))
     axes.add_patch(patch)
     return patch
 
@@ -99,8 +98,8 @@ def final_errors(simulation: Simulation, path: Path) -> None:
 def loss_surfaces(_: Simulation, path: Path) -> None:
     offsets, sides = np.meshgrid(*[np.linspace(-3, 3, 121)] * 2), np.meshgrid(*[np.linspace(0.05, 3, 119)] * 2)
     views = {
-        "the place of a box of its size": (offsets, [CENTRE + offsets[0], CENTRE + offsets[1], 1, 1], OFFSETS),
-        "the size of a box at its centre": (sides, [CENTRE, CENTRE, *sides], ("Width", "Height")),
+        "the place of a box of its size": (offsets, [*offsets, 1, 1], OFFSETS),
+        "the size of a box at its centre": (sides, [0, 0, *sides], ("Width", "Height")),
     }
     with plots.saved(path, 10, 1.4 + 3.8 * _rows(LOSSES)) as figure:
         for part, (view, (grid, boxes, labels)) in zip(figure.subfigures(2), views.items(), strict=True):
@@ -118,11 +117,11 @@ def factors(_: Simulation, path: Path) -> None:
     with plots.saved(path, 9, 3.4) as figure:
         for part, (title, pair) in zip(figure.subfigures(1, len(FACTORS)), FACTORS.items(), strict=True):
             part.suptitle(title)
-            for axes, box in zip(part.subplots(1, 2), np.add(pair, [CENTRE, CENTRE, 0, 0]), strict=True):
+            for axes, box in zip(part.subplots(1, 2), pair, strict=True):
                 _draw_box(axes, box, COLOURS["ciou"])
                 lines = [f"{loss.title} {_losses(box, loss):.3f}" for loss in LOSSES.values()]
-                axes.text(CENTRE + 0.5, CENTRE - 0.6, "\n".join(lines), ha="right", va="top", fontsize=8)
-                axes.set(xlim=(CENTRE - 0.65, CENTRE + 0.55), ylim=(CENTRE - 1.9, CENTRE + 0.55), aspect="equal")
+                axes.text(0.5, -0.6, "\n".join(lines), ha="right", va="top", fontsize=8)
+                axes.set(xlim=(-0.65, 0.55), ylim=(-1.9, 0.55), aspect="equal")
 
 
 @plots.styled()
