@@ -11,7 +11,7 @@ from ciou_plugin.ops.loss_table import KINDS
 # OpenCV turns on OpenMP's dynamic teams when it loads, and torch's convolution backward then hangs on a busy machine.
 os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
 
-if TYPE_CHECKING:  # type checkers take a name for public only with `as`. At run time, `__getattr__` imports it
+if TYPE_CHECKING:  # for type checkers, to which `as` makes a name public. At run time, see `__getattr__`
     from ciou_plugin.data.records import Detections as Detections
     from ciou_plugin.engine.detect import detect as detect
     from ciou_plugin.engine.detector import Detector as Detector

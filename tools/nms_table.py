@@ -104,7 +104,8 @@ def _costs_table(replays: Mapping[str, Replay], searches: Mapping[str, Search]) 
 
     def measured(name: str, row: str) -> np.ndarray:
         results = replays[name].results(searches[name].settings[row])
-        return np.array([len(results), *(replays[name].score(results, cut).operating_point.f1 for cut in CUTS)])
+        at_cuts = (evaluate(results, "bbox", score_threshold=cut) for cut in CUTS)
+        return np.array([len(results), *(each.operating_point.f1 for each in at_cuts)])
 
     stock, rows = np.array([measured(name, "stock") for name in replays]), []
     for row in ("soft", "merge", "default"):

@@ -54,10 +54,10 @@ def match(results: Results, iou_type: IouType, *, max_dets: int | None = None, b
 
     `max_dets` limits each class of an image, or in LVIS the whole image.
     """
-    dataset, objects, with_masks = results.dataset, results.dataset.objects, iou_type == "segm"
+    dataset, with_masks = results.dataset, iou_type == "segm"
     if with_masks and results.masks is None and len(results):
         raise UserError("The detections have no masks: score their boxes, with the IoU type bbox.")
-    max_dets = max_dets or detection_cap(dataset)
+    objects, max_dets = dataset.objects, max_dets or detection_cap(dataset)
     object_cells = cells_of(dataset, objects.image, objects.labels)
 
     by_class = stable_order(results.image)  # equal scores go by image, and then by their order in the file

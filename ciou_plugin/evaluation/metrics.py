@@ -104,7 +104,7 @@ def evaluate(
     shown = ("AP", "AP50", "AP75", "AR100", f"AR{cap}")
     point, at_cut = operating_point(whole, score_threshold)
     return Scores(
-        summary={name: _mean(values) for name, values in by_class.items()},
+        summary={name: None if np.isnan(each).all() else float(np.nanmean(each)) for name, each in by_class.items()},
         per_class={
             name: {key: None if math.isnan(value := float(by_class[key][label])) else value for key in shown}
             | at_cut[label]
@@ -116,10 +116,6 @@ def evaluate(
         images_without_detections=len(dataset.image_ids) - int(np.count_nonzero(np.bincount(results.image))),
         lvis=dataset.federated is not None,
     )
-
-
-def _mean(values: np.ndarray) -> float | None:
-    return None if np.isnan(values).all() else float(np.nanmean(values))
 
 
 def _precisions(matches: Matches) -> np.ndarray:

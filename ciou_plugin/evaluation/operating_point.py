@@ -37,22 +37,6 @@ class Ranking(NamedTuple):
     objects: np.ndarray  # classes x images
 
 
-class Tally(NamedTuple):
-    """Counts for each image or each class. The methods weigh them by each row of `counts`, such as the bootstrap's."""
-
-    detections: np.ndarray
-    true: np.ndarray
-    duplicates: np.ndarray
-    objects: np.ndarray
-    miscounted: np.ndarray  # too many or too few, so that one class's surplus never hides another's lack
-
-    def f1(self, counts: np.ndarray) -> np.ndarray:
-        return 2 * (counts @ self.true) / np.maximum(counts @ (self.detections + self.objects), 1)
-
-    def count_error(self, counts: np.ndarray) -> np.ndarray:
-        return counts @ self.miscounted / np.maximum(counts.sum(axis=-1), 1)
-
-
 def rank(matches: Matches) -> Ranking:
     rows = np.flatnonzero(matches.ignored >> AT_50 & 1 == 0)
     rows = rows[np.argsort(-matches.scores[rows], kind="stable")]
@@ -64,14 +48,18 @@ def rank(matches: Matches) -> Ranking:
     return Ranking(matches.scores[rows], images, labels, true, duplicate, surplus, matches.objects)
 
 
-def tally(ranking: Ranking, cut: Cut, by_class: bool = False) -> Tally:
-    """At one cut, or at one for each detection."""
+def tally(ranking: Ranking, cut: Cut, by_class: bool = False) -> np.ndarray:
+    """For each image or class, a row of counts: detections, true ones, duplicates, objects and miscounted.
+
+    `cut` is one score, or one for each detection. Too many and too few are both miscounted, so that one
+    class's surplus never hides another's lack.
+    """
     owners, objects = ranking.labels if by_class else ranking.images, ranking.objects.sum(axis=int(by_class))
     kept = ranking.scores >= cut
     sorts = (kept, kept & ranking.true, kept & ranking.duplicate, kept & ranking.surplus)
     found, true, duplicates, surplus = (np.bincount(owners[rows], minlength=len(objects)) for rows in sorts)
     lacking = objects - (found - surplus)
-    return Tally(found, true, duplicates, objects, surplus + lacking)
+    return np.column_stack([found, true, duplicates, objects, surplus + lacking])
 
 
 def best_cuts(ranking: Ranking, aim: Aim, images: np.ndarray) -> np.ndarray:
@@ -100,11 +88,8 @@ def _best_cut(ranking: Ranking, aim: Aim, rows: np.ndarray | slice, objects: int
         merit = np.cumsum(np.where(ranking.surplus[rows], -1.0, 1.0))
     merit[:-1][scores[1:] == scores[:-1]] = -np.inf  # no cut parts equal scores
     last = int(merit.argmax())
-    lowest = float(scores[last])
-    return _between(float(scores[last + 1]) if last + 1 < len(scores) else lowest - abs(lowest) / 100, lowest)
-
-
-def _between(low: float, high: float) -> float:
+    high = float(scores[last])
+    low = float(scores[last + 1]) if last + 1 < len(scores) else high - abs(high) / 100
     middle = low / 2 + high / 2
     decimals = (round(middle, digits) for digits in range(1, 18))
     return next((each for each in decimals if low < each < high and abs(each - middle) < (high - low) / 4), high)
@@ -116,15 +101,12 @@ def operating_point(matches: Matches, cut: Cut | None = None) -> tuple[Operating
     if cut is None:
         cut = _best_cut(ranking, "f1", slice(None), ranking.objects.sum())
     cuts, images = np.broadcast_to(cut, len(matches.objects)), max(matches.objects.shape[1], 1)
-
-    def point(cut: float, found: int, true: int, duplicates: int, objects: int, miscounted: int) -> OperatingPoint:
+    counts = tally(ranking, cuts[ranking.labels], by_class=True)
+    of_classes, together = zip(cuts, counts.tolist(), strict=True), (cuts.min(), counts.sum(axis=0).tolist())
+    figures = []
+    for score, (found, true, duplicates, objects, miscounted) in (*of_classes, together):
         precision, recall = (true / each if each else None for each in (found, objects))
         f1 = 2 * true / max(found + objects, 1)
-        return OperatingPoint(float(cut), precision, recall, f1, duplicates, miscounted / images)
-
-    counts = np.stack(tally(ranking, cuts[ranking.labels], by_class=True), axis=1)
-    of_classes = [
-        {**vars(point(cut, *row)), "detections": row[0], "objects": row[3]}
-        for cut, row in zip(cuts, counts.tolist(), strict=True)
-    ]
-    return point(cuts.min(), *counts.sum(axis=0).tolist()), of_classes
+        point = OperatingPoint(float(score), precision, recall, f1, duplicates, miscounted / images)
+        figures.append({**vars(point), "detections": found, "objects": objects})
+    return point, figures[:-1]  # the last round was that of all classes together

@@ -91,13 +91,8 @@ def latex(table: Table) -> str:
     cells = [map(_latex_heading, table.header), *(map(latex_text, row) for row in table.rows)]
     header, *rows = (" & ".join(row) + r" \\" for row in cells)
     label = "-".join(re.findall(r"\w+", re.sub(r", mean ±.*|\(.*\)$", "", table.title).lower(), re.ASCII))
-    opening = [
-        r"\begin{table}[tbp]",
-        r"\centering\small",
-        rf"\caption{{{latex_text(f'{table.title}. {table.note}'.strip())}}}",
-        rf"\label{{tab:{label}}}",
-        r"\smallskip",
-    ]
+    caption = latex_text(f"{table.title}. {table.note}".strip())
+    opening = [r"\begin{table}[tbp]", r"\centering\small", rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
     body = [rf"\begin{{tabular}}{{{table.align}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     shrink_to_fit = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
-    return "\n".join([*opening, shrink_to_fit, *body, r"\end{tabular}}", r"\end{table}"])
+    return "\n".join([*opening, r"\smallskip", shrink_to_fit, *body, r"\end{tabular}}", r"\end{table}"])

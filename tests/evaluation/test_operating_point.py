@@ -19,6 +19,7 @@ from ciou_plugin.evaluation.operating_point import (
     tally,
 )
 from ciou_plugin.evaluation.results import collect, read_results
+from ciou_plugin.experiments.tune.search import _at_cuts
 from tests.data.samples import evaluate_files, save
 from tests.evaluation.simulated import noisy_detections, results_file
 
@@ -48,10 +49,14 @@ def test_a_worked_example_with_a_duplicate_a_miss_and_a_crowd(tmp_path):
 def test_the_best_threshold_beats_every_other_on_the_chosen_images(dataset, seed):
     [matches] = match(collect(dataset, noisy_detections(dataset, seed, 0.15)), "bbox")
     ranking, chosen = rank(matches), np.random.default_rng(seed).random(len(dataset.image_ids)) < 0.6
-    every, weights = [tally(ranking, score) for score in np.unique(ranking.scores)], chosen.astype(int)
-    for aim, merit in (("f1", lambda each: each.f1(weights)), ("count", lambda each: -each.count_error(weights))):
+
+    def figures(cut):
+        found, true, _, objects, miscounted = tally(ranking, cut)[chosen].sum(axis=0)
+        return {"f1": 2 * true / (found + objects), "count_error": miscounted}
+
+    for aim, key, best in (("f1", "f1", max), ("count", "count_error", min)):
         threshold = best_cuts(ranking, aim, chosen)[-1]
-        assert merit(tally(ranking, threshold)) == max(map(merit, every))
+        assert figures(threshold)[key] == best(figures(score)[key] for score in np.unique(ranking.scores))
         assert threshold not in ranking.scores[chosen[ranking.images]]
 
 
@@ -109,9 +114,10 @@ def test_resamples_and_a_threshold_for_each_image_are_counted(dataset):
     ranking, counts = rank(matches), resample_counts(len(dataset.image_ids), 3)
     odd = np.arange(len(dataset.image_ids)) % 2 == 1
     mixed = tally(ranking, np.where(odd, 0.3, 0.6)[ranking.images])
-    assert (mixed.true == np.where(odd, tally(ranking, 0.3).true, tally(ranking, 0.6).true)).all()
+    assert (mixed == np.where(odd[:, None], tally(ranking, 0.3), tally(ranking, 0.6))).all()
     drawn = np.repeat(np.arange(len(odd)), counts[2])
-    assert mixed.count_error(counts)[2] == pytest.approx(mixed.miscounted[drawn].mean())
+    _, errors = _at_cuts(ranking, np.where(odd, 0.3, 0.6)[ranking.images], counts)
+    assert errors[2] == pytest.approx(mixed[drawn, -1].mean())
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1, 100, -1])

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ciou_plugin.data.dataset import Dataset
-from ciou_plugin.data.records import Detections, IouType
+from ciou_plugin.data.records import Detections
 from ciou_plugin.evaluation.metrics import Scores, evaluate
-from ciou_plugin.evaluation.operating_point import Cut
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.hosts.config import SoftNmsFunction
 from ciou_plugin.hosts.predictor import Candidates
@@ -61,27 +60,23 @@ class Replay:
         options = {setting: self.limited(setting).for_detector(self.score_threshold, self.cap) for setting in set(each)}
         return collect(self.dataset, [self._detect(at, setting, options[setting]) for at, setting in enumerate(each)])
 
-    def score(self, results: Results, cut: Cut | None = None, iou_type: IouType = "bbox") -> Scores:
-        return evaluate(results, iou_type, max_dets=self.max_dets, score_threshold=cut)
+    def score(self, results: Results, cuts: np.ndarray | None = None) -> Scores:
+        """Of boxes. `cuts` are as `best_cuts` gives them, with the shared one last."""
+        of_classes = None if cuts is None else cuts[:-1]
+        return evaluate(results, "bbox", max_dets=self.max_dets, score_threshold=of_classes)
 
     def _detect(self, image: int, setting: Setting, options: NMSOptions) -> Detections:
-        inputs, host = self._inputs[image], self.candidates[image]
-        if isinstance(setting, SoftNms):
-            inputs = self._soft(setting, *inputs)
-        boxes, scores, keep = map(Tensor.numpy, suppress(inputs[0], inputs[1], inputs[2], options))
-        boxes, labels = boxes * np.array(host.scale * 2, np.float32), self.labels[inputs[2].numpy()[keep]]
-        wanted = labels >= 0
+        (boxes, scores, labels), host = self._inputs[image], self.candidates[image]
+        if isinstance(setting, SoftNms) and self.soft_nms and len(scores):
+            threshold, groups = self.score_threshold or 0.0, labels * (not options.class_agnostic)
+            lowest = min(threshold, float(scores.min()))
+            final, keep = self.soft_nms(boxes, scores, groups, **asdict(setting), min_score=lowest)
+            stays = (final > threshold) | (final >= scores[keep])  # as in ours, only decayed boxes are cut
+            boxes, scores, labels = boxes[keep[stays]], final[stays], labels[keep[stays]]
+        kept, final_scores, rows = map(Tensor.numpy, suppress(boxes, scores, labels, options))
+        kept, classes = kept * np.array(host.scale * 2, np.float32), self.labels[labels.numpy()[rows]]
+        wanted = classes >= 0
         if host.clip:
-            boxes = boxes.clip(0, np.tile(self.dataset.sizes[image], 2))
-            wanted &= (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        return Detections(boxes, scores, labels).select(wanted)
-
-    def _soft(self, setting: SoftNms, boxes: Tensor, scores: Tensor, labels: Tensor) -> list[Tensor]:
-        """As for ours, the threshold holds for the boxes that have decayed."""
-        if self.soft_nms is None or not len(scores):
-            return [boxes, scores, labels]
-        threshold, groups = self.score_threshold or 0.0, labels * (not self.limits.get("class_agnostic"))
-        lowest = min(threshold, float(scores.min()))
-        final, keep = self.soft_nms(boxes, scores, groups, **asdict(setting), min_score=lowest)
-        wanted = (final > threshold) | (final >= scores[keep])
-        return [boxes[keep[wanted]], final[wanted], labels[keep[wanted]]]
+            kept = kept.clip(0, np.tile(self.dataset.sizes[image], 2))
+            wanted &= (kept[:, 2:] > kept[:, :2]).all(axis=1)
+        return Detections(kept, final_scores, classes).select(wanted)

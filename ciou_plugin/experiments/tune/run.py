@@ -12,12 +12,11 @@ from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.scoring import label_map, relabel
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.matches import detection_cap
-from ciou_plugin.evaluation.metrics import check_settings
+from ciou_plugin.evaluation.metrics import check_settings, evaluate
 from ciou_plugin.evaluation.results import Results, collect
-from ciou_plugin.experiments.tune import summary
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import FOLDS, Metric, Search, grid, search
-from ciou_plugin.experiments.tune.summary import Tuning
+from ciou_plugin.experiments.tune.summary import Tuning, as_json, plot
 from ciou_plugin.files import check_writable, write_stored
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.discovery import load_config
@@ -88,9 +87,7 @@ def tune_nms(
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{ours.checkpoint} finds no box, so there is nothing to tune: train it for longer.")
     labels, threshold = label_map(ours.classes, dataset), config.detector.score_threshold
-    replay = Replay(
-        dataset, candidates, labels, threshold, config.detector.cap, config.soft_nms, max_dets=max_dets, limits=limits
-    )
+    replay = Replay(dataset, candidates, labels, threshold, config.detector.cap, config.soft_nms, max_dets, limits)
 
     def real_results(nms: Any) -> Results:
         """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
@@ -109,15 +106,15 @@ def tune_nms(
     if metric != "ap":
         cuts = found.cuts[row][labels].tolist()  # a class that the data lack has the label -1, and so the shared cut
         chosen = replace(chosen, min_score=min(cuts), class_min_scores=cuts if len(set(cuts)) > 1 else None)
-        scores = replay.score(replay.results(chosen), found.cuts[row][:-1])
+        scores = replay.score(replay.results(chosen), found.cuts[row])
 
     folder = folders.fresh(named, folders.WORK_DIRS / f"tune_{detector.name}")
     tuned = config.swapped(nms=chosen).with_classes(ours.classes)
     tuned.lost_options = ()  # options for the NMS gave the search its start
     path = tuned.save(path or folder / f"{detector.name}_tuned{config.suffixes[0]}")
     tuning = Tuning(found, row, chosen, scores, mask_ap, load_config(path), folder / "tuning.png")
-    summary.plot(found, tuning.plot)
-    write_stored(folder / "tuning.json", summary.as_json(tuning))
+    plot(found, tuning.plot)
+    write_stored(folder / "tuning.json", as_json(tuning))
     return tuning
 
 
@@ -125,15 +122,12 @@ def _row_to_write(
     real_results: Callable[[Any], Results], replay: Replay, found: Search
 ) -> tuple[str, dict[str, float]]:
     """The winner or, if it costs mask AP, the next that does not. Also the mask AP of each that was scored."""
-
-    def mask_ap(nms: Any) -> float:
-        return replay.score(real_results(nms), iou_type="segm").summary["AP"] or 0.0
-
     note("Masks cannot be replayed, so the network runs again for their AP.")
-    scored = {"stock": mask_ap("stock")}
-    for row in dict.fromkeys((found.winner, "default", "merge", "plain")):
-        scored[row] = mask_ap(replay.limited(found.settings[row]))
-        if scored[row] >= scored["stock"]:
+    scored = {}
+    for row in dict.fromkeys(("stock", found.winner, "default", "merge", "plain")):
+        results = real_results("stock" if row == "stock" else replay.limited(found.settings[row]))
+        scored[row] = evaluate(results, "segm", max_dets=replay.max_dets).summary["AP"] or 0.0
+        if row != "stock" and scored[row] >= scored["stock"]:
             return row, scored
     if "stock" not in found.settings:
         raise UserError("Every setting that was tried lowers mask AP against the config's own NMS: keep that one.")

@@ -8,7 +8,7 @@ that no fold has a say in what is tried on it.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ciou_plugin.evaluation.bootstrap import class_scores, mean_of_classes, resa
 from ciou_plugin.evaluation.interval import Difference, difference
 from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import Scores
-from ciou_plugin.evaluation.operating_point import best_cuts, rank, tally
+from ciou_plugin.evaluation.operating_point import Ranking, best_cuts, rank, tally
 from ciou_plugin.evaluation.results import Results
 from ciou_plugin.experiments.tune.replay import Replay, Setting, SoftNms
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions, merge_only, plain_nms
@@ -94,13 +94,6 @@ class Search:
         return "tuned" if gain and (-gain.mean if self.metric == "count" else gain.mean) > 0 else "default"
 
 
-class _Trial(NamedTuple):
-    """One setting on all images, and then without each fold."""
-
-    merits: np.ndarray  # higher is better
-    cuts: np.ndarray
-
-
 def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Results, metric: Metric = "ap") -> Search:
     """`stock` is the setting that gives the host's own detections, or those themselves where none does.
 
@@ -108,7 +101,7 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
     """
     dataset = replay.dataset
     fold = (np.random.default_rng(0).permutation(dataset.group_count) % FOLDS)[dataset.groups]
-    subsets = np.array([fold != left_out for left_out in (-1, *range(FOLDS))])
+    subsets = np.array([fold != left_out for left_out in (-1, *range(FOLDS))])  # all, then all but each fold
     rows: dict[str, Sequence[Setting]] = {
         "stock": [stock] if isinstance(stock, NMSOptions) else [],
         "plain": [each for each in options if is_plain(each)],
@@ -117,45 +110,51 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
         "default": [RECIPE_NMS],
         "tuned": options,
     }
-    everything = track(dict.fromkeys(itertools.chain(*rows.values())), "Trying settings")
-    trials = {each: _try(replay, replay.results(each), metric, subsets) for each in everything}
+    merits, cuts = {}, {}
+    for each in track(dict.fromkeys(itertools.chain(*rows.values())), "Trying settings"):
+        merits[each], cuts[each] = _try(replay, replay.results(each), metric, subsets)
 
-    settings, on_all, held_out, cuts = {}, {}, {}, {}
+    settings, on_all, held_out, row_cuts = {}, {}, {}, {}
     if isinstance(stock, Results):
         on_all["stock"] = held_out["stock"] = stock
-        cuts["stock"] = _try(replay, stock, metric, subsets).cuts
+        _, row_cuts["stock"] = _try(replay, stock, metric, subsets)
     for name in filter(rows.get, rows):
-        best = [rows[name][at] for at in np.argmax([trials[each].merits for each in rows[name]], axis=0)]
+        best = [rows[name][at] for at in np.argmax([merits[each] for each in rows[name]], axis=0)]
         settings[name], on_all[name] = best[0], replay.results(best[0])
         held_out[name] = replay.results([best[1 + at] for at in fold])
-        cuts[name] = np.array([trials[each].cuts[subset] for subset, each in enumerate(best)])
+        row_cuts[name] = np.array([cuts[each][subset] for subset, each in enumerate(best)])
+    final_cuts = {name: each[0] for name, each in row_cuts.items() if metric != "ap"}
     digits = 6 if metric == "count" else 12  # rounding removes the F1 that breaks ties of counts
     return Search(
         metric=metric,
-        tried={each: abs(round(float(trial.merits[0]), digits)) for each, trial in trials.items()},
+        tried={each: abs(round(float(values[0]), digits)) for each, values in merits.items()},
         settings=settings,
-        cuts={name: each[0] for name, each in cuts.items() if metric != "ap"},
-        scores={
-            name: replay.score(each, None if metric == "ap" else cuts[name][0, :-1]) for name, each in on_all.items()
-        },
+        cuts=final_cuts,
+        scores={name: replay.score(each, final_cuts.get(name)) for name, each in on_all.items()},
         held_out=held_out,
-        gains=_gains(replay, held_out, {name: each[1 + fold] for name, each in cuts.items()}, metric),
+        gains=_gains(replay, held_out, {name: each[1 + fold] for name, each in row_cuts.items()}, metric),
     )
 
 
-def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) -> _Trial:
+def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """On each subset of the images: the merit, of which more is better, and the cuts that give it."""
     [matches] = match(results, "bbox", max_dets=replay.max_dets)
     counts = subsets.astype(np.int32)
     if metric == "ap":
-        return _Trial(np.nan_to_num(mean_of_classes(class_scores(matches, counts)["AP"])), np.zeros(len(subsets)))
+        return np.nan_to_num(mean_of_classes(class_scores(matches, counts)["AP"])), np.zeros(len(subsets))
     ranking = rank(matches)
     lowest = round((replay.score_threshold or 0) + 1e-4, 8)  # a cut lies above the host's own threshold
-    cuts, merits = np.maximum([best_cuts(ranking, metric, subset) for subset in subsets], lowest), []
-    for of_classes, weights in zip(cuts, counts, strict=True):
-        counted = tally(ranking, of_classes[ranking.labels])
-        f1 = counted.f1(weights)
-        merits.append(f1 if metric == "f1" else 1e-8 * f1 - counted.count_error(weights))  # counts often tie
-    return _Trial(np.array(merits), cuts)
+    cuts = np.maximum([best_cuts(ranking, metric, subset) for subset in subsets], lowest)
+    figures = [_at_cuts(ranking, each[ranking.labels], weights) for each, weights in zip(cuts, counts, strict=True)]
+    f1, error = np.transpose(figures)
+    merits = f1 if metric == "f1" else 1e-8 * f1 - error  # counts often tie
+    return merits, cuts
+
+
+def _at_cuts(ranking: Ranking, cuts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """F1 and the count error, with a cut for each detection. Each row of `counts` weighs the images."""
+    found, true, _, objects, miscounted = (counts @ tally(ranking, cuts)).T
+    return 2 * true / np.maximum(found + objects, 1), miscounted / np.maximum(counts.sum(axis=-1), 1)
 
 
 def _gains(
@@ -168,8 +167,9 @@ def _gains(
         if metric == "ap":
             resampled[name] = {key: mean_of_classes(values) for key, values in class_scores(matches, counts).items()}
         else:
-            counted = tally(ranking := rank(matches), cuts[name][ranking.images, ranking.labels])
-            resampled[name] = {F1: counted.f1(counts), COUNT_ERROR: counted.count_error(counts)}
+            ranking = rank(matches)
+            f1, error = _at_cuts(ranking, cuts[name][ranking.images, ranking.labels], counts)
+            resampled[name] = {F1: f1, COUNT_ERROR: error}
     images = units(replay.dataset, matches)
 
     def gain(after: str, before: str, key: str) -> Difference | None:
