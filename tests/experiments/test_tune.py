@@ -20,7 +20,9 @@ from tests.evaluation.simulated import noisy_detections
 def replay_of(shapes, seed=0, noise=0.06, cap=None, **fields):
     dataset = read_dataset(Source(shapes / "train.json"))
     found = noisy_detections(dataset, seed, noise)
-    candidates = [Candidates(b.astype(np.float32), s.astype(np.float32), labels, **fields) for b, s, labels, _ in found]
+    candidates = [
+        Candidates(b.astype(np.float32), s.astype(np.float32), labels, **fields) for b, s, labels, *_ in found
+    ]
     return Replay(dataset, candidates, np.arange(len(dataset.classes)), cap=cap)
 
 
@@ -47,7 +49,7 @@ def test_a_setting_that_wins_on_one_fold_alone_gains_nothing_on_held_out_images(
     """Merging fixes the boxes of the first image, and changes no other."""
     dataset = read_dataset(Source(shapes / "train.json"))
     candidates = []
-    for image, (boxes, _, labels, _) in enumerate(noisy_detections(dataset, 0, 0.0)):
+    for image, (boxes, _, labels, *_) in enumerate(noisy_detections(dataset, 0, 0.0)):
         shift = (
             np.tile([0.12, -0.12, 0.0], len(boxes) // 3)[:, None]
             * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
@@ -72,7 +74,7 @@ def test_the_recipes_rule_is_chosen_unless_tuning_beats_it_on_held_out_images(sh
 def test_each_class_is_counted_at_its_own_cut_and_nms_across_classes_is_found(shapes):
     """Each object is also seen, less surely, as the next class. The classes' scores lie far apart."""
     dataset, candidates, level = read_dataset(Source(shapes / "train.json")), [], np.float32([0.9, 0.5, 0.1])
-    for boxes, _, labels, _ in noisy_detections(dataset, 0, 0.0):
+    for boxes, _, labels, *_ in noisy_detections(dataset, 0, 0.0):
         boxes, labels = np.float32(boxes[::3]), labels[::3]
         ghosts = labels == 0  # at the level of the second class's true objects, so that no cut parts them
         clutter = np.float32([[-99, -99, -90, -90]])  # of the first class, and above all objects of the others
