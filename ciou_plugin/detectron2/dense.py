@@ -30,6 +30,16 @@ def _loss_of_positives(
     return part.box_loss(boxes, truth[images, rows])
 
 
+class _WithOurLoss:
+    """What RetinaNet and the RPN share. Where our loss runs, the stock class computes smooth L1, which is dropped."""
+
+    @configurable
+    def __init__(self, *, box_reg_loss_type: str = "smooth_l1", **stock: Any) -> None:
+        loss = take_loss(box_reg_loss_type, stock)
+        super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)  # type: ignore[call-arg]
+        self.box_loss = loss
+
+
 class OneStageMixin:
     """What RetinaNet and FCOS share. It comes before the stock class among the bases."""
 
@@ -63,16 +73,10 @@ class OneStageMixin:
 
 
 @META_ARCH_REGISTRY.register()
-class CIoURetinaNet(OneStageMixin, RetinaNet):
+class CIoURetinaNet(_WithOurLoss, OneStageMixin, RetinaNet):
     """`RetinaNet` with our losses beside its "giou" and "smooth_l1", and a weight for any of them."""
 
     box_entry = "loss_box_reg"
-
-    @configurable
-    def __init__(self, *, box_reg_loss_type: str = "smooth_l1", **stock: Any) -> None:
-        loss = take_loss(box_reg_loss_type, stock)
-        super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
-        self.box_loss = loss
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -92,14 +96,8 @@ class CIoUFCOS(OneStageMixin, FCOS):
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
-class CIoURPN(RPN):
+class CIoURPN(_WithOurLoss, RPN):
     """`RPN` with our losses beside its "giou" and "smooth_l1". Its NMS is stock: its scores are logits."""
-
-    @configurable
-    def __init__(self, *, box_reg_loss_type: str = "smooth_l1", **stock: Any) -> None:
-        loss = take_loss(box_reg_loss_type, stock)
-        super().__init__(box_reg_loss_type="smooth_l1" if loss else box_reg_loss_type, **stock)
-        self.box_loss = loss
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:

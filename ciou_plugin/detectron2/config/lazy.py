@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.config import LazyCall, LazyConfig, instantiate
 from detectron2.modeling import RetinaNet
 from detectron2.modeling.meta_arch.fcos import FCOS
@@ -22,7 +21,7 @@ from detectron2.modeling.roi_heads import CascadeROIHeads, FastRCNNOutputLayers
 from detectron2.solver import LRMultiplier
 from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from torch import nn
+from torch import nn, optim
 
 from ciou_plugin.detectron2.backbone import group_norm
 from ciou_plugin.detectron2.config.base import Detectron2Config
@@ -233,12 +232,11 @@ class PythonConfig(Detectron2Config):
         return {"lr_multiplier.warmup_length": min(warm_up / scale.new, 1.0)}
 
     def build_model(self) -> nn.Module:
-        cfg = copy.deepcopy(self.cfg)
         if self.get("model.head.norm") == "GN":
-            cfg.model.head.norm = group_norm
-        return instantiate(cfg.model).to(self.cfg.train.device)
+            self.cfg.model.head.norm = group_norm
+        return instantiate(self.cfg.model).to(self.cfg.train.device)
 
-    def build_optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, Any]:
+    def build_optimizer(self, model: nn.Module) -> tuple[optim.Optimizer, Any]:
         self.cfg.optimizer.params.model = model
         optimizer = instantiate(self.cfg.optimizer)
         del self.cfg.optimizer.params.model

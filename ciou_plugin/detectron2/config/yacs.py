@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import detectron2
-import torch
 import yaml  # type: ignore[import-untyped, unused-ignore]
 from detectron2 import modeling
 from detectron2.config import CfgNode, get_cfg
 from detectron2.data import DatasetMapper, build_detection_train_loader
 from detectron2.engine import DefaultTrainer
-from detectron2.modeling.proposal_generator import RPN
-from detectron2.modeling.roi_heads import CascadeROIHeads
 from detectron2.solver import build_lr_scheduler, build_optimizer
 from detectron2.utils import comm
-from torch import nn
+from torch import nn, optim
 
 from ciou_plugin.detectron2 import dense, roi_heads
 from ciou_plugin.detectron2.config.base import Detectron2Config
@@ -36,10 +32,10 @@ from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
 
 OURS = {
-    RPN: dense.CIoURPN,
+    modeling.proposal_generator.RPN: dense.CIoURPN,
     modeling.StandardROIHeads: roi_heads.CIoUStandardROIHeads,
     modeling.roi_heads.Res5ROIHeads: roi_heads.CIoURes5ROIHeads,
-    CascadeROIHeads: roi_heads.CIoUCascadeROIHeads,
+    modeling.roi_heads.CascadeROIHeads: roi_heads.CIoUCascadeROIHeads,
     modeling.RetinaNet: dense.CIoURetinaNet,
 }
 KEYS = {
@@ -223,16 +219,17 @@ class YamlConfig(Detectron2Config):
         if self.get(WEIGHT) != 1:
             keys[WEIGHT] = ""
         heads = self.heads() if keys else []  # a script may register its own components only later
+        last = heads[-1] if heads else None
         for key, setting in keys.items():
-            if not heads or (key == WEIGHT and heads[-1].role != "dense"):
+            if not last or (key == WEIGHT and last.role != "dense"):
                 yield unread(key, self.cfg.MODEL.META_ARCHITECTURE, "remove it")
-            elif not any(head.is_ours for head in (heads if setting else heads[-1:])):
-                ours = heads[-1].ours.__name__ if heads[-1].ours else "a class from ciou_plugin.detectron2"
-                fix = f"set {heads[-1].key('_target_')} to {ours}, or use `ciou adapt`"
-                yield unread(key, heads[-1].component.__name__, fix)
+            elif not any(head.is_ours for head in (heads if setting else [last])):
+                ours = last.ours.__name__ if last.ours else "a class from ciou_plugin.detectron2"
+                fix = f"set {last.key('_target_')} to {ours}, or use `ciou adapt`"
+                yield unread(key, last.component.__name__, fix)
             elif setting and self.get(key) != 0 and not any(setting in head.loss_settings for head in heads):
                 # A gate of 0 stays behind in the GIoU baselines that release 0.1.0 wrote.
-                yield unread(key, f"the loss {heads[-1].loss!r}", "remove it, or choose a loss that has that setting")
+                yield unread(key, f"the loss {last.loss!r}", "remove it, or choose a loss that has that setting")
 
     def values(self) -> dict[str, str]:
         return {key: repr(value) for key, value in flatten(self.cfg)}
@@ -241,7 +238,10 @@ class YamlConfig(Detectron2Config):
         tree: dict[str, Any] = {}
         for key, value in flatten({"_BASE_": self.base_as_seen_from(output), **self.written_values()}):
             *sections, name = key.split(".")
-            reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
+            node = tree
+            for section in sections:
+                node = node.setdefault(section, {})
+            node[name] = value
         return "# Written by ciou-plugin.\n" + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
     def saved_text(self, output: Path) -> str:
@@ -265,7 +265,7 @@ class YamlConfig(Detectron2Config):
         self.cfg = DefaultTrainer.auto_scale_workers(self.cfg, comm.get_world_size())
         return modeling.build_model(self.cfg)
 
-    def build_optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, Any]:
+    def build_optimizer(self, model: nn.Module) -> tuple[optim.Optimizer, Any]:
         optimizer = build_optimizer(self.cfg, model)
         return optimizer, build_lr_scheduler(self.cfg, optimizer)
 

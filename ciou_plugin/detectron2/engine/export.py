@@ -128,8 +128,8 @@ def _cascade(heads: Any) -> tuple[Cascade, Any]:
         known_base(layers, ("inference", "predict_probs", "predict_boxes"), OUTPUT_LAYERS)
     if heads.mask_on:
         known_base(heads.mask_head, ["forward"], [stock.BaseMaskRCNNHead])
-    for pooler in (part for part in heads.modules() if isinstance(part, ROIPooler)):
-        if any(type(layer) is not ROIAlign for layer in pooler.level_poolers):
+    for part in heads.modules():
+        if isinstance(part, ROIPooler) and any(type(layer) is not ROIAlign for layer in part.level_poolers):
             raise refusal("it pools regions by other means than ROIAlign")
 
     def regions(features: Features, boxes: Tensor, job: str) -> Tensor:

@@ -1,7 +1,6 @@
 """The parts that we put into Detectron2's trainers: reports to the run, and checkpoints that survive a crash."""
 
 import io
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ def monitored_trainer(training: Training) -> type:
                 # Other processes are waiting for this one's gradients, so all cannot stop together as Diverged.
                 if distributed.count() > 1:
                     raise UserError(training.why_stopped(self.iter + 1, "the predicted boxes", self.iter)) from None
-                training.step(self.iter + 1, self.max_iter, {"the predicted boxes": math.nan}, self.model)
+                training.step(self.iter + 1, self.max_iter, {"the predicted boxes": torch.nan}, self.model)
 
     return MonitoredTrainer
 

@@ -17,7 +17,7 @@ def logging_to(path: Path | None) -> Iterator[None]:
     handler.handleError = lambda record: None  # type: ignore[method-assign]
     handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s"))
     loggers = [logging.getLogger(name) for name in LOGGERS]
-    before = [(logger.level, logger.propagate) for logger in loggers]
+    before = [(logger, logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
@@ -27,7 +27,7 @@ def logging_to(path: Path | None) -> Iterator[None]:
             warnings.showwarning = lambda message, *_: loggers[-1].warning("%s", message)
             yield
     finally:
-        for logger, (level, propagate) in zip(loggers, before, strict=True):
+        for logger, level, propagate in before:
             logger.removeHandler(handler)
             logger.setLevel(level)
             logger.propagate = propagate

@@ -25,7 +25,7 @@ from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.checkpoints import classes_of_unnamed
-from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor
+from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor, size_of
 
 
 def build_model(config: Detectron2Config, classes: Sequence[str], device: str) -> nn.Module:
@@ -46,7 +46,7 @@ def load(config: Detectron2Config, path: Path, classes: Sequence[str], device: s
     names = checkpoint.classes or classes_of_unnamed(path, own, config.num_classes, classes)
     model = build_model(config, names, device).eval()
     checkpoint.load_exactly(model)
-    predictor = Detectron2Predictor(config, model, tuple(names), config.tta or config.setting("tta", False))
+    predictor = Detectron2Predictor(config, model, tuple(names), config.tta or config.setting("tta"))
     predictor.pixel_range = checkpoint.pixel_range
     return predictor
 
@@ -65,15 +65,15 @@ class Detectron2Predictor(Predictor):
             self._network = GeneralizedRCNNWithTTA(config.cfg, model).eval() if tta else model
 
     def prepare(self, image: Pixels) -> dict[str, Any]:
+        width, height = size_of(image)
         if isinstance(image, Image):
-            inputs = self._mapper({"file_name": str(image.path)})
-            return inputs | {"width": image.width, "height": image.height}
+            return self._mapper({"file_name": str(image.path)}) | {"width": width, "height": height}
         if type(self._mapper).__call__ is not DatasetMapper.__call__:
             raise UserError("The config's test mapper reads files in a way of its own: pass paths.")
         changing = AugInput(convert_PIL_to_numpy(PIL.Image.fromarray(image), self._mapper.image_format))
         self._mapper.augmentations(changing)
         pixels = torch.as_tensor(changing.image.transpose(2, 0, 1).copy())
-        return {"image": pixels, "width": image.shape[1], "height": image.shape[0]}
+        return {"image": pixels, "width": width, "height": height}
 
     def shape(self, prepared: dict[str, Any]) -> torch.Size:
         return prepared["image"].shape[1:]

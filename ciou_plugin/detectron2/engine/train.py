@@ -12,7 +12,6 @@ import torch
 from detectron2.engine import create_ddp_model, hooks
 from detectron2.modeling import PanopticFPN
 from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
-from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import CommonMetricPrinter, EventStorage, TensorboardXWriter
 from torch import nn
@@ -39,7 +38,7 @@ COUNTS = {"max_iter": "number of iterations", "checkpoint_period": "checkpoint p
 
 def train(config: Detectron2Config, training: Training) -> None:
     """Changes `config`, which must be a copy."""
-    rank = comm.get_rank()
+    rank = distributed.rank()
     with logging_to(training.work_dir / (f"log.txt.rank{rank}" if rank else "log.txt")):  # as Detectron2 names them
         _train(config, training)
 
@@ -58,7 +57,7 @@ def _train(config: Detectron2Config, training: Training) -> None:
     records = read_records(training.work_dir / CLEAN_TRAIN, setting("filter_empty", True))
     config.fit_schedule(len(records))
     max_iter, batch_size, device = setting("max_iter"), setting("batch_size"), next(model.parameters()).device
-    check_shared(batch_size, comm.get_world_size())
+    check_shared(batch_size, distributed.count())
     eval_period = setting("eval_period") or (math.ceil(len(records) / batch_size) if training.save_best else 0)
     training.amp = _uses_amp(training.amp, setting("amp", False), device)
     torch.backends.cudnn.benchmark = setting("cudnn_benchmark", False)
@@ -84,7 +83,7 @@ def _train(config: Detectron2Config, training: Training) -> None:
             scores = training.validate(iteration, predictor, final=iteration >= max_iter and not setting("tta"))
             if training.save_best and not training.earlier_best():
                 checkpointer.save(BEST, iteration=iteration - 1)
-            if training.tensorboard and comm.is_main_process():
+            if training.tensorboard and distributed.rank() == 0:
                 _write_scores(scores, iteration, training.work_dir)
 
         def validate_at_intervals(_: Any) -> None:
@@ -95,7 +94,7 @@ def _train(config: Detectron2Config, training: Training) -> None:
         trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(optimizer, scheduler)])
         if setting("precise_bn") and (steps := setting("precise_bn_iters")):
             trainer.register_hooks([hooks.PreciseBN(setting("eval_period"), wrapped, batches, steps)])
-        if comm.is_main_process():
+        if distributed.rank() == 0:
             writers = [CommonMetricPrinter(max_iter)]
             if training.tensorboard or getattr(model, "vis_period", 0) > 0:  # the model draws pictures
                 writers.append(TensorboardXWriter(str(training.work_dir)))
@@ -105,7 +104,7 @@ def _train(config: Detectron2Config, training: Training) -> None:
         trainer.register_hooks([hooks.CallbackHook(after_step=validate_at_intervals)])
         start = _resume(last, model, trainer) if last else 0
         # A resumed run draws a new data order: with the first seed it would see its first images again.
-        _seed(training.seed, start, comm.get_rank(), 1)
+        _seed(training.seed, start, distributed.rank(), 1)
         if start < max_iter:
             # TorchScript rewrites the focal loss after a few calls, so a process's first run would round differently.
             with torch.jit.optimized_execution(device.type == "cuda"):
