@@ -244,7 +244,7 @@ def _check_inputs(boxes: Tensor, scores: Tensor, labels: Tensor | None) -> None:
     columns = {"scores": scores} if labels is None else {"scores": scores, "labels": labels}
     for name, column in columns.items():
         check_tensor(name, column, boxes)
-        if column.ndim != 1 or column.shape[0] != boxes.shape[0]:
+        if column.shape != (boxes.shape[0],):
             raise UserError(f"{name} has shape {tuple(column.shape)}, but must be ({len(boxes)},): one for each box.")
 
 

@@ -153,9 +153,9 @@ Rule = cast(Any, namedtuple)("Rule", [*_FOR_BACKENDS, "min_undecayed_score", "re
 """
 
 
-def plain_nms(iou_threshold: float, min_score: float | None = None, max_num: int | None = None) -> NMSOptions:
+def plain_nms(iou_threshold: float, min_score: float | None = None) -> NMSOptions:
     """The options under which our NMS is the hosts' plain one."""
-    return NMSOptions(criterion="iou", iou_threshold=iou_threshold, min_score=min_score, max_num=max_num)
+    return NMSOptions(criterion="iou", iou_threshold=iou_threshold, min_score=min_score)
 
 
 def merge_only(iou_threshold: float) -> NMSOptions:

@@ -33,8 +33,8 @@ def register_loss(name: str) -> Callable[[LossFunction], LossFunction]:
     if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)) or name.lower() in _TAKEN_NAMES:
         raise UserError(f'A loss cannot be called {name!r}: give a new name, as in @register_loss("mine").')
     # The innermost module that is running is the one whose import registers the loss again in another process.
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    module = next((frame.f_globals for frame in frames if frame.f_code.co_name == "<module>"), {})
+    frames = traceback.walk_stack(sys._getframe())
+    module = next((frame.f_globals for frame, _ in frames if frame.f_code.co_name == "<module>"), {})
     if module.get("__name__") == "__main__" or not module.get("__spec__"):
         kind = name
     else:

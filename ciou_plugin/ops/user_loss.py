@@ -35,7 +35,8 @@ def bind(kind: str, settings: dict[str, Any]) -> LossFunction:
     if (key := find_kind(kind)) is None:
         raise unknown_loss(kind, KINDS)
     function, subject = partial(REGISTERED[key], **settings), f"The loss {key.rpartition(':')[2]!r}"
-    if (REGISTERED[key], repr(settings)) in _passed:
+    trial = REGISTERED[key], repr(settings)
+    if trial in _passed:
         return function
     if taken := _CONFIG_KEYS & settings.keys():
         raise UserError(f"{subject} cannot have a setting {taken.pop()!r}, which configs use: rename it.")
@@ -45,7 +46,7 @@ def bind(kind: str, settings: dict[str, Any]) -> LossFunction:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         for case, boxes in _AWKWARD.items():
             _try_on(function, f"{subject} fails on {case}, such as {boxes[0][0]} for {boxes[1][0]}", *boxes)
-    _passed.add((REGISTERED[key], repr(settings)))
+    _passed.add(trial)
     return function
 
 

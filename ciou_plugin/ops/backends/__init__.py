@@ -13,10 +13,11 @@ from torch.autograd import forward_ad
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.backends import plain
-from ciou_plugin.ops.backends.selfcheck import OLDEST_GPU, check_kernel, moved, triton_obstacle
+from ciou_plugin.ops.backends.selfcheck import check_kernel, moved, triton_obstacle
 from ciou_plugin.ops.checks import check_choice
 
 BACKENDS = ("auto", "numba", "triton", "torch")  # for CIOU_BACKEND
+OLDEST_GPU = (8, 0)  # for Triton
 ROWS_WORTH_COPYING = 32_768  # of a loss, on a GPU with no Triton
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
@@ -128,8 +129,8 @@ class Gpu:
 
     def _give_up(self, error: Exception) -> None:
         self.has_triton = False
-        lines = [line for line in str(error).splitlines() if line.strip()]
-        cause = next((line for line in lines if "fatal" in line), lines[-1] if lines else "").strip()[:200]
+        lines = str(error).strip().splitlines() or [""]
+        cause = next((line for line in lines if "fatal" in line), lines[-1]).strip()[:200]
         warnings.warn(
             f"Triton fails on {self.device} ({type(error).__name__}: {cause}), so the box losses and the NMS take a "
             "slower path there, with the same results. CIOU_BACKEND=triton shows the whole error.",

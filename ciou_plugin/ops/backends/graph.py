@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ciou_plugin.ops.backends.binding import bind
-from ciou_plugin.ops.backends.plain import Matrix
+from ciou_plugin.ops.backends.plain import Kept, Matrix
 from ciou_plugin.ops.options import NMSOptions
 
 ROUNDS = 8  # of `fixed_nms`. Each decides one more link of a chain of boxes that suppress each other
@@ -113,7 +113,7 @@ def _find_survivors(like: Tensor, earlier: Tensor, later: Tensor) -> Tensor:
     return alive > 0
 
 
-def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> tuple[Tensor, Tensor, Tensor]:
+def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOptions) -> Kept:
     """What `plain.nms` gives, from a list of the pairs that overlap.
 
     A graph cannot refuse, so it leaves out a negative score that it would weigh.

@@ -101,7 +101,7 @@ def nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: NMSOption
     labels, by_label = labels.sort(stable=True)
     order = order[by_label]
     edges, scores = boxes[order].T.contiguous(), scores[order]
-    if options.weighs_scores and bool((scores < 0).any()):
+    if options.weighs_scores and (scores < 0).any():
         return None
 
     rank = torch.arange(len(order), device=boxes.device)

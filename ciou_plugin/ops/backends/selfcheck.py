@@ -13,7 +13,6 @@ from torch.torch_version import TorchVersion
 from ciou_plugin.ops.backends import plain
 
 OLDEST_TRITON = "3.3"  # the first to pass tuples between functions
-OLDEST_GPU = (8, 0)
 BOXES = 300  # more than one program of each kernel takes
 TOLERANCE = 1e-3  # of the largest value in a result
 

@@ -15,8 +15,9 @@ def loss_axes(pred: Box, target: Box) -> tuple[Axis, Axis]:
 
 
 def loss_axis(low: Values, high: Values, target_low: Values, target_high: Values) -> Axis:
-    edges, target_edges = collapse_inverted(low, high), collapse_inverted(target_low, target_high)
-    return along(edges[0], edges[1], target_edges[0], target_edges[1])
+    low, high = collapse_inverted(low, high)
+    target_low, target_high = collapse_inverted(target_low, target_high)
+    return along(low, high, target_low, target_high)
 
 
 def loss_of(x: Axis, y: Axis, penalty: Values, settings: Values) -> tuple[Values, Values]:

@@ -33,7 +33,7 @@ class _Model(models.PrimitiveModel):
 
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), picks))
+    return builder.shuffle_vector(first, second, ir.VectorType(cgutils.int32_t, len(picks))(picks))
 
 
 def _splat(builder: Any, number: Any) -> Any:
@@ -90,7 +90,7 @@ def _llvm(name: str) -> Callable[..., Any]:
 def _integers(vector: Any, value: int) -> Any:
     """`value` in integer lanes as wide as those of `vector`."""
     width = 64 if isinstance(vector.type.element, ir.DoubleType) else 32
-    return ir.Constant(ir.VectorType(ir.IntType(width), WIDTH), [value] * WIDTH)
+    return ir.VectorType(ir.IntType(width), WIDTH)(value)
 
 
 _primitive(ir.IRBuilder.fadd, operator.add)
@@ -109,11 +109,11 @@ _primitive(lambda builder, a, b: builder.fcmp_unordered("!=", a, b), operator.ne
 sqrt = _primitive(_llvm("sqrt"))
 exact_exp = _primitive(_llvm("exp"))
 exact_power = _primitive(_llvm("pow"))
-where = _primitive(lambda builder, mask, a, b: builder.select(mask, a, b))
+where = _primitive(ir.IRBuilder.select)
 maximum = _primitive(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 minimum = _primitive(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 same = _primitive(lambda builder, x: x)
-numbered = _primitive(lambda builder, like: like.type([float(lane) for lane in range(WIDTH)]))
+numbered = _primitive(lambda builder, like: like.type(list(range(WIDTH))))
 is_double = _primitive(lambda builder, x: cgutils.bool_t(x.type.element == ir.DoubleType()), result=types.boolean)
 
 

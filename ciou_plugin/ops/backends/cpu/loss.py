@@ -9,18 +9,8 @@ from numba import carray
 from torch import Tensor
 
 from ciou_plugin.ops.backends.binding import formula
+from ciou_plugin.ops.backends.cpu import lanes
 from ciou_plugin.ops.backends.cpu.compiling import NUMPY_TYPES, geometry, kernel, pointer, spread_box
-from ciou_plugin.ops.backends.cpu.lanes import (
-    WIDTH,
-    bits,
-    load_boxes,
-    load_column,
-    numbered,
-    spread,
-    store_rows,
-    total,
-    where,
-)
 from ciou_plugin.ops.backends.plain import LossOptions, LossResult
 from ciou_plugin.ops.loss_table import Settings
 
@@ -51,41 +41,41 @@ def _loss(
     pred = carray(pointer(pred_address), 4 * count, real)
     target = carray(pointer(target_address), 4 * count, real)
     weight = carray(pointer(weight_address), weights, real)
-    result, sum_of_s, counted, one = 0.0, 0.0, 0.0, spread(real(1))
-    for row in range(0, count, WIDTH):
+    result, sum_of_s, counted, one = 0.0, 0.0, 0.0, lanes.spread(real(1))
+    for row in range(0, count, lanes.WIDTH):
         if weights == count:
-            factor = load_column(weight, row)[0]
+            factor = lanes.load_column(weight, row)[0]
         elif weights:
-            each = load_boxes(weight, 4 * row)
+            each = lanes.load_boxes(weight, 4 * row)
             factor = 0.25 * ((each[0] + each[1]) + (each[2] + each[3]))
         else:
-            factor = where(numbered(one) < count - row, one, 0.0)
+            factor = lanes.where(lanes.numbered(one) < count - row, one, 0.0)
         used = factor != 0.0
         value, grad = factor, (factor, factor, factor, factor)  # all 0, unless a row is used
-        if bits(used):
-            a, b = load_boxes(pred, 4 * row), load_boxes(target, 4 * row)
+        if lanes.bits(used):
+            a, b = lanes.load_boxes(pred, 4 * row), lanes.load_boxes(target, 4 * row)
             x, y = geometry.loss_axes(a, b)
             value, iou = geometry.loss_of(x, y, penalty, settings)
             factor = factor * scale
             if mean is not None:
                 factor = factor * geometry.focus(iou, mean)
                 sound = used & (value >= 0.0)  # not NaN
-                sum_of_s += total(where(sound, 1.0 - iou, 0.0))
-                counted += total(where(sound, one, 0.0))
-            value = where(used, value * factor, 0.0)
-            result += total(value)
+                sum_of_s += lanes.total(lanes.where(sound, 1.0 - iou, 0.0))
+                counted += lanes.total(lanes.where(sound, one, 0.0))
+            value = lanes.where(used, value * factor, 0.0)
+            result += lanes.total(value)
             if len(gradient):
                 x1, y1, x2, y2 = geometry.loss_gradient(a, b, penalty_grad, settings)
                 grad = (
-                    where(used, x1 * factor, 0.0),
-                    where(used, y1 * factor, 0.0),
-                    where(used, x2 * factor, 0.0),
-                    where(used, y2 * factor, 0.0),
+                    lanes.where(used, x1 * factor, 0.0),
+                    lanes.where(used, y1 * factor, 0.0),
+                    lanes.where(used, x2 * factor, 0.0),
+                    lanes.where(used, y2 * factor, 0.0),
                 )
         if len(rows):
-            store_rows(rows, row, (value,))
+            lanes.store_rows(rows, row, (value,))
         if len(gradient):
-            store_rows(gradient, 4 * row, grad)
+            lanes.store_rows(gradient, 4 * row, grad)
     return result, sum_of_s, counted
 
 
@@ -107,13 +97,13 @@ def _overlap(first: Any, second: Any, settings: Settings, result: Any) -> None:
     edges = first.ravel()
     for i in range(len(first)):
         a, row = spread_box(edges, 4 * i, 1), result[i]
-        for j in range(0, len(second), WIDTH):
-            x, y = geometry.loss_axes(a, load_boxes(second, 4 * j))
-            store_rows(row, j, (geometry.similarity(x, y, penalty, settings),))
+        for j in range(0, len(second), lanes.WIDTH):
+            x, y = geometry.loss_axes(a, lanes.load_boxes(second, 4 * j))
+            lanes.store_rows(row, j, (geometry.similarity(x, y, penalty, settings),))
 
 
 def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Tensor:
     """Of contiguous boxes."""
-    result = torch.empty((len(first), len(second)), dtype=first.dtype, device="cpu")
+    result = first.new_empty(len(first), len(second))
     _kernel_for(_overlap, kind)(first.numpy(force=True), second.numpy(force=True), settings, result.numpy())
     return result

@@ -68,10 +68,10 @@ def loss(pred: Tensor, target: Tensor, weight: Tensor | None, options: LossOptio
     count = pred.shape[0]
     programs = max(-(-count // ROWS.value), 1)
     values = pred.new_empty(count if not total else programs if programs > 1 else ())
-    gradient = pred.new_empty((count, 4)) if grad else None
+    gradient = pred.new_empty(count, 4) if grad else None
     if mean is not None:
         mean = mean.to(pred) if isinstance(mean, Tensor) else pred.new_full((), mean)
-    sums = None if mean is None else pred.new_empty((programs, 2))
+    sums = None if mean is None else pred.new_empty(programs, 2)
     constants = *formula(geometry, kind).values(), 0 if weight is None else weight.ndim, total
     launch(_loss, programs, pred, target, weight, mean, values, gradient, sums, count, settings, scale, *constants)
     sum_of_s, counted = (None, None) if sums is None else sums.sum(0).unbind()
@@ -92,7 +92,7 @@ def _overlap(
 
 def overlap(first: Tensor, second: Tensor, kind: str, settings: Settings) -> Tensor:
     """Of contiguous boxes."""
-    result = first.new_empty((len(first), len(second)))
+    result = first.new_empty(len(first), len(second))
     penalty = formula(geometry, kind)["penalty"]
     launch(_overlap, -(-result.numel() // PAIRS.value), first, second, result, *result.shape, settings, penalty)
     return result

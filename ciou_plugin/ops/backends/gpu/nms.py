@@ -179,7 +179,7 @@ def _merge(
     inputs: Tile, top: Tile, box: Tile, score: Tile, label: Tile, alive: Tile, moved: Address, rule: Tile
 ) -> None:
     """Move the survivors of the tile at `top` towards the later boxes that are close to them."""
-    labels, order, count = inputs[2], inputs[3], inputs[4]
+    _, _, labels, order, count = inputs
     lane = tl.arange(0, TILE)
     own = _down(box)
     bottom = tl.minimum(top + TILE, count)
