@@ -18,8 +18,8 @@ UNKNOWN_SIZE = np.zeros(2)
 
 def box_array(boxes: Sequence[tuple[float, ...] | None]) -> np.ndarray:
     """N x 4, with a row of NaN for whatever is not four numbers within the limit."""
-    rows = [box if box is not None and len(box) == 4 else (np.nan,) * 4 for box in boxes]
-    array = np.fromiter(chain.from_iterable(rows), np.float64, 4 * len(rows)).reshape(-1, 4)
+    rows = [box if box and len(box) == 4 else (np.nan,) * 4 for box in boxes]
+    array = np.fromiter(chain.from_iterable(rows), float, 4 * len(rows)).reshape(-1, 4)
     array[np.flatnonzero(~(np.abs(array) <= MAX_COORDINATE)) // 4] = np.nan
     return array
 

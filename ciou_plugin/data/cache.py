@@ -40,12 +40,11 @@ class Facts(msgspec.Struct, array_like=True, frozen=True, gc=False):
 UNKNOWN = Facts()
 
 
-class ImageCache:
+class ImageCache(msgspec.Struct):
     """Examines image files. With `digests` it reads them whole, and otherwise only as much as gives their size."""
 
-    def __init__(self, digests: bool) -> None:
-        self._digests = digests
-        self._seen: dict[str, Facts] = {}
+    digests: bool
+    _seen: dict[str, Facts] = {}
 
     def examine(self, paths: Sequence[str]) -> dict[str, Facts]:
         """The paths are absolute.
@@ -75,14 +74,14 @@ class ImageCache:
         try:
             status = os.stat(path)
             stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if known.stamp == stamp and (known.digest or not self._digests):
+            if known.stamp == stamp and (known.digest or not self.digests):
                 return known
             from ciou_plugin.data.pixels import measure  # scoring a results file needs no Pillow
 
             if 0 <= time.time_ns() - status.st_ctime_ns < TICK_NS:
                 time.sleep(TICK_NS / 1e9)
             with open(path, "rb") as file:
-                if not self._digests:
+                if not self.digests:
                     return Facts(*measure(file), stamp)
                 data = file.read()
             return Facts(*measure(io.BytesIO(data)), stamp, hashlib.sha256(data).digest())
@@ -114,6 +113,6 @@ def _save(file: Path, table: dict[bytes, Facts]) -> None:
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
             draft.write(msgspec.msgpack.encode(table))
         Path(draft.name).replace(file)
-        for other in os.scandir(file.parent):
+        for other in file.parent.iterdir():
             if other.stat().st_mtime < time.time() - UNUSED_SECONDS:
-                Path(other.path).unlink()
+                other.unlink()

@@ -51,7 +51,7 @@ class Survey(msgspec.Struct):
 def survey(spec: DataSpec) -> Survey:
     report = Survey()
     files: dict[str, list[Path]] = {}
-    if spec.folder is not None and not (spec.train_annotations and spec.val_annotations):
+    if spec.folder and not (spec.train_annotations and spec.val_annotations):
         files = annotation_files(spec.folder)
         if len(files) > 1:
             files.pop("all", None)  # beside named splits, these are seldom annotations
@@ -80,12 +80,14 @@ def survey(spec: DataSpec) -> Survey:
                 continue
             report.splits.append(Contents(split, read[split]))
             used.update(map(os.path.realpath, read[split].label_files))
-            if unused:
-                report.unused += [str(fault) for fault in faults.found if fault.fatal]
-            report.faults += [fault for fault in faults.found if not (unused and fault.fatal)]
+            for fault in faults.found:
+                if unused and fault.fatal:
+                    report.unused.append(str(fault))
+                else:
+                    report.faults.append(fault)
     if not report.advice and not report.unreadable:
         report.faults += compare_splits(read["train"], read["val"], chosen["val"]).found
-    if spec.folder is not None:
+    if spec.folder:
         folder = spec.folder if spec.folder.is_dir() else spec.folder.parent
         for path in map(folder.joinpath, folders.files_below(folder, tuple(LABEL_FILES))):
             contents = LABEL_FILES[path.suffix.lower()]

@@ -141,8 +141,8 @@ def inspect(
     split = reader.read(source, cache, faults)
     file = split.contents
     images, categories = _by_id(file.images, "image", faults), _by_id(file.categories, "category", faults)
-    image = _follow(file.annotations, "image_id", images, faults)
-    category = _follow(file.annotations, "category_id", categories, faults)
+    image = _follow(file.annotations, "image", images, faults)
+    category = _follow(file.annotations, "category", categories, faults)
     if not images and unlabelled:
         faults.add("there are no images", "use a split that lists some")
 
@@ -224,11 +224,10 @@ def _by_id(records: list[Record], noun: str, faults: Faults) -> list[Record]:
     return sorted(unique.values(), key=lambda record: (isinstance(ids[record.id], str), ids[record.id]))
 
 
-def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[Record], faults: Faults) -> np.ndarray:
-    """For each annotation, the position of the record that its `field` refers to, or -1."""
-    references = list(map(attrgetter(field), annotations))
+def _follow(annotations: list[coco.AnnotationRecord], noun: str, targets: list[Record], faults: Faults) -> np.ndarray:
+    """For each annotation, the position of the "image" or "category" that it refers to, or -1."""
+    references = list(map(attrgetter(noun + "_id"), annotations))
     positions = coco.look_up(references, {record.id: at for at, record in enumerate(targets)})
-    noun = field.removesuffix("_id")
     faults.add_each(
         positions < 0,
         lambda row: f"{name_annotation(annotations, row)} has the {noun} id {references[row]!r}, which no {noun} has",
@@ -238,7 +237,7 @@ def _follow(annotations: list[coco.AnnotationRecord], field: str, targets: list[
 
 
 def _sizes(images: list[coco.ImageRecord], faults: Faults) -> np.ndarray:
-    sizes = np.array([(record.width or 0, record.height or 0) for record in images], np.float64).reshape(-1, 2)
+    sizes = np.array([(record.width or 0, record.height or 0) for record in images], float).reshape(-1, 2)
     too_large = ~(sizes <= coco.MAX_IMAGE_SIDE).all(axis=1)
     remedy = f"cut it into tiles, as the limit is {coco.MAX_IMAGE_SIDE:,} pixels a side"
     for row in np.flatnonzero(too_large):

@@ -92,11 +92,11 @@ def _likeliest_folder(annotations: Path, names: Sequence[str]) -> Path:
 
     here = annotations.absolute().parent
     subset = re.sub(r"^(instances?|annotations?)_|[_.](annotations?|coco)$", "", annotations.stem)
-    split, folders = split_of((annotations.stem,)), []
+    split, folders = split_of([annotations.stem]), []
     for base in (here, here.parent):
         folders += [base / subset, base / subset / "images", base / "images" / subset, base / "images" / here.name]
         folders += [base / name for name in (*IMAGE_FOLDERS, "")]
-        alike = [path for path in base.glob("*/") if split and split_of((path.name,)) == split and path.is_dir()]
+        alike = [path for path in base.glob("*/") if split and split_of([path.name]) == split and path.is_dir()]
         folders += alike if len(alike) == 1 else []
     return max(filter(Path.is_dir, folders), key=fit)
 

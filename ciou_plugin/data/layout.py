@@ -37,9 +37,9 @@ def find_split(spec: DataSpec, split: str) -> Source:
         raise UserError(f"There is no split {split!r}: choose train, val or test.")
     role = "train" if split == "train" else "val"
     named, images = getattr(spec, f"{role}_annotations"), getattr(spec, f"{role}_images")
-    if images is not None and not (images := _near(images, spec.folder)).is_dir():
+    if images and not (images := _near(images, spec.folder)).is_dir():
         raise UserError(f"There is no folder {images}: check the path after `{role}_images`.")
-    if named is not None:
+    if named:
         if not file_and_split(named := _near(named, spec.folder))[0].exists():
             raise UserError(f"There is no file {named}: check the path after `{role}_annotations`.")
         return find_ground_truth(named, split)._replace(images=images, group_pattern=spec.group_pattern)
@@ -48,7 +48,7 @@ def find_split(spec: DataSpec, split: str) -> Source:
     return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
 
 
-def find_ground_truth(path: Path, split: str = "val") -> Source:
+def find_ground_truth(path: Path, split: str) -> Source:
     """A file as it is. Of a folder or a data.yaml, that split, or else the only one."""
     if holds_splits(path):
         return Source(_choose(path, split, or_only=True))

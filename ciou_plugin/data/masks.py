@@ -96,6 +96,4 @@ def encode_masks(masks: np.ndarray) -> list[Rle]:
 
 
 def to_rle(mask: Mask, width: int, height: int) -> Rle:
-    if isinstance(mask, dict):
-        return mask
-    return as_text(rle.merge(rle.frPyObjects(mask, height, width)))
+    return mask if isinstance(mask, dict) else as_text(rle.merge(rle.frPyObjects(mask, height, width)))

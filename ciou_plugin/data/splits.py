@@ -34,11 +34,11 @@ def compare_splits(train: Dataset, val: Dataset, source: Source) -> Faults:
     for row, original in twins.items():
         same = f"image {val.image_ids[row]!r} is the same picture as the training image {original}"
         faults.add(same, remedy if fatal else "AP will be higher than on new images", fatal=fatal)
-    if (pattern := source.group_pattern) is not None:
+    if pattern := source.group_pattern:
         trained = dict(zip(group_keys(train.names, pattern), train.names, strict=True))
         remedy = "AP will be higher than on new groups, unless you split the data with `ciou data split --group-by`"
         for name, key in zip(val.names, group_keys(val.names, pattern), strict=True):
-            if key is not None and key in trained:
+            if key and key in trained:
                 faults.add(f"{name!r} is in one group with the training image {trained[key]!r}", remedy, fatal=False)
     return faults
 

@@ -22,13 +22,7 @@ DRAWS = 100
 
 
 def split_dataset(
-    export: Path,
-    output: Path,
-    *,
-    images: Path | None = None,
-    val_fraction: float = 0.2,
-    seed: int = 0,
-    group_pattern: str | None = None,
+    export: Path, output: Path, *, images: Path | None, val_fraction: float, seed: int, group_pattern: str | None
 ) -> dict[Path, int]:
     """Write train.json and val.json into `output`, and return their numbers of images.
 

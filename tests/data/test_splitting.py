@@ -10,7 +10,8 @@ from tests.data.samples import export, sample
 
 
 def divided(source, folder, **keywords):
-    train, val = map(Source, split_dataset(source.annotations, folder, **keywords))
+    defaults = {"images": None, "val_fraction": 0.2, "seed": 0, "group_pattern": None}
+    train, val = map(Source, split_dataset(source.annotations, folder, **defaults | keywords))
     return read_splits([train], val)
 
 

@@ -121,7 +121,7 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> Labels:
 
 def decode(path: Path, shape: type[T], expected: str, text: str | None = None) -> T:
     """The contents of a JSON file. `expected` says what it should hold, for the message where it does not."""
-    text = folders.read_text(path) if text is None else text
+    text = text or folders.read_text(path)
     try:
         return msgspec.json.decode(text, type=shape, strict=False)
     except msgspec.ValidationError as error:

@@ -65,7 +65,7 @@ def files_at(folder: Path, depth: int, pattern: str) -> list[Path]:
     return [path for path in paths if not any(part.startswith(HIDDEN) for part in path.parts[-1 - depth :])]
 
 
-def files_below(folder: Path | str, suffixes: tuple[str, ...]) -> Iterator[str]:
+def files_below(folder: Path, suffixes: str | tuple[str, ...]) -> Iterator[str]:
     """The relative paths of all such files, in a fixed order. Links are followed, but not in a circle."""
 
     def walk(prefix: str, above: frozenset[str]) -> Iterator[str]:

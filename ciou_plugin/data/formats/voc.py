@@ -29,9 +29,9 @@ REMEDY = "correct the file, or export it again"
 
 
 def owns(path: Path) -> bool:
-    if path.suffix.lower() == ".txt" and not path.is_dir():
-        return path.name not in NAME_FILES and _xml_folder(path) is not None
-    return path.is_dir() and any(files_below(path, (".xml",)))
+    if path.is_dir():
+        return any(files_below(path, ".xml"))
+    return path.suffix.lower() == ".txt" and path.name not in NAME_FILES and _xml_folder(path) is not None
 
 
 def find_splits(folder: Path) -> Splits:
@@ -51,7 +51,7 @@ def _lists(folder: Path) -> dict[str, Path]:
     files = files_at(folder / "Main" if (folder / "Main").is_dir() else folder, 0, "*.txt")
     named = {path.stem.lower(): path for path in files if path.stat().st_size}
     found = {folders.SPLIT_WORDS[name]: path for name, path in named.items() if name in folders.SPLIT_WORDS}
-    if "trainval" in named and not {"train", "val"} <= set(found):
+    if "trainval" in named:
         found.setdefault("train", named["trainval"])
     return found
 
@@ -96,8 +96,8 @@ def read(source: Source, cache: ImageCache, faults: Faults) -> coco.Labels:
 def _xml_files(annotations: Path, faults: Faults) -> tuple[Path, dict[str, str | None]]:
     """Their folder, and the split's files by their stems. A test split may list names that have none."""
     place = annotations.absolute() if annotations.is_dir() else _xml_folder(annotations)
-    assert place is not None
-    files: dict[str, str | None] = {without_suffix(name): f"{place}/{name}" for name in files_below(place, (".xml",))}
+    assert place
+    files: dict[str, str | None] = {without_suffix(name): f"{place}/{name}" for name in files_below(place, ".xml")}
     if not annotations.is_dir():
         stems = (_stem(line, files) for line in folders.read_lines(annotations))
         files = {stem: files.get(stem) for stem in stems if stem in files or not stem.startswith("#")}
@@ -127,7 +127,7 @@ def _pictures(source: Source, place: Path, stated: dict[str, str]) -> tuple[Path
     near = [place, *(each if each.parent == place.parent else each / place.name for each in above), place.parent]
     # Folders are compared by the <filename>s that they hold, and then by the XML files' own names.
     wanted = set(stated.values()) - {""}, {stem.rpartition("/")[2] for stem in stated}
-    split, most, best = split_of(place.parts[-1:]), [0, 0], (source.images or place, dict[str, list[str]]())
+    split, most, best = split_of([place.name]), [0, 0], (source.images or place, dict[str, list[str]]())
     for folder in [source.images] if source.images else filter(Path.is_dir, near):
         if most == list(map(len, wanted)) or (any(most) and folder == place.parent):
             break

@@ -102,7 +102,7 @@ def _images(source: Source) -> tuple[DataFile, list[str]]:
         data = msgspec.structs.replace(near[0], file=file, path="", entries=entries)
     places = {entry: data.locate(entry) for entry in data.entries.get(split, ())}
     lists = [place for place in places.values() if place and not place.is_dir()]
-    if source.images is not None:  # it takes the place of the split's folders, and of those that its lists name
+    if source.images:  # it takes the place of the split's folders, and of those that its lists name
         listed = {os.path.basename(image) for place in lists for image in _images_in(place, data)}
         images = _images_in(source.images, data)
         return data, [image for image in images if not lists or os.path.basename(image) in listed]
@@ -274,7 +274,7 @@ def _may_be_polygon(values: np.ndarray) -> bool:
 
 
 def _numbers(words: Sequence[str]) -> np.ndarray:
-    return np.fromiter(map(_number, words), np.float64, len(words))
+    return np.fromiter(map(_number, words), float, len(words))
 
 
 def _number(word: str) -> float:
