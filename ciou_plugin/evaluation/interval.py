@@ -37,9 +37,9 @@ class Difference:
     high: float
     verdict: Verdict
     per_seed: tuple[float, ...]
-    p: float = 1.0  # two-sided, from which the verdict follows
-    seed_variance: float | None = None  # of one seed's difference; None with a single seed
-    image_margin: float = 0.0  # the half-width that no number of seeds removes
+    p: float  # two-sided, from which the verdict follows
+    seed_variance: float | None  # of one seed's difference; None with a single seed
+    image_margin: float  # the half-width that no number of seeds removes
 
     @property
     def margin(self) -> float:

@@ -59,7 +59,7 @@ def error_types(results: Results, iou_type: IouType, max_dets: int) -> dict[str,
     dataset = results.dataset
     objects, with_masks, count = dataset.objects, iou_type == "segm", len(dataset.image_ids)
     pairs = np.bincount(results.image, minlength=count) @ np.bincount(objects.image, minlength=count)
-    if not len(results) or pairs > MOST_PAIRS:
+    if not results or pairs > MOST_PAIRS:
         return None
     images = [{"id": id_, "width": w, "height": h} for id_, (w, h) in enumerate(dataset.sizes.tolist(), 1)]
     if lvis := dataset.federated:

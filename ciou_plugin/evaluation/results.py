@@ -1,7 +1,7 @@
 """Detections for a whole data set, and COCO's results files, ours or another program's."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -145,12 +145,12 @@ def read_results(
     kept_masks = None if encoded is None else list(compress(encoded, keep))
     found = Results(image[keep], labels[keep], boxes[keep], scores[keep], kept_masks, dataset, no_boxes)
     if not ours and not faults.fatal:
-        _note_if_unlikely(found, [] if box_format else list(BOX_FORMATS), faults)
+        _note_if_unlikely(found, () if box_format else BOX_FORMATS, faults)
     faults.report()
     return found
 
 
-def _note_if_unlikely(results: Results, formats: Sequence[str], faults: Faults) -> None:
+def _note_if_unlikely(results: Results, formats: Iterable[str], faults: Faults) -> None:
     """Of the surest detections, as many in each image as it has objects, hardly any lie on an object."""
     dataset, objects = results.dataset, results.dataset.objects
     best = np.argsort(-results.scores, kind="stable")[: 100 * SAMPLE]

@@ -103,7 +103,7 @@ def test_copies_of_an_image_in_one_group_are_worth_one_image(dataset):
 
 
 def test_holm_multiplies_each_p_by_the_number_that_remain():
-    family = [Difference(1, 0, 2, "better", (), p) if p else None for p in (0.04, 0.01, None, 0.03)]
+    family = [Difference(1, 0, 2, "better", (), p, None, 0) if p else None for p in (0.04, 0.01, None, 0.03)]
     assert [each and (each.p, each.verdict) for each in holm(family)] == [
         (0.06, "no clear difference"),
         (0.03, "better"),

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
@@ -64,7 +63,7 @@ def _matching(pattern: str) -> list[Path]:
     return [Path(each).resolve() for each in found]
 
 
-def _check_one_model(name: str, runs: Sequence[_Finished]) -> None:
+def _check_one_model(name: str, runs: list[_Finished]) -> None:
     trained = [(run.path, run.record) for run in runs if run.record]
     if len({record.seed for _, record in trained}) < len(trained):
         raise UserError(
@@ -104,7 +103,7 @@ def _pair(rows: dict[str, list[_Finished]]) -> tuple[dict[str, list[_Finished]],
     return rows, ["The rows have no seed in common, so their runs are paired in order."] * known
 
 
-def _setup(name: str, found: Sequence[_Finished], dataset: Dataset) -> Setup:
+def _setup(name: str, found: list[_Finished], dataset: Dataset) -> Setup:
     runs = []
     for run in found:
         results = str(run.path / RESULTS if run.metrics else run.path)
@@ -115,7 +114,7 @@ def _setup(name: str, found: Sequence[_Finished], dataset: Dataset) -> Setup:
     return Setup(name, None, tuple(runs), configs[0] if all(configs) else None)
 
 
-def _shared_iou_types(setups: Sequence[Setup], dataset: Dataset, scoring: Scoring) -> tuple[IouType, ...]:
+def _shared_iou_types(setups: tuple[Setup, ...], dataset: Dataset, scoring: Scoring) -> tuple[IouType, ...]:
     boxes = masks = True
     for run in (run for setup in setups for run in setup.runs if not run.diverged):
         results = scoring.read(run, Path(), dataset, masks=True)
@@ -167,7 +166,7 @@ def compare_finished(
         return report(analyse(comparison, folder, dataset))
 
 
-def report_again(names: Sequence[str], folder: Path | None, scoring: Scoring) -> Findings | Overview:
+def report_again(names: list[str], folder: Path | None, scoring: Scoring) -> Findings | Overview:
     """The report of one finished comparison, in its own folder, or the overview of several, in `folder`."""
     if len(names) == 1:
         check_writable(own := Path(names[0]))

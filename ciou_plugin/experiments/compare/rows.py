@@ -104,11 +104,12 @@ def inputs_of(config: Config) -> dict[str, str]:
 def script_facts(config: Config) -> dict[str, str]:
     """A loss from a script or notebook is known by what the workers are sent, and by the modules named in that."""
     facts = {}
-    for kind in (kind for kind in _loss_kinds(config) if ":" not in kind):
-        sent = bytes(dumps(REGISTERED[kind]))
-        words = [word for _, word, _ in pickletools.genops(sent) if isinstance(word, str)]
-        files = own_files(sys.modules.keys() & words)
-        facts[f"Code of {kind}"] = _digest(sent.hex(), sorted(file_digests(files).values()))
+    for kind in _loss_kinds(config):
+        if ":" not in kind:
+            sent = bytes(dumps(REGISTERED[kind]))
+            words = [word for _, word, _ in pickletools.genops(sent) if isinstance(word, str)]
+            files = own_files(sys.modules.keys() & words)
+            facts[f"Code of {kind}"] = _digest(sent.hex(), sorted(file_digests(files).values()))
     return facts
 
 

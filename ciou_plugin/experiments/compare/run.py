@@ -96,8 +96,9 @@ def compare(
         allowed = {"configs", *_FOR_ANY, *["work_dir"] * (len(named) > 1)}
         _allow_only(given, allowed, f"on the report of the finished comparison in {named[0]}")
         return report_again(named, folder, scoring)
-    for run in (each for each in named if Path(each).is_dir() or each.endswith(".json")):
-        raise UserError(f"{run} is not a config: name finished runs in `baseline` and `candidate`.")
+    for run in named:
+        if Path(run).is_dir() or run.endswith(".json"):
+            raise UserError(f"{run} is not a config: name finished runs in `baseline` and `candidate`.")
     _allow_only(given, set(given) - {"whole_split", *CONVENTIONS}, "on runs that are trained here")
     given["also"], given["loss_weight"] = _words(also), tuple(map(_weight, _words(loss_weight)))
     given["device"] = check_device(device)
@@ -115,8 +116,8 @@ def _texts(items: Any) -> list[str]:
     return list(map(str, _listed(items)))
 
 
-def _listed(items: Any) -> list[Any]:
-    return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
+def _listed(items: Any) -> Sequence[Any]:
+    return [] if items is None else items if isinstance(items, list | tuple) else [items]
 
 
 def _weight(word: str) -> float:
@@ -127,8 +128,9 @@ def _weight(word: str) -> float:
 
 
 def _allow_only(given: dict[str, Any], allowed: set[str], situation: str) -> None:
-    for name in (name for name in given if given[name] and name not in allowed):
-        raise UserError(f"{'A config' if name == 'configs' else f'`{name}`'} has no effect {situation}: drop it.")
+    for name, value in given.items():
+        if value and name not in allowed:
+            raise UserError(f"{'A config' if name == 'configs' else f'`{name}`'} has no effect {situation}: drop it.")
 
 
 def _train_and_compare(

@@ -9,7 +9,6 @@ import sys
 import textwrap
 import time
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +59,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{max(seconds / 60, 1):.0f} min"
 
 
-def run_seeds(rows: Sequence[Row], seeds: range) -> float:
+def run_seeds(rows: list[Row], seeds: range) -> float:
     """Do the runs that are not finished, by default one on each GPU or core. Returns the seconds that each added."""
     # They go seed by seed, so that an interruption leaves whole pairs.
     waiting = deque((row, seed) for seed in seeds for row in rows if not row.is_finished(seed))

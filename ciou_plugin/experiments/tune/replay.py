@@ -1,7 +1,7 @@
 """A detector's output under any NMS settings, from the candidates that it gave once."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class SoftNms:
 
     def in_effect(self) -> dict[str, Any]:
         unused = "iou_threshold" if self.method == "gaussian" else "sigma"
-        return {name: value for name, value in asdict(self).items() if name != unused}
+        return {name: value for name, value in vars(self).items() if name != unused}
 
 
 Setting = NMSOptions | SoftNms
@@ -70,7 +70,7 @@ class Replay:
         if isinstance(setting, SoftNms) and self.soft_nms and len(scores):
             threshold, groups = self.score_threshold or 0.0, labels * (not options.class_agnostic)
             lowest = min(threshold, float(scores.min()))
-            final, keep = self.soft_nms(boxes, scores, groups, **asdict(setting), min_score=lowest)
+            final, keep = self.soft_nms(boxes, scores, groups, **vars(setting), min_score=lowest)
             stays = (final > threshold) | (final >= scores[keep])  # as in ours, only decayed boxes are cut
             boxes, scores, labels = boxes[keep[stays]], final[stays], labels[keep[stays]]
         kept, final_scores, rows = map(Tensor.numpy, suppress(boxes, scores, labels, options))

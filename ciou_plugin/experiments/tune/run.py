@@ -59,7 +59,7 @@ def tune_nms(
         raise UserError(
             f"{detector.checkpoint} has its NMS built in: tune its config and checkpoint, and export again."
         )
-    if path is not None:
+    if path:
         config.check_output(path)
     folders.refuse_if_used(named)
     check_writable(named or folders.WORK_DIRS)

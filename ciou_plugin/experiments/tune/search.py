@@ -57,11 +57,13 @@ def grid(stock_threshold: float, across_classes: bool = True) -> list[NMSOptions
     undecayed = [plain_nms(threshold) for threshold in (0.3, 0.4, 0.5, 0.6, 0.7)]
     decayed = [
         replace(RECIPE_NMS, iou_threshold=threshold, decay_threshold=onset, sigma=sigma)
-        for threshold, (onset, sigma) in itertools.product((0.5, 0.6, 0.7), DECAYS)
+        for threshold in (0.5, 0.6, 0.7)
+        for onset, sigma in DECAYS
     ]
     ours = [
         replace(options, merge_threshold=threshold, merge_power=power)
-        for options, (threshold, power) in itertools.product([*undecayed, *decayed], MERGES)
+        for options in undecayed + decayed
+        for threshold, power in MERGES
     ]
     plain = map(plain_nms, (stock_threshold, *PLAIN_THRESHOLDS))
     across = [replace(each, class_agnostic=True) for each in ACROSS_CLASSES if across_classes]

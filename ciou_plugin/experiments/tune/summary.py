@@ -1,6 +1,6 @@
 """What a search of NMS settings found: in words, in tables, as JSON and as a plot."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,7 @@ def as_json(tuning: Tuning) -> dict[str, Any]:
         "settings_tried": len(found.tried),
         "all_images": {name: row(found.settings.get(name), scores) for name, scores in found.scores.items()},
         "held_out": {
-            f"{after}_against_{before}": {key: gain and asdict(gain) for key, gain in gains.items()}
+            f"{after}_against_{before}": {key: gain and vars(gain) for key, gain in gains.items()}
             for (after, before), gains in found.gains.items()
         },
         "tried": [{"nms": each.in_effect(), KEYS[found.metric]: value} for each, value in found.tried.items()],

@@ -1,7 +1,6 @@
 """What a comparison found, as JSON: unrounded fractions, for programs."""
 
 import statistics
-from dataclasses import asdict
 from typing import Any
 
 from ciou_plugin.evaluation.bootstrap import AP_AT_EACH_IOU
@@ -17,7 +16,7 @@ def _run(run: ScoredRun) -> dict[str, Any]:
         **{key: each.scores.summary for key, each in run.scored.items()},
         "steps": run.steps,
         "images_without_detections": run.first.scores.images_without_detections,
-        "operating_point": {key: asdict(each.scores.operating_point) for key, each in run.scored.items()},
+        "operating_point": {key: vars(each.scores.operating_point) for key, each in run.scored.items()},
         "error_types": {key: each.error_types for key, each in run.scored.items()},
     }
 
@@ -35,7 +34,7 @@ def _outcome(outcome: Outcome, classes: tuple[str, ...]) -> dict[str, Any]:
     found: dict[str, Any] = {"topic": outcome.topic, "baseline": outcome.baseline.name}
     found |= {"candidate": outcome.candidate.name, "withheld": outcome.withheld}
     for iou_type, differences in outcome.differences.items():
-        metrics = {metric: each and asdict(each) for metric, each in differences.items()}
+        metrics = {metric: each and vars(each) for metric, each in differences.items()}
         by_class = {name: metrics.pop(label) for label, name in enumerate(classes)}
         found[iou_type] = {"metrics": metrics, "classes": by_class}
     return found

@@ -41,8 +41,8 @@ def scores_tables(
         rows, baselines = [], []
         for setup in (setup for setup in findings.setups if setup.nms == nms):
             found = {}
-            if setup in outcomes:
-                found, baseline = outcomes[setup].differences[iou_type], outcomes[setup].baseline
+            if outcome := outcomes.get(setup):
+                found, baseline = outcome.differences[iou_type], outcome.baseline
                 baselines.append(baseline.model if baseline.nms == nms else f"the same row with {baseline.nms}")
             figures = [_spread(setup.over_seeds(iou_type, each), found.get(each)) for each in columns]
             if columns is PAPER_COLUMNS:
