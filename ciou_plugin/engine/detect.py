@@ -2,8 +2,7 @@
 
 import copy
 import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -91,7 +90,7 @@ def detect(
     only_draws = not (out or counts or yolo)
     check_writable(folders.WORK_DIRS if only_draws and not show_dir else None)
     detector = as_detector(model, **loading).down_to(score_thr)
-    files = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, skip)
+    files = find_files(paths, skip)
 
     has_video = any(map(is_video, files))
     detector.announce()
@@ -158,7 +157,7 @@ def _passes(detector: Detector, in_pairs: bool, max_dets: int | None) -> dict[st
 
 
 def _predict(
-    predictors: Mapping[str, Predictor], frames: Iterator[Frame], tile: int | None, at_once: int, skip: Skip
+    predictors: dict[str, Predictor], frames: Iterator[Frame], tile: int | None, at_once: int, skip: Skip
 ) -> Iterator[tuple[Frame, dict[str, Detections]]]:
     """Each frame with its detections in each pass. If a group of frames fails, they are tried one by one."""
     while group := list(itertools.islice(frames, at_once)):

@@ -39,7 +39,7 @@ class Exported:
 def export(
     detector: Detector | Config | PathLike,
     output: PathLike,
-    images: Sequence[PathLike] | None = None,
+    images: PathLike | Sequence[PathLike] | None = None,
     *,
     size: str | int | tuple[int, int] | None = None,
     batch: int | None = None,
@@ -66,7 +66,7 @@ def export(
     >>> export(detector, "model.onnx")
     >>> export(detector, "fixed.onnx", size=(640, 480), batch=4)
     """
-    path, spec = Path(output), data_spec(data, val_annotations=val_annotations, val_images=val_images)
+    path, spec = Path(output).expanduser(), data_spec(data, val_annotations=val_annotations, val_images=val_images)
     sides = _checked_size(size, batch, max_dets)
     check_new_file("output", path, ".onnx", force=force)
     require("onnx")
@@ -138,8 +138,8 @@ def export(
     return Exported(path, outputs, about, tuple(checks))
 
 
-def _spread(items: Sequence[Any], count: int) -> list[Any]:
-    return list(items[:: max(len(items) // count, 1)][:count])
+def _spread(items: Sequence[Any], count: int) -> Sequence[Any]:
+    return items[:: max(len(items) // count, 1)][:count]
 
 
 def _checked_size(size: Any, batch: int | None, max_dets: int | None) -> tuple[int, int] | None:

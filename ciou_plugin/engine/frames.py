@@ -18,6 +18,7 @@ from ciou_plugin.data.pixels import read_image
 from ciou_plugin.data.records import Image, PixelRange
 from ciou_plugin.engine.folders import WORK_DIRS
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.config import PathLike
 
 VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv")
 Skip = Callable[[UserError], None]  # is told of each file that cannot be read
@@ -42,14 +43,15 @@ def _refuse(error: UserError) -> None:
     raise error
 
 
-def find_files(paths: Iterable[str | os.PathLike], skip: Skip = _refuse) -> list[str]:
+def find_files(paths: PathLike | Iterable[PathLike], skip: Skip = _refuse) -> list[str]:
     """Each file, and the images and videos in and below each folder, but for hidden ones and our own work folders."""
     files, visited, path = list[str](), set[Path](), None
 
     def unlisted(error: OSError) -> None:
         skip(UserError(f"{error.filename} cannot be listed ({error.strerror}): check its permissions."))
 
-    for path in (Path(each).expanduser() for each in paths):
+    for each in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(each).expanduser()
         if not os.path.lexists(path):  # a broken link is skipped later, as a file that cannot be read
             raise UserError(f"{path} does not exist: name images, videos, or folders of them.")
         if not path.is_dir():
@@ -61,8 +63,9 @@ def find_files(paths: Iterable[str | os.PathLike], skip: Skip = _refuse) -> list
                 continue
             visited.add(real)
             inner[:] = sorted(name for name in inner if name[0] != "." and name != WORK_DIRS.name)
-            wanted = (name for name in names if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES))
-            files += (str(Path(folder, name)) for name in sorted(wanted) if name[0] != ".")
+            for name in sorted(names):
+                if name[0] != "." and name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES):
+                    files.append(str(Path(folder, name)))
     if not files:
         raise UserError(f"{path or 'An empty list'} holds no image or video: name such files, or their folder.")
     return list({os.path.abspath(file): file for file in files}.values())  # noqa: PTH100  (links stay apart)

@@ -61,6 +61,14 @@ def test_file_follows_the_contract(exported):
     assert check.images == 5 and check.alike >= 0.98 * check.boxes > 100
 
 
+def test_one_path_serves_as_the_images_and_a_tilde_is_the_home_folder(small, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    shutil.copy(min((small.folder / "images").iterdir()), "one.png")
+    done = export.export(small.config(), "~/model.onnx", "one.png", checkpoint=trained.checkpoint)
+    assert (tmp_path / "home/model.onnx").is_file() and not Path("~").exists()
+    assert done.checks[0].images == 3
+
+
 def test_file_is_scored_as_its_checkpoint_with_neither_torch_nor_a_host(exported, small, trained):
     script = "import sys; sys.modules.update(torch=None, cv2=None); from ciou_plugin.cli import main; main()"
     arguments = "test", exported.path, "--data", small.folder, "--json"
