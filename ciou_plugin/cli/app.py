@@ -44,20 +44,21 @@ def _as_typer_reads_them(arguments: Sequence[str]) -> list[str]:
     return result
 
 
-def _flags(command: Any, arguments: Sequence[str]) -> dict[str, str]:
-    """The flag for each keyword of the Python API. Those of the command that runs come before the others'."""
+def _register_flags(command: Any, arguments: Sequence[str]) -> None:
+    """Store the flag for each keyword of the Python API. Those of the command that runs replace the others'."""
     named = getattr(command, "commands", {})
-    inner = [_flags(named[name], arguments) for name in sorted(named, key=lambda name: name in arguments[:2])]
-    options = (each for each in command.params if each.param_type_name == "option")
-    own = {each.name: next(flag for flag in each.opts if flag.startswith("--")) for each in options}
-    return {name: flag for flags in (*inner, own) for name, flag in flags.items()}
+    for name in sorted(named, key=lambda name: name in arguments[:2]):
+        _register_flags(named[name], arguments)
+    for each in command.params:
+        if each.param_type_name == "option":
+            progress.flags[each.name] = next(flag for flag in each.opts if flag.startswith("--"))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     own_process()
     atexit.register(gc.freeze)  # which spares the exit a visit to each of a host's objects
     command, arguments = typer.main.get_command(app), sys.argv[1:] if arguments is None else arguments
-    progress.flags.update(_flags(command, arguments))
+    _register_flags(command, arguments)
     try:
         command(_as_typer_reads_them(arguments), prog_name="ciou")
     except SystemExit as stop:

@@ -43,8 +43,8 @@ def train(
     **keywords: Any,
 ) -> Output:
     """Train or fine-tune a detector, then report its AP and AR."""
-    run = ciou.train(config, adapt=adapt, resume=resume_from or resume, **keywords)
-    return Output(run.metrics, metrics_text(run.metrics))
+    metrics = ciou.train(config, adapt=adapt, resume=resume_from or resume, **keywords).metrics
+    return Output(metrics, metrics_text(metrics))
 
 
 @takes("show_dir", "tta", "tile", *_SCORING, *_LOADING, *VAL_DATA, *DEVICES)

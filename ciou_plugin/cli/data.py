@@ -35,8 +35,7 @@ def check(
 
     report = survey(data_spec(folder, **keywords))
     found = to_builtins(report, enc_hook=lambda each: str(each) if isinstance(each, Path) else vars(each))
-    text = [*_counts(report), *_faults(report)]
-    return Output({"ok": report.ok, **found}, text, None if report.ok else Exit(1))
+    return Output({"ok": report.ok, **found}, [*_counts(report), *_faults(report)], None if report.ok else Exit(1))
 
 
 def _counts(report: "Survey") -> Text:

@@ -54,7 +54,7 @@ def load_val(config: Config, spec: DataSpec, split: str = "val", unlabelled: boo
 
 def note_read(dataset: Dataset) -> Dataset:
     """Say what was read from where, and return it."""
-    folder = os.path.commonprefix(list(dataset.files)).rpartition("/")[0]
+    folder = os.path.commonprefix(dataset.files).rpartition("/")[0]
     note(f"{dataset.path}: {len(dataset.objects):,} objects in {len(dataset.files):,} images from {folder}")
     return dataset
 

@@ -127,8 +127,9 @@ class Detector:
     def with_config(self, config: Config) -> Detector:
         """The same weights under other settings. What those change is said."""
         assert self.config is not None
-        for line in (line for line in config.changes if line not in self.config.changes):
-            note(line)
+        for line in config.changes:
+            if line not in self.config.changes:
+                note(line)
         return self if config.text == self.config.text else replace(self, config=config)
 
     def down_to(self, score: float | None) -> Detector:
@@ -200,9 +201,10 @@ def load(
         if isinstance(model, Detector) or is_exported(model):
             detector = model if isinstance(model, Detector) else Detector(None, Path(str(model)).expanduser())
             state = "a loaded detector" if detector.config else f"{detector.checkpoint}, which runs as it was exported"
-            for name in (name for name in given if name != "device" or str(device) != detector.device):
-                subject = "A checkpoint" if name == "checkpoint" else f"`{name}`"
-                raise UserError(f"{subject} has no effect on {state}: drop it.")
+            for name in given:
+                if name != "device" or str(device) != detector.device:
+                    subject = "A checkpoint" if name == "checkpoint" else f"`{name}`"
+                    raise UserError(f"{subject} has no effect on {state}: drop it.")
         else:
             if not checkpoint:
                 raise UserError(
@@ -251,7 +253,7 @@ def _pixels(image: Picture, pixel_range: PixelRange | None) -> Pixels:
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image))
     if isinstance(image, PIL.Image.Image):
-        upright = PIL.ImageOps.exif_transpose(image) or image
+        upright = PIL.ImageOps.exif_transpose(image)
         image = np.asarray(upright if upright.mode[0] in "IF" else upright.convert("RGB"))
     if not isinstance(image, np.ndarray):
         raise UserError(f"An image is a {type(image).__name__}: pass a path, a PIL image or a NumPy array.")

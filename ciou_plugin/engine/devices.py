@@ -6,8 +6,6 @@ import re
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import distributed
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
-
 
 def check_device(device: object) -> str | None:
     """A `torch.device` serves too. None leaves the choice to the config, which takes a GPU if there is one."""
@@ -20,11 +18,11 @@ def check_device(device: object) -> str | None:
     return match[0]
 
 
-def visible_gpus(device: str | None = None) -> list[str]:
+def visible_gpus(device: str | None) -> list[str]:
     """Those that this device stands for, as a new process's CUDA_VISIBLE_DEVICES would name them."""
     import torch
 
-    count, named = 0 if device == "cpu" else torch.cuda.device_count(), os.environ.get(VISIBLE)
+    count, named = 0 if device == "cpu" else torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = named.split(",")[:count] if named else [str(index) for index in range(count)]
     return [gpus[int(device[5:])]] if device and ":" in device else gpus
 

@@ -76,7 +76,7 @@ def evaluate(
     check_settings(max_dets, score_thr)
     spec = data_spec(data, val_annotations=val_annotations, val_images=val_images)
     conventions = {"box_format": box_format, "image_ids": image_ids, "category_ids": category_ids}
-    is_file = isinstance(model, str | Path) and bool(iou_type or str(model).endswith(".json"))
+    is_file = isinstance(model, str | Path) and (iou_type or str(model).endswith(".json"))
     if is_file or isinstance(model, list | tuple | Mapping):
         unused = dict(loading, out=out, show_dir=show_dir, tile=tile, gpus=gpus > 1, launcher=launcher)
         unused["work_dir"] = not plots and work_dir
@@ -90,8 +90,9 @@ def evaluate(
         return scores_as_json(scores) | drawn
     from ciou_plugin.engine.detector import as_detector, is_exported  # scoring a results file needs no Pillow
 
-    for name in (name for name, value in {"iou_type": iou_type, **conventions}.items() if value):
-        raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
+    for name, value in {"iou_type": iou_type, **conventions}.items():
+        if value:
+            raise UserError(f"`{name}` has no effect on a detector, only on results that are already made: drop it.")
     predictions, pictures = as_path(out), as_path(show_dir)
     check_new_file("out", predictions, ".json", ".pkl", ".pickle")
     if predictions and predictions.suffix.lower() != ".json" and not find_spec("torch"):
@@ -183,10 +184,11 @@ def _write_predictions(run: Run, path: Path) -> None:
 
     samples = []
     for image_id, image, found in zip(run.dataset.image_ids, run.dataset.images, run.detections, strict=True):
-        instances = dict(zip(("bboxes", "scores", "labels"), map(torch.from_numpy, found[:3]), strict=True))
-        masks = {} if found.rles is None else {"masks": found.rles}
+        instances: dict = dict(zip(("bboxes", "scores", "labels"), map(torch.from_numpy, found[:3]), strict=True))
+        if found.rles is not None:
+            instances["masks"] = found.rles
         about = {"img_id": image_id, "img_path": str(image.path), "ori_shape": (image.height, image.width)}
-        samples.append({**about, "pred_instances": {**instances, **masks}})
+        samples.append({**about, "pred_instances": instances})
     with replacing(path) as draft:
         draft.write_bytes(pickle.dumps(samples))
 
@@ -202,7 +204,7 @@ def _write_pictures(run: Run, folder: Path, cut: float) -> None:
         picture.save(folder / f"{number}_{image.path.stem}.jpg")
 
 
-def _write_plots(results: Results, scores: Mapping[IouType, Scores], folder: Path) -> dict[str, list[str]]:
+def _write_plots(results: Results, scores: dict[IouType, Scores], folder: Path) -> dict[str, list[str]]:
     """Returns their entry among the metrics."""
     from ciou_plugin.reporting import plots
 

@@ -20,7 +20,7 @@ def check_folder(folder: Path | None) -> None:
 
 def refuse_if_used(folder: Path | None, keyword: str = "work_dir") -> None:
     """Refuse a folder that holds anything, or cannot be written."""
-    if folder is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already holds other files: name a new or empty folder with `{keyword}`.")
     check_writable(folder)
 

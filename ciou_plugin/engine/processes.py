@@ -11,7 +11,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import as_completed
 from typing import Any, NamedTuple, TypeVar
 
@@ -136,7 +136,7 @@ def own_process() -> None:
     gc.set_threshold(100_000, 5, 1000)  # later imports and annotations, too, are mostly lasting objects
 
 
-def _settle_in(parent: int, flags: Mapping[str, str], losses: Mapping[str, Any]) -> None:
+def _settle_in(parent: int, flags: dict[str, str], losses: dict[str, Any]) -> None:
     def leave_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)

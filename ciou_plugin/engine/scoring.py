@@ -57,9 +57,9 @@ class Run:
     def saved(self, folder: Path) -> Run:
         def write() -> None:
             write_results(self.results, folder / RESULTS)
-            paths = {"checkpoint": self.checkpoint, "annotations": self.dataset.path}
             if self.scores:
-                write_stored(folder / METRICS, self.metrics | {key: str(path.resolve()) for key, path in paths.items()})
+                paths = {"checkpoint": str(self.checkpoint.resolve()), "annotations": str(self.dataset.path.resolve())}
+                write_stored(folder / METRICS, self.metrics | paths)
 
         distributed.on_first(write)
         return replace(self, work_dir=folder)
@@ -133,6 +133,6 @@ def detect_all(predictor: Predictor, dataset: Dataset, tile: int | None = None) 
 
 
 def score(
-    results: Results, iou_types: Sequence[IouType], max_dets: int | None = None, cut: Cut | None = None
+    results: Results, iou_types: Sequence[IouType], max_dets: int | None, cut: Cut | None
 ) -> dict[IouType, Scores]:
     return {each: evaluate(results, each, max_dets=max_dets, score_threshold=cut) for each in iou_types}

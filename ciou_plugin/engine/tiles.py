@@ -100,8 +100,8 @@ def _groups(
     for a, b in np.argwhere(np.triu(starts_before & starts_before.T, 1)):
         if len(first := rows_of[a]) and len(second := rows_of[b]):
             low, high = np.tile(views[[a, b], :2].max(axis=0), 2), np.tile(views[[a, b], 2:].min(axis=0), 2)
-            seen = [to_xywh(boxes[rows].clip(low, high), "xyxy") for rows in (first, second)]
-            iou = rle.iou(seen[0], seen[1], [False] * len(second))
+            seen_by_a, seen_by_b = (to_xywh(boxes[rows].clip(low, high), "xyxy") for rows in (first, second))
+            iou = rle.iou(seen_by_a, seen_by_b, [False] * len(second))
             same = (iou > SAME_OBJECT) & (labels[first, None] == labels[second])
             i, j = linear_sum_assignment(same * iou * np.outer(scores[first], scores[second]), maximize=True)
             links[first[i], second[j]] = same[i, j]

@@ -137,8 +137,8 @@ def train_on(
         last = _resume_from(folder, start) if resume else None
         order = order or _class_order(config, train_set.classes, last)
         converted = None if own.raw_pixels else copies or folder / "clean_data/images"
-        for name, split in ((CLEAN_TRAIN, train_set), (CLEAN_VAL, val_set)):
-            write_clean(with_classes(split, order), folder / name, converted)
+        write_clean(with_classes(train_set, order), folder / CLEAN_TRAIN, converted)
+        write_clean(with_classes(val_set, order), folder / CLEAN_VAL, converted)
         return folder, order
 
     with ExitStack() as held:

@@ -44,7 +44,9 @@ def coco_results(path: Path, classes: Sequence[str]) -> Iterator[Writer]:
             about |= {} if frame.number is None else {"frame": frame.number}
             for at, ((x1, y1, x2, y2), score, label) in enumerate(_rows(found)):
                 row = {"category_id": ids[label], "class": classes[label], "bbox": [x1, y1, x2 - x1, y2 - y1]}
-                row |= {"score": score} | ({} if found.rles is None else {"segmentation": found.rles[at]})
+                row["score"] = score
+                if found.rles is not None:
+                    row["segmentation"] = found.rles[at]
                 file.write(b",\n" * (file.tell() > 1) + json.dumps(about | row).encode())
 
         file.write(b"[")
