@@ -25,9 +25,10 @@ def mark_last(work_dir: Path, checkpoint: Path) -> None:
 
 
 def find_last(work_dir: Path) -> Path | None:
-    if not (work_dir / POINTER).exists():
+    pointer = work_dir / POINTER
+    if not pointer.exists():
         return None
-    named = work_dir / (work_dir / POINTER).read_text(encoding="utf-8").strip()
+    named = work_dir / pointer.read_text(encoding="utf-8").strip()
     beside = work_dir / named.name  # where it is if the folder was moved or copied
     return beside if beside.exists() else named
 
@@ -49,11 +50,11 @@ def classes_of_unnamed(path: Path, own: Sequence[str], count: int | None, given:
     refused by name. The data's order is taken only where no shared name speaks against it.
     """
     shared = {row: at for row, at in enumerate(match_names(given, own)) if at is not None}
-    if len(own) == count and len(given) == count and len(shared) < count:
+    if len(given) == count and len(shared) < count:
         keeps_own = any(row != at for row, at in shared.items())
     else:
-        keeps_own = len(own) == count and (2 * len(shared) > len(given) or not given)
-    if keeps_own:
+        keeps_own = 2 * len(shared) > len(given) or not given
+    if keeps_own and len(own) == count:
         return own
     if given:
         note(f"{path.name} holds no class names, so its labels are taken to be {listed(given)}, in the data's order.")

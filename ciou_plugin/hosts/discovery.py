@@ -31,13 +31,12 @@ def load_config(config: PathLike | Config, options: Options | None = None, impor
     """
     named = [imports] if isinstance(imports, str | os.PathLike) else imports or ()
     sources = [import_code(str(each)) for each in named]
-    if isinstance(config, Config) and not sources:
-        return config.with_options(options or {})
-    start = config if isinstance(config, Config) else resolve(str(config))
-    new = start.copy() if isinstance(start, Config) else _read(start)
-    new.imports = tuple(dict.fromkeys([*new.imports, *sources]))
-    new._origin = load_config, (start, None, sources)  # another process, too, imports the user's code first
-    return new.with_options(options or {})
+    if sources or not isinstance(config, Config):
+        start = config if isinstance(config, Config) else resolve(str(config))
+        config = start.copy() if isinstance(start, Config) else _read(start)
+        config.imports = tuple(dict.fromkeys([*config.imports, *sources]))
+        config._origin = load_config, (start, None, sources)  # another process, too, imports the user's code first
+    return config.with_options(options or {})
 
 
 def _read(source: str) -> Config:
@@ -74,9 +73,10 @@ def resolve(config: str) -> str:
 
 def host_name(source: str) -> str:
     """Which host a resolved config is for."""
-    if not Path(source).is_file():
+    path = Path(source)
+    if not path.is_file():
         return source.partition("::")[0]
-    return "detectron2" if Path(source).suffix != ".py" or _is_lazy_config(Path(source)) else "mmdet"
+    return "detectron2" if path.suffix != ".py" or _is_lazy_config(path) else "mmdet"
 
 
 def _is_lazy_config(path: Path) -> bool:

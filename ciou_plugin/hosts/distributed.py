@@ -42,7 +42,7 @@ def on_first(action: Callable[[], T]) -> T:
         except (UserError, OSError) as caught:
             error = caught
     result, error = gather((result, error))[0]
-    if error is not None:
+    if error:
         raise error
     return result
 

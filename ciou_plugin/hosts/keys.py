@@ -25,11 +25,11 @@ def sections(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Each plain value with its dotted key. A list that holds no mapping is one value."""
-    if not (any(sections(node)) and node):
+    if any(sections(node)) and node:
+        for name, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from flatten(item, f"{key}.{name}" if key else str(name))
+    else:
         yield key, node
-        return
-    for name, item in node.items() if isinstance(node, Mapping) else enumerate(node):
-        yield from flatten(item, f"{key}.{name}" if key else str(name))
 
 
 def is_under(key: str, section: str) -> bool:

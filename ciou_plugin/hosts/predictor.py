@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +36,7 @@ class Predictor:
     model: Any
     classes: tuple[str, ...]  # the names that its labels stand for
     iou_types: tuple[IouType, ...]
-    metadata: Mapping[str, Any] = MappingProxyType({})  # of an ONNX file
+    metadata: Mapping[str, Any] = {}  # of an ONNX file
     pixel_range: PixelRange | None = None  # of deep images. Where it has none, that of the images serves
     raw_pixels = False  # its config asks for each file's own values
     class_agnostic = False  # whether its NMS acts across classes
@@ -89,7 +88,7 @@ class Predictor:
             with tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, f"{image.path.stem}.png")
                 copy.write_bytes(plain_bytes(image.path, self.pixel_range or image.pixel_range))
-                return self.prepare(Image(copy, image.width, image.height))
+                return self.prepare(Image(copy, width, height))
 
     def _batches(self, images: Iterable[Pixels]) -> Iterator[list[Any]]:
         for _, alike in itertools.groupby(self._inputs(iter(images)), key=self.shape):

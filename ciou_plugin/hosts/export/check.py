@@ -29,11 +29,11 @@ LEAST_SHARE, LEAST_SHARE_OF_IMAGE, SPARE_BOXES = 0.85, 0.7, 2
 CANDIDATES_A_DETECTION, SHARE_OF_BEST_SCORE, ENOUGH_SHARE = 2.5, 0.2, 0.9
 
 
-def generated_images() -> list[np.ndarray]:
+def generated_images() -> np.ndarray:
     """For a user who names none. They get a grain, as boxes would tie on a flat colour."""
     random = np.random.default_rng(0)
     shapes = np.stack([np.asarray(draw_scene(random, size=256)[0]) for _ in range(WHOLE_IMAGES)])
-    return list((shapes + random.integers(-8, 9, shapes.shape)).clip(0, 255).astype(np.uint8))
+    return (shapes + random.integers(-8, 9, shapes.shape)).clip(0, 255).astype(np.uint8)
 
 
 def without_rounding(preparation: Preparation, pixels: np.ndarray, times: int = 1) -> np.ndarray:
@@ -147,7 +147,7 @@ def count_alike(right: Detections, found: Detections, tolerance: float = TOLERAN
 
 
 def _same_mask(first: dict[str, Any], second: dict[str, Any], tolerance: float) -> bool:
-    if list(first["size"]) != list(second["size"]):
+    if first["size"] != second["size"]:
         return False
-    union, shared = (int(rle.area(rle.merge([first, second], intersect))) for intersect in (False, True))
+    union, shared = (rle.area(rle.merge([first, second], intersect)) for intersect in (False, True))
     return union - shared <= 2 + tolerance * union

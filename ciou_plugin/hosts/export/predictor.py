@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from hotcoco import mask as rle
 
-from ciou_plugin.data.masks import as_text
+from ciou_plugin.data.masks import encode_masks
 from ciou_plugin.data.records import Detections
 from ciou_plugin.errors import UserError, as_user_error
-from ciou_plugin.hosts.predictor import Pixels, Predictor
+from ciou_plugin.hosts.predictor import Pixels, Predictor, size_of
 
 FORMATS = (1, 2)  # for images of any size, and with fixed shapes
 RESIZE = """<ir_version: 8, opset_import: ["" : 18]>
@@ -65,14 +64,14 @@ class Letterbox:
 
     def fitted(self, pixels: np.ndarray) -> np.ndarray:
         """From H x W x 3 bytes to 3 x height x width floats."""
-        width, height = self._inner_size(np.array(pixels.shape[1::-1]))
+        width, height = self._inner_size(np.array(size_of(pixels)))
         [[resized]] = self._resize.run(None, {"image": pixels[None], "shape": np.array([1, 3, height, width])})
         canvas = np.empty((3, *self.size[::-1]), np.float32)
         canvas[:, :height, :width], canvas[:, height:], canvas[:, :, width:] = resized, self.color, self.color
         return canvas
 
     def detections(self, pixels: np.ndarray, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> Detections:
-        size, kept = np.array(pixels.shape[1::-1]), scores > 0
+        size, kept = np.array(size_of(pixels)), scores > 0
         boxes = boxes * np.tile(size / self._inner_size(size), 2)
         if self.clips:
             boxes = boxes.clip(0, np.tile(size, 2))
@@ -83,7 +82,7 @@ class Letterbox:
 class OnnxPredictor(Predictor):
     def __init__(self, model: Path | bytes) -> None:
         """`model` is a file that `ciou export` wrote, or its contents."""
-        self._name = "The exported model" if isinstance(model, bytes) else str(model)
+        self._name = "The exported model" if isinstance(model, bytes) else model
         if isinstance(model, Path) and not model.is_file():
             raise UserError(f"{model} is not a file: give the path of a model that `ciou export` wrote.")
         with as_user_error(f"ONNX Runtime cannot load {self._name}", "copy it again, or export it anew"):
@@ -125,5 +124,4 @@ class OnnxPredictor(Predictor):
             "if its network takes only some sizes, export it with a test pipeline that gives one of those",
         ):
             boxes, scores, labels, *masks = self.model.run(None, {"image": pixels})
-        codes = [as_text(rle.encode(np.asfortranarray(each.view(np.uint8)))) for each in masks[0]] if masks else None
-        return [Detections(boxes, scores, labels, codes)]
+        return [Detections(boxes, scores, labels, encode_masks(masks[0]) if masks else None)]

@@ -49,7 +49,9 @@ class Cascade(NamedTuple):
 
 def _of_class(outputs: Tensor, labels: Tensor, rows: Tensor | None = None) -> Tensor:
     """From (N, classes, ...) the outputs for these labels, in these rows or the first. One class serves all."""
-    classes, rows = int(outputs.shape[1]), torch.ones_like(labels).cumsum(0) - 1 if rows is None else rows
+    classes = int(outputs.shape[1])
+    if rows is None:
+        rows = torch.ones_like(labels).cumsum(0) - 1
     return outputs.flatten(0, 1)[rows * classes + labels if classes > 1 else rows]
 
 
