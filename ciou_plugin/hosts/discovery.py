@@ -83,8 +83,9 @@ def _is_lazy_config(path: Path) -> bool:
     """Detectron2's Python configs define `lr_multiplier`, or import it in ways that MMDetection's keep to a `with`."""
     try:
         module = ast.parse(path.read_bytes())
+        names = compile(module, path, "exec").co_names
     except SyntaxError as error:
         raise UserError(f"{path} is not valid Python: fix line {error.lineno} ({error.msg}).") from None
     imports = [ast.unparse(node) for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
     is_detectron2s = (line.startswith("from .") or line.endswith("*") or "detectron2" in line for line in imports)
-    return any(is_detectron2s) or {"lr_multiplier", "dataloader"} <= set(compile(module, path, "exec").co_names)
+    return any(is_detectron2s) or {"lr_multiplier", "dataloader"} <= set(names)

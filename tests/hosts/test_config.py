@@ -95,6 +95,13 @@ def test_a_config_that_imports_only_the_users_package_goes_to_its_host(text, hos
     assert host_name(str(tmp_path / "config.py")) == host
 
 
+@pytest.mark.parametrize("line", ["model = dict(", "return model", "model = dict(depth=50, depth=101)"])
+def test_a_config_that_is_not_valid_python_is_refused_with_its_line(line, tmp_path):
+    (tmp_path / "config.py").write_text(f"seed = 0\n{line}")
+    with pytest.raises(UserError, match="not valid Python: fix line 2"):
+        load_config(tmp_path / "config.py")
+
+
 @DETECTRON2
 def test_detectron2s_environment_module_may_import_our_classes(tmp_path):
     module = "from ciou_plugin.detectron2 import CIoURetinaNet\ndef setup_environment(): print(CIoURetinaNet.__name__)"
