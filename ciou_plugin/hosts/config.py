@@ -131,7 +131,7 @@ class Config(ABC):
 
         It spells out our loss and NMS, so no later change of a recipe alters them. `force` replaces another file.
         """
-        output = Path(output)
+        output = Path(output).expanduser()
         self.checked().check_output(output, force=True)
         text = self._short_text(output)
         self.check_output(output, force or not output.exists() or output.read_bytes() == text.encode())

@@ -160,3 +160,10 @@ def test_no_config_is_written_under_an_ending_that_would_not_load(name, tmp_path
     with pytest.raises(UserError, match="capitals in its ending"):
         config.save(tmp_path / f"mine{config.suffixes[0].upper()}")
     assert not any(tmp_path.iterdir())
+
+
+@DETECTRON2
+def test_a_config_may_be_saved_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert load_config("detectron2/small_ciou").save("~/mine.yaml").samefile(tmp_path / "mine.yaml")
