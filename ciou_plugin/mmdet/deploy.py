@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ciou_plugin.errors import UserError
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.mmdet.nms import is_ours
 
 BACKENDS = ("onnxruntime", "openvino", "default")
@@ -83,9 +84,8 @@ def _export(model: Any, args: Any, *more: Any, **keywords: Any) -> Any:
     if any(0 in own for own in axes.values()):
         note("A model with ClusterNMS takes one image at a time, so its batch size is fixed at 1.")
         keywords["dynamic_axes"] = {name: _without_batch(own) for name, own in axes.items()}
-    post_processing = context.cfg.get("codebase_config", {}).get("post_processing", {})
-    deployed = for_mmdeploy(model, post_processing.get("export_postprocess_mask", False))
-    return context.origin_func(deployed, args, *more, **keywords)
+    pastes = value_at(context.cfg, "codebase_config.post_processing.export_postprocess_mask", False)
+    return context.origin_func(for_mmdeploy(model, pastes), args, *more, **keywords)
 
 
 def _without_batch(axes: Any) -> Any:

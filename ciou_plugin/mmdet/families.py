@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from mmdet.models import BaseMOTModel, Detectron2Wrapper, SemiBaseDetector
 from mmdet.models import dense_heads as dense
 from mmdet.models import roi_heads as roi
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
-from mmdet.models.detectors import Detectron2Wrapper, SemiBaseDetector
-from mmdet.models.mot import BaseMOTModel
-from mmdet.models.roi_heads.bbox_heads import MultiInstanceBBoxHead, SABLHead
+from mmdet.models.roi_heads.bbox_heads import MultiInstanceBBoxHead
 
 from ciou_plugin.hosts.detector import RCNN_CAVEAT, Weight
 
@@ -36,13 +35,14 @@ class Family:
 
 ENCODED = "regresses encoded offsets one by one, which an IoU loss cannot replace"
 NO_NMS = "predicts without NMS"
-FOR_PROPOSALS = "makes proposals, whose NMS is left alone"
 NO_BOXES = "predicts masks without boxes"
 UNKNOWN = "derives from none of MMDetection's box heads"
 OWN_NMS = "runs a set NMS of its own"
 IGNORING_NMS = (NO_NMS, NO_BOXES, OWN_NMS)  # the heads with these reasons never run the `nms` of their test_cfg
 MASKS_ONLY = Family(no_loss=NO_BOXES, no_nms=NO_BOXES)
+OFFSETS_ONLY = Family(no_loss=ENCODED)
 OTHER_DENSE = Family()  # takes an IoU loss only where it has one already, which shows that it regresses boxes
+RPN = Family(needs_flag=True, weight=PROPOSALS, no_nms="makes proposals, whose NMS is left alone")
 SET_PREDICTION = Family(("loss_iou",), matches=True, no_nms=NO_NMS)
 
 HEADS: dict[type, Family] = {
@@ -55,17 +55,17 @@ HEADS: dict[type, Family] = {
     dense.DDODHead: Family(),  # decodes its own targets, so the flag must stay off
     dense.DETRHead: SET_PREDICTION,
     dense.FCOSHead: Family(),
-    dense.FoveaHead: Family(no_loss=ENCODED),
-    dense.FreeAnchorRetinaHead: Family(no_loss=ENCODED),
+    dense.FoveaHead: OFFSETS_ONLY,
+    dense.FreeAnchorRetinaHead: OFFSETS_ONLY,
     dense.FSAFHead: Family(needs_flag=True, reduction="none"),
-    dense.GARPNHead: Family(needs_flag=True, weight=PROPOSALS, no_nms=FOR_PROPOSALS),
+    dense.GARPNHead: RPN,
     dense.GFLHead: Family(),
     dense.MaskFormerHead: MASKS_ONLY,
-    dense.PISARetinaHead: Family(no_loss=ENCODED),
-    dense.PISASSDHead: Family(no_loss=ENCODED),
+    dense.PISARetinaHead: OFFSETS_ONLY,
+    dense.PISASSDHead: OFFSETS_ONLY,
     dense.RepPointsHead: Family(("loss_bbox_refine",)),  # its first boxes start as points, where IoU has no gradient
-    dense.RPNHead: Family(needs_flag=True, weight=PROPOSALS, no_nms=FOR_PROPOSALS),
-    dense.SABLRetinaHead: Family(no_loss=ENCODED),
+    dense.RPNHead: RPN,
+    dense.SABLRetinaHead: OFFSETS_ONLY,
     dense.SSDHead: Family(needs_flag=True, weight=MULTIBOX),
     dense.VFNetHead: Family(("loss_bbox", "loss_bbox_refine")),
     dense.YOLACTHead: Family(needs_flag=True, weight=MULTIBOX),
@@ -74,7 +74,7 @@ HEADS: dict[type, Family] = {
     roi.BBoxHead: Family(needs_flag=True, weight=ROI),
     roi.DIIHead: SET_PREDICTION,
     MultiInstanceBBoxHead: Family(no_loss=ENCODED, no_nms=OWN_NMS),
-    SABLHead: Family(no_loss=ENCODED),
+    roi.SABLHead: OFFSETS_ONLY,
 }
 
 # What a part around the head rules out. Only the `no_` fields count here.
@@ -84,7 +84,7 @@ OWNERS: dict[type, Family] = {
     Detectron2Wrapper: Family(no_loss="wraps a Detectron2 model", no_nms="wraps a Detectron2 model"),
     SemiBaseDetector: Family(no_nms="also makes its training labels with that NMS"),
     roi.DynamicRoIHead: Family(no_loss="tunes smooth L1's beta as it trains, and takes no other loss"),
-    roi.PISARoIHead: Family(no_loss=ENCODED),
+    roi.PISARoIHead: OFFSETS_ONLY,
     roi.TridentRoIHead: Family(no_decay="runs the NMS twice"),
 }
 

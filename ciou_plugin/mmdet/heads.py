@@ -8,8 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
-from mmdet.models.layers import multiclass_nms
+from mmdet.models import SSDHead, YOLACTHead, YOLOV3Head, multiclass_nms
 from mmdet.registry import MODELS
 from mmdet.structures.bbox import get_box_tensor
 from mmengine import ConfigDict

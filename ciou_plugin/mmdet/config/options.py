@@ -28,7 +28,7 @@ def check_key(cfg: Config, key: str) -> None:
     if first == "custom_imports":
         raise _no_effect(key, "it comes too late", "put it in the config file.")
     if first not in SETTINGS:
-        raise _unread(cfg, key, key, difflib.get_close_matches(first, sorted(SETTINGS), n=1))
+        raise _unread(cfg, key, key, difflib.get_close_matches(first, SETTINGS, n=1))
     if first in ("val_evaluator", "test_evaluator") and rest and rest[-1] not in ("ann_file", "classwise"):
         raise _no_effect(key, "ciou scores with its own evaluator", "drop it.")
     if first in ("val_dataloader", "test_dataloader") and key.endswith(".indices"):

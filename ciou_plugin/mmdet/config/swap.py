@@ -71,10 +71,10 @@ def _loss_settings(cfg: Config, head: Part, loss: Loss) -> dict[str, Any]:
 
 
 def _set_loss(cfg: Config, head: Part, name: str, change: HeadLoss) -> Iterator[str]:
-    present, key = head.get(name), f"{head.path}.{name}"
+    present = head.get(name)
     if change.loss is None:
         head.settings[name] = {**present, "loss_weight": change.weight}
-        yield f"{key}.loss_weight: {change.weight:g}."
+        yield f"{change.key}.loss_weight: {change.weight:g}."
         return
     new = _loss_settings(cfg, head, change.loss)
     is_yolo, on_deltas = issubclass(head.cls, YOLOV3Head), needs_decoding(head)
@@ -82,7 +82,7 @@ def _set_loss(cfg: Config, head: Part, name: str, change: HeadLoss) -> Iterator[
     if (reduction := head.reduction or old.get("reduction", "mean")) != "mean":
         new["reduction"] = reduction
     head.settings[name] = new = {**new, "loss_weight": change.weight}
-    yield f"{key}: {present['type']} -> {literal(new)}." if present else f"{key}: {literal(new)}."
+    yield f"{change.key}: {present['type']} -> {literal(new)}." if present else f"{change.key}: {literal(new)}."
     if on_deltas:
         head.settings.reg_decoded_bbox = True
         yield f"{head.path}.reg_decoded_bbox: True, so that the loss sees boxes, not encoded deltas."

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -69,7 +70,7 @@ def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:
         opening, closing = ("[", "]") if isinstance(value, list) else ("(", ")")
         items = [("", item) for item in value]
     else:
-        return f'float("{value}")' if isinstance(value, float) and value - value != 0 else repr(value)
+        return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
     comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
     line = opening + ", ".join(label + literal(item) for label, item in items) + comma + closing
     if indent is None or indent + taken + len(line) <= WIDTH:

@@ -10,13 +10,12 @@ import torch
 from mmcv import transforms as basic
 from mmcv.ops import RoIAlign
 from mmdet.datasets import transforms as stock
+from mmdet.models import DetDataPreprocessor, SingleStageDetector, TwoStageDetector
 from mmdet.models import dense_heads as dense
 from mmdet.models import roi_heads as roi
 from mmdet.models import task_modules as coders
 from mmdet.models.backbones.csp_darknet import Focus
-from mmdet.models.data_preprocessors import DetDataPreprocessor
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
-from mmdet.models.detectors import SingleStageDetector, TwoStageDetector
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
 from mmengine import Config

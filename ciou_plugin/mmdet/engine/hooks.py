@@ -7,9 +7,8 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-from mmengine import Config
+from mmengine import Config, LocalBackend
 from mmengine.dist import is_main_process
-from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner, ValLoop
@@ -18,7 +17,6 @@ from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError, did_you_mean
 from ciou_plugin.hosts.checkpoints import mark_last
 from ciou_plugin.hosts.keys import flatten
-from ciou_plugin.hosts.training import Training
 from ciou_plugin.mmdet.engine.data import iou_types
 from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
@@ -68,18 +66,18 @@ def watched_metrics(cfg: Config, classes: Sequence[str]) -> dict[str, tuple[IouT
 class MonitoredValLoop(ValLoop):
     """Our validation, between the usual hooks, which swap in averaged weights and keep the best model."""
 
-    def __init__(self, runner: Runner, training: Training) -> None:
-        loader, classes = runner.cfg.val_dataloader, training.classes
+    def __init__(self, runner: Runner) -> None:
+        loader, classes = runner.cfg.val_dataloader, runner.training.classes
         super().__init__(runner, loader, evaluator=[])
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
         self._predictor = MMDetPredictor(model, runner.cfg, loader, classes, runner.cfg.val_cfg.get("fp16", False))
-        training.check(self._predictor)
-        self._training, self._watched = training, watched_metrics(runner.cfg, classes)
+        runner.training.check(self._predictor)
+        self._watched = watched_metrics(runner.cfg, classes)
 
     def run(self) -> dict[str, float]:
         self.runner.call_hook("before_val")
         self.runner.call_hook("before_val_epoch")
-        scores = self._training.validate(self.runner.iter, self._predictor)
+        scores = self.runner.training.validate(self.runner.iter, self._predictor)
         metrics = {
             _hosts_name(iou_type, name): float(value)
             for iou_type, each in scores.items()
@@ -102,7 +100,7 @@ class CarefulCheckpointHook(CheckpointHook):
         hub = checkpoint["message_hub"]
         hub["log_scalars"] = {}
         hub["runtime_info"].pop("eta", None)
-        hub["resumed_keys"] = {key: True for key in hub["runtime_info"]}
+        hub["resumed_keys"] = dict.fromkeys(hub["runtime_info"], True)
 
     def after_train(self, runner: Runner) -> None:
         """A run that a hook stops early may end between checkpoints, and is scored as it stands then."""

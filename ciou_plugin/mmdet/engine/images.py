@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 from mmdet.registry import TRANSFORMS
-from mmengine import Config
-from mmengine.fileio import LocalBackend, register_backend
+from mmengine import Config, LocalBackend, register_backend
 
 from ciou_plugin.data.pixels import plain_bytes, read_image
 from ciou_plugin.data.records import Image, PixelRange

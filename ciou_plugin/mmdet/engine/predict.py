@@ -17,10 +17,9 @@ from mmdet.datasets.transforms import LoadImageFromNDArray, RandomCrop
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
-from mmengine import Config, ConfigDict
+from mmengine import Config, ConfigDict, init_default_scope
 from mmengine.dataset import pseudo_collate
 from mmengine.model import BaseTTAModel, revert_sync_batchnorm
-from mmengine.registry import init_default_scope
 
 from ciou_plugin.data.masks import encode_masks
 from ciou_plugin.data.records import Detections, Image

@@ -7,8 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
-from mmengine import Config, ConfigDict
-from mmengine.registry import DATASETS, init_default_scope
+from mmengine import DATASETS, Config, ConfigDict, init_default_scope
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import distributed
@@ -179,8 +178,9 @@ def _rescaled_part(path: str, part: ConfigDict, scale: Rescaling) -> dict[str, A
         values[key] = scale.in_proportion(part[key])
     if warm_up := part.get("warmup_iters", OWN_WARM_UPS.get(type_name(part))):
         values["warmup_iters"] = max(min(scale.in_proportion(warm_up), scale.new), 1)
-    if (last := _last_epochs(part, scale))[0]:
-        values["num_last_epochs"] = last[1]
+    old, new = _last_epochs(part, scale)
+    if old:
+        values["num_last_epochs"] = new
     if path == "default_hooks.checkpoint" and "interval" in numbers:
         values["interval"] = _interval(scale, part.interval, part.get("by_epoch", True))
     if type_name(part) == "EMAHook" and part.get("ema_type") != "StochasticWeightAverage":

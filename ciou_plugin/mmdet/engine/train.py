@@ -11,15 +11,13 @@ from typing import Any
 from urllib.error import URLError
 
 import torch
-from mmengine import Config
+from mmengine import HOOKS, OPTIMIZERS, Config, MMLogger
 from mmengine.device import get_device
 from mmengine.device import utils as device_utils
 from mmengine.dist import master_only
 from mmengine.hooks import CheckpointHook
-from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.optim import OptimWrapper
-from mmengine.registry import HOOKS, OPTIMIZERS
 from mmengine.runner import Runner
 
 from ciou_plugin.errors import UserError, as_user_error
@@ -110,14 +108,15 @@ class PluginRunner(Runner):
         )
 
     def register_default_hooks(self, hooks: dict[str, Any] | None = None) -> None:
-        saving = {"type": "CheckpointHook", **((hooks or {}).get("checkpoint", {"interval": 1}) or {})}
+        hooks = hooks or {}
+        saving = {"type": "CheckpointHook", **(hooks.get("checkpoint", {"interval": 1}) or {})}
         if saving.get("out_dir") or not saving.get("save_last", True):
             raise UserError("The last checkpoint must go to the work folder: drop its hook's out_dir and save_last.")
         if saving.get("save_best") and not saving.get("rule"):
             saving["rule"] = "greater"  # of all our metrics, though MMEngine knows it of few names
         if lookup(saving["type"], HOOKS) is CheckpointHook:
             saving["type"] = CarefulCheckpointHook
-        super().register_default_hooks({**(hooks or {}), "checkpoint": saving})
+        super().register_default_hooks({**hooks, "checkpoint": saving})
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         if value_at(optim_wrapper, "type") == "AmpOptimWrapper" and get_device() == "cpu":
@@ -129,7 +128,7 @@ class PluginRunner(Runner):
         return super().build_optim_wrapper(optim_wrapper)
 
     def build_val_loop(self, loop: Any) -> Any:
-        return MonitoredValLoop(self, self.training) if isinstance(loop, dict) else loop
+        return MonitoredValLoop(self) if isinstance(loop, dict) else loop
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *arguments: Any, **keywords: Any) -> None:
@@ -175,7 +174,8 @@ def _add_outputs(cfg: Config, training: Training) -> None:
     if training.save_best:
         if not cfg.get("val_cfg"):
             raise UserError("`save_best` needs validation, and the config has none: give it a val_cfg.")
-        saving = cfg.setdefault("default_hooks", {}).get("checkpoint") or {"interval": 1}
+        cfg.default_hooks = cfg.get("default_hooks") or {}
+        saving = cfg.default_hooks.get("checkpoint") or {"interval": 1}
         cfg.default_hooks["checkpoint"] = {**saving, "save_best": saving.get("save_best") or "coco/bbox_mAP"}
     if training.tensorboard:
         visualizer = cfg.get("visualizer") or {"type": "Visualizer"}
