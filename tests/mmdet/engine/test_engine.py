@@ -124,6 +124,11 @@ def test_old_checkpoints_go_unless_a_new_one_has_taken_their_name(template, last
     assert {path.name for path in tmp_path.glob("*.pth")} == {last, f"best_coco_bbox_mAP_{last}"}
 
 
+def test_the_best_checkpoint_is_saved_for_a_config_whose_default_hooks_are_none(shapes, tmp_path):
+    train("small_ciou", ("train_cfg.max_iters=2", "default_hooks=None"), shapes, tmp_path, save_best=True)
+    assert len(list(tmp_path.glob("best_*.pth"))) == 1
+
+
 def test_an_unknown_metric_stops_before_training(shapes, tmp_path):
     with pytest.raises(UserError, match="did you mean coco/bbox_mAP"):
         train("small_ciou", ("default_hooks.checkpoint.save_best=coco/segm_mAP",), shapes, tmp_path)
