@@ -61,7 +61,7 @@ def at_home(package, home, program):
 
 def test_read_only_install_caches_in_the_users_folder_and_notices_a_change_in_the_geometry(read_only_install, tmp_path):
     assert [at_home(read_only_install, tmp_path / "home", LOSS) for _ in range(2)] == [COMPILED, CACHED]
-    geometry = read_only_install / "ops" / "geometry" / "losses.py"
+    geometry = read_only_install / "ops" / "geometry" / "loss.py"
     geometry.write_text(geometry.read_text("utf-8").replace("return raised(iou", "return -raised(iou"), "utf-8")
     assert at_home(read_only_install, tmp_path / "home", LOSS) == "-0.5 0\n"
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import check_new_file, write_text
-from ciou_plugin.hosts.keys import is_under
+from ciou_plugin.hosts.keys import differences, is_under
 from ciou_plugin.hosts.swap import Swap, named_nms
 from ciou_plugin.ops.checks import check_counts
 
@@ -133,7 +133,7 @@ class Config(ABC):
         """
         output = Path(output).expanduser()
         self.checked().check_output(output, force=True)
-        text = self._short_text(output)
+        text = self.short_text(output)
         self.check_output(output, force or not output.exists() or output.read_bytes() == text.encode())
         write_text(output, text)
         return output
@@ -242,6 +242,10 @@ class Config(ABC):
         """Checkpoints are written whole or not at all, hold their class names, and are marked as the last."""
         self._engine("train").train(self.copy(), training)
 
+    def traceable(self, model: Module) -> Module:
+        """A predictor's model with its resizing and NMS, as one module that a trace turns into a graph."""
+        return self._engine("export").traceable(self.copy(), model)
+
     def _engine(self, name: str) -> Any:
         """That module of the adapter's engine. Both adapters have the same ones, imported on first use."""
         return import_module(f"ciou_plugin.{self.host}.engine.{name}")
@@ -275,9 +279,11 @@ class Config(ABC):
 
     def _swap(self, swap: Swap) -> None:
         """It comes after the options and writes a whole loss or NMS, so it may replace what they have set."""
-        before = self.values() if self.option_keys else {}
-        self.changes += tuple(dict.fromkeys(self._apply(swap)))
-        replaced = before.items() - self.values().items() if before else ()
+        before = self.values()
+        remarks = self._apply(swap)
+        after = self.values()
+        self.changes += (*differences(before, after), *dict.fromkeys(remarks))
+        replaced = before.items() - after.items()
         self.lost_options += tuple(key for key in self.option_keys if any(is_under(name, key) for name, _ in replaced))
 
     def _use_tta(self) -> None:
@@ -302,10 +308,6 @@ class Config(ABC):
         """Each setting that decides a result, by its dotted key, as Python source."""
 
     @abstractmethod
-    def traceable(self, model: Module) -> Module:
-        """A predictor's model with its resizing and NMS, as one module that a trace turns into a graph."""
-
-    @abstractmethod
     def listed_weights(self, path: Path) -> str | None:
         """The address that the host's model zoo lists for this file of its own."""
 
@@ -315,13 +317,13 @@ class Config(ABC):
 
     @abstractmethod
     def _apply(self, swap: Swap) -> list[str]:
-        """Returns a line for each change, and for each part that could not be changed."""
+        """Returns the remarks of `decide`."""
 
     @abstractmethod
     def _set_classes(self, classes: Sequence[str]) -> None: ...
 
     @abstractmethod
-    def _short_text(self, output: Path) -> str: ...
+    def short_text(self, output: Path) -> str: ...
 
     @abstractmethod
     def _bases(self, path: Path) -> Iterator[Path]:

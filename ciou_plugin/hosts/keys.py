@@ -1,5 +1,6 @@
 """A config's settings under the dotted keys that options name, for either host."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -35,3 +36,13 @@ def flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 def is_under(key: str, section: str) -> bool:
     """Whether `key` is that section's own key, or the key of anything in it."""
     return f"{key}.".startswith(f"{section}.")
+
+
+def differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """From two sets of values by their dotted keys, a line for each section that has new ones."""
+    changed = defaultdict(list)
+    for key, value in after.items():
+        if value != before.get(key):
+            section, _, name = key.rpartition(".")
+            changed[section].append(f"{name}={value} (was {before[key]})" if key in before else f"{name}={value}")
+    return [f"{section}: {', '.join(items)}" for section, items in changed.items()]

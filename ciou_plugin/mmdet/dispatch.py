@@ -25,7 +25,8 @@ from torch import Tensor
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet import deploy
 from ciou_plugin.mmdet.config.report import names_ours, report
-from ciou_plugin.mmdet.nms import from_config, is_ours
+from ciou_plugin.mmdet.nms import is_ours, options_of
+from ciou_plugin.ops.nms import suppress
 
 WriteBack = Literal["nothing", "boxes", "boxes and scores"]
 
@@ -84,19 +85,20 @@ class Dispatcher:
         if nms_cfg is None or not is_ours(nms_cfg):
             return self.stock(boxes, scores, idxs, nms_cfg, class_agnostic)
         # As in mmcv, the config's `class_agnostic` comes before the caller's.
-        nms = from_config({"class_agnostic": True, **nms_cfg} if class_agnostic else nms_cfg)
+        options = options_of({"class_agnostic": True, **nms_cfg} if class_agnostic else nms_cfg)
         if score_thr is None:
             score_thr = self._score_threshold(nms_cfg, scores)
-        if score_thr is None and nms.options.decay and nms.options.min_score is None and self.module not in CALLERS:
+        if score_thr is None and options.decay and options.min_score is None and self.module not in CALLERS:
             raise UserError(
                 f"A decay needs the score threshold that {self.module} applies, and finds none there: "
                 "pass score_thr= to batched_nms, or set min_score in the NMS."
             )
-        kept, final, keep = nms(boxes, scores, idxs, score_thr)
+        options = options.for_detector(score_thr)
+        kept, final, keep = suppress(boxes, scores, idxs, options)
         if (calls := _recorded.get()) is not None and len(keep) and not self.module.endswith("rpn_head"):
             copies = [each.to("cpu", torch.float32, copy=True) for each in (boxes, scores)]
-            calls.append([*copies, idxs.long().cpu(), nms.options.for_detector(score_thr)])
-        if self.write_back != "nothing" and nms.options.merge_threshold is not None:
+            calls.append([*copies, idxs.long().cpu(), options])
+        if self.write_back != "nothing" and options.merge_threshold is not None:
             boxes.index_copy_(0, keep, kept)
         if self.write_back == "boxes and scores":
             scores.index_copy_(0, keep, final)

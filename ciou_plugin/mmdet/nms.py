@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops.inputs import remembered
-from ciou_plugin.ops.nms import NMSResult, suppress
 from ciou_plugin.ops.options import NMSOptions
 
 SETTINGS = tuple(NMSOptions().keywords())
@@ -32,12 +29,6 @@ class ClusterNMS:
             settings["max_num"] = None
         self.options = NMSOptions(**settings)
 
-    def __call__(
-        self, boxes: Tensor, scores: Tensor, labels: Tensor | None, score_thr: float | None = None
-    ) -> NMSResult:
-        """`score_thr` is the head's."""
-        return suppress(boxes, scores, labels, self.options.for_detector(score_thr))
-
 
 NAMES = ("ClusterNMS", "ciou_plugin.mmdet.ClusterNMS", "ciou_plugin.mmdet.nms.ClusterNMS", ClusterNMS)
 _remembered_nms = remembered(ClusterNMS)
@@ -47,6 +38,6 @@ def is_ours(nms_cfg: Mapping[str, Any] | None) -> bool:
     return nms_cfg is not None and nms_cfg.get("type") in NAMES
 
 
-def from_config(nms_cfg: dict[str, Any]) -> ClusterNMS:
+def options_of(nms_cfg: dict[str, Any]) -> NMSOptions:
     """Heads copy their config for every image, so settings are checked once for each value, not each object."""
-    return _remembered_nms({key: value for key, value in dict.items(nms_cfg) if key not in PLUMBING})
+    return _remembered_nms({key: value for key, value in dict.items(nms_cfg) if key not in PLUMBING}).options

@@ -22,6 +22,7 @@ from ciou_plugin.errors import UserError, as_user_error, did_you_mean
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.config import Config, Options, Summary
 from ciou_plugin.hosts.detector import DetectorSettings
+from ciou_plugin.hosts.keys import differences
 from ciou_plugin.hosts.schedule import Rescaling, new_rate
 from ciou_plugin.hosts.swap import Swap, decide
 from ciou_plugin.progress import note
@@ -54,10 +55,6 @@ class Detectron2Config(Config):
             self._put(key, value)
             self.edits = {**self.edits, key: value}
 
-    def changes_since(self, earlier: Detectron2Config) -> list[str]:
-        shown = ((key, self._show(earlier.get(key)), self._show(self.get(key))) for key in self.edits)
-        return [f"{key}: {old} -> {new}" for key, old, new in shown if old != new]
-
     def base_as_seen_from(self, output: Path) -> str:
         if recipes.name_of(self.path):
             return recipes.PREFIX + self.path.stem
@@ -67,10 +64,6 @@ class Detectron2Config(Config):
         """The edits, and all that our classes read, which a later recipe must not change."""
         keys = [head.key(name) for head in self.heads() if head.is_ours for name in OWN_ARGUMENTS]
         return dict(self.edits) | {key: self.get(key) for key in keys if self.get(key) is not None}
-
-    def saved_text(self, output: Path) -> str:
-        """What a work folder keeps of this config."""
-        return self._short_text(output)
 
     def prepare(self, classes: Sequence[str], device: str) -> None:
         """Set what the data and the machine decide."""
@@ -89,7 +82,7 @@ class Detectron2Config(Config):
             self.set(keys["batch_size"], batch)
             note(reason)
         if self.epochs:
-            before, epoch = self.copy(), math.ceil(images / self.setting("batch_size"))
+            before, epoch = self.values(), math.ceil(images / self.setting("batch_size"))
             scale = Rescaling(self.setting("max_iter"), self.epochs, epoch)
             values = {keys["max_iter"]: scale.new, **self.rescaled_rates(scale)}
             for name in filter(self.setting, ("eval_period", "checkpoint_period")):
@@ -97,14 +90,11 @@ class Detectron2Config(Config):
             for key, value in values.items():
                 if not self.has_option(key):
                     self.set(key, value)
-            note("\n  ".join([str(scale), *self.changes_since(before)]))
+            note("\n  ".join([str(scale), *differences(before, self.values())]))
 
     @property
     def num_classes(self) -> int | None:
         return next(map(self.get, self._class_count_keys()), None)
-
-    def traceable(self, model: nn.Module) -> nn.Module:
-        return self._engine("export").traceable(self.copy(), model)
 
     @cached_property
     def detector(self) -> DetectorSettings:
@@ -162,14 +152,14 @@ class Detectron2Config(Config):
         return [key for key in self.option_keys if key.lower().endswith(("nms_thresh_test", "test_nms_thresh"))]
 
     def _apply(self, swap: Swap) -> list[str]:
-        before = self.copy()
-        changes, heads = decide(before.detector, swap, self.option_keys), self.heads()
+        before = self.copy().detector
+        changes, heads = decide(before, swap, self.option_keys), self.heads()
         for head in heads:  # a cascade's stages all hold the final NMS
             nms = None if head.role == "rpn" else changes.nms.get(heads[-1].key("nms"))
             head.swap(changes.losses.get(head.loss_key), nms)
         for key, value in changes.values.items():
             self.set(key, value)
-        for was, now in zip(before.detector.losses, self.detector.losses, strict=True):
+        for was, now in zip(before.losses, self.detector.losses, strict=True):
             if was.rpn and was.key not in changes.losses and was.loss != now.loss:
                 raise UserError(
                     "In a YAML config all losses share their settings, so this would also change the loss at "
@@ -181,7 +171,7 @@ class Detectron2Config(Config):
             self.lost_options += tuple(key for key in for_ours if not key.lower().endswith(("max_num", "enabled")))
         elif final and final.ours and final.ours.iou_threshold != final.stock_threshold:
             self.lost_options += tuple(self._options_for_stock_nms(final.key))
-        return [*self.changes_since(before), *changes.remarks]
+        return changes.remarks
 
     def _set_classes(self, classes: Sequence[str]) -> None:
         for key in self._class_count_keys():

@@ -208,7 +208,7 @@ class PythonConfig(Detectron2Config):
     def values(self) -> dict[str, str]:
         return {key: self._show(value) for key, value in flatten(OmegaConf.to_container(self.cfg))}
 
-    def _short_text(self, output: Path) -> str:
+    def short_text(self, output: Path) -> str:
         values = self.written_values().items()
         edits = [re.sub(r"\.(\d+)", r"[\1]", key) + f" = {self._show(value)}" for key, value in values]
         names = sorted(each.__name__ for each in (*OURS.values(), CIoUCascadeROIHeads, ClusterNMS))

@@ -234,7 +234,7 @@ class YamlConfig(Detectron2Config):
     def values(self) -> dict[str, str]:
         return {key: repr(value) for key, value in flatten(self.cfg)}
 
-    def _short_text(self, output: Path) -> str:
+    def short_text(self, output: Path) -> str:
         tree: dict[str, Any] = {}
         for key, value in flatten({"_BASE_": self.base_as_seen_from(output), **self.written_values()}):
             *sections, name = key.split(".")
@@ -243,9 +243,6 @@ class YamlConfig(Detectron2Config):
                 node = node.setdefault(section, {})
             node[name] = value
         return "# Written by ciou-plugin.\n" + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-
-    def saved_text(self, output: Path) -> str:
-        return self.cfg.dump()
 
     def _class_count_keys(self) -> list[str]:
         """A meta-architecture of the user's own may read either."""

@@ -146,7 +146,7 @@ def _save_config(config: Detectron2Config, work_dir: Path) -> None:
     """The config as it runs, with the data's number of classes: what Detectron2's own tools need beside the weights."""
     path = work_dir / f"config{config.suffixes[0]}"
     if not path.exists() or (path.read_bytes().startswith(HEADING.encode()) and not path.samefile(config.path)):
-        write_text(path, HEADING + config.saved_text(path))
+        write_text(path, HEADING + (config.short_text(path) if path.suffix == ".py" else config.cfg.dump()))
 
 
 def _batches(config: Detectron2Config, records: list[Record], training: Training) -> Generator[Any, None, None]:

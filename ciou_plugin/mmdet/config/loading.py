@@ -12,7 +12,7 @@ import mmengine
 import torch
 from mmcv.ops import batched_nms
 from mmengine.device import get_device
-from torch import Tensor, nn
+from torch import Tensor
 
 from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts.config import Config, Summary
@@ -57,9 +57,6 @@ class MMDetConfig(Config):
 
     def values(self) -> dict[str, str]:
         return {key: repr(value) for key, value in settings(self.cfg).items()}
-
-    def traceable(self, model: nn.Module) -> nn.Module:
-        return self._engine("export").traceable(self.copy().cfg, model)
 
     @cached_property
     def detector(self) -> DetectorSettings:
@@ -118,7 +115,7 @@ class MMDetConfig(Config):
             pack = [{"type": "PackDetInputs", "meta_keys": keys}]
             cfg.tta_pipeline = [*steps, {"type": "TestTimeAug", "transforms": [flips, pack]}]
 
-    def _short_text(self, output: Path) -> str:
+    def short_text(self, output: Path) -> str:
         return short_text(self, self.as_read, output)
 
     def listed_weights(self, path: Path) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,16 +100,12 @@ class Part:
             return [Part(f"{self.path}.{key}.{index}", item, self.scope) for index, item in enumerate(value)]
         return [Part(f"{self.path}.{key}", value, self.scope)] if value else []
 
-    def extend(self) -> Iterator[str]:
-        """Turn an SSD, YOLOv3 or YOLACT head into ours, and say so."""
-        before = self.cls
-        if extended(before) is before:
-            return
-        if before in EXTENSIONS:
-            self.settings.type = EXTENSIONS[before].__name__
-        else:
+    def extend(self) -> None:
+        """Turn an SSD, YOLOv3 or YOLACT head into ours, which loads the same checkpoints."""
+        if self.cls in EXTENSIONS:
+            self.settings.type = EXTENSIONS[self.cls].__name__
+        elif extended(self.cls) is not self.cls:
             self.settings.update(type=CompleteIoUHead.__name__, head=self.settings.type)
-        yield f"{self.path}: {before.__name__} -> {self.settings.type}, which loads the same checkpoints."
 
 
 class DetectorParts:

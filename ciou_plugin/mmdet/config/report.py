@@ -17,7 +17,7 @@ from ciou_plugin.mmdet.config.reading import base_files
 from ciou_plugin.mmdet.families import IGNORING_NMS, OTHER_DENSE
 from ciou_plugin.mmdet.heads import CompleteIoUYOLACTHead
 from ciou_plugin.mmdet.loss import CompleteIoULoss
-from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
+from ciou_plugin.mmdet.nms import PLUMBING, is_ours, options_of
 
 COORDINATE_LOSSES = (stock.L1Loss, stock.SmoothL1Loss, stock.BalancedL1Loss, stock.MSELoss, stock.GHMR)
 IOU_LOSSES = (CompleteIoULoss, *(loss for name, loss in vars(stock).items() if name.endswith("IoULoss")))
@@ -94,7 +94,7 @@ def _nms(parts: DetectorParts, holder: Part) -> HeadNms:
     cut = present.get("min_score", present.get("score_threshold"))
     return HeadNms(
         key=f"{holder.path}.nms",
-        ours=from_config(present).options if is_ours(present) and not _runs_fast_nms(head) else None,
+        ours=options_of(present) if is_ours(present) and not _runs_fast_nms(head) else None,
         stock=own.get("type", "nms") if own else "fast_nms",
         stock_threshold=thresholds.get("iou_threshold", thresholds.get("iou_thr")),
         max_num=None if present.get("max_num") == -1 else present.get("max_num"),
@@ -122,7 +122,7 @@ def stock_nms(cfg: Config, holder: Part) -> dict[str, Any] | None:
         base = Config.fromfile(path, import_custom_modules=False)
         if inherited := value_at(base, holder.path):
             return stock_nms(base, Part(holder.path, inherited))
-    return {"type": "nms", "iou_threshold": from_config(nms).options.iou_threshold}
+    return {"type": "nms", "iou_threshold": options_of(nms).iou_threshold}
 
 
 def _limits(parts: DetectorParts) -> Iterator[Limit]:

@@ -1,6 +1,6 @@
 """Applying the swap policy's changes to an MMDetection config."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from mmdet.models.dense_heads import SSDHead, YOLACTHead, YOLOV3Head
@@ -13,7 +13,6 @@ from ciou_plugin.hosts.detector import HeadLoss, HeadNms, Loss
 from ciou_plugin.hosts.swap import BASELINE_LOSS, Swap, decide
 from ciou_plugin.mmdet.config.parts import DetectorParts, Part, add_import, lookup
 from ciou_plugin.mmdet.config.report import WITHOUT_LOSS_BBOX, needs_decoding, report, stock_nms
-from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.mmdet.heads import CompleteIoUYOLOV3Head
 from ciou_plugin.mmdet.loss import CompleteIoUCost
 from ciou_plugin.ops.loss_table import LOSSES
@@ -23,24 +22,21 @@ PLUGIN = "ciou_plugin.mmdet"
 
 
 def apply_swap(cfg: Config, swap: Swap, fixed: Collection[str] = ()) -> list[str]:
-    """Change a loaded config in place. Returns a line for each change, and for each part that could not be changed."""
+    """Change a loaded config in place. Returns the remarks of `decide`."""
     parts, changes = DetectorParts(cfg), decide(report(cfg), swap, fixed)
-    lines: list[str] = []
     for head in parts.rpn + parts.heads:
         for name in head.family.losses:
             if change := changes.losses.get(f"{head.path}.{name}"):
-                lines += _set_loss(cfg, head, name, change)
+                _set_loss(cfg, head, name, change)
                 if change.loss and head.family.matches and head is parts.head:
-                    lines += _set_costs(parts, change.loss)
+                    _set_costs(parts, change.loss)
     for holder in parts.nms_holders:
         if nms := changes.nms.get(f"{holder.path}.nms"):
-            lines += _set_nms(parts, holder, nms)
-    for key, value in changes.values.items():
-        cfg.merge_from_dict({key: value})
-        lines.append(f"{key}: {value:g}.")
+            _set_nms(parts, holder, nms)
+    cfg.merge_from_dict(changes.values)
     if changes.losses or any(nms.ours for nms in changes.nms.values()):
         add_import(cfg, PLUGIN)
-    return lines + changes.remarks
+    return changes.remarks
 
 
 def _host_type(name: str, part: Part) -> str:
@@ -70,44 +66,39 @@ def _loss_settings(cfg: Config, head: Part, loss: Loss) -> dict[str, Any]:
     return {"type": _host_type(loss.name, head) if is_hosts and "." not in loss.name else loss.name, **loss.settings}
 
 
-def _set_loss(cfg: Config, head: Part, name: str, change: HeadLoss) -> Iterator[str]:
+def _set_loss(cfg: Config, head: Part, name: str, change: HeadLoss) -> None:
     present = head.get(name)
     if change.loss is None:
         head.settings[name] = {**present, "loss_weight": change.weight}
-        yield f"{change.key}.loss_weight: {change.weight:g}."
         return
     new = _loss_settings(cfg, head, change.loss)
     is_yolo, on_deltas = issubclass(head.cls, YOLOV3Head), needs_decoding(head)
     old = present or (head.get("loss_xy") if is_yolo else None) or {}
     if (reduction := head.reduction or old.get("reduction", "mean")) != "mean":
         new["reduction"] = reduction
-    head.settings[name] = new = {**new, "loss_weight": change.weight}
-    yield f"{change.key}: {present['type']} -> {literal(new)}." if present else f"{change.key}: {literal(new)}."
+    head.settings[name] = {**new, "loss_weight": change.weight}
     if on_deltas:
-        head.settings.reg_decoded_bbox = True
-        yield f"{head.path}.reg_decoded_bbox: True, so that the loss sees boxes, not encoded deltas."
+        head.settings.reg_decoded_bbox = True  # so that the loss sees boxes, not encoded deltas
     if is_yolo and not issubclass(head.cls, CompleteIoUYOLOV3Head):
-        head.settings.update(loss_xy=None, loss_wh=None)
-        yield f"{head.path}.loss_xy and loss_wh: None, as the box loss takes their place."
+        head.settings.update(loss_xy=None, loss_wh=None)  # the box loss takes their place
     if issubclass(head.cls, WITHOUT_LOSS_BBOX):
-        yield from head.extend()
+        head.extend()
 
 
-def _set_costs(parts: DetectorParts, loss: Loss) -> Iterator[str]:
+def _set_costs(parts: DetectorParts, loss: Loss) -> None:
     """A loss that is not ours has no cost of its own, and is matched by GIoU, as in the host's configs."""
     new = {"type": _host_type("IoUCost", parts.detector), "iou_mode": "giou"}
     if loss.ours:  # a cost keeps no running mean
         new = {"type": "CompleteIoUCost", **({"kind": "wiou"} if loss.name == "wiou" else _keywords(loss))}
     for stage in parts.detector.children("train_cfg.rcnn") or parts.detector.children("train_cfg"):
         for cost in stage.children("assigner.match_costs"):
-            old, wanted = dict(cost.settings), {**new, "weight": cost.settings.get("weight", 1.0)}
-            if cost.is_a(IoUCost, CompleteIoUCost, registry=TASK_UTILS) and old != wanted:
+            if cost.is_a(IoUCost, CompleteIoUCost, registry=TASK_UTILS):
+                weight = cost.settings.get("weight", 1.0)
                 cost.settings.clear()
-                cost.settings.update(wanted)
-                yield f"{cost.path}: {old['type']} -> {literal(wanted)}, so that matching follows the loss."
+                cost.settings.update(new, weight=weight)
 
 
-def _set_nms(parts: DetectorParts, holder: Part, nms: HeadNms) -> Iterator[str]:
+def _set_nms(parts: DetectorParts, holder: Part, nms: HeadNms) -> None:
     """Beside ours, a config keeps the host's NMS as `stock_nms`.
 
     MMDetection never reads that key. It survives the dump in a work folder or a checkpoint, which `_base_` does not.
@@ -115,12 +106,9 @@ def _set_nms(parts: DetectorParts, holder: Part, nms: HeadNms) -> Iterator[str]:
     old, stock = holder.settings.get("nms") or {}, stock_nms(parts.cfg, holder)
     if nms.ours is None:
         shared = {"class_agnostic": old.get("class_agnostic"), "max_num": nms.max_num, "min_score": nms.min_score}
-        new = stock and {**stock, **{key: value for key, value in shared.items() if value is not None}}
+        holder.settings.nms = stock and {**stock, **{key: value for key, value in shared.items() if value is not None}}
     else:
         if issubclass(parts.head.cls, YOLACTHead | SSDHead):  # one ignores `nms`, one cannot predict in 3.3.0
-            yield from parts.head.extend()
-        new = {"type": "ClusterNMS", **nms.ours.in_effect()}
+            parts.head.extend()
+        holder.settings.nms = {"type": "ClusterNMS", **nms.ours.in_effect()}
         holder.settings.stock_nms = stock
-    holder.settings.nms = new
-    was = old.get("type", "nms") if old else "Fast NMS"
-    yield f"{holder.path}.nms: {was} -> {literal(new) if new else 'Fast NMS'}."

@@ -1,13 +1,12 @@
 """Writing a config as the short Python text that turns a base config into it."""
 
 import copy
-import json
-import math
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from keyword import iskeyword
 from pathlib import Path
+from pprint import pformat
 from typing import Any
 
 from mmengine import Config, ConfigDict
@@ -23,12 +22,14 @@ def short_text(config: LoadedConfig, as_read: dict[str, Any], output: Path) -> s
     """The config on top of its file, whose contents were `as_read`. The remarks among its changes head the text."""
     base, wanted = copy.deepcopy(as_read), config.cfg.to_dict()
     _spell_out(config, base, wanted)
-    notes = [line for line in config.changes if not line.startswith(("model.", "tta_model."))]
+    notes = [line for line in config.changes if not line.startswith(("model", "tta_model", "custom_imports"))]
     if config.path.suffix == ".py" and Config._is_lazy_import(str(config.path)):
         notes.append("The config is written whole: a text config cannot build on one that imports its classes.")
         code = [line for key in sorted(wanted) for line in _assignments(key, ..., wanted[key])]
     else:
         code = [f"_base_ = {_base_name(config, output)}", *_assignments("_base_", base, wanted)]
+    if re.search(r"\b(inf|nan)\b", "".join(code)):
+        code.insert(0, 'inf, nan = float("inf"), float("nan")')
     comments = [f"# {row}" for note in ("Written by ciou-plugin.", *notes) for row in textwrap.wrap(note, WIDTH - 2)]
     return "\n".join([*comments, *code, ""])
 
@@ -58,25 +59,10 @@ def _base_name(config: LoadedConfig, output: Path) -> str:
     return literal(config.path_from(output))
 
 
-def literal(value: Any, indent: int | None = None, taken: int = 0) -> str:
-    """Python for a config's value: on one line, or, given `indent`, broken where it would pass the margin."""
-    if isinstance(value, str):  # MMEngine fills in {{...}} anywhere in a file, also inside strings
-        return json.dumps(value, ensure_ascii=False).replace("{{", r"\x7b\x7b")
-    if isinstance(value, Mapping) and all(map(_is_name, value)):
-        opening, closing, items = "dict(", ")", [(f"{key}=", item) for key, item in value.items()]
-    elif isinstance(value, Mapping):
-        opening, closing, items = "{", "}", [(f"{literal(key)}: ", item) for key, item in value.items()]
-    elif isinstance(value, list | tuple):
-        opening, closing = ("[", "]") if isinstance(value, list) else ("(", ")")
-        items = [("", item) for item in value]
-    else:
-        return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
-    comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
-    line = opening + ", ".join(label + literal(item) for label, item in items) + comma + closing
-    if indent is None or indent + taken + len(line) <= WIDTH:
-        return line
-    rows = (f"{' ' * (indent + 4)}{label}{literal(item, indent + 4, len(label) + 1)},\n" for label, item in items)
-    return f"{opening}\n{''.join(rows)}{' ' * indent}{closing}"
+def literal(value: Any, indent: int = 0) -> str:
+    """Python for a config's value that starts at this column, broken where it would pass the margin."""
+    text = pformat(value, width=max(WIDTH - indent, 1), sort_dicts=False).replace("\n", "\n" + " " * indent)
+    return text.replace("{{", r"\x7b\x7b")  # MMEngine fills in {{...}} anywhere in a file, also inside strings
 
 
 def _is_name(key: Any) -> bool:
@@ -100,4 +86,4 @@ def _assignments(target: str, old: Any, new: Any) -> Iterator[str]:
         for index, value in enumerate(new):
             yield from _assignments(f"{target}[{index}]", old[index], value)
     else:
-        yield f"{target} = {literal(new, 0, len(target) + 3)}"
+        yield f"{target} = {literal(new, len(target) + 3)}"

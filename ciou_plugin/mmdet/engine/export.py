@@ -18,17 +18,18 @@ from mmdet.models.backbones.csp_darknet import Focus
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
-from mmengine import Config
 from mmengine.model import ImgDataPreprocessor
 from torch import Tensor, nn
 
+from ciou_plugin.hosts.config import Config
 from ciou_plugin.hosts.export import known_base, refusal
 from ciou_plugin.hosts.export.boxes import Decoder, FinalSteps, Level, by_anchor, joined
 from ciou_plugin.hosts.export.images import Pad, Preparation, Resize, size_of
 from ciou_plugin.hosts.export.network import Network
 from ciou_plugin.hosts.export.regions import Cascade, as_rois, pasted, pooled
+from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.mmdet.engine import data
-from ciou_plugin.mmdet.nms import PLUMBING, from_config, is_ours
+from ciou_plugin.mmdet.nms import PLUMBING, is_ours, options_of
 from ciou_plugin.ops.options import NMSOptions
 
 Features = Sequence[Tensor]
@@ -43,12 +44,12 @@ CODERS = (coders.DeltaXYWHBBoxCoder, coders.TBLRBBoxCoder, coders.DistancePointB
 PLAIN_SETTINGS = (*PLUMBING, "iou_threshold", "score_threshold", "max_num", "class_agnostic")
 
 
-def traceable(cfg: Config, model: Any) -> Network:
-    if (cfg.get("test_cfg") or {}).get("fp16"):
+def traceable(config: Config, model: Any) -> Network:
+    if value_at(config.cfg, "test_cfg.fp16"):
         raise refusal("it is tested in half precision", "set test_cfg.fp16=False")
     network, first = MMDetNetwork(model), model.data_preprocessor
     known_base(first, ["forward"], (DetDataPreprocessor, ImgDataPreprocessor))
-    steps = list(_steps(basic.Compose(data.leaves(data.test_loader(cfg).dataset)[0].pipeline).transforms))
+    steps = list(_steps(basic.Compose(data.leaves(data.test_loader(config.cfg).dataset)[0].pipeline).transforms))
     mean, std = (first.mean, first.std) if first._enable_normalize else (torch.zeros(3, 1, 1), torch.ones(3, 1, 1))
     padding = Pad(divisor=first.pad_size_divisor, color=[float(first.pad_value)] * 3)
     network.preparation = Preparation(steps, not first._channel_conversion, mean, std, padding)
@@ -149,7 +150,7 @@ def _limit(settings: Mapping[str, Any], key: str) -> Any:
 def _nms(test_cfg: Mapping[str, Any]) -> NMSOptions:
     settings = test_cfg["nms"]
     if is_ours(settings):
-        return from_config(settings).options.for_detector(test_cfg.get("score_thr"))
+        return options_of(settings).for_detector(test_cfg.get("score_thr"))
     if (name := getattr(settings.get("type"), "__name__", settings.get("type", "nms"))) != "nms":
         raise refusal(f"its NMS is {name!r}, which has no graph", "set a plain one, or pass `adapt` for ours")
     if unknown := [key for key in settings if key not in PLAIN_SETTINGS and (key, settings[key]) != ("offset", 0)]:

@@ -12,7 +12,7 @@ from mmengine import DATASETS, Config, ConfigDict, init_default_scope
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.config import Config as LoadedConfig
-from ciou_plugin.hosts.keys import sections, value_at
+from ciou_plugin.hosts.keys import differences, sections, value_at
 from ciou_plugin.hosts.schedule import Rescaling, check_shared, new_rate
 from ciou_plugin.mmdet.engine.data import type_name
 
@@ -26,7 +26,7 @@ def fit_schedule(config: LoadedConfig) -> list[str]:
     cfg = config.cfg
     if (config.epochs or config.batch_size) and not (cfg.get("train_cfg") and cfg.get("train_dataloader")):
         raise UserError("The config has no schedule to change: give it a train_cfg and a train_dataloader.")
-    return [*_fit_batch_size(config), *(_fit_length(config, config.epochs) if config.epochs else ())]
+    return _fit_batch_size(config) + (_fit_length(config, config.epochs) if config.epochs else [])
 
 
 def _fit_batch_size(config: LoadedConfig) -> list[str]:
@@ -53,11 +53,11 @@ def _fit_batch_size(config: LoadedConfig) -> list[str]:
     return [reason]
 
 
-def _fit_length(config: LoadedConfig, epochs: int) -> Iterator[str]:
-    cfg, loop = config.cfg, config.cfg.train_cfg
+def _fit_length(config: LoadedConfig, epochs: int) -> list[str]:
+    cfg, loop, before = config.cfg, config.cfg.train_cfg, config.values()
     for path, dataset in sections(cfg.train_dataloader, "train_dataloader"):
         if type_name(dataset) == "RepeatDataset":  # an epoch of several passes
-            yield from _set(config, path, {"times": 1})
+            _set(config, path, {"times": 1})
     epoch = _iterations_in_epoch(cfg)
     scale = Rescaling(loop.max_epochs * epoch if "max_epochs" in loop else loop.max_iters, epochs, epoch)
     # YOLOX holds its lowest rate through its last epochs, in which the batch-norm statistics converge.
@@ -66,23 +66,19 @@ def _fit_length(config: LoadedConfig, epochs: int) -> Iterator[str]:
         if new and old * epoch < scale.old:
             scale = replace(scale, closing=(scale.old - old * epoch, scale.new - new * epoch))
             break
-    yield str(scale)
     edits = [("train_cfg", _loop(loop, scale)), *_rescaled_schedulers(config, scale)]
     for name in ("default_hooks", "custom_hooks", "model"):
         edits += [(path, _rescaled_part(path, part, scale)) for path, part in sections(cfg.get(name), name)]
     for path, values in edits:
-        yield from _set(config, path, values)
+        _set(config, path, values)
+    return [str(scale), *(f"  {line}" for line in differences(before, config.values()))]
 
 
-def _set(config: LoadedConfig, path: str, values: dict[str, Any]) -> Iterator[str]:
-    """Put those values into a section that no option has set, and say which have changed."""
-    section, shown = value_at(config.cfg, path), []
+def _set(config: LoadedConfig, path: str, values: dict[str, Any]) -> None:
+    """Put those values into a section that no option has set."""
     for key, value in values.items():
-        if section.get(key) != value and not config.has_option(f"{path}.{key}"):
-            section[key] = value
-            shown.append(f"{key}={value}")
-    if shown:
-        yield f"  {path}: {', '.join(shown)}"
+        if not config.has_option(f"{path}.{key}"):
+            value_at(config.cfg, path)[key] = value
 
 
 def _iterations_in_epoch(cfg: Config) -> int:

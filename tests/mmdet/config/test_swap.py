@@ -1,4 +1,5 @@
 import copy
+import math
 import shutil
 from pathlib import Path
 
@@ -250,7 +251,7 @@ PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) |
 
 @given(st.recursive(PLAIN, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner)))
 def test_any_value_is_written_as_python_that_gives_it_back(value):
-    assert eval(literal(value, 0, 100)) == value
+    assert eval(literal(value, 100), {"inf": math.inf}) == value
 
 
 def test_settings_of_the_hosts_own_test_loop_are_named_as_unused(tmp_path):

@@ -6,6 +6,8 @@ import pytest
 import torch
 from mmcv.transforms import Compose
 
+from ciou_plugin import load_config
+
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 
@@ -13,12 +15,18 @@ from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.export.predictor import OnnxPredictor
 from ciou_plugin.hosts.export.tracing import to_onnx
-from ciou_plugin.mmdet.engine.export import traceable
+from ciou_plugin.mmdet.engine import export
 from tests.engine.exports import CLASSES, assert_matches, assert_same, pictures
 from tests.mmdet import shrunken
 from tests.mmdet.exportable import OURS, prepared, small
 
 SLOW = pytest.mark.slow
+
+
+def traceable(cfg, model):
+    config = load_config("mmdet/small_ciou").copy()
+    config.cfg = cfg
+    return export.traceable(config, model)
 
 
 @pytest.mark.parametrize(
