@@ -7,6 +7,7 @@ import os
 import re
 import stat
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ from operator import length_hint
 from typing import Any, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.markup import escape
+from rich.progress import Progress
 
 T = TypeVar("T")
 ShowProgress = Callable[..., None]  # takes the steps done, their total or None, and any detail in words
@@ -23,6 +25,7 @@ ShowProgress = Callable[..., None]  # takes the steps done, their total or None,
 SECONDS_BETWEEN_LOG_LINES = 15
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 flags: dict[str, str] = {}  # while a command runs: the flag for each keyword of the Python API
+prefix = ""  # of each line, in a process that shares the terminal with others
 _is_quiet = ContextVar("is_quiet", default=False)
 
 
@@ -74,7 +77,7 @@ def note(text: str) -> None:
     if _is_quiet.get():
         logging.getLogger("ciou_plugin").info(text)
     else:
-        console.print(reworded(text), soft_wrap=True)
+        console.print(textwrap.indent(reworded(text), prefix), soft_wrap=True)
 
 
 @contextmanager
@@ -88,14 +91,14 @@ def progress_bar(title: str) -> Iterator[ShowProgress]:
             last_line = time.monotonic()
             note(f"{title} {done}/{total or '?'} {detail}".rstrip())
 
-    if not console.is_terminal or _is_quiet.get():
+    if prefix or not console.is_terminal or _is_quiet.get():
         yield log
         return
-    name, detail = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[detail]}"))
-    columns = name, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), detail
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=None, detail="")
-        yield lambda done, total, detail="": bar.update(task, completed=done, total=total, detail=detail)
+    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(title), total=None)
+        yield lambda done, total, detail="": bar.update(
+            task, completed=done, total=total, description=escape(f"{title} {done}/{total or '?'} {detail}")
+        )
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:

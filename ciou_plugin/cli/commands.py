@@ -128,13 +128,8 @@ def export(
     """Write a checkpoint as one ONNX file, with its NMS, and check it against the host."""
     done = ciou.export(config, output, images, checkpoint=checkpoint, size=size, **keywords)
     about, path = done.metadata, done.path
-    nms = ", ".join(f"{name}={value}" for name, value in about["nms"].items())
-    cap = "no cap" if about["max_detections"] is None else f"at most {about['max_detections']} detections"
-    lines = [
-        f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB): {', '.join(done.outputs)}.",
-        f"NMS: {nms}, on the best {about['candidates']} candidates." if size else f"NMS: {nms}.",
-        f"Classes: {len(about['classes'])}. Score threshold: {about['score_threshold']}, and {cap}.",
-    ]
+    lines = [f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB): {', '.join(done.outputs)}."]
+    lines += [f"  {key}: {value}" for key, value in about.items() if key != "classes" and value is not None]
     for check in done.checks:
         lines.append(
             f"Checked at the threshold {check.score_threshold}: {check.alike} of {check.boxes} detections in "

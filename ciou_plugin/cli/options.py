@@ -31,7 +31,7 @@ class _Options:
     auto_scale_lr: bool = Option(False, "--auto-scale-lr", help="Scale MMDetection's rate to the batch size.")
 
     max_dets: int | None = Option(
-        None, metavar="N", min=1, help="The cap on an image's detections. By default it suits the data."
+        None, metavar="N", help="The cap on an image's detections. By default it suits the data."
     )
     score_thr: float | None = Option(
         None, metavar="SCORE", help="The score of the operating point.", show_default="that of the best F1"
@@ -42,7 +42,7 @@ class _Options:
     yolo: Path | None = Option(None, metavar="DIR", help="Save the boxes as YOLO labels.")
     captions: bool = Option(True, help="Write each box's class and score.")
     batch: int | None = Option(None, metavar="N", help="With --size, the images in one call.")
-    tile: int | None = Option(None, metavar="SIZE", min=32, help="Slice large images into tiles of this side.")
+    tile: int | None = Option(None, metavar="SIZE", help="Slice large images into tiles of this side.")
     plots: bool = Option(False, "--plots", help="Draw precision-recall curves and a confusion matrix.")
     adapt: bool = Option(False, "--adapt", "--nms-only", help="Put in our NMS first.")
     stock_nms: bool = Option(False, "--stock-nms", help="Use the host's NMS in place of ours.")
@@ -54,9 +54,9 @@ class _Options:
     nms_only: bool = Option(False, "--nms-only", help="Put in our NMS, and leave training alone.")
 
     weights: str | None = Option(None, metavar="CHECKPOINT", help="Start from this file or web address, or zoo.")
-    epochs: int | None = Option(None, metavar="N", min=1, help="Rescale the whole schedule to this many epochs.")
+    epochs: int | None = Option(None, metavar="N", help="Rescale the whole schedule to this many epochs.")
     batch_size: int | None = Option(
-        None, metavar="N", min=1, help="Images in a step, on all GPUs together. The learning rate follows."
+        None, metavar="N", help="Images in a step, on all GPUs together. The learning rate follows."
     )
 
     device: str | None = Option(None, metavar="cpu|cuda|cuda:N", help="By default a GPU, if there is one.")
@@ -91,7 +91,7 @@ class _Options:
         help=f"Add one of {', '.join(LOSSES)}, a loss of yours, or original for the config's. "
         "Settings go in brackets. Repeat it, or use commas.",
     )
-    jobs: int | None = Option(None, "--jobs", "-j", min=1, help="Runs at a time: by default one a GPU, or core.")
+    jobs: int | None = Option(None, "--jobs", "-j", help="Runs at a time: by default one a GPU, or core.")
     threads: int | None = Option(None, help="CPU threads for each run, which change its result.", show_default="1")
 
     baseline: list[str] | None = Option(

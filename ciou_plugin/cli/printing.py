@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 
 from ciou_plugin.progress import reworded
-from ciou_plugin.reporting.tables import Table
+from ciou_plugin.reporting.tables import Table, points
 
 Text = Iterable[str | Table]
 
@@ -65,14 +65,10 @@ def _print_table(table: Table) -> None:
         out.print(table.note, soft_wrap=True)
 
 
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{100 * value:.2f}"
-
-
 def class_table(title: str, classes: Mapping[str, Mapping[str, Any]]) -> Table:
     """Any AP and AR of each class, and its figures at the operating point."""
     shares = [*(key for key in next(iter(classes.values())) if key.startswith("A")), "precision", "recall"]
-    columns = {key[0].upper() + key[1:]: [percent(each[key]) for each in classes.values()] for key in shares}
+    columns = {key[0].upper() + key[1:]: [points(each[key]) for each in classes.values()] for key in shares}
     for header, key in (("Found", "detections"), ("Objects", "objects"), ("Cut", "score_threshold")):
         columns[header] = [f"{each[key]:,}" for each in classes.values()]
     if len(set(columns["Cut"])) == 1:
@@ -93,22 +89,19 @@ def metrics_text(metrics: Mapping[str, Any]) -> Text:
         yield class_table(f"{titles[iou_type]} by class", classes)
     for prefix, title in (("AP", "Average precision"), ("AR", "Average recall")):
         names = [name for name in metrics[iou_type] if name.startswith(prefix)]
-        rows = [[what, *(percent(metrics[key][name]) for name in names)] for key, what in titles.items()]
+        rows = [[what, *(points(metrics[key][name]) for name in names)] for key, what in titles.items()]
         yield Table(f"{title}, in percent", ["", *names], rows)
     rows = []
     for iou_type, point in metrics["operating_point"].items():
         cut, *shares, duplicates, count_error = point.values()
-        rows.append([titles[iou_type], str(cut), *map(percent, shares), f"{duplicates:,}", f"{count_error:.2f}"])
+        rows.append([titles[iou_type], str(cut), *map(points, shares), f"{duplicates:,}", f"{count_error:.2f}"])
     header = ["", "Score from", "Precision", "Recall", "F1", "Duplicates", "Count error"]
     yield Table("Operating point, at IoU 0.5", header, rows)
     yield f"\n{rules_in_words(metrics['max_dets'], metrics['rules'] == 'LVIS')}"
     if empty := metrics["images_without_detections"]:
         yield f"Images with no detection: {empty:,} of {metrics['images']:,}. Their objects count as missed."
-    if "best" in metrics:
-        runs = {"Last": metrics, "Best": metrics["best"]}
-        rows = [[name, run["checkpoint"], *(percent(run[key]["AP"]) for key in titles)] for name, run in runs.items()]
-        header = ["", "File", *(f"{what}, AP" for what in titles.values())]
-        yield Table("Checkpoints (the tables above are the last one's)", header, rows)
+    if best := metrics.get("best"):
+        yield f"\nBest checkpoint, with box AP {points(best['bbox']['AP'])}: {best['checkpoint']}"
     if "plots" in metrics:
         yield f"\nPlots: {', '.join(metrics['plots'])}"
     if "work_dir" in metrics:

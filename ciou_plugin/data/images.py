@@ -41,8 +41,7 @@ def check_files(
     doubts = {prefix for prefix in prefixes if _in_doubt(prefix, prefixes, Path(folder), bool(given))}
     examined = cache.examine([path for _, path in found if path])
     first_user: dict[str, int] = {}
-    turned, confirmed = [], False
-    for row, ((_, path), stated) in enumerate(zip(found, sizes.tolist(), strict=True)):
+    for row, ((prefix, path), stated) in enumerate(zip(found, sizes.tolist(), strict=True)):
         if path is None:
             absent = f"{image(row)} is not in {folder}" if names[row] else f'image {ids[row]!r} has no "file_name"'
             faults.add(absent, PUT_IT_THERE)
@@ -50,33 +49,28 @@ def check_files(
         if names[other := first_user.setdefault(path, row)] != names[row]:
             shared = f"{image(row)} and {image(other)} both lead to {path}"
             faults.add(shared, "restore the folders that the names refer to")
+        if prefix in doubts:
+            doubt = f"{image(row)} is not in {folder}, and {path} may be another picture"
+            faults.add(doubt, "restore the folder that the name refers to, or correct the name")
         facts = examined[path]
         if facts.error:
             faults.add(f"{image(row)} {facts.error.cause}", facts.error.remedy)
             continue
-        size, sideways = [facts.width, facts.height], facts.storage.orientation > 4
+        size = [facts.width, facts.height]
         if facts.storage.stack:
             faults.add(f"{image(row)} has several pages", "the first is read, as in annotation tools", fatal=False)
         if not stated[0]:
             sizes[row] = size
         elif stated != size:
             said = f"{image(row)} is given as {stated[0]} x {stated[1]} but is {size[0]} x {size[1]}"
-            if sideways and stated == size[::-1]:
+            if facts.storage.orientation > 4 and stated == size[::-1]:
                 remedy = "remove the file's orientation tag if the boxes fit the unrotated image"
                 faults.add(f"{said} after its EXIF rotation", remedy)
             else:
                 faults.add(said, "use the images that were annotated, or correct the size and the boxes")
         elif facts.storage.orientation > 1:
-            turned.append(row)
-            # A size that fits only once turned shows that the annotation tool turned its images.
-            confirmed |= sideways and size[0] != size[1]
-    remedy = "restore the folder that the name refers to, or correct the name"
-    for row, (prefix, path) in enumerate(found):
-        if prefix in doubts:
-            faults.add(f"{image(row)} is not in {folder}, and {path} may be another picture", remedy)
-    remedy = "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not"
-    for row in [] if confirmed else turned:
-        faults.add(f"{image(row)} is turned or mirrored by its EXIF orientation", remedy, fatal=False)
+            remedy = "its boxes are taken to be on the picture as viewers show it, so remove the tag if they are not"
+            faults.add(f"{image(row)} is turned or mirrored by its EXIF orientation", remedy, fatal=False)
     return files, [examined.get(file, UNKNOWN) for file in files]
 
 

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from ciou_plugin.data.formats import FORMATS, coco, yolo
+from ciou_plugin.data.formats import FORMATS, yolo
 from ciou_plugin.data.formats.folders import Splits, has_text, label_folders, split_of
 from ciou_plugin.data.formats.yolo_files import file_and_split, is_data_file, read_data_file
 from ciou_plugin.data.records import PixelRange, Source
@@ -107,7 +107,6 @@ def annotation_files(folder: Path) -> Splits:
         if best.keys() >= NEEDED:
             break
     if not best:
-        coco.refuse_labelme(folder)
         for file in folder.glob("data*.y*ml"):
             if not has_text(file):
                 read_data_file(file)  # which says that it is empty
@@ -115,7 +114,7 @@ def annotation_files(folder: Path) -> Splits:
             raise UserError(f"{folder} holds YOLO labels, but {yolo.NO_NAMES}")
         raise UserError(
             f"{folder} holds no COCO JSON, YOLO labels or Pascal VOC files, at most two folders down: export the data "
-            "set there in one of these formats, or name the folder that holds it."
+            "set there in one of these formats (LabelMe needs labelme2coco), or name the folder that holds it."
         )
     if list(best) == ["all"] and folder.resolve().name.lower() in ("val", "valid", "validation"):
         return {"val": best["all"]}

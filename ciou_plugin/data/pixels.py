@@ -113,7 +113,7 @@ def _storage(picture: Any) -> Storage:
     """Call it before the pixels are loaded."""
     format_, bands = "JPEG" if picture.format == "MPO" else picture.format, len(picture.getbands())
     if format_ == "TIFF":
-        return _tiff_storage(picture.tag_v2)._replace(stack=picture.is_animated and _has_full_second_page(picture))
+        return _tiff_storage(picture.tag_v2)._replace(stack=picture.is_animated)
     deep = picture.mode[0] in "IF" or (format_ == "PNG" and ";16" in picture.tile[0][3])
     if format_ == "PNG":
         picture.fp.seek(0)
@@ -138,16 +138,6 @@ def _storage(picture: Any) -> Storage:
 def _tiff_storage(tags: Any) -> Storage:
     bits, orientation = int(np.max(tags.get(tiff.BITSPERSAMPLE, 1))), tags.get(ORIENTATION)
     return Storage("TIFF", bits, tags.get(tiff.SAMPLESPERPIXEL, 1), orientation if orientation in TURNS else 1, False)
-
-
-def _has_full_second_page(picture: Any) -> bool:
-    """Smaller pages are previews."""
-    size = picture.size
-    with suppress(SyntaxError, EOFError):  # a page that Pillow cannot read
-        picture.seek(1)
-    same = picture.size == size
-    picture.seek(0)
-    return same
 
 
 def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Image, Storage, PixelRange | None]:
@@ -216,9 +206,7 @@ def _decode_with_opencv(data: bytes, tags: PIL.Image.Exif) -> np.ndarray:
     """For the TIFF files that Pillow lacks, such as floats in colour."""
     storage = _tiff_storage(tags)
     planes = storage.bands > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2
-    cause = (
-        f"is a TIFF with {storage.bands} {'separate ' * planes}band{'s' * (storage.bands > 1)} of {storage.bits} bits"
-    )
+    cause = f"is {storage}" + " in separate planes" * planes
     unread = Unreadable(cause, "save the bands that you want as one grey band, or as interleaved RGB, of 8 or 16 bits")
     if planes or storage.bands not in ((3, 4) if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) in (2, 32845) else (1,)):
         raise unread

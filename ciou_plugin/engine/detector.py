@@ -234,7 +234,7 @@ def is_exported(model: object) -> bool:
 
 def announce(config: Config, device: str) -> None:
     """Say what has been changed in the config, and on which device it runs."""
-    for line in (*config.checked().changes, *config.summary.remarks, f"Running on {device_in_words(device)}."):
+    for line in (*config.changes, *config.summary.remarks, f"Running on {device_in_words(device)}."):
         note(line)
 
 

@@ -55,8 +55,8 @@ def evaluate(
 
     Args:
         model: A `Detector`, or what `load` takes, with its keywords in `loading`. Or else detections: a COCO results
-            file, a list of its records, or `Detections` in a mapping by image id or file name, or in a list in the
-            order of the image ids. Unless `predict` made them, their labels index the data's classes.
+            file, a list of its records, or `Detections` in a mapping by image id or file name. Unless `predict`
+            made them, their labels index the data's classes.
         data: A COCO, YOLO or Pascal VOC folder, or a data.yaml. By default the config's own data.
         split: "val", "test" or "train".
         val_annotations, val_images: The split's annotations and folder of images, where `data` does not show them.
@@ -148,15 +148,8 @@ def _read_detections(found: Any, spec: DataSpec, split: str, masks: bool, conven
 
 def _in_order(found: Sequence[Any] | Mapping[Any, Any], dataset: Dataset) -> list[Detections]:
     """Detections for each of the data's images, with the data's labels."""
-    count, values = len(dataset.image_ids), found.values() if isinstance(found, Mapping) else found
-    if not all(isinstance(each, Detections) for each in values):
-        raise UserError("Detections are COCO's result records, or one `Detections` for each image: pass one of these.")
-    if not isinstance(found, Mapping):
-        if len(found) != count:
-            raise UserError(
-                f"There are detections for {len(found)} images, and {count} in the data: pass a mapping by name."
-            )
-        found = dict(zip(dataset.image_ids, found, strict=True))
+    if not (isinstance(found, Mapping) and all(isinstance(each, Detections) for each in found.values())):
+        raise UserError("Detections must name their images: pass dict(zip(paths, found)), or COCO's result records.")
     by_id = {image_id: row for row, image_id in enumerate(dataset.image_ids)}
     by_name = find_by_name(dataset, list(map(str, found))).tolist()
     labels_for = cache(lambda classes: label_map(classes, dataset))
@@ -172,7 +165,7 @@ def _in_order(found: Sequence[Any] | Mapping[Any, Any], dataset: Dataset) -> lis
             raise UserError(f"Each box of {dataset.names[row]} needs a score, and a label from 0 to {len(known) - 1}.")
         ordered[row] = relabel(Detections(boxes, scores, labels, each.rles), known)
     nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
-    return [ordered.get(row, nothing) for row in range(count)]
+    return [ordered.get(row, nothing) for row in by_id.values()]
 
 
 def _write_predictions(run: Run, path: Path) -> None:

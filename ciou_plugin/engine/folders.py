@@ -53,6 +53,7 @@ def numbered(folder: Path) -> Iterator[Path]:
 
 def create_new(base: Path) -> Path:
     """Create the first of BASE, BASE_2, ... that does not exist. Runs that start together get one each."""
+    check_writable(base.parent)
     base.parent.mkdir(parents=True, exist_ok=True)
     for folder in numbered(base):
         with suppress(FileExistsError):

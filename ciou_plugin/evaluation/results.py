@@ -54,12 +54,10 @@ class Results:
 
 def collect(dataset: Dataset, detections: Sequence[Detections]) -> Results:
     """Join the detections of each image, given in the data set's order, with labels that index its classes."""
-    assert len(detections) == len(dataset.image_ids), "give detections for each image"
     image = np.repeat(np.arange(len(detections)), [len(found.scores) for found in detections])
     boxes = np.concatenate([np.reshape(found.boxes, (-1, 4)) for found in detections], dtype=np.float64)
     scores = np.concatenate([found.scores for found in detections], dtype=np.float64)
     labels = np.concatenate([found.labels for found in detections]).astype(np.int64)
-    assert ((labels >= 0) & (labels < len(dataset.classes))).all(), "labels must index the classes"
     if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
         raise Diverged("The model gave a NaN or infinite detection, so its training diverged: use other weights.")
     boxes[:, 2:] -= boxes[:, :2]

@@ -9,8 +9,7 @@ checked as it is built.
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
@@ -53,16 +52,7 @@ SECOND_PASSES = ("mmdet.models.test_time_augs.det_tta", "mmdet.utils.large_image
 MMYOLO_CALLER = "mmyolo.models.dense_heads.rtmdet_ins_head"  # rebound only where that toolbox is in use
 
 # While a list is set, each run of our NMS that keeps a box adds its boxes, scores, labels and options. An RPN's do not.
-_recorded: ContextVar[list[Any] | None] = ContextVar("recorded", default=None)
-
-
-@contextmanager
-def recording() -> Iterator[list[Any]]:
-    token = _recorded.set(calls := list[Any]())
-    try:
-        yield calls
-    finally:
-        _recorded.reset(token)
+recorded: ContextVar[list[Any] | None] = ContextVar("recorded", default=None)
 
 
 @dataclass
@@ -95,7 +85,7 @@ class Dispatcher:
             )
         options = options.for_detector(score_thr)
         kept, final, keep = suppress(boxes, scores, idxs, options)
-        if (calls := _recorded.get()) is not None and len(keep) and not self.module.endswith("rpn_head"):
+        if (calls := recorded.get()) is not None and len(keep) and not self.module.endswith("rpn_head"):
             copies = [each.to("cpu", torch.float32, copy=True) for each in (boxes, scores)]
             calls.append([*copies, idxs.long().cpu(), options])
         if self.write_back != "nothing" and options.merge_threshold is not None:

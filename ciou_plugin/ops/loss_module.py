@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ciou_plugin.ops import backends
 from ciou_plugin.ops.checks import check_choice
-from ciou_plugin.ops.loss_table import KINDS, RUNNING_MEAN, SETTINGS, has_running_mean, parse_loss
+from ciou_plugin.ops.loss_table import KINDS, RUNNING_MEAN, SETTINGS, has_running_mean, in_brackets, parse_loss
 from ciou_plugin.ops.losses import REDUCTIONS, checked_settings, evaluate
 
 # Processes pair their running means by the order in which they built them. Each always sends this many, so
@@ -38,8 +38,7 @@ class BoxLoss(nn.Module):
         kind, settings = named.kind, {**named.settings, **settings}
         self._settings = checked_settings(kind, settings)
         self.kind, self.reduction = kind, reduction
-        defaults = {name: SETTINGS[name] for name in KINDS.get(kind, ())}
-        self.keywords = defaults | settings
+        defaults = SETTINGS if kind in KINDS else {}
         self.changed = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
         self._seen: list[tuple[Any, Any]] = []  # each call's sum of S and number of boxes
         self._slot: Any = None
@@ -92,8 +91,7 @@ class BoxLoss(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
 
     def extra_repr(self) -> str:
-        values = {"kind": self.kind, **self.keywords, "reduction": self.reduction}
-        return ", ".join(f"{name}={value!r}" for name, value in values.items())
+        return f"{in_brackets(self.kind, self.changed)}, reduction={self.reduction!r}"
 
 
 @cache

@@ -1,6 +1,5 @@
 """The box losses as functions, and the similarities of boxes that they define."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -120,13 +119,6 @@ def box_loss(
             _, sum_of_s, counted = evaluate("iou", checked, pred, target, weight, "sum", mean=1.0)
         mean = sum_of_s / (counted + (counted == 0))
     return evaluate(kind, checked, pred, target, weight, reduction, mean=mean)[0]
-
-
-def __getattr__(name: str) -> Any:
-    """A kind that is new to the table has its function without a line here."""
-    if name not in (f"{kind}_loss" for kind in KINDS):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return partial(box_loss, name.removesuffix("_loss"))
 
 
 def box_overlap(boxes1: Tensor, boxes2: Tensor, kind: str = "ciou", **settings: Any) -> Tensor:

@@ -77,7 +77,7 @@ def test_a_labelme_folder_is_named_in_one_line(command, tmp_path):
         file = save(tmp_path / f"{number}.json", {"version": "5.2.1", "shapes": [], "imagePath": f"{number}.png"})
     for arguments in (["data", "check", tmp_path], ["eval", file, file]):
         said = command(*arguments, refused=True)
-        assert "holds LabelMe annotations" in said and "\n" not in said
+        assert "LabelMe needs labelme2coco" in said and "\n" not in said
 
 
 def test_the_test_split_is_found_and_never_stands_for_another(tmp_path):

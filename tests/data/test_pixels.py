@@ -148,7 +148,7 @@ def test_further_pages_are_pointed_out(tmp_path, capsys, step):
     second = Image.fromarray(255 - GREY[::step, ::step])
     Image.fromarray(GREY).save(tmp_path / "a.tif", save_all=True, append_images=[second])
     np.testing.assert_array_equal(with_no_host(checked([tmp_path / "a.tif"]))[0][..., 0], GREY)
-    assert ("has several pages" in capsys.readouterr().err) == (step == 1)
+    assert "has several pages" in capsys.readouterr().err
 
 
 @pytest.mark.host("mmdet")

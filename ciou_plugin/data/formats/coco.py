@@ -20,9 +20,8 @@ from ciou_plugin.files import write_text
 T = TypeVar("T")
 Id = int | float | str
 
-ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories")'
+ANNOTATIONS = 'COCO annotations (an object with "images", "annotations" and "categories"; LabelMe needs labelme2coco)'
 IF_EMPTY = "use a split that has labelled objects"
-LABELME = re.compile(r'\A(?!.*"(images|annotations)"\s*:).*"(shapes|imagePath)"\s*:', re.S)
 OTHER_TASKS = re.compile(r"captions_|person_keypoints_|panoptic_|stuff_")
 CONTENTS = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]|"categories"\s*:\s*\[.{60000}', re.S)
 USUAL_NAME = re.compile(r"(instances_)?(train|val|valid|validation|test)\d*|_annotations\.coco")
@@ -104,18 +103,7 @@ def _may_be_annotations(path: Path) -> bool:
     return bool(CONTENTS.search(folders.beginning(path)) or USUAL_NAME.fullmatch(name))
 
 
-def refuse_labelme(place: Path) -> None:
-    """`place` is a file, or a folder with no other annotations."""
-    files = (path for depth in range(folders.MAX_DEPTH) for path in folders.files_at(place, depth, "*.json"))
-    if any(LABELME.search(folders.beginning(file, 2**12)) for file in (files if place.is_dir() else [place])):
-        raise UserError(
-            f"{place} holds LabelMe annotations, one JSON file for each image: "
-            "convert them to COCO JSON, for example with `labelme2coco`."
-        )
-
-
 def read(source: Source, cache: ImageCache, faults: Faults) -> Labels:
-    refuse_labelme(source.annotations)
     return Labels(decode(source.annotations, AnnotationFile, ANNOTATIONS), source.images, [str(source.annotations)])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +14,6 @@ from typing import Any
 
 import detectron2
 import torch
-from torch import nn
 
 from ciou_plugin.detectron2.config.parts import OWN_ARGUMENTS, Head, report
 from ciou_plugin.detectron2.config.reading import ZOO, ZOO_FOLDER
@@ -214,16 +213,3 @@ class Detectron2Config(Config):
     @abstractmethod
     def rescaled_rates(self, scale: Rescaling) -> dict[str, Any]:
         """The settings of the warm-up and the decay, for a run of another length."""
-
-    @abstractmethod
-    def build_model(self) -> nn.Module: ...
-
-    @abstractmethod
-    def build_optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, Any]:
-        """The optimizer and its learning-rate scheduler."""
-
-    @abstractmethod
-    def build_mapper(self, training: bool) -> Any: ...
-
-    @abstractmethod
-    def build_train_loader(self, records: list[dict[str, Any]], mapper: Any) -> Iterable[Any]: ...

@@ -1,6 +1,5 @@
 """From a file to a config of the right format."""
 
-from ciou_plugin.detectron2.config.base import Detectron2Config
 from ciou_plugin.detectron2.config.lazy import PythonConfig
 from ciou_plugin.detectron2.config.reading import config_path, read_yaml
 from ciou_plugin.detectron2.config.yacs import YamlConfig, load_yaml_config
@@ -8,9 +7,11 @@ from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.errors import as_user_error
 from ciou_plugin.hosts.keys import flatten
 
+AnyConfig = YamlConfig | PythonConfig  # each builds its own model, optimizer, mapper and loader
+
 
 @logging_to(None)
-def read_config(source: str) -> Detectron2Config:
+def read_config(source: str) -> AnyConfig:
     """`LazyConfig.save` writes YAML too."""
     path = config_path(source)
     with as_user_error(f"Detectron2 cannot load {source}", "fix the config"):

@@ -155,15 +155,10 @@ def load_yaml_config(path: Path) -> CfgNode:
     cfg = _defaults()
     try:
         cfg.merge_from_file(str(path))
-    except KeyError:  # yacs names one unknown key at a time
-        given, known = dict(flatten(cfg.load_yaml_with_base(path, allow_unsafe=True))), dict(flatten(cfg))
-        if not (unknown := [key for key in given if key not in known]):
-            raise
-        cause = "they are misspelt, or belong to a project's own add_*_config: correct or remove them"
-        if "VERSION" in given:  # as in every dump
-            cause = "a newer Detectron2 wrote the file, or a project with keys of its own: use that, or remove them"
+    except KeyError as error:
         raise UserError(
-            f"Detectron2 {detectron2.__version__} does not know the keys {', '.join(unknown)} of {path}, so {cause}."
+            f"Detectron2 {detectron2.__version__} cannot load {path} ({error.args[0]}): correct or remove that key, "
+            "unless it needs a newer Detectron2, or a project's own add_*_config and script."
         ) from None
     return cfg
 

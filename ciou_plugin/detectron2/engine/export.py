@@ -16,7 +16,7 @@ from detectron2.structures import Boxes, ImageList
 from PIL.Image import Resampling
 from torch import Tensor
 
-from ciou_plugin.detectron2.config.base import Detectron2Config
+from ciou_plugin.detectron2.config.loading import AnyConfig
 from ciou_plugin.detectron2.dense import OneStageMixin
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.hosts.export import known_base, refusal
@@ -35,7 +35,7 @@ ROI_HEADS = (stock.StandardROIHeads, Res5ROIHeads, CascadeROIHeads, CIoUCascadeR
 OUTPUT_LAYERS = (FastRCNNOutputLayers, CIoUOutputLayers)
 
 
-def traceable(config: Detectron2Config, model: Any) -> Network:
+def traceable(config: AnyConfig, model: Any) -> Network:
     if config.setting("tta"):
         raise refusal("test-time augmentation has no graph", "set TEST.AUG.ENABLED=False")
     mapper = config.build_mapper(training=False)

@@ -19,7 +19,7 @@ from torch import nn
 
 from ciou_plugin.data.masks import encode_masks
 from ciou_plugin.data.records import Detections, Image
-from ciou_plugin.detectron2.config.base import Detectron2Config
+from ciou_plugin.detectron2.config.loading import AnyConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint
 from ciou_plugin.detectron2.engine.logs import logging_to
 from ciou_plugin.detectron2.nms import ClusterNMS
@@ -28,7 +28,7 @@ from ciou_plugin.hosts.checkpoints import classes_of_unnamed
 from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor, size_of
 
 
-def build_model(config: Detectron2Config, classes: Sequence[str], device: str) -> nn.Module:
+def build_model(config: AnyConfig, classes: Sequence[str], device: str) -> nn.Module:
     """Changes `config`, which must be a copy."""
     name = config.path.name
     with as_user_error(f"Detectron2 cannot build the model of {name}", "fix the config or its options"):
@@ -41,7 +41,7 @@ def build_model(config: Detectron2Config, classes: Sequence[str], device: str) -
 
 
 @logging_to(None)
-def load(config: Detectron2Config, path: Path, classes: Sequence[str], device: str) -> Predictor:
+def load(config: AnyConfig, path: Path, classes: Sequence[str], device: str) -> Predictor:
     checkpoint, own = Checkpoint(path), config.summary.classes or ()
     names = checkpoint.classes or classes_of_unnamed(path, own, config.num_classes, classes)
     model = build_model(config, names, device).eval()
@@ -54,7 +54,7 @@ def load(config: Detectron2Config, path: Path, classes: Sequence[str], device: s
 class Detectron2Predictor(Predictor):
     """It runs one image at a time, as Detectron2 tests."""
 
-    def __init__(self, config: Detectron2Config, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
+    def __init__(self, config: AnyConfig, model: nn.Module, classes: tuple[str, ...], tta: bool = False) -> None:
         self.model, self.classes, self.iou_types = model, classes, config.summary.iou_types
         self._mapper, self.readers = config.build_mapper(training=False), max(config.setting("workers", 0), 1)
         self.raw_pixels = config.summary.raw_pixels

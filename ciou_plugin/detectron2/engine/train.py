@@ -17,7 +17,7 @@ from detectron2.utils.events import CommonMetricPrinter, EventStorage, Tensorboa
 from torch import nn
 
 from ciou_plugin.data.records import IouType
-from ciou_plugin.detectron2.config.base import Detectron2Config
+from ciou_plugin.detectron2.config.loading import AnyConfig
 from ciou_plugin.detectron2.engine.checkpoints import Checkpoint, load_initial_weights
 from ciou_plugin.detectron2.engine.data import Record, read_records, training_mapper
 from ciou_plugin.detectron2.engine.hooks import WholeCheckpointer, monitored_trainer
@@ -36,14 +36,14 @@ HEADING = "# The config as `ciou train` ran it\n"  # a file without this line is
 COUNTS = {"max_iter": "number of iterations", "checkpoint_period": "checkpoint period", "batch_size": "batch size"}
 
 
-def train(config: Detectron2Config, training: Training) -> None:
+def train(config: AnyConfig, training: Training) -> None:
     """Changes `config`, which must be a copy."""
     rank = distributed.rank()
     with logging_to(training.work_dir / (f"log.txt.rank{rank}" if rank else "log.txt")):  # as Detectron2 names them
         _train(config, training)
 
 
-def _train(config: Detectron2Config, training: Training) -> None:
+def _train(config: AnyConfig, training: Training) -> None:
     _seed(training.seed)
     model, setting = build_model(config, training.classes, training.device), config.setting
     if any(isinstance(part, PanopticFPN | BaseKeypointRCNNHead) for part in model.modules()):
@@ -142,14 +142,14 @@ def _resume(path: Path, model: nn.Module, trainer: Any) -> int:
     return checkpoint.content["iteration"] + 1
 
 
-def _save_config(config: Detectron2Config, work_dir: Path) -> None:
+def _save_config(config: AnyConfig, work_dir: Path) -> None:
     """The config as it runs, with the data's number of classes: what Detectron2's own tools need beside the weights."""
     path = work_dir / f"config{config.suffixes[0]}"
     if not path.exists() or (path.read_bytes().startswith(HEADING.encode()) and not path.samefile(config.path)):
         write_text(path, HEADING + (config.short_text(path) if path.suffix == ".py" else config.cfg.dump()))
 
 
-def _batches(config: Detectron2Config, records: list[Record], training: Training) -> Generator[Any, None, None]:
+def _batches(config: AnyConfig, records: list[Record], training: Training) -> Generator[Any, None, None]:
     """A generator, so that closing it ends the loader's processes."""
     with as_user_error("Detectron2 cannot build the data loader", "fix the config or its options"):
         mapper = training_mapper(config.build_mapper(training=True), records, training.has_only_polygons())

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.engine import folders, processes
 from ciou_plugin.engine.data import as_path, data_spec, load_splits
-from ciou_plugin.engine.devices import check_device, device_in_words
+from ciou_plugin.engine.detector import announce
+from ciou_plugin.engine.devices import check_device
 from ciou_plugin.engine.train import fine_tuned
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import CONVENTIONS, Comparison, Scoring, Validation
@@ -142,8 +143,8 @@ def _train_and_compare(
     folders.check_folder(folder)
     plan = make_plan(configs, design)
     abouts = [model.config.summary for model in plan.models]
-    running = f"Running on {device_in_words(design.device or abouts[0].device)}."
-    for line in (*plan.models[1].config.changes, *abouts[0].remarks, *plan.remarks, running):
+    announce(plan.models[1].config, design.device or abouts[0].device)
+    for line in plan.remarks:
         note(line)
     splits = _load_splits(configs, spec, design.split)
     rows = [Row(model, design, splits[model.config.source], folder) for model in plan.models]

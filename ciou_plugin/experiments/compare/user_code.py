@@ -10,7 +10,7 @@ from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import as_user_error
 
 KNOWN_BY_VERSION = {"ciou_plugin", "torch"}
 
@@ -40,10 +40,8 @@ def own_files(names: Iterable[str]) -> list[Path]:
 @cache
 def _read(path: Path, source: bytes) -> tuple[bytes, list[str]]:
     """A file's code without comments and layout, and the names that it imports, with dots before relative ones."""
-    try:
-        module, names = ast.parse(source), []
-    except SyntaxError as error:
-        raise UserError(f"{path} is not valid Python: fix line {error.lineno} ({error.msg}).") from None
+    with as_user_error(f"{path} is not valid Python", "fix that line"):
+        module, names = ast.parse(source, path.name), []
     for node in ast.walk(module):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]

@@ -4,13 +4,9 @@ Every run is in a worker, with a fixed number of threads, so its result does not
 """
 
 import gc
-import io
-import sys
-import textwrap
 import time
 from collections import deque
 from concurrent.futures import Future, as_completed
-from dataclasses import dataclass
 from typing import Any
 
 from loky import cpu_count
@@ -26,21 +22,10 @@ from ciou_plugin.experiments.compare.rows import DIVERGED, Row, inputs_of
 from ciou_plugin.files import write_stored
 
 
-@dataclass
-class _Prefixed(io.TextIOBase):
-    """Standard error, with the run's title before each line."""
-
-    title: str
-
-    def write(self, text: str) -> int:
-        print(textwrap.indent(text, f"[{self.title}] "), end="", file=sys.stderr, flush=True)
-        return len(text)
-
-
 def _run(row: Row, seed: int) -> None:
     """In a worker, which sees only its own GPU."""
     gc.collect()  # the last run's trainer is in a cycle, and would keep its model and data loaders
-    progress.console.file = _Prefixed(row.title(seed))  # type: ignore[assignment]
+    progress.prefix = f"[{row.title(seed)}] "
     model, (folder, *inner) = row.model, row.folders(seed)
     if [config.text for config in model.configs] != row.texts or inputs_of(model.config) != row.inputs:
         raise UserError("Its config, code or initial weights changed after the comparison began: start it again.")

@@ -7,23 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
+from matplotlib.animation import PillowWriter
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import LogNorm, to_rgba
+from matplotlib.colors import TABLEAU_COLORS, LogNorm, to_rgba
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.patches import Rectangle
 
 from ciou_plugin.data.boxes import to_xywh
 from ciou_plugin.experiments.simulate.cases import CENTRE, LOSSES, RATES, Simulation, trace
-from ciou_plugin.files import replacing
 from ciou_plugin.ops.loss_module import BoxLoss
 from ciou_plugin.ops.loss_table import NamedLoss
 from ciou_plugin.reporting import plots
 
-PALETTE = "gray", "orange", "green", "blue", "red", "purple", "brown", "pink", "olive", "cyan"
-COLOURS = dict(zip(LOSSES, itertools.cycle(f"tab:{colour}" for colour in PALETTE)))
+COLOURS = dict(zip(LOSSES, itertools.cycle(TABLEAU_COLORS)))
 COLUMNS = 5  # of panels, one for each loss
 TARGET = np.array([0.0, 0.0, 1.0, 1.0])
 ANIMATED_START = np.array([2.2, 1.7, 0.6, 1.3])
@@ -131,21 +128,18 @@ def regression(simulation: Simulation, path: Path) -> None:
     boxes = np.array([to_xywh(each, "cxcywh") for each in traces])  # losses x steps x 4
     limits = boxes[..., :2].min() - 0.2, (boxes[..., :2] + boxes[..., 2:]).max() + 0.2
     height = 0.3 + 2 * _rows(boxes)
-    figure = Figure((9, height), dpi=100)
+    figure = Figure((9, height))
     figure.subplots_adjust(0.01, 0.02, 0.99, 1 - 0.6 / height, wspace=0.08)
-    canvas, patches, frames = FigureCanvasAgg(figure), [], []
+    patches = []
     for axes, name in zip(_panels(figure, simulation.curves), simulation.curves, strict=True):
         axes.set(xlim=limits, ylim=limits)
         patches.append(_draw_box(axes, ANIMATED_START, COLOURS[name]))
-    for step in range(0, len(RATES) + 1, STEPS_IN_A_FRAME):
-        figure.suptitle(f"Step {step}, with {_direction(simulation)}")
-        for patch, box in zip(patches, boxes[:, step], strict=True):
-            patch.set_bounds(*box)
-        canvas.draw()
-        frames.append(PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
-    first, *rest = frames
-    with replacing(path) as draft:
-        first.save(draft, "GIF", save_all=True, append_images=rest, duration=[800, *[100] * len(rest)], loop=0)
+    with PillowWriter(fps=10).saving(figure, path, dpi=100) as animation:
+        for step in range(0, len(RATES) + 1, STEPS_IN_A_FRAME):
+            figure.suptitle(f"Step {step}, with {_direction(simulation)}")
+            for patch, box in zip(patches, boxes[:, step], strict=True):
+                patch.set_bounds(*box)
+            animation.grab_frame()
 
 
 PICTURES = {

@@ -8,15 +8,11 @@ from ciou_plugin.experiments.simulate.cases import simulate
 from ciou_plugin.experiments.simulate.pictures import PICTURES
 from ciou_plugin.files import write_stored
 
-DEFAULT_FOLDER = Path("work_dirs/simulate")
-
 
 def run(points: int, published: bool, work_dir: Path | None) -> dict[str, Any]:
     """Returns what simulation.json holds. `mean_error` has a value for the start and one for each step."""
-    folders.refuse_if_used(work_dir)
-    folders.check_writable(work_dir or DEFAULT_FOLDER)
+    folder = folders.fresh(work_dir, folders.WORK_DIRS / "simulate")
     simulation = simulate(points, published)
-    folder = folders.fresh(work_dir, DEFAULT_FOLDER)
     for name, draw in PICTURES.items():
         draw(simulation, folder / name)
     summary = {

@@ -1,11 +1,10 @@
 """Refusing an option that nothing reads. MMDetection would take any key, and drop such a one in silence."""
 
-import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from mmengine import Config
 
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, did_you_mean
 from ciou_plugin.mmdet.config.parts import DetectorParts, is_stock
 from ciou_plugin.mmdet.config.reading import SETTINGS, settings
 
@@ -17,9 +16,9 @@ def _no_effect(key: str, reason: str, fix: str) -> UserError:
     return UserError(f"The option {key} would have no effect, as {reason}: {fix}")
 
 
-def _unread(cfg: Config, key: str, ending: str, similar: Sequence[str] = ()) -> UserError:
-    close = [path for path in settings(cfg) if path.endswith(f".{ending}")] or similar
-    fix = f"did you mean {close[0]}?" if close else "give the setting's whole path, as the config nests it."
+def _unread(cfg: Config, key: str, ending: str, similar: str = "") -> UserError:
+    meant = (f"did you mean {path}?" for path in settings(cfg) if path.endswith(f".{ending}"))
+    fix = next(meant, similar or "give the setting's whole path, as the config nests it.")
     return _no_effect(key, "nothing reads that key", fix)
 
 
@@ -28,7 +27,7 @@ def check_key(cfg: Config, key: str) -> None:
     if first == "custom_imports":
         raise _no_effect(key, "it comes too late", "put it in the config file.")
     if first not in SETTINGS:
-        raise _unread(cfg, key, key, difflib.get_close_matches(first, SETTINGS, n=1))
+        raise _unread(cfg, key, key, did_you_mean(first, SETTINGS, cutoff=0.6))
     if first in ("val_evaluator", "test_evaluator") and rest and rest[-1] not in ("ann_file", "classwise"):
         raise _no_effect(key, "ciou scores with its own evaluator", "drop it.")
     if first in ("val_dataloader", "test_dataloader") and key.endswith(".indices"):
@@ -39,8 +38,8 @@ def check_key(cfg: Config, key: str) -> None:
         node = node[rest.pop(0)]
     if rest and isinstance(node, Mapping):
         new, *under = rest
-        if close := difflib.get_close_matches(new, node, n=1, cutoff=0.8):
-            raise UserError(f"The option {key} names no setting: did you mean {close[0]} in place of {new}?")
+        if fix := did_you_mean(new, node, cutoff=0.8):
+            raise UserError(f"The option {key} names no setting {new}: {fix}")
         if "rcnn" in node:  # two-stage detectors keep every setting under a stage
             raise _unread(cfg, key, ".".join(["rcnn", *rest]))
         if new in ("rpn", "rcnn"):
@@ -57,4 +56,4 @@ def _check_test_key(cfg: Config, key: str) -> None:
         raise _no_effect(key, "this head has no cap", f"set {path}.nms.max_num.")
     is_known = name in (*parts.test_cfg.settings, *OPTIONAL_TEST_KEYS) or "mask" in name
     if not is_known and all(is_stock(part.cls) for part in parts.owners + parts.heads):
-        raise _unread(cfg, key, f"nms.{name}", [f"{path}.score_thr"] if name.startswith("score") else [])
+        raise _unread(cfg, key, f"nms.{name}", f"did you mean {path}.score_thr?" * name.startswith("score"))

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Sequence
+from contextvars import copy_context
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -28,7 +29,7 @@ from ciou_plugin.hosts.checkpoints import check_whole, classes_of_unnamed
 from ciou_plugin.hosts.config import Config as LoadedConfig
 from ciou_plugin.hosts.keys import value_at
 from ciou_plugin.hosts.predictor import Candidates, Pixels, Predictor, size_of
-from ciou_plugin.mmdet.dispatch import recording
+from ciou_plugin.mmdet.dispatch import recorded
 from ciou_plugin.mmdet.engine import data
 from ciou_plugin.mmdet.engine.checkpoints import Checkpoint
 from ciou_plugin.mmdet.engine.images import Loading
@@ -107,8 +108,9 @@ class MMDetPredictor(Predictor):
 
     def run_to_nms(self, batch: list[dict[str, Any]]) -> list[Candidates]:
         """A head skips the NMS for an image with no candidates."""
-        with recording() as calls:
-            detections = self.run(batch)
+        context, calls = copy_context(), list[Any]()
+        context.run(recorded.set, calls)
+        detections = context.run(self.run, batch)
         if len(calls) != sum(len(found.scores) > 0 for found in detections):
             raise UserError(f"{NOT_REPLAYED} does not run one NMS for each image: choose one that does.")
         return [

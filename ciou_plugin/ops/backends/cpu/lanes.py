@@ -186,15 +186,6 @@ def store(builder: Any, address: Any, available: Any, lanes: Any) -> None:
     builder.store(lanes, _as_vector(builder, address), align=1)
 
 
-@_access
-def prefetch(builder: Any, address: Any, available: Any) -> None:
-    """Ask for a cache line that is to be read soon."""
-    address = builder.bitcast(address, cgutils.voidptr_t)
-    prototype = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
-    function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], prototype)
-    builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, into every cache, data
-
-
 def _copy(builder: Any, destination: Any, source: Any, available: Any) -> None:
     """A whole vector, or as much as is available at an array's end."""
     fits = builder.icmp_signed(">=", available, cgutils.sizeof(builder, source.type))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ciou_plugin.ops.backends.cpu.compiling import geometry, helper, index, inlined, spread_box
-from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load, prefetch, spread, store, total, where
+from ciou_plugin.ops.backends.cpu.lanes import WIDTH, bits, load, spread, store, total, where
 from ciou_plugin.ops.backends.cpu.sorting import DIGIT_BITS, POSITION_BITS, bit_length, position_in, score_key, sort
 from ciou_plugin.ops.options import NO_DECAY, NO_MERGE
 
@@ -226,24 +226,12 @@ def _act(table: Any, here: int, rank: int, root: int, leaves: int, rule: Any, sc
 
 
 @inlined
-def _row(table: Any, here: int) -> int:
-    return index(int(abs(table[here + ROW])) - 1)
-
-
-@inlined
 def sweep(table: Any, root: int, cells: Any, rule: Any, scratch: Any, final: Any, moved: Any) -> None:
     """Take one label's boxes by rank. Write their `final` scores, and shift the merged ones in `moved`."""
     count, decays, merges, survivors = len(cells), rule.decay != NO_DECAY, rule.merge_threshold != NO_MERGE, 0
     for rank in range(count):
         here = index(cells[rank])
-        if root:  # the cells lie far apart, and so do their rows, which are known once a cell's ROW has arrived
-            prefetch(table, cells[index(min(rank + 32, count - 1))] + ROW)
-            soon = index(cells[index(min(rank + 12, count - 1))])
-            for field in (X1, X2, FINAL):
-                prefetch(table, soon + field)
-            prefetch(final, _row(table, soon))
-            prefetch(moved, 4 * _row(table, soon))
-        row, alive = _row(table, here), table[here + ROW] > 0
+        row, alive = index(int(abs(table[here + ROW])) - 1), table[here + ROW] > 0
         score, decayed = spread(table[here + SCORE]), spread(table[here + FINAL])
         kept = (bits(geometry.high_enough(score, decayed, rule)) != 0) & (alive | decays)
         final[row] = table[here + FINAL] if kept else -np.inf
