@@ -16,11 +16,9 @@ from typing import Any, NamedTuple
 
 from ciou_plugin import load_config
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet.config.reading import ZOO, settings
 from ciou_plugin.progress import track
 
-SWAP = Swap(adapt=True)
 ADAPTED = {(True, True): "loss and NMS", (True, False): "loss only", (False, True): "NMS only"}
 NOT_LOADED = "does not load, or has no model"
 RESULTS = (*ADAPTED.values(), "refused", NOT_LOADED, "FAULT")

@@ -1,5 +1,6 @@
 """The one reader of annotations, for training, testing and scoring. It never changes the user's files."""
 
+import math
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from ciou_plugin.data.records import Image, PixelRange, Source
 from ciou_plugin.errors import UserError
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
+COCO_CAP, LVIS_CAP = 100, 300
 GROUP_EXAMPLE = "such as '(.*)_' for the part before the last underscore"
 
 
@@ -49,7 +51,8 @@ class Dataset:
     categories: Sequence[coco.CategoryRecord] = ()  # all that the file lists, also those that are no class
     lvis_images: Sequence[coco.ImageRecord] = ()  # the images' records, if the file is LVIS's
     label_files: Sequence[str] = ()  # all that were read
-    given_range: PixelRange | None = None  # by the user
+    given_cap: int | None = None  # by the user
+    given_range: PixelRange | None = None  # likewise
     training_range: PixelRange | None = None  # in a validation split, that of the training split
 
     @property
@@ -69,6 +72,17 @@ class Dataset:
     def pixel_range(self) -> PixelRange | None:
         """None where no image has over 8 bits."""
         return self.given_range or self.training_range or find_range(each.extremes for each in self.facts)
+
+    @cached_property
+    def max_dets(self) -> int:
+        """How many detections an image may have: by default COCO's 100, unless an image holds more objects.
+
+        Then it is twice the most objects, rounded up to a hundred, which leaves room for false detections.
+        LVIS has a cap of its own.
+        """
+        most = np.bincount(self.objects.image[~self.objects.crowd]).max(initial=0)
+        usual = COCO_CAP if most <= COCO_CAP else math.ceil(2 * most / 100) * 100
+        return self.given_cap or (LVIS_CAP if self.lvis_images else usual)
 
     @cached_property
     def images(self) -> Sequence[Image]:
@@ -177,6 +191,7 @@ def inspect(
         categories,
         lvis_images=images if any(record.neg_category_ids is not None for record in images) else (),
         label_files=split.files,
+        given_cap=source.max_dets,
     )
     return dataset, faults
 

@@ -25,10 +25,14 @@ class DataSpec(NamedTuple):
     # A regular expression for the part of a file name that a group of images shares. It names no data.
     group_pattern: str | None = None
     pixel_range: PixelRange | None = None  # of deep images, for training
+    max_dets: int | None = None  # the cap for scoring, in place of one that follows the data
 
     @property
     def names_val(self) -> bool:
         return bool(self.folder or self.val_annotations)
+
+    def source(self, annotations: Path, images: Path | None = None, guessed: bool = False) -> Source:
+        return Source(annotations, images, guessed, self.group_pattern, self.max_dets)
 
 
 def find_split(spec: DataSpec, split: str) -> Source:
@@ -42,19 +46,19 @@ def find_split(spec: DataSpec, split: str) -> Source:
     if named:
         if not file_and_split(named := _near(named, spec.folder))[0].exists():
             raise UserError(f"There is no file {named}: check the path after `{role}_annotations`.")
-        return find_ground_truth(named, split)._replace(images=images, group_pattern=spec.group_pattern)
+        return spec.source(find_ground_truth(named, split), images)
     if spec.folder is None:
         raise UserError(f"No {split} split is named: pass `data` or `{role}_annotations`.")
-    return Source(_choose(spec.folder, split), images, True, spec.group_pattern)
+    return spec.source(_choose(spec.folder, split), images, guessed=True)
 
 
-def find_ground_truth(path: Path, split: str) -> Source:
+def find_ground_truth(path: Path, split: str) -> Path:
     """A file as it is. Of a folder or a data.yaml, that split, or else the only one."""
     if holds_splits(path):
-        return Source(_choose(path, split, or_only=True))
+        return _choose(path, split, or_only=True)
     if split == "test" and split_of(path.parts[-2:]) != "test":
         raise UserError(f"{path} is one split, not named test: leave out `split`, or name the whole folder.")
-    return Source(path)
+    return path
 
 
 def _near(path: Path, folder: Path | None) -> Path:

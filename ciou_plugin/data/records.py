@@ -19,7 +19,8 @@ class Source(NamedTuple):
     annotations: Path
     images: Path | None = None
     guessed: bool = False  # found in a folder, not named by a flag or a config
-    group_pattern: str | None = None  # as in DataSpec
+    group_pattern: str | None = None  # these two are as in DataSpec
+    max_dets: int | None = None
 
 
 class Storage(NamedTuple):

@@ -11,6 +11,7 @@ from ciou_plugin.data.records import PixelRange, Source
 from ciou_plugin.data.splits import read_splits
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.config import Config, PathLike
+from ciou_plugin.ops.checks import check_counts
 from ciou_plugin.progress import note
 
 
@@ -19,11 +20,18 @@ def as_path(name: PathLike | None) -> Path | None:
 
 
 def data_spec(
-    data: PathLike | None, group_by: str | None = None, pixel_range: PixelRange | None = None, **files: PathLike | None
+    data: PathLike | None,
+    group_by: str | None = None,
+    pixel_range: PixelRange | None = None,
+    max_dets: int | None = None,
+    **files: PathLike | None,
 ) -> DataSpec:
     """`files` are fields of `DataSpec`, such as `val_annotations`."""
+    check_counts(max_dets=max_dets)
     paths = {name: as_path(path) for name, path in files.items()}
-    return DataSpec(as_path(data), group_pattern=group_by, pixel_range=checked_range(pixel_range), **paths)
+    return DataSpec(
+        as_path(data), group_pattern=group_by, pixel_range=checked_range(pixel_range), max_dets=max_dets, **paths
+    )
 
 
 def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dataset, Dataset]:
@@ -69,4 +77,4 @@ def _own(config: Config, spec: DataSpec, own: Sequence[Source | None], images: P
                 f"{name} expects {source.annotations}, which does not exist: "
                 "pass `data`, or get COCO with `ciou data download`."
             )
-    return [each._replace(images=images or each.images, group_pattern=spec.group_pattern) for each in sources]
+    return [spec.source(each.annotations, images or each.images) for each in sources]

@@ -14,6 +14,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
+from ciou_plugin.data.dataset import COCO_CAP, Dataset
 from ciou_plugin.data.depth import checked_range, find_range, to_8_bits
 from ciou_plugin.data.pixels import read_image
 from ciou_plugin.data.records import Detections, Image, IouType, PixelRange
@@ -21,7 +22,6 @@ from ciou_plugin.engine.devices import check_device, device_in_words
 from ciou_plugin.engine.tiles import predict_in_tiles
 from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import COCO_CAP
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.detector import cuts_of
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
@@ -145,8 +145,9 @@ class Detector:
             )
         return self
 
-    def for_data(self, classes: Sequence[str], cap: int) -> Detector:
+    def for_data(self, dataset: Dataset) -> Detector:
         """One that returns as many detections as count on the data, whose classes serve where it has no names."""
+        cap = dataset.max_dets
         if self.config is None:
             if cap > COCO_CAP and self.cap and self.cap < cap:
                 returns = f"{self.checkpoint} returns at most {self.cap} detections"
@@ -154,7 +155,7 @@ class Detector:
             return self
         # A loaded detector keeps its model, unless its classes are only numbers.
         is_named = self.given_classes or ("predictor" in vars(self) and self.classes[0] != "0")
-        detector = self if is_named else replace(self, given_classes=tuple(classes))
+        detector = self if is_named else replace(self, given_classes=dataset.classes)
         return detector.with_config(self.config.swapped(max_dets=cap)) if cap > COCO_CAP else detector
 
     def announce(self) -> None:

@@ -15,17 +15,18 @@ from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine import processes, workdir
 from ciou_plugin.engine.data import as_path, data_spec, load_val, note_read
 from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh, refuse_if_used
-from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE, Run, label_map, relabel, score, score_detector
+from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE, Run, label_map, relabel, score_detector
 from ciou_plugin.errors import UserError
+from ciou_plugin.evaluation import metrics
 from ciou_plugin.evaluation.conventions import find_by_name
 from ciou_plugin.evaluation.matches import match
-from ciou_plugin.evaluation.metrics import Scores, check_settings, scores_as_json
 from ciou_plugin.evaluation.mistakes import confusion_matrix
 from ciou_plugin.evaluation.operating_point import rank
 from ciou_plugin.evaluation.results import Results, collect, read_results, write_results
 from ciou_plugin.files import check_new_file, replacing
 from ciou_plugin.hosts import distributed
 from ciou_plugin.hosts.config import PathLike
+from ciou_plugin.ops.checks import check_score
 from ciou_plugin.progress import note, track
 
 
@@ -73,8 +74,8 @@ def evaluate(
 
     >>> evaluate(detector, "my_data", split="test")["bbox"]["AP"]
     """
-    check_settings(max_dets, score_thr)
-    spec = data_spec(data, val_annotations=val_annotations, val_images=val_images)
+    check_score("`score_thr`", score_thr or 0)
+    spec = data_spec(data, max_dets=max_dets, val_annotations=val_annotations, val_images=val_images)
     conventions = {"box_format": box_format, "image_ids": image_ids, "category_ids": category_ids}
     is_file = isinstance(model, str | Path) and (iou_type or str(model).endswith(".json"))
     if is_file or isinstance(model, list | tuple | Mapping):
@@ -85,9 +86,10 @@ def evaluate(
         named = as_path(None if work_dir is True else work_dir)
         refuse_if_used(named)
         results = _read_detections(model, spec, split, iou_type == "segm", conventions)
-        scores = score(results, [iou_type or "bbox"], max_dets, score_thr)
+        iou_type = iou_type or "bbox"
+        scores = {iou_type: metrics.evaluate(results, iou_type, score_threshold=score_thr)}
         drawn = _write_plots(results, scores, fresh(named, WORK_DIRS / "eval")) if plots else {}
-        return scores_as_json(scores) | drawn
+        return metrics.scores_as_json(scores) | drawn
     from ciou_plugin.engine.detector import as_detector, is_exported  # scoring a results file needs no Pillow
 
     for name, value in {"iou_type": iou_type, **conventions}.items():
@@ -112,7 +114,7 @@ def evaluate(
             val = distributed.first_then_others(lambda: load_val(config, spec, split, unlabelled=True))
         else:
             val = read_dataset(find_split(spec, split), masks="segm" in detector.iou_types, unlabelled=True)
-        run = score_detector(detector, val, max_dets, score_thr, tile=tile)
+        run = score_detector(detector, val, score_thr, tile=tile)
         if folder:
             free = distributed.on_first(lambda: create_new(folder / "test") if workdir.in_use(folder) else folder)
             run = run.saved(free)
@@ -133,7 +135,7 @@ def evaluate(
 
 def _read_detections(found: Any, spec: DataSpec, split: str, masks: bool, conventions: dict[str, Any]) -> Results:
     folder = None if spec.val_annotations else spec.folder
-    source = find_ground_truth(folder, split) if folder else find_split(spec, split)
+    source = spec.source(find_ground_truth(folder, split)) if folder else find_split(spec, split)
     dataset = read_dataset(source, masks=masks, check_images=False)
     if any(facts.width for facts in dataset.facts):  # YOLO labels, which are found through their images' folder
         note_read(dataset)
@@ -197,7 +199,7 @@ def _write_pictures(run: Run, folder: Path, cut: float) -> None:
         picture.save(folder / f"{number}_{image.path.stem}.jpg")
 
 
-def _write_plots(results: Results, scores: dict[IouType, Scores], folder: Path) -> dict[str, list[str]]:
+def _write_plots(results: Results, scores: dict[IouType, metrics.Scores], folder: Path) -> dict[str, list[str]]:
     """Returns their entry among the metrics."""
     from ciou_plugin.reporting import plots
 
@@ -205,7 +207,7 @@ def _write_plots(results: Results, scores: dict[IouType, Scores], folder: Path) 
         note("The split has no labels, so `plots` has nothing to draw.")
     classes, paths = results.dataset.classes, list[Path]()
     for iou_type, each in scores.items():
-        [matches] = match(results, iou_type, max_dets=each.max_dets)
+        [matches] = match(results, iou_type)
         cut = each.operating_point.score_threshold
         if not paths:  # one matrix is enough, as it is of boxes
             paths.append(folder / "confusion.png")

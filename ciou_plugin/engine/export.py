@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ciou_plugin.data.dataset import COCO_CAP
 from ciou_plugin.engine.data import data_spec, load_val
 from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.frames import find_files, read_frames
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import COCO_CAP, detection_cap
 from ciou_plugin.files import check_new_file, replacing
 from ciou_plugin.hosts.config import Config, PathLike
 from ciou_plugin.hosts.export import MOST_CANDIDATES, Agreement, refusal
@@ -87,7 +87,7 @@ def export(
     count, cap = COUNTED_IMAGES if sides else CHECKED_IMAGES, COCO_CAP
     if spec.names_val or spec.val_images or split != "val":
         val = load_val(config, spec, split, unlabelled=True)
-        detector = detector.for_data(val.classes, cap := detection_cap(val))
+        detector, cap = detector.for_data(val), val.max_dets
         crowded = np.argsort(-np.bincount(val.objects.image, minlength=len(val.images)))[:count]
         own = [val.images[row] for row in crowded]
     elif not images:

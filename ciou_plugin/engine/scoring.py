@@ -17,7 +17,6 @@ from ciou_plugin.engine.tiles import note_if_shrunk, predict_in_tiles
 from ciou_plugin.engine.workdir import METRICS, RESULTS
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.conventions import COCO_IDS
-from ciou_plugin.evaluation.matches import detection_cap
 from ciou_plugin.evaluation.metrics import Scores, evaluate, scores_as_json
 from ciou_plugin.evaluation.operating_point import Cut
 from ciou_plugin.evaluation.results import Results, collect, write_results
@@ -68,13 +67,12 @@ class Run:
 def score_detector(
     detector: Detector,
     val: Dataset,
-    max_dets: int | None = None,
     score_thr: float | None = None,
     detections: Sequence[Detections] | None = None,
     tile: int | None = None,
 ) -> Run:
     """Give `detections` where the detector has already made them."""
-    detector = detector.for_data(val.classes, max_dets or detection_cap(val))
+    detector = detector.for_data(val)
     if not val.classes:
         ids = category_ids(detector.classes)
         span = f"from {ids[0]} to {ids[-1]}"
@@ -90,7 +88,7 @@ def score_detector(
         if tile is None:
             note_if_shrunk(predictor, largest := val.images[val.sizes.max(axis=1).argmax()], largest.path)
     results = collect(val, detections)
-    scores = score(results, detector.iou_types, max_dets, cut) if val.labelled else {}
+    scores = {each: evaluate(results, each, score_threshold=cut) for each in detector.iou_types if val.labelled}
     return Run(detector.checkpoint, val, detections, results, scores)
 
 
@@ -130,9 +128,3 @@ def detect_all(predictor: Predictor, dataset: Dataset, tile: int | None = None) 
     found = track(predict_in_tiles(predictor, mine, tile), "Testing", len(mine))
     shares = distributed.gather([relabel(each, labels) for each in found])
     return [shares[index % count][index // count] for index in range(len(dataset.images))]
-
-
-def score(
-    results: Results, iou_types: Sequence[IouType], max_dets: int | None, cut: Cut | None
-) -> dict[IouType, Scores]:
-    return {each: evaluate(results, each, max_dets=max_dets, score_threshold=cut) for each in iou_types}

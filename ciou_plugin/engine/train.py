@@ -19,8 +19,6 @@ from ciou_plugin.engine.scoring import Run, detect_all, score_detector
 from ciou_plugin.engine.weights import find_weights
 from ciou_plugin.engine.workdir import Claim
 from ciou_plugin.errors import Diverged, UserError
-from ciou_plugin.evaluation.matches import detection_cap
-from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.hosts import checkpoints, distributed
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config, without_host_warnings
@@ -76,11 +74,10 @@ def train(
 
     >>> run = train("yolox_nano_ciou", "my_data", weights="coco.pth", epochs=4)
     """
-    check_settings(max_dets)
-    spec, folder = data_spec(data, None, pixel_range, **data_files), as_path(work_dir)
+    spec, folder = data_spec(data, None, pixel_range, max_dets, **data_files), as_path(work_dir)
     if tensorboard and not find_spec("tensorboard"):
         raise UserError("`tensorboard` needs TensorBoard, which is not installed: run `pip install tensorboard`.")
-    options: dict[str, Any] = dict(amp=amp, max_dets=max_dets, save_best=save_best, tensorboard=tensorboard)
+    options: dict[str, Any] = dict(amp=amp, save_best=save_best, tensorboard=tensorboard)
 
     def work() -> Run:
         own = load_config(config, cfg_options, imports)
@@ -111,7 +108,6 @@ def train_on(
     seed: int | None = None,
     resume: bool | PathLike = False,
     amp: bool = False,
-    max_dets: int | None = None,
     device: str | None = None,
     copies: Path | None = None,
     **options: Any,
@@ -125,7 +121,7 @@ def train_on(
     own, (train_set, val_set) = config.summary, splits
     seed, device = seed if seed is not None else own.seed or 0, str(device or own.device)
     start = None if isinstance(resume, bool) else find_weights(config, resume)
-    detector = Detector(config, Path(), device).for_data(val_set.classes, max_dets or detection_cap(val_set))
+    detector = Detector(config, Path(), device).for_data(val_set)
 
     def prepare() -> tuple[Path, tuple[str, ...]]:
         """The work folder, which the first process holds until the end, and the order of the model's classes."""
@@ -146,7 +142,7 @@ def train_on(
         note(f"Training on {len(train_set.images)} images of {len(classes)} classes, seed {seed}, in {folder}")
         note_range([] if own.raw_pixels else [*train_set.images, *val_set.images])
         pixel_range = None if own.raw_pixels else train_set.pixel_range
-        options |= {"resume": bool(resume), "amp": amp, "max_dets": max_dets, "pixel_range": pixel_range}
+        options |= {"resume": bool(resume), "amp": amp, "pixel_range": pixel_range}
         on_gpu = torch.cuda.device(device if device.startswith("cuda:") else -1)  # a negative one changes nothing
         with progress_bar("Training") as show, on_gpu, without_host_warnings():
             training = Training(folder.resolve(), *splits, classes, seed, device, detect_all, show, **options)
@@ -161,7 +157,7 @@ def train_on(
         if training.skipped:
             note(f"Mixed precision overflowed in {training.skipped} of the iterations, whose updates were skipped.")
         detector = replace(detector, checkpoint=checkpoint)
-        run = score_detector(detector, val_set, max_dets, detections=training.final_detections)
+        run = score_detector(detector, val_set, detections=training.final_detections)
         return replace(run, best=_scored_best(best, detector, run, training)).saved(folder)
 
 
@@ -206,7 +202,7 @@ def _scored_best(best: Path | None, detector: Detector, last: Run, training: Tra
         return None
     if best.name.endswith(f"_{last.checkpoint.name}") or (best.stem == checkpoints.BEST and not earlier):
         return replace(last, checkpoint=best)
-    return score_detector(replace(detector, checkpoint=best), last.dataset, training.max_dets)
+    return score_detector(replace(detector, checkpoint=best), last.dataset)
 
 
 def _resume_from(folder: Path, start: Path | None) -> Path | None:

@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation import bootstrap
-from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Scoring, Setup
+from ciou_plugin.evaluation.comparison import Comparison, Contrast, RunFiles, Setup
 from ciou_plugin.evaluation.convergence import SHARES, Arrival, arrival
 from ciou_plugin.evaluation.interval import Difference, difference, holm
 from ciou_plugin.evaluation.matches import SIZES, match
@@ -30,9 +30,9 @@ Metric = str | int  # a name such as "AP75", or a label, which stands for that c
 class Scored:
     """One run's boxes or masks, scored on the data set and on each resample of it."""
 
-    def __init__(self, results: Results, iou_type: IouType, counts: np.ndarray, how: Scoring, log: dict) -> None:
+    def __init__(self, results: Results, iou_type: IouType, counts: np.ndarray, cut: float | None, log: dict) -> None:
         dataset = results.dataset
-        matches, *of_sizes = matched = match(results, iou_type, max_dets=how.max_dets, by_size=True)
+        matches, *of_sizes = matched = match(results, iou_type, by_size=True)
         by_class = bootstrap.class_scores(matches, counts, bootstrap.AP_AT_EACH_IOU)
         # For each metric: how many images, or groups of them, hold an object that it counts.
         self.units: dict[Metric, int] = dict.fromkeys(by_class, bootstrap.units(dataset, matches))
@@ -45,8 +45,8 @@ class Scored:
         for label, values in enumerate(by_class["AP"].T):
             self.resampled[label], self.units[label] = values, bootstrap.units(dataset, matches, label)
 
-        self.scores = evaluate(results, iou_type, score_threshold=how.score_threshold, matched=matched)
-        self.error_types = error_types(results, iou_type, matches.max_dets)
+        self.scores = evaluate(results, iou_type, score_threshold=cut, matched=matched)
+        self.error_types = error_types(results, iou_type)
         at_each_iou = {name: float(self.resampled[name][0]) for name in bootstrap.AP_AT_EACH_IOU}
         point = self.scores.operating_point
         self.figures = at_each_iou | self.scores.summary | vars(point) | (self.error_types or {})
@@ -177,7 +177,7 @@ def analyse(comparison: Comparison, folder: Path, dataset: Dataset, known: dict 
         log = read_stored(folder / run.history) if run.history and not run.diverged else {}
         known[run] = ScoredRun(
             **asdict(run),
-            scored={each: Scored(results, each, counts, scoring, log) for each in iou_types},
+            scored={each: Scored(results, each, counts, scoring.score_threshold, log) for each in iou_types},
             detections=np.bincount(results.image, minlength=len(dataset.image_ids)),
             steps=log.get("steps", []),
         )

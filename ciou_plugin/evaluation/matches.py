@@ -1,19 +1,16 @@
 """Which detections are right at each IoU threshold, by COCO's rules. Every figure that we give follows from these."""
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from hotcoco import mask as rle
 
-from ciou_plugin.data.dataset import Dataset
 from ciou_plugin.data.records import IouType
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.overlaps import Pairs, box_pairs, cells_of, mask_pairs, place_among_equals, stable_order
 from ciou_plugin.evaluation.results import Results
 
-COCO_CAP, LVIS_CAP = 100, 300
 THRESHOLDS = 10
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, THRESHOLDS)
 AT_50, AT_75 = 0, 5  # positions among them
@@ -37,27 +34,15 @@ class Matches(NamedTuple):
     max_dets: int
 
 
-def detection_cap(dataset: Dataset) -> int:
-    """How many detections an image may have: COCO's 100, unless an image holds more objects than that.
-
-    Then it is twice the most objects, rounded up to a hundred, which leaves room for false detections.
-    LVIS has a cap of its own.
-    """
-    if dataset.federated:
-        return LVIS_CAP
-    most = int(np.bincount(dataset.objects.image[~dataset.objects.crowd]).max(initial=0))
-    return COCO_CAP if most <= COCO_CAP else math.ceil(2 * most / 100) * 100
-
-
 def match(results: Results, iou_type: IouType, *, max_dets: int | None = None, by_size: bool = False) -> list[Matches]:
     """The matches of all objects and then, with `by_size`, those of each of `SIZES`.
 
-    `max_dets` limits each class of an image, or in LVIS the whole image.
+    `max_dets` is by default the data set's. It limits each class of an image, or in LVIS the whole image.
     """
     dataset, with_masks = results.dataset, iou_type == "segm"
     if with_masks and results.masks is None and len(results):
         raise UserError("The detections have no masks: score their boxes, with the IoU type bbox.")
-    objects, max_dets = dataset.objects, max_dets or detection_cap(dataset)
+    objects, max_dets = dataset.objects, max_dets or dataset.max_dets
     object_cells = cells_of(dataset, objects.image, objects.labels)
 
     by_class = stable_order(results.image)  # equal scores go by image, and then by their order in the file

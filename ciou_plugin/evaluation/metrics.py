@@ -8,21 +8,11 @@ from typing import Any
 import numpy as np
 from hotcoco.metrics import average_precision
 
+from ciou_plugin.data.dataset import COCO_CAP
 from ciou_plugin.data.records import IouType
-from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import (
-    AT_50,
-    AT_75,
-    COCO_CAP,
-    SHARE_OF_THRESHOLDS,
-    SIZES,
-    THRESHOLDS,
-    Matches,
-    match,
-)
+from ciou_plugin.evaluation.matches import AT_50, AT_75, SHARE_OF_THRESHOLDS, SIZES, THRESHOLDS, Matches, match
 from ciou_plugin.evaluation.operating_point import Cut, OperatingPoint, operating_point
 from ciou_plugin.evaluation.results import Results
-from ciou_plugin.ops.checks import check_counts
 
 
 @dataclass(frozen=True)
@@ -67,25 +57,14 @@ def scores_as_json(scores: Mapping[IouType, Scores]) -> dict[str, Any]:
     }
 
 
-def check_settings(max_dets: int | None, score_threshold: float | None = None) -> None:
-    check_counts(max_dets=max_dets)
-    if not math.isfinite(score_threshold or 0):
-        raise UserError(f"`score_thr` is {score_threshold}: give a score, such as 0.3.")
-
-
 def evaluate(
-    results: Results,
-    iou_type: IouType,
-    *,
-    max_dets: int | None = None,
-    score_threshold: Cut | None = None,
-    matched: list[Matches] | None = None,
+    results: Results, iou_type: IouType, *, score_threshold: Cut | None = None, matched: list[Matches] | None = None
 ) -> Scores:
-    """By default the cap is the data set's `detection_cap`, and the operating point is that of the best F1.
+    """By default the operating point is that of the best F1.
 
     A caller that has the matches by size already gives them as `matched`.
     """
-    whole, *of_sizes = matched or match(results, iou_type, max_dets=max_dets, by_size=True)
+    whole, *of_sizes = matched or match(results, iou_type, by_size=True)
     dataset, cap = results.dataset, whole.max_dets
     [uncapped] = [whole] if cap >= COCO_CAP else match(results, iou_type, max_dets=COCO_CAP)
     ap = _precisions(whole)

@@ -51,12 +51,12 @@ def confusion_matrix(results: Results, cut: float) -> np.ndarray:
     return counts
 
 
-def error_types(results: Results, iou_type: IouType, max_dets: int) -> dict[str, float] | None:
+def error_types(results: Results, iou_type: IouType) -> dict[str, float] | None:
     """TIDE's six types, from hotcoco: the AP at IoU 0.5 that a run would gain if each were fixed.
 
     None where there is no detection, or there are too many pairs.
     """
-    dataset = results.dataset
+    dataset, max_dets = results.dataset, results.dataset.max_dets
     objects, with_masks, count = dataset.objects, iou_type == "segm", len(dataset.image_ids)
     pairs = np.bincount(results.image, minlength=count) @ np.bincount(objects.image, minlength=count)
     if not results or pairs > MOST_PAIRS:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ciou_plugin.errors import UserError
 from ciou_plugin.files import check_new_file, write_text
 from ciou_plugin.hosts.keys import differences, is_under
-from ciou_plugin.hosts.swap import Swap, named_nms
+from ciou_plugin.hosts.swap import DEFAULT_LOSS, Swap, named_nms
 from ciou_plugin.ops.checks import check_counts
 
 if TYPE_CHECKING:
@@ -123,8 +123,13 @@ class Config(ABC):
         if reset_nms and merge_only:
             raise UserError("`reset_nms` asks for the recipes' rule and `merge_only` for another: drop one.")
         rule = "recipe" if reset_nms else "merge-only" if merge_only else None
-        nms = named_nms(self.detector, rule) if rule or nms_only else None
-        return self.swapped(loss=loss, loss_weight=loss_weight, nms=nms, adapt=not nms_only).checked()
+        with_our_loss = [head for head in self.detector.losses if head.loss and head.loss.ours]
+        is_adapted = with_our_loss or any(head.ours for head in self.detector.nms)
+        fills_in = not (is_adapted and (loss or loss_weight or rule))
+        if fills_in and not (loss or nms_only) and all(head.rpn for head in with_our_loss):
+            loss = DEFAULT_LOSS
+        nms = named_nms(self.detector, rule) if rule or fills_in else None
+        return self.swapped(loss=loss, loss_weight=loss_weight, nms=nms).checked()
 
     def save(self, output: PathLike, force: bool = False) -> Path:
         """Write a short config that builds on this one's file, and loads in the host's own tools too.

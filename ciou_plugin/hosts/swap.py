@@ -25,7 +25,6 @@ class Swap:
     nms: NMSOptions | Literal["ours", "stock"] | None = None  # "ours" keeps the config's settings of it, if it has any
     score_threshold: float | None = None
     max_dets: int | None = None  # raises the detector's limits, where they would not let this many through
-    adapt: bool = False  # also put in our loss and NMS where no field names them, as `ciou adapt` does
 
     def __post_init__(self) -> None:
         if self.loss_weight is not None and not 0 < self.loss_weight < math.inf:
@@ -48,8 +47,7 @@ class Changes:
 
 def decide(detector: DetectorSettings, swap: Swap, fixed: Collection[str] = ()) -> Changes:
     """Raises UserError where the detector takes no part of what is asked. The limits at the `fixed` keys stay."""
-    swap, changes = _completed(detector, swap), Changes()
-    obstacles = {}
+    changes, obstacles = Changes(), {}
     if swap.loss is not None or swap.loss_weight is not None:
         unnamed = [head.key for head in detector.losses if head.loss is None and not head.rpn]
         no_weight = f"it has no {unnamed[0]} to weigh" if unnamed and swap.loss is None else ""
@@ -92,16 +90,6 @@ def named_nms(detector: DetectorSettings, rule: str | None, /, **options: Any) -
     if unknown := options.keys() - start.keywords().keys():
         raise UserError(f"Our NMS has no option {min(unknown)!r}: choose from {', '.join(start.keywords())}.")
     return replace(start, **options)
-
-
-def _completed(detector: DetectorSettings, swap: Swap) -> Swap:
-    """Adapting fills in what is not named, unless the config is adapted already and the user names one change."""
-    with_our_loss = [head for head in detector.losses if head.loss and head.loss.ours]
-    is_adapted = with_our_loss or any(head.ours for head in detector.nms)
-    if not swap.adapt or (is_adapted and (swap.loss or swap.loss_weight or swap.nms)):
-        return swap
-    has_our_loss = any(not head.rpn for head in with_our_loss)
-    return replace(swap, loss=swap.loss or (None if has_our_loss else DEFAULT_LOSS), nms=swap.nms or "ours")
 
 
 def _named(name: str) -> Loss:

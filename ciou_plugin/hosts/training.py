@@ -41,7 +41,6 @@ class Training:
     amp: bool = False  # the host sets it too, where its config asks for mixed precision
     save_best: bool = False  # also keep the checkpoint with the highest box AP
     tensorboard: bool = False
-    max_dets: int | None = None
     pixel_range: PixelRange | None = None  # with which deep images were converted. Checkpoints store it
 
     def __post_init__(self) -> None:
@@ -102,7 +101,7 @@ class Training:
         detections = self.detect(predictor, self.val_set)
         self.final_detections = detections if final else None
         results = collect(self.val_set, detections)
-        scores = {iou_type: evaluate(results, iou_type, max_dets=self.max_dets) for iou_type in predictor.iou_types}
+        scores = {iou_type: evaluate(results, iou_type) for iou_type in predictor.iou_types}
         self._add("validations", iteration, {iou_type: each.summary for iou_type, each in scores.items()})
         distributed.on_first(self.save_history)
         shown = [

@@ -28,6 +28,7 @@ def number_check(wanted: str, holds: Callable[[Any], bool], stored: Any = float)
 
 
 check_fraction = number_check("a number from 0 to 1", lambda value: 0 <= value <= 1)
+check_score = number_check("a score, such as 0.3", math.isfinite)
 
 
 def check_counts(least: int = 1, most: float = math.inf, /, **counts: Any) -> None:

@@ -67,8 +67,8 @@ def read(folder, contents, **keywords):
     return read_dataset(Source(save(folder / "labels.json", contents)), check_images=False, **keywords)
 
 
-def evaluate_files(truth, results, iou_type, **settings):
-    dataset = read_dataset(Source(truth), masks=iou_type == "segm", check_images=False)
+def evaluate_files(truth, results, iou_type, max_dets=None, **settings):
+    dataset = read_dataset(Source(truth, max_dets=max_dets), masks=iou_type == "segm", check_images=False)
     return evaluate(read_results(results, dataset), iou_type, **settings)
 
 

@@ -194,5 +194,5 @@ def test_no_box_comes_out_below_a_threshold_that_is_set_on_the_built_model(name,
 
 
 def test_fcos_builds_with_its_group_norm():
-    head = models.model("fcos", Swap(adapt=True), "model.head.norm=GN").head
+    head = models.model("fcos", Swap("ciou", nms="ours"), "model.head.norm=GN").head
     assert [layer.num_groups for layer in head.cls_subnet if isinstance(layer, torch.nn.GroupNorm)] == [32]

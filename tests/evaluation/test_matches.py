@@ -8,7 +8,7 @@ from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.records import Source
 from ciou_plugin.evaluation import overlaps
 from ciou_plugin.evaluation.bootstrap import class_scores, resample_counts
-from ciou_plugin.evaluation.matches import detection_cap, match
+from ciou_plugin.evaluation.matches import match
 from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import read_results
 from tests.data.samples import evaluate_files, save, with_polygons
@@ -67,7 +67,7 @@ def test_crowded_scenes_score_as_in_hotcoco_and_the_bootstrap_follows(tmp_path, 
 
     reference = hotcoco.COCO(truth)
     scorer = hotcoco.COCOeval(reference, reference.load_res(found), "bbox")
-    scorer.params.max_dets = [1, 10, 100, detection_cap(dataset)]
+    scorer.params.max_dets = [1, 10, 100, dataset.max_dets]
     scorer.evaluate()
     scorer.accumulate()
     precision, recall = scorer.eval["precision"], scorer.eval["recall"]

@@ -280,7 +280,7 @@ def test_an_lvis_file_is_scored_by_lvis_rules(tmp_path, seed):
     assert "LVIS" in scores.rules
 
     dataset, gains = read_dataset(Source(truth), check_images=False), scorer.tide_errors()["delta_ap"]
-    errors = error_types(read_results(tmp_path / "found.json", dataset), "bbox", 300)
+    errors = error_types(read_results(tmp_path / "found.json", dataset), "bbox")
     assert errors == pytest.approx({name: gains[name] for name in errors})
 
 

@@ -81,11 +81,11 @@ def test_each_flag_of_adapt_changes_only_what_it_names(tuned, command):
 
 def test_a_loss_alone_does_not_bring_our_nms_but_adapting_does(host):
     assert detector(changed(host.rcnn, swap=Swap("giou"))).final.ours is None
-    assert detector(changed(host.rcnn, swap=Swap("giou", adapt=True))).final.ours == RECIPE_NMS
+    assert detector(changed(host.rcnn).adapted("giou")).final.ours == RECIPE_NMS
 
 
 def test_the_rpn_of_a_stock_rcnn_keeps_its_loss(host):
-    stock, adapted = detector(changed(host.rcnn)), detector(changed(host.rcnn, swap=Swap(adapt=True)))
+    stock, adapted = detector(changed(host.rcnn)), detector(changed(host.rcnn).adapted())
     assert [head.rpn for head in adapted.losses] == [True, False]
     assert adapted.losses[0] == stock.losses[0] and adapted.losses[1].loss == Loss("ciou", ours=True)
 

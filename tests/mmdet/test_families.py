@@ -11,7 +11,7 @@ from mmengine import Config
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss
+from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss, dispatch
 from ciou_plugin.mmdet.config.parts import DetectorParts
 from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.families import HEADS
@@ -141,7 +141,7 @@ def test_detections_are_those_of_cluster_nms_on_the_candidates(name):
 @pytest.mark.parametrize("name", [name for name in BOTH + NMS_ONLY if name.startswith(NOT_REPLAYED)])
 def test_heads_that_go_on_after_the_nms_predict_through_it_and_refuse_replay(name, monkeypatch):
     model, kept, run = adapted(name), [], ClusterNMS.__call__
-    monkeypatch.setattr(ClusterNMS, "__call__", lambda *args: kept.append(run(*args)) or kept[-1])
+    monkeypatch.setattr(dispatch, "suppress", lambda *args: kept.append(run(*args)) or kept[-1])
     found = predict(model, batch())[-1]
     assert len(found) > 0
     assert torch.equal(found.scores.sort(descending=True).values, kept[-1].scores[: len(found)])
@@ -153,7 +153,7 @@ def test_heads_that_go_on_after_the_nms_predict_through_it_and_refuse_replay(nam
 def test_no_decayed_box_comes_out_below_a_threshold_that_is_set_on_the_built_model(name, monkeypatch):
     cfg = shrink(stock(name, Swap(nms="ours")))
     cfg.model.test_cfg.get("rcnn", cfg.model.test_cfg).nms = dict(type="ClusterNMS", decay="overlap")
-    model, runs, run = build(cfg), [], ClusterNMS.__call__
+    model, runs, run = build(cfg), [], dispatch.suppress
     for key, bias in model.named_parameters():
         if re.search(r"(cls|cls_out|obj|_pred|cls_score|prob_module)[.\d]*bias$", key) and "rpn" not in key:
             is_softmax = name.startswith(("ssd", "pisa/ssd", "yolact")) or "roi_head" in key
@@ -163,20 +163,20 @@ def test_no_decayed_box_comes_out_below_a_threshold_that_is_set_on_the_built_mod
     if name.startswith("yolof"):
         model.bbox_head.object_pred.bias.data.fill_(8.0)
 
-    def with_duplicates(nms, boxes, scores, labels, *rest):
+    def with_duplicates(boxes, scores, labels, options):
         """An untrained head's boxes may hardly overlap, so they become a row of one class in which neighbours do."""
         boxes[:] = torch.tensor([0, 0, 20, 20]) + torch.rand(len(boxes), 1) * torch.tensor([30, 0, 30, 0])
-        runs.append(((nms, boxes.clone(), scores, labels * 0), run(nms, boxes, scores, labels * 0, *rest)))
+        runs.append(((options, boxes.clone(), scores, labels * 0), run(boxes, scores, labels * 0, options)))
         return runs[-1][1]
 
-    monkeypatch.setattr(ClusterNMS, "__call__", with_duplicates)
+    monkeypatch.setattr(dispatch, "suppress", with_duplicates)
     for threshold in (0.05, 0.3, 0.7):
         (getattr(model, "roi_head", None) or model.bbox_head).test_cfg.score_thr = threshold
         runs.clear()
         predict(model, batch())
-        (nms, boxes, scores, labels, *_), (_, final, keep) = runs[0]
+        (options, boxes, scores, labels), (_, final, keep) = runs[0]
         assert (final[final < scores[keep]] > threshold).all()
-        unbounded = cluster_nms(boxes, scores, labels, **nms.options.changed(), min_score=0.0)
+        unbounded = cluster_nms(boxes, scores, labels, **options.changed(), min_score=0.0)
         assert len(unbounded.keep) > len(keep), "nothing decays that far, so a leak would pass unseen"
 
 

@@ -91,10 +91,6 @@ class Detectron2Config(Config):
                     self.set(key, value)
             note("\n  ".join([str(scale), *differences(before, self.values())]))
 
-    @property
-    def num_classes(self) -> int | None:
-        return next(map(self.get, self._class_count_keys()), None)
-
     @cached_property
     def detector(self) -> DetectorSettings:
         with self._reading():
@@ -173,7 +169,7 @@ class Detectron2Config(Config):
         return changes.remarks
 
     def _set_classes(self, classes: Sequence[str]) -> None:
-        for key in self._class_count_keys():
+        for key in self.class_count_keys():
             self.set(key, len(classes))
 
     def listed_weights(self, path: Path) -> str | None:
@@ -200,7 +196,7 @@ class Detectron2Config(Config):
         """Set an option's value, as Detectron2's own tools would."""
 
     @abstractmethod
-    def _class_count_keys(self) -> list[str]:
+    def class_count_keys(self) -> list[str]:
         """The keys that say how many classes of object there are. The first is one that the model reads."""
 
     @abstractmethod

@@ -201,7 +201,7 @@ class PythonConfig(Detectron2Config):
                 if value != 0 and not (head.is_ours and name in KINDS.get(head.loss, ())):  # as in a YAML config
                     yield unread(head.key(name), f"the loss {head.loss!r}", "remove it, or use `ciou adapt`")
 
-    def _class_count_keys(self) -> list[str]:
+    def class_count_keys(self) -> list[str]:
         counting = [key for key, part in self._parts() if isinstance(part.get("num_classes"), int)]
         return [f"{key}.num_classes" for key in counting if "sem_seg" not in key]
 

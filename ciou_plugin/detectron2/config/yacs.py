@@ -239,7 +239,7 @@ class YamlConfig(Detectron2Config):
             node[name] = value
         return "# Written by ciou-plugin.\n" + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
-    def _class_count_keys(self) -> list[str]:
+    def class_count_keys(self) -> list[str]:
         """A meta-architecture of the user's own may read either."""
         keys = {
             modeling.GeneralizedRCNN: "MODEL.ROI_HEADS.NUM_CLASSES",

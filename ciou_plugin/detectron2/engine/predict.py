@@ -43,7 +43,8 @@ def build_model(config: AnyConfig, classes: Sequence[str], device: str) -> nn.Mo
 @logging_to(None)
 def load(config: AnyConfig, path: Path, classes: Sequence[str], device: str) -> Predictor:
     checkpoint, own = Checkpoint(path), config.summary.classes or ()
-    names = checkpoint.classes or classes_of_unnamed(path, own, config.num_classes, classes)
+    count = next(map(config.get, config.class_count_keys()), None)
+    names = checkpoint.classes or classes_of_unnamed(path, own, count, classes)
     model = build_model(config, names, device).eval()
     checkpoint.load_exactly(model)
     predictor = Detectron2Predictor(config, model, tuple(names), config.tta or config.setting("tta"))

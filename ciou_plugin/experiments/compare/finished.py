@@ -142,7 +142,7 @@ def compare_finished(
         stored = [run.metrics for runs in rows.values() for run in runs if run.metrics]
         if len({metrics["annotations"] for metrics in stored}) != 1:
             raise UserError("These runs do not name one ground truth: pass `data` or `val_annotations`.")
-        source = Source(Path(stored[0]["annotations"]), spec.val_images, group_pattern=spec.group_pattern)
+        source = spec.source(Path(stored[0]["annotations"]), spec.val_images)
         classes = tuple(next(iter(stored[0]["per_class"].values())))
     pictures = bool(spec.folder or spec.val_images)
     dataset = read_dataset(source, classes=classes, check_images=pictures)
@@ -188,10 +188,11 @@ def _reopened(folder: Path, scoring: Scoring) -> Findings:
     """What is set in `scoring` replaces what the comparison was made with."""
     comparison = Comparison.read(folder)
     changed = {name: value for name, value in asdict(scoring).items() if value is not None and value is not False}
-    comparison = replace(comparison, scoring=replace(comparison.scoring, **changed))
+    scoring = replace(comparison.scoring, **changed)
+    comparison = replace(comparison, scoring=scoring)
     stored, masks = comparison.validation, "segm" in comparison.iou_types
     images = Path(stored.images) if stored.images else None
-    source = Source(Path(stored.annotations), images, group_pattern=comparison.scoring.group_pattern)
+    source = Source(Path(stored.annotations), images, group_pattern=scoring.group_pattern, max_dets=scoring.max_dets)
     dataset = read_dataset(source, classes=stored.classes, masks=masks, check_images=bool(stored.fingerprint))
     if stored.fingerprint and not fingerprint_matches(stored.fingerprint, dataset):
         raise UserError(

@@ -31,7 +31,6 @@ class Design:
     jobs: int | None = None
     device: str | None = None
     split: str = "val"
-    max_dets: int | None = None
 
     def __post_init__(self) -> None:
         if self.precision is None and self.max_seeds is not None:

@@ -54,7 +54,7 @@ class Row:
     def folders(self, seed: int) -> list[Path]:
         """One for each of the model's configs. The first is trained, and the others are scored inside it."""
         name = re.sub(r"[^\w.+-]+", "_", self.model.name)[-80:]
-        digest = _digest(self.texts[0], self.design.max_dets, self.facts, sorted(self.inputs.values()))
+        digest = _digest(self.texts[0], self.splits[1].given_cap, self.facts, sorted(self.inputs.values()))
         first = self.root / "runs" / f"{name}-seed{seed}-{digest}"
         return [first, *(first / f"cluster-nms-{_digest(text)}" for text in self.texts[1:])]
 

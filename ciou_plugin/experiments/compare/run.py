@@ -17,13 +17,13 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation.comparison import CONVENTIONS, Comparison, Scoring, Validation
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.evaluation.interval import next_seed_count, seeds_needed
-from ciou_plugin.evaluation.metrics import check_settings
 from ciou_plugin.experiments.compare import workers
 from ciou_plugin.experiments.compare.finished import compare_finished, report, report_again
 from ciou_plugin.experiments.compare.plan import Design, make_plan
 from ciou_plugin.experiments.compare.rows import Row, Splits
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config
+from ciou_plugin.ops.checks import check_score
 from ciou_plugin.progress import note
 
 DEFAULT_MAX_SEEDS = 50
@@ -85,8 +85,12 @@ def compare(
     """
     given = {name: value for name, value in (locals() | data_files).items() if value is not None}
     del given["data_files"]
-    check_settings(max_dets, score_thr)
-    spec, folder, named = data_spec(data, group_by, pixel_range, **data_files), as_path(work_dir), _texts(configs)
+    check_score("`score_thr`", score_thr or 0)
+    spec, folder, named = (
+        data_spec(data, group_by, pixel_range, max_dets, **data_files),
+        as_path(work_dir),
+        _texts(configs),
+    )
     scoring = Scoring(group_by, max_dets, score_thr, whole_split, box_format, image_ids, category_ids)
     if baseline or candidate:
         _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")

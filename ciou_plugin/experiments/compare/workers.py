@@ -29,12 +29,12 @@ def _run(row: Row, seed: int) -> None:
     model, (folder, *inner) = row.model, row.folders(seed)
     if [config.text for config in model.configs] != row.texts or inputs_of(model.config) != row.inputs:
         raise UserError("Its config, code or initial weights changed after the comparison began: start it again.")
-    amp, cap, copies = row.design.amp, row.design.max_dets, row.root / "clean_images"
+    amp, copies = row.design.amp, row.root / "clean_images"
     try:
-        run = train_on(model.config, row.splits, folder, seed=seed, resume=True, amp=amp, max_dets=cap, copies=copies)
+        run = train_on(model.config, row.splits, folder, seed=seed, resume=True, amp=amp, copies=copies)
         if model.ours:
             detector = Detector(model.ours, run.checkpoint, model.ours.summary.device)
-            score_detector(detector, run.dataset, cap).saved(inner[0])
+            score_detector(detector, run.dataset).saved(inner[0])
     except Diverged as error:
         progress.note(str(error))
         write_stored(folder / DIVERGED, {"reason": str(error)})

@@ -44,7 +44,6 @@ class Replay:
     score_threshold: float | None = None
     cap: int | None = None  # the detector's
     soft_nms: SoftNmsFunction | None = None
-    max_dets: int | None = None  # the cap of the scoring
     limits: dict[str, Any] = field(default_factory=dict)  # our NMS's own cap, cuts and `class_agnostic`
 
     def __post_init__(self) -> None:
@@ -63,7 +62,7 @@ class Replay:
     def score(self, results: Results, cuts: np.ndarray | None = None) -> Scores:
         """Of boxes. `cuts` are as `best_cuts` gives them, with the shared one last."""
         of_classes = None if cuts is None else cuts[:-1]
-        return evaluate(results, "bbox", max_dets=self.max_dets, score_threshold=of_classes)
+        return evaluate(results, "bbox", score_threshold=of_classes)
 
     def _detect(self, image: int, setting: Setting, options: NMSOptions) -> Detections:
         (boxes, scores, labels), host = self._inputs[image], self.candidates[image]

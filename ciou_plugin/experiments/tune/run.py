@@ -11,8 +11,7 @@ from ciou_plugin.engine.data import as_path, data_spec, load_val
 from ciou_plugin.engine.detector import Detector, as_detector
 from ciou_plugin.engine.scoring import label_map, relabel
 from ciou_plugin.errors import UserError
-from ciou_plugin.evaluation.matches import detection_cap
-from ciou_plugin.evaluation.metrics import check_settings, evaluate
+from ciou_plugin.evaluation.metrics import evaluate
 from ciou_plugin.evaluation.results import Results, collect
 from ciou_plugin.experiments.tune.replay import Replay
 from ciou_plugin.experiments.tune.search import FOLDS, Metric, Search, grid, search
@@ -52,7 +51,7 @@ def tune_nms(
 
     >>> better = load(tune_nms(detector, "my_data", metric="count").config, detector.checkpoint)
     """
-    check_settings(max_dets)
+    spec = data_spec(data, group_by, max_dets=max_dets, val_annotations=val_annotations, val_images=val_images)
     check_choice("`metric`", metric, get_args(Metric))
     detector, path, named = as_detector(detector, **loading), as_path(output), as_path(work_dir)
     if (config := detector.config) is None:
@@ -64,13 +63,13 @@ def tune_nms(
     folders.refuse_if_used(named)
     check_writable(named or folders.WORK_DIRS)
     config.nms_pair()  # refuses a detector with no NMS
-    dataset = load_val(config, data_spec(data, group_by, val_annotations=val_annotations, val_images=val_images), split)
+    dataset = load_val(config, spec, split)
     if (labelled := len(np.unique(dataset.groups[dataset.objects.image]))) < FEWEST_IMAGES:
         raise UserError(
             f"{dataset.path} has objects in only {labelled} images or groups: tuning needs {FEWEST_IMAGES}."
         )
     detector.announce()
-    detector = detector.for_data(dataset.classes, max_dets or detection_cap(dataset))
+    detector = detector.for_data(dataset)
     config = detector.config or config
     final = config.detector.final
     assert final is not None
@@ -87,7 +86,7 @@ def tune_nms(
     if not any(len(each.scores) for each in candidates):
         raise UserError(f"{ours.checkpoint} finds no box, so there is nothing to tune: train it for longer.")
     labels, threshold = label_map(ours.classes, dataset), config.detector.score_threshold
-    replay = Replay(dataset, candidates, labels, threshold, config.detector.cap, config.soft_nms, max_dets, limits)
+    replay = Replay(dataset, candidates, labels, threshold, config.detector.cap, config.soft_nms, limits)
 
     def real_results(nms: Any) -> Results:
         """From another pass of the network: for an NMS that cannot be replayed, and for masks."""
@@ -126,7 +125,7 @@ def _row_to_write(
     scored = {}
     for row in dict.fromkeys(("stock", found.winner, "default", "merge", "plain")):
         results = real_results("stock" if row == "stock" else replay.limited(found.settings[row]))
-        scored[row] = evaluate(results, "segm", max_dets=replay.max_dets).summary["AP"] or 0.0
+        scored[row] = evaluate(results, "segm").summary["AP"] or 0.0
         if row != "stock" and scored[row] >= scored["stock"]:
             return row, scored
     if "stock" not in found.settings:

@@ -140,7 +140,7 @@ def search(replay: Replay, options: Sequence[NMSOptions], stock: NMSOptions | Re
 
 def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """On each subset of the images: the merit, of which more is better, and the cuts that give it."""
-    [matches] = match(results, "bbox", max_dets=replay.max_dets)
+    [matches] = match(results, "bbox")
     counts = subsets.astype(np.int32)
     if metric == "ap":
         return np.nan_to_num(mean_of_classes(class_scores(matches, counts)["AP"])), np.zeros(len(subsets))
@@ -165,7 +165,7 @@ def _gains(
     """Of every row over the stock NMS, and of the tuned one over every row. `cuts` are images x classes."""
     counts, resampled = resample_dataset(replay.dataset), {}
     for name, results in held_out.items():
-        [matches] = match(results, "bbox", max_dets=replay.max_dets)
+        [matches] = match(results, "bbox")
         if metric == "ap":
             resampled[name] = {key: mean_of_classes(values) for key, values in class_scores(matches, counts).items()}
         else:
