@@ -126,7 +126,7 @@ class Config(ABC):
         with_our_loss = [head for head in self.detector.losses if head.loss and head.loss.ours]
         is_adapted = with_our_loss or any(head.ours for head in self.detector.nms)
         fills_in = not (is_adapted and (loss or loss_weight or rule))
-        if fills_in and not (loss or nms_only) and all(head.rpn for head in with_our_loss):
+        if fills_in and loss is None and not nms_only and all(head.rpn for head in with_our_loss):
             loss = DEFAULT_LOSS
         nms = named_nms(self.detector, rule) if rule or fills_in else None
         return self.swapped(loss=loss, loss_weight=loss_weight, nms=nms).checked()

@@ -245,7 +245,7 @@ def test_a_backbone_without_a_classifier_is_not_given_the_datas_classes(tmp_path
         f"globals().update(load_lazy_config({LAZY_MASK!r}))\n"
         "model.backbone.bottom_up.num_classes = None\n"
     )
-    assert changed(tmp_path / "mine.py").num_classes == 80
+    assert changed(tmp_path / "mine.py").class_count_keys() == ["model.roi_heads.num_classes"]
     assert changed(tmp_path / "mine.py").with_classes("abc").edits == {"model.roi_heads.num_classes": 3}
 
 
