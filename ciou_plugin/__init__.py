@@ -1,7 +1,5 @@
 """Complete-IoU box loss and NMS. Importing this package imports no host, and torch only on first use."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from typing import TYPE_CHECKING, Any

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from ciou_plugin.errors import UserError
 
@@ -56,10 +55,6 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
-
-
 def read_stored(path: Path) -> dict:
     """One of our own JSON files, without its format number."""
     stored = json.loads(path.read_bytes())
@@ -69,7 +64,7 @@ def read_stored(path: Path) -> dict:
 
 
 def write_stored(path: Path, values: Mapping) -> None:
-    write_json(path, {"format": FORMAT, **values})
+    write_text(path, json.dumps({"format": FORMAT, **values}, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
 @contextmanager

@@ -1,8 +1,5 @@
 """What is known of image files, kept in the user's cache folder so that an unchanged file is not read again."""
 
-# Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
-# ruff: noqa: PTH111, PTH116, PTH120, PTH123
-
 import hashlib
 import io
 import os

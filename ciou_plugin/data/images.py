@@ -1,8 +1,5 @@
 """Finding a data set's image files, and checking them against their records."""
 
-# Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
-# ruff: noqa: PTH113, PTH118
-
 import os
 import re
 from collections.abc import Sequence

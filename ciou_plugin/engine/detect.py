@@ -147,7 +147,9 @@ def _passes(detector: Detector, in_pairs: bool, max_dets: int | None) -> dict[st
     """The detector alone or, where it has an NMS to swap, with the stock NMS and with ours."""
     if detector.config is None:
         if max_dets and detector.cap and detector.cap < max_dets:
-            raise UserError(f"`max_dets` is {max_dets}, but {_capped(detector)}.")
+            raise UserError(
+                f"`max_dets` is {max_dets}, but {detector.checkpoint} returns {detector.cap}: export it again."
+            )
         return {ALONE: detector}
     detector = detector.with_config(config := detector.config.swapped(max_dets=max_dets))
     if not (in_pairs and config.detector.final):
@@ -178,10 +180,6 @@ def _best(found: Detections, lowest: float | np.ndarray, most: int | None) -> De
     return found.select((found.scores >= lowest) & (ranks < (most or len(ranks))))
 
 
-def _capped(exported: Detector) -> str:
-    return f"{exported.checkpoint} returns at most {exported.cap} detections: export it again with a higher cap"
-
-
 def _uncapped(detector: Detector, cut: float, lowest: float) -> Predictor:
     """Its predictor, made to look again under a higher cap where confident detections fill the config's."""
     usual, own_cap = detector.predictor, detector.cap or 0
@@ -201,11 +199,10 @@ def _uncapped(detector: Detector, cut: float, lowest: float) -> Predictor:
 
     @cache
     def with_cap(cap: int) -> Predictor | None:
-        if detector.config is None:
-            note(f"Objects are likely missing in some images, since {_capped(detector)}.")
+        if (roomier := detector.with_cap(cap)) is detector:
             return None
         note(f"Some images fill the cap, so they get one of {cap}: `max_dets` sets another.")
-        return detector.with_config(detector.config.swapped(max_dets=cap)).predictor
+        return roomier.predictor
 
     def predict(images: Iterable[Pixels]) -> Iterator[Detections]:
         images, again = itertools.tee(images)

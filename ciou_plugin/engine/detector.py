@@ -145,18 +145,20 @@ class Detector:
             )
         return self
 
+    def with_cap(self, cap: int) -> Detector:
+        """One that returns this many detections for an image. An ONNX file that cannot says so."""
+        if self.config:
+            return self.with_config(self.config.swapped(max_dets=cap))
+        if self.cap and self.cap < cap:
+            note(f"{self.checkpoint} returns at most {self.cap} detections, and {cap} are called for: export it again.")
+        return self
+
     def for_data(self, dataset: Dataset) -> Detector:
         """One that returns as many detections as count on the data, whose classes serve where it has no names."""
-        cap = dataset.max_dets
-        if self.config is None:
-            if cap > COCO_CAP and self.cap and self.cap < cap:
-                returns = f"{self.checkpoint} returns at most {self.cap} detections"
-                note(f"{returns}, and the data call for {cap}: export it again.")
-            return self
         # A loaded detector keeps its model, unless its classes are only numbers.
         is_named = self.given_classes or ("predictor" in vars(self) and self.classes[0] != "0")
-        detector = self if is_named else replace(self, given_classes=dataset.classes)
-        return detector.with_config(self.config.swapped(max_dets=cap)) if cap > COCO_CAP else detector
+        detector = self if is_named or not self.config else replace(self, given_classes=dataset.classes)
+        return detector.with_cap(dataset.max_dets) if dataset.max_dets > COCO_CAP else detector
 
     def announce(self) -> None:
         if self.config is None:

@@ -82,7 +82,7 @@ def export(
         detector = replace(detector, device="cpu")
     detector.announce()
     if max_dets:
-        detector = detector.with_config(config.swapped(max_dets=int(max_dets)))
+        detector = detector.with_cap(int(max_dets))
     own: Sequence[Pixels] = []
     count, cap = COUNTED_IMAGES if sides else CHECKED_IMAGES, COCO_CAP
     if spec.names_val or spec.val_images or split != "val":

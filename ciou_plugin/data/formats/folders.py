@@ -24,7 +24,7 @@ MAX_FILE_BYTES = 8 * 2**30  # COCO train2017 has 0.44 GiB
 
 def read_bytes(path: Path | str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path for each of 100,000 files takes a second)
+        with open(path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
                 raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB: divide it into parts.")
             return file.read()
@@ -87,7 +87,7 @@ def label_folders(folder: Path, suffix: str, contents: re.Pattern[str]) -> Split
     places: Splits = {}
     for depth in range(MAX_DEPTH):
         for place in files_at(folder, depth - 1, "*") if depth else [folder]:
-            names = os.listdir(place) if place.is_dir() and os.access(place, os.R_OK) else ()  # noqa: PTH208
+            names = os.listdir(place) if place.is_dir() and os.access(place, os.R_OK) else ()
             files = (place / name for name in names if name.lower().endswith(suffix))
             if any(contents.search(beginning(file, 2**10)) for file in islice(files, 100)):
                 places.setdefault(split_of(place.relative_to(folder).parts) or "all", []).append(place)

@@ -5,9 +5,6 @@ file alone stands for the validation split, and `data.yaml#train` or `data.yaml#
 or a list of images is one split, with the class names that lie near it.
 """
 
-# Paths of images stay text: a Path for each of 100,000 files takes a second at every step.
-# ruff: noqa: PTH100, PTH119, PTH120, PTH208
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """The files that describe a YOLO data set: a data.yaml, Darknet's obj.data, or a file of class names."""
 
-# ruff: noqa: PTH100, PTH110
-
 import os
 import re
 from itertools import product

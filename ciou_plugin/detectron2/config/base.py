@@ -1,7 +1,5 @@
 """What the rest of the adapter needs from a config, in either format."""
 
-from __future__ import annotations
-
 import math
 import re
 from abc import abstractmethod

@@ -21,7 +21,7 @@ from ciou_plugin.evaluation.comparison import FILE_NAME, Comparison, Contrast, R
 from ciou_plugin.evaluation.findings import Findings, Overview, analyse
 from ciou_plugin.experiments.compare.plan import short_names
 from ciou_plugin.experiments.compare.rows import divergence_in
-from ciou_plugin.files import check_writable, read_stored, write_json
+from ciou_plugin.files import check_writable, read_stored, write_stored
 from ciou_plugin.hosts.training import HISTORY
 from ciou_plugin.progress import note
 from ciou_plugin.reporting.comparison.page import PAPER_TABLE, write_overview, write_report
@@ -211,6 +211,6 @@ def report(findings: Findings) -> Findings:
             path.rename(earlier / path.name)
         note(f"This folder's last report was of another comparison, and is now in {earlier}")
     if not (folder / FILE_NAME).exists():
-        write_json(folder / FILE_NAME, to_builtins(comparison))
+        write_stored(folder / FILE_NAME, to_builtins(comparison))
     write_report(findings)
     return findings

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from ciou_plugin.evaluation.findings import Findings, Outcome
-from ciou_plugin.files import write_json, write_text
+from ciou_plugin.files import write_stored, write_text
 from ciou_plugin.reporting import plots, tables
 from ciou_plugin.reporting.comparison import figures, record, summary, wording
 from ciou_plugin.reporting.tables import Table
@@ -57,7 +57,7 @@ def _write(
 
 def write_report(findings: Findings) -> None:
     comparison, folder, found = findings.comparison, findings.folder, record.as_json(findings)
-    write_json(folder / RECORD, found)
+    write_stored(folder / RECORD, found)
     for_paper = [table for each in comparison.iou_types for table in summary.scores_tables(findings, each)]
     sentences, notes = found["verdict"], [*found["warnings"], wording.method(findings)]
     _write(folder, "page.html.jinja", for_paper, comparison.title, sentences, notes, findings=findings)
@@ -66,7 +66,7 @@ def write_report(findings: Findings) -> None:
 def write_overview(named: dict[str, Findings], folder: Path) -> None:
     """Several comparisons, as one table and one plot."""
     found = {name: record.as_json(each) for name, each in named.items()}
-    write_json(folder / RECORD, {"format": 1, "comparisons": found})
+    write_stored(folder / RECORD, {"comparisons": found})
     sentences = [f"{name} is {each.comparison.title}." for name, each in named.items()]
     notes = [f"{name}: {text}" for name, each in named.items() for text in wording.warnings(each)]
     notes.append("Each comparison has its own seeds and images. The verdicts are not corrected across them.")
