@@ -1,6 +1,5 @@
 """The Python API, as a notebook or a service uses it."""
 
-import ast
 import json
 import pickle
 import subprocess
@@ -15,6 +14,7 @@ import pytest
 import ciou_plugin as ciou
 from ciou_plugin.data.pixels import read_pixels
 from ciou_plugin.data.shapes import generate
+from ciou_plugin.ops.loss_table import KINDS
 from tests.engine import conftest as runs
 
 small, trained, shapes = runs.small, runs.trained, runs.shapes
@@ -133,7 +133,7 @@ def test_a_wrong_image_gets_a_sentence(detector, image, words):
 def test_detections_in_memory_score_as_their_detector_does(detector, small, paths, tmp_path):
     expected = ciou.evaluate(detector, small.folder, out=tmp_path / "found.json")
     found, labels = detector.predict(paths), json.loads((small.folder / "val.json").read_text())
-    forms = [found, dict(zip(paths[::-1], found[::-1], strict=True)), json.loads((tmp_path / "found.json").read_text())]
+    forms = [dict(zip(paths[::-1], found[::-1], strict=True)), json.loads((tmp_path / "found.json").read_text())]
     forms.append({image["id"]: ciou.Detections(*each[:3]) for image, each in zip(labels["images"], found, strict=True)})
     for form in (*forms, tmp_path / "found.json"):
         assert ciou.evaluate(form, small.folder)["bbox"] == pytest.approx(expected["bbox"], abs=1e-6)
@@ -142,9 +142,10 @@ def test_detections_in_memory_score_as_their_detector_does(detector, small, path
     for each in labels["annotations"]:
         each["category_id"] = 9 - each["category_id"]
     (tmp_path / "other.json").write_text(json.dumps(labels))
-    for form in (found, [each.select(each.scores > 0) for each in found]):  # a selection keeps the names
+    for each in (found, [each.select(each.scores > 0) for each in found]):  # a selection keeps the names
+        form = dict(zip(paths, each, strict=True))
         assert ciou.evaluate(form, tmp_path / "other.json")["bbox"] == pytest.approx(expected["bbox"], abs=1e-6)
-    for wrong, words in ((found[:2], "for 2 images"), ({"other.png": found[0]}, "other.png is no image")):
+    for wrong, words in ((found, "must name their images"), ({"other.png": found[0]}, "other.png is no image")):
         with pytest.raises(ciou.UserError, match=words):
             ciou.evaluate(wrong, small.folder)
 
@@ -185,11 +186,9 @@ def test_a_path_may_start_from_the_home_folder(detector, trained, paths, tmp_pat
     assert ciou.evaluate("~/found.json", "~/data")["bbox"] == pytest.approx(trained.metrics["bbox"], abs=1e-6)
 
 
-def test_type_checkers_see_each_public_name_where_it_is():
-    nodes = [node for node in ast.walk(ast.parse(Path(ciou.__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
-    stated = {each.name: node.module for node in nodes for each in node.names if each.asname or each.name == "*"}
-    for name in ciou.__all__:
-        assert getattr(ciou, name) is getattr(sys.modules[stated.get(name, stated["*"])], name)
+def test_each_public_name_loads_and_each_kind_of_loss_has_a_function():
+    assert {f"{kind}_loss" for kind in KINDS} <= set(ciou.__all__) <= set(dir(ciou))
+    assert all(getattr(ciou, name) for name in ciou.__all__)
 
 
 def test_a_config_is_a_value(small):

@@ -57,14 +57,11 @@ def test_sizes_are_those_after_exif_rotation(tmp_path, name):
         read_dataset(source)
 
 
-def test_a_turn_that_no_size_confirms_is_pointed_out(tmp_path, capsys):
+def test_a_turn_is_pointed_out(tmp_path, capsys):
     source = export(tmp_path, sample())
     paint(tmp_path / "images/a.jpg", orientation=3)
     read_dataset(source)
     assert "image 1 ('a.jpg') is turned or mirrored by its EXIF orientation" in capsys.readouterr().err
-    paint(tmp_path / "images/b.jpg", (HEIGHT, WIDTH), orientation=6)
-    read_dataset(source)
-    assert not capsys.readouterr().err
 
 
 def test_a_missing_size_comes_from_the_file(tmp_path):

@@ -133,7 +133,7 @@ def test_a_tiff_that_would_be_misread_is_refused(tmp_path):
     values = DEPTHS["16 bits"](COLOUR)
     with pytest.raises(UserError, match=r"'a.tif'\) is a TIFF with 5 bands of 16 bits: save the bands that you want"):
         checked([write_tiff(tmp_path / "a.tif", np.dstack([values, values[..., :2]]))])
-    with pytest.raises(UserError, match="3 separate bands of 16 bits"):
+    with pytest.raises(UserError, match="3 bands of 16 bits in separate planes"):
         read_image(write_tiff(tmp_path / "b.tif", values, tags={284: 2}))
 
 

@@ -1,6 +1,7 @@
 """Stock detectors made small enough to train on a CPU, and pictures to give them. Heads keep their logic."""
 
 import re
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from mmengine.structures import InstanceData, PixelData
 
 from ciou_plugin.mmdet.config.reading import ZOO, read_file
 from ciou_plugin.mmdet.config.swap import apply_swap
+from ciou_plugin.mmdet.dispatch import recorded
 from ciou_plugin.mmdet.engine.predict import MMDetPredictor
 
 SIZE, CLASSES, WIDTH = 96, 3, 32
@@ -162,3 +164,13 @@ def replayed(cfg, model, scale=1.0):
     given = batch(scale=scale)
     images = [dict(zip(given, each, strict=True)) for each in zip(*given.values(), strict=True)]
     return MMDetPredictor(model, cfg, ConfigDict(dataset=dict(pipeline=[])), "abc").run_to_nms(images)
+
+
+@contextmanager
+def recording():
+    """The inputs of each run of our NMS."""
+    token = recorded.set(calls := [])
+    try:
+        yield calls
+    finally:
+        recorded.reset(token)

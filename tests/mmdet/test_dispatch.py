@@ -13,8 +13,8 @@ from mmengine import ConfigDict
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.mmdet import ClusterNMS, install, uninstall
-from ciou_plugin.mmdet.dispatch import CALLERS, Dispatcher, recording
-from tests.mmdet.shrunken import batch, build, losses, predict, shrink, stock
+from ciou_plugin.mmdet.dispatch import CALLERS, Dispatcher
+from tests.mmdet.shrunken import batch, build, losses, predict, recording, shrink, stock
 
 MERGING = dict(decay="distance", merge_threshold=0.5)
 

@@ -11,7 +11,7 @@ from mmengine import Config
 from ciou_plugin import cluster_nms
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
-from ciou_plugin.mmdet import ClusterNMS, CompleteIoULoss, dispatch
+from ciou_plugin.mmdet import CompleteIoULoss, dispatch
 from ciou_plugin.mmdet.config.parts import DetectorParts
 from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.families import HEADS
@@ -140,7 +140,7 @@ def test_detections_are_those_of_cluster_nms_on_the_candidates(name):
 
 @pytest.mark.parametrize("name", [name for name in BOTH + NMS_ONLY if name.startswith(NOT_REPLAYED)])
 def test_heads_that_go_on_after_the_nms_predict_through_it_and_refuse_replay(name, monkeypatch):
-    model, kept, run = adapted(name), [], ClusterNMS.__call__
+    model, kept, run = adapted(name), [], dispatch.suppress
     monkeypatch.setattr(dispatch, "suppress", lambda *args: kept.append(run(*args)) or kept[-1])
     found = predict(model, batch())[-1]
     assert len(found) > 0

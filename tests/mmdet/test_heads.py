@@ -11,9 +11,8 @@ from ciou_plugin import cluster_nms
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config.swap import apply_swap
-from ciou_plugin.mmdet.dispatch import recording
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
-from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, shrink, stock
+from tests.mmdet.shrunken import CLASSES, batch, build, losses, predict, recording, shrink, stock
 
 SSD, YOLO, YOLACT = "ssd/ssd300_coco", "yolo/yolov3_d53_8xb8-320-273e_coco", "yolact/yolact_r50_1xb8-55e_coco"
 MASK_RCNN, CASCADE = "mask_rcnn/mask-rcnn_r50_fpn_1x_coco", "cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco"

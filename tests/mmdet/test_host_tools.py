@@ -18,9 +18,8 @@ from ciou_plugin.data import shapes
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config.reading import ZOO, read_file
-from ciou_plugin.mmdet.dispatch import recording
 from ciou_plugin.ops.options import RECIPE_NMS, plain_nms
-from tests.mmdet.shrunken import SIZE, batch, build, predict, replayed, shrink, stock
+from tests.mmdet.shrunken import SIZE, batch, build, predict, recording, replayed, shrink, stock
 
 RECIPE = str(Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_ciou.py")
 FASTER, RETINA = "faster_rcnn/faster-rcnn_r50_fpn_1x_coco", "retinanet/retinanet_r50_fpn_1x_coco"

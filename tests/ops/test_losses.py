@@ -254,9 +254,9 @@ def wide_penalty_grad(x, y, iou, union, settings):
 """
 USE_OF_NEW_KIND = """
 import torch
-from ciou_plugin import BoxLoss, box_overlap, wide_loss
+from ciou_plugin import BoxLoss, box_loss, box_overlap
 pred, target = torch.tensor([[0.0, 0, 8, 2]], requires_grad=True), torch.tensor([[1.0, -1, 5, 3]])
-value = wide_loss(pred, target, strength=0.5)
+value = box_loss("wide", pred, target, strength=0.5)
 assert type(value.grad_fn).__name__ == "_FusedBackward"
 by_autograd = BoxLoss("wide", strength=0.5)(pred, target.clone().requires_grad_())
 torch.testing.assert_close(*(torch.autograd.grad(each, pred) for each in (value, by_autograd)))

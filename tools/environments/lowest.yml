@@ -13,6 +13,7 @@ dependencies:
       - filelock==3.8
       - hotcoco==1.3
       - jinja2==3
+      - lazy-loader==0.4
       - loky==3.4
       - matplotlib==3.7
       - msgspec==0.18.5

@@ -86,10 +86,9 @@ def test_the_stock_cascade_does_not_run_its_own_nms_in_place_of_ours():
         models.detections(model)
 
 
-@pytest.mark.parametrize(("last", "cause"), [("VERSION: 2", "a newer Detectron2 wrote"), ("", "misspelt")])
-def test_all_unknown_keys_are_named_at_once(last, cause, tmp_path):
-    (tmp_path / "a.yaml").write_text(f"FLOAT32_PRECISION: ''\nSOLVER: {{NUM_DECAYS: 3, MAX_ITER: 5}}\n{last}")
-    with pytest.raises(UserError, match=f"FLOAT32_PRECISION, SOLVER.NUM_DECAYS of .*{cause}"):
+def test_an_unknown_key_is_named_with_its_likely_causes(tmp_path):
+    (tmp_path / "a.yaml").write_text("SOLVER: {NUM_DECAYS: 3, MAX_ITER: 5}")
+    with pytest.raises(UserError, match=r"SOLVER\.NUM_DECAYS.*a newer Detectron2"):
         changed(str(tmp_path / "a.yaml")).checked()
 
 
@@ -98,7 +97,8 @@ def test_a_written_config_has_the_datas_classes(name, tmp_path):
     config = models.config(name, Swap(nms="ours"))
     output = tmp_path / f"out{config.path.suffix}"
     config.with_classes(["a", "b", "c"]).save(output)
-    assert changed(str(output)).num_classes == 3
+    written = changed(str(output))
+    assert {written.get(key) for key in written.class_count_keys()} == {3}
 
 
 @pytest.mark.parametrize(

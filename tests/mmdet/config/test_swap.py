@@ -19,7 +19,9 @@ from ciou_plugin.mmdet.config.writing import literal
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.configs import changed
 from tests.mmdet.shrunken import stock
-from tools.sweep import ADAPTED, SWAP, sweep
+from tools.sweep import ADAPTED, sweep
+
+SWAP = Swap("ciou", nms="ours")
 
 ROOT = Path(__file__).parents[3]
 RECIPES = ROOT / "configs" / "mmdet"
@@ -264,3 +266,9 @@ def test_settings_of_the_hosts_own_test_loop_are_named_as_unused(tmp_path):
     indices, drawing = changed(str(path)).summary.remarks
     assert "indices in val_dataloader" in indices
     assert "`show_dir`" in drawing
+
+
+def test_an_infinite_setting_is_written_so_that_it_loads(tmp_path):
+    key = "model.bbox_head.center_sample_radius"
+    changed("mmdet/small_ciou", {key: math.inf}).save(tmp_path / "out.py")
+    assert read_file(str(tmp_path / "out.py")).model.bbox_head.center_sample_radius == math.inf
