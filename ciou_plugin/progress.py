@@ -10,7 +10,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from operator import length_hint
 from typing import Any, TypeVar
@@ -83,22 +83,21 @@ def note(text: str) -> None:
 @contextmanager
 def progress_bar(title: str) -> Iterator[ShowProgress]:
     """A bar on a terminal, and a line now and then in a log."""
-    last_line = time.monotonic()
+    has_bar, last_line = console.is_terminal and not (prefix or _is_quiet.get()), time.monotonic()
+    bar = Progress(console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(escape(title), total=None)
 
-    def log(done: int, total: int | None, detail: str = "") -> None:
+    def show(done: int, total: int | None, detail: str = "") -> None:
         nonlocal last_line
-        if time.monotonic() - last_line > SECONDS_BETWEEN_LOG_LINES:
+        text = f"{title} {done}/{total or '?'} {detail}".rstrip()
+        if has_bar:
+            bar.update(task, completed=done, total=total, description=escape(text))
+        elif time.monotonic() - last_line > SECONDS_BETWEEN_LOG_LINES:
             last_line = time.monotonic()
-            note(f"{title} {done}/{total or '?'} {detail}".rstrip())
+            note(text)
 
-    if prefix or not console.is_terminal or _is_quiet.get():
-        yield log
-        return
-    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(title), total=None)
-        yield lambda done, total, detail="": bar.update(
-            task, completed=done, total=total, description=escape(f"{title} {done}/{total or '?'} {detail}")
-        )
+    with bar if has_bar else nullcontext():
+        yield show
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:

@@ -19,7 +19,7 @@ from ciou_plugin.data.formats import coco, format_of, yolo
 from ciou_plugin.data.images import check_files
 from ciou_plugin.data.objects import ObjectReader, Objects, name_annotation
 from ciou_plugin.data.records import Image, PixelRange, Source
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 
 Record = TypeVar("Record", coco.ImageRecord, coco.CategoryRecord)
 COCO_CAP, LVIS_CAP = 100, 300
@@ -54,10 +54,6 @@ class Dataset:
     given_cap: int | None = None  # by the user
     given_range: PixelRange | None = None  # likewise
     training_range: PixelRange | None = None  # in a validation split, that of the training split
-
-    @property
-    def labelled(self) -> bool:
-        return len(self.objects) > 0
 
     @property
     def group_count(self) -> int:
@@ -204,11 +200,8 @@ def number_groups(keys: Iterable[Hashable | None]) -> np.ndarray:
 
 def group_keys(names: Sequence[str], pattern: str) -> list[Hashable | None]:
     """What the regular expression finds in each file name: its bracketed parts, or else the whole match."""
-    try:
+    with as_user_error(f"`group_by` {pattern!r} is no regular expression", f"write one, {GROUP_EXAMPLE}"):
         search = re.compile(pattern).search
-    except re.error as error:
-        cause = f"`group_by` {pattern!r} is no regular expression ({error})"
-        raise UserError(f"{cause}: write one, {GROUP_EXAMPLE}.") from None
     matches = (search(name.replace("\\", "/")) for name in names)
     keys: list[Hashable | None] = [(found.groups() or found[0]) if found and found[0] else None for found in matches]
     if names and not any(keys):

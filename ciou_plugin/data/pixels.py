@@ -1,7 +1,6 @@
 """From an image file to upright 8-bit RGB pixels. Depth, channels and orientation are decided here, and only here."""
 
 import io
-import math
 import struct
 import sys
 import warnings
@@ -16,6 +15,7 @@ from PIL import ImageOps
 from PIL import TiffImagePlugin as tiff
 
 from ciou_plugin.data.depth import extremes, find_range, to_8_bits
+from ciou_plugin.data.formats.folders import number
 from ciou_plugin.data.records import Image, PixelRange, Storage, Unreadable
 from ciou_plugin.errors import UserError
 
@@ -155,8 +155,9 @@ def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Imag
         storage = _storage(picture)
     if storage.bits > 8:
         values = _deep_values(picture, data, tags) if values is None else values
-        ends = extremes(values, _no_data(tags))
-        values = to_8_bits(values, pixel_range or find_range([ends]) or (0, 1), _no_data(tags))
+        no_data = number(tags.get(GDAL_NODATA, ""))  # it marks what lies outside a GeoTIFF's map
+        ends = extremes(values, no_data)
+        values = to_8_bits(values, pixel_range or find_range([ends]) or (0, 1), no_data)
     if values is not None:
         picture = PIL.Image.fromarray(values)
     picture.info.pop("transparency", None)  # alpha is dropped, as in both hosts, and Pillow would warn of that
@@ -166,14 +167,6 @@ def _decode(data: bytes, pixel_range: PixelRange | None) -> tuple[PIL.Image.Imag
         picture.getexif()[ORIENTATION] = storage.orientation
         picture = ImageOps.exif_transpose(picture)
     return picture, storage, ends
-
-
-def _no_data(tags: PIL.Image.Exif) -> float:
-    """The value that marks what lies outside a GeoTIFF's map."""
-    try:
-        return float(tags.get(GDAL_NODATA, math.nan))
-    except ValueError:
-        return math.nan
 
 
 def _deep_values(picture: Any, data: bytes, tags: PIL.Image.Exif) -> np.ndarray:

@@ -147,9 +147,7 @@ def _passes(detector: Detector, in_pairs: bool, max_dets: int | None) -> dict[st
     """The detector alone or, where it has an NMS to swap, with the stock NMS and with ours."""
     if detector.config is None:
         if max_dets and detector.cap and detector.cap < max_dets:
-            raise UserError(
-                f"`max_dets` is {max_dets}, but {detector.checkpoint} returns {detector.cap}: export it again."
-            )
+            raise UserError(f"`max_dets` is above the cap of {detector.checkpoint}, {detector.cap}: export it again.")
         return {ALONE: detector}
     detector = detector.with_config(config := detector.config.swapped(max_dets=max_dets))
     if not (in_pairs and config.detector.final):

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,7 @@ CHECKED_IMAGES, COUNTED_IMAGES = 3, 16  # on the latter, the candidates of a fil
 LONGEST_SIDE, LARGEST_BATCH = 4096, 64
 
 
-@dataclass(frozen=True)
-class Exported:
+class Exported(NamedTuple):
     path: Path
     outputs: tuple[str, ...]
     metadata: dict[str, Any]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from ciou_plugin import progress
 from ciou_plugin.engine.devices import check_device, why_no_gpu
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts import distributed, importing
+from ciou_plugin.hosts import discovery, distributed
 from ciou_plugin.ops.registry import REGISTERED
 
 T = TypeVar("T")
@@ -132,7 +132,7 @@ def result_of(future: Any, advice: str) -> Any:
 def own_process() -> None:
     """For a process that runs nothing but our code. A library call leaves all this alone."""
     progress.outlive_readers()
-    importing.may_freeze = True
+    discovery.may_freeze = True
     gc.set_threshold(100_000, 5, 1000)  # later imports and annotations, too, are mostly lasting objects
 
 

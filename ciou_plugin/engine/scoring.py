@@ -88,7 +88,7 @@ def score_detector(
         if tile is None:
             note_if_shrunk(predictor, largest := val.images[val.sizes.max(axis=1).argmax()], largest.path)
     results = collect(val, detections)
-    scores = {each: evaluate(results, each, score_threshold=cut) for each in detector.iou_types if val.labelled}
+    scores = {each: evaluate(results, each, score_threshold=cut) for each in detector.iou_types if val.objects}
     return Run(detector.checkpoint, val, detections, results, scores)
 
 
@@ -105,7 +105,7 @@ def label_map(classes: Sequence[str], dataset: Dataset) -> np.ndarray:
     labels = np.array([label_at.get(position, -1) for position in range(len(classes))])
     left_out = [name for name, label in zip(classes, labels, strict=True) if label < 0]
     # With no objects to go by, a class that is spelt otherwise shows as one too many on each side.
-    needed = np.unique(dataset.objects.labels) if dataset.labelled or not left_out else range(len(positions))
+    needed = np.unique(dataset.objects.labels) if dataset.objects or not left_out else range(len(positions))
     if unknown := [dataset.classes[label] for label in needed if positions[label] is None]:
         raise UserError(
             f"The checkpoint was trained on other classes ({listed(left_out or classes)}) than {dataset.path} "

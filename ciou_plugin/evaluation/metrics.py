@@ -31,10 +31,6 @@ class Scores:
     images_without_detections: int
     lvis: bool = False  # then the summary also has APr, APc and APf, for rare, common and frequent classes
 
-    @property
-    def rules(self) -> str:
-        return rules_in_words(self.max_dets, self.lvis)
-
 
 def rules_in_words(cap: int, lvis: bool) -> str:
     if lvis:

@@ -34,8 +34,6 @@ Options = Mapping[str, Any] | Sequence[str]
 # From boxes, scores, labels and the settings of mmcv's `soft_nms` to the new scores, falling, and their indices.
 SoftNmsFunction = Callable[..., tuple[Any, Any]]
 
-SUFFIXES = (".py", ".yaml", ".yml")
-
 
 class Summary(NamedTuple):
     """What a config says of a run, beside its detector."""
@@ -147,7 +145,8 @@ class Config(ABC):
         """Call this before any long work that ends in `save`."""
         if output.exists() and any(map(output.samefile, self.files)):
             raise UserError(f"The new config builds on {output}, so it cannot replace it: choose another name.")
-        check_suffix(output)
+        if not output.suffix.islower():  # the hosts tell a config's format by its ending
+            raise UserError(f"`output` is {output}: end its name in {self.suffixes[0]}, in lower case.")
         check_new_file("output", output, *self.suffixes, force=force)
 
     def swapped(self, **changes: Any) -> Config:
@@ -333,12 +332,6 @@ class Config(ABC):
     @abstractmethod
     def _bases(self, path: Path) -> Iterator[Path]:
         """The files that this one names as its bases."""
-
-
-def check_suffix(path: Path) -> None:
-    """The hosts tell a config's format by its ending, which they know in lower case alone."""
-    if (lower := path.suffix.lower()) in SUFFIXES and lower != path.suffix:
-        raise UserError(f"The config {path} has capitals in its ending: name it {path.stem}{lower}.")
 
 
 def _relative_imports(path: Path) -> Iterator[Path]:

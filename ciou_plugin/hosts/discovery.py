@@ -1,18 +1,22 @@
 """From what the user typed to a loaded config of the right host."""
 
 import ast
+import gc
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.config import SUFFIXES, Config, Imports, Options, PathLike, check_suffix
-from ciou_plugin.hosts.importing import import_host
+from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.recipes import HOSTS, installed, recipe
 from ciou_plugin.ops.registry import import_code
 
+may_freeze = False  # true in a process that runs nothing but our code
 _HOW_TO_INSTALL = {
     "mmdet": "MMDetection, which is not installed: get it with `conda install -c conda-forge mmdet=3.3 mmcv=2.1`",
     "detectron2": "Detectron2, which is not installed: get it with `conda install -c conda-forge detectron2`",
@@ -46,7 +50,20 @@ def _read(source: str) -> Config:
             "or put `python tools/run.py` before this command in a checkout of ciou-plugin."
         )
     with without_host_warnings():
-        return import_host(f"ciou_plugin.{host}.config.loading").read_config(source)
+        return _import_host(f"ciou_plugin.{host}.config.loading").read_config(source)
+
+
+@cache
+def _import_host(module: str) -> ModuleType:
+    """A host has a million lasting objects, which the garbage collector would visit again and again."""
+    if not may_freeze:
+        return import_module(module)
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager
@@ -65,9 +82,8 @@ def resolve(config: str) -> str:
     path = Path(config).expanduser()
     if not path.is_file():
         return recipe(config)
-    check_suffix(path)
-    if path.suffix not in SUFFIXES:
-        raise UserError(f"{config} is not a config: give a .py or .yaml file, before any checkpoint.")
+    if path.suffix not in (".py", ".yaml", ".yml"):
+        raise UserError(f"{config} is not a config: give a .py or .yaml file, in lower case, before any checkpoint.")
     return str(path.absolute())
 
 

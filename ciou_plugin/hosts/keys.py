@@ -1,5 +1,6 @@
 """A config's settings under the dotted keys that options name, for either host."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -46,3 +47,15 @@ def differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str
             section, _, name = key.rpartition(".")
             changed[section].append(f"{name}={value} (was {before[key]})" if key in before else f"{name}={value}")
     return [f"{section}: {', '.join(items)}" for section, items in changed.items()]
+
+
+def defaults_of(component: Any) -> dict[str, Any]:
+    """The keys that a config may give a function or a class, also for its bases, each with its default or None."""
+    constructors = [base.__init__ for base in getattr(component, "__mro__", ()) if "__init__" in vars(base)]
+    defaults: dict[str, Any] = {}
+    for function in constructors or [component]:
+        parameters = inspect.signature(function).parameters.values()
+        defaults = {each.name: None if each.default is each.empty else each.default for each in parameters} | defaults
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break  # it passes nothing on to its base class
+    return defaults

@@ -91,10 +91,6 @@ class NMSOptions:
     def keywords(self) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in fields(NMSOptions)}
 
-    def changed(self) -> dict[str, Any]:
-        """The keywords that differ from the defaults."""
-        return {name: value for name, value in self.keywords().items() if value != getattr(NMSOptions, name)}
-
     def in_effect(self) -> dict[str, Any]:
         """Every keyword that bears on the result, also at its default, so that no later default changes the rule."""
         used = {option.name: getattr(self, option.name) for option in fields(NMSOptions) if not self._lacking(option)}
@@ -160,14 +156,13 @@ def plain_nms(iou_threshold: float, min_score: float | None = None) -> NMSOption
 
 def merge_only(iou_threshold: float) -> NMSOptions:
     """The options that return the boxes and scores of plain NMS at this threshold, with each box better placed."""
-    return replace(plain_nms(iou_threshold), merge_threshold=0.6, merge_power=2.5)
+    return NMSOptions(iou_threshold=iou_threshold, **MERGE_ONLY_OPTIONS)
 
 
-RECIPE_NMS = replace(merge_only(0.6), criterion="ciou", decay="excess")
-"""The recipes' rule, which `ciou adapt` also writes."""
-
-RECIPE_OPTIONS = MappingProxyType({"criterion": RECIPE_NMS.criterion, **RECIPE_NMS.changed()})
-"""The same as keywords: `cluster_nms(boxes, scores, labels, **RECIPE_OPTIONS)`."""
-
-MERGE_ONLY_OPTIONS = MappingProxyType(merge_only(NMSOptions.iou_threshold).changed())
+MERGE_ONLY_OPTIONS = MappingProxyType[str, Any](dict(criterion="iou", merge_threshold=0.6, merge_power=2.5))
 """`merge_only` as keywords, beside your own threshold: `cluster_nms(..., iou_threshold=0.65, **MERGE_ONLY_OPTIONS)`."""
+
+RECIPE_OPTIONS = MappingProxyType(dict(MERGE_ONLY_OPTIONS, criterion="ciou", iou_threshold=0.6, decay="excess"))
+"""The recipes' rule, which `ciou adapt` also writes: `cluster_nms(boxes, scores, labels, **RECIPE_OPTIONS)`."""
+
+RECIPE_NMS = NMSOptions(**RECIPE_OPTIONS)

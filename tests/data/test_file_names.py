@@ -35,7 +35,7 @@ def test_a_missing_image_does_not_send_the_reader_to_another_folder(tmp_path):
 def test_two_names_may_not_collapse_into_one_file(tmp_path):
     paint(tmp_path / "images/1.jpg")
     with pytest.raises(UserError, match="both lead to"):
-        read_dataset(Source(save(tmp_path / "labels.json", sample(["day/1.jpg", "night/1.jpg"]))))
+        read_dataset(Source(save(tmp_path / "labels.json", sample(["/day/1.jpg", "/night/1.jpg"]))))
 
 
 @pytest.mark.parametrize(

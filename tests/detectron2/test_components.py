@@ -15,6 +15,7 @@ from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.swap import Swap
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
 from tests.detectron2 import models
+from tests.ops.helpers import changed_options
 
 every_detector = pytest.mark.parametrize("name", models.STOCK)
 every_yaml_detector = pytest.mark.parametrize("name", [name for name in models.STOCK if name != "fcos"])
@@ -96,7 +97,12 @@ def test_merged_boxes_reach_the_instances(name):
     ((candidates, _, limit, threshold),) = calls
     before = candidates.pred_boxes.tensor
     boxes, scores, keep = cluster_nms(
-        before, candidates.scores, candidates.pred_classes, **RECIPE_NMS.changed(), min_score=threshold, max_num=limit
+        before,
+        candidates.scores,
+        candidates.pred_classes,
+        **changed_options(RECIPE_NMS),
+        min_score=threshold,
+        max_num=limit,
     )
     shown = Boxes(boxes.clamp(0, 64)).nonempty()
     assert torch.equal(found.pred_boxes.tensor, boxes.clamp(0, 64)[shown])

@@ -277,7 +277,7 @@ def test_an_lvis_file_is_scored_by_lvis_rules(tmp_path, seed):
     expected = {name.replace("AR@", "AR").removesuffix("@300"): value for name, value in scorer.get_results().items()}
     assert {"APr", "AR300"} < expected.keys()
     assert {name: scores.summary[name] for name in expected} == pytest.approx(expected, abs=1e-12)
-    assert "LVIS" in scores.rules
+    assert scores.lvis
 
     dataset, gains = read_dataset(Source(truth), check_images=False), scorer.tide_errors()["delta_ap"]
     errors = error_types(read_results(tmp_path / "found.json", dataset), "bbox")

@@ -150,14 +150,14 @@ def test_another_process_imports_the_users_code_before_it_reads_the_config(tmp_p
 @pytest.mark.parametrize("suffix", [".YAML", ".Yml", ".PY"])
 def test_a_config_whose_ending_has_capitals_is_refused_for_that(suffix, tmp_path):
     (path := tmp_path / f"Mine{suffix}").write_text("_BASE_: ciou::small_ciou")
-    with pytest.raises(UserError, match=f"capitals in its ending: name it Mine{suffix.lower()}"):
+    with pytest.raises(UserError, match="in lower case"):
         load_config(path)
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_config_is_written_under_an_ending_that_would_not_load(name, tmp_path):
     config = load_config(name)
-    with pytest.raises(UserError, match="capitals in its ending"):
+    with pytest.raises(UserError, match="in lower case"):
         config.save(tmp_path / f"mine{config.suffixes[0].upper()}")
     assert not any(tmp_path.iterdir())
 

@@ -17,6 +17,7 @@ from ciou_plugin.mmdet.config.report import report
 from ciou_plugin.mmdet.families import HEADS
 from ciou_plugin.ops.options import NMSOptions
 from tests.mmdet.shrunken import CLASSES, SIZE, batch, build, losses, predict, replayed, shrink, stock
+from tests.ops.helpers import changed_options
 
 ANY_CONFIG = Config(dict(model={}))
 NMS = dict(decay="distance", merge_threshold=0.3, min_score=0.0)  # low, so that untrained boxes merge
@@ -176,7 +177,7 @@ def test_no_decayed_box_comes_out_below_a_threshold_that_is_set_on_the_built_mod
         predict(model, batch())
         (options, boxes, scores, labels), (_, final, keep) = runs[0]
         assert (final[final < scores[keep]] > threshold).all()
-        unbounded = cluster_nms(boxes, scores, labels, **options.changed(), min_score=0.0)
+        unbounded = cluster_nms(boxes, scores, labels, **changed_options(options), min_score=0.0)
         assert len(unbounded.keep) > len(keep), "nothing decays that far, so a leak would pass unseen"
 
 

@@ -20,6 +20,7 @@ from ciou_plugin.mmdet import CompleteIoULoss
 from ciou_plugin.mmdet.config.reading import ZOO, read_file
 from ciou_plugin.ops.options import RECIPE_NMS, plain_nms
 from tests.mmdet.shrunken import SIZE, batch, build, predict, recording, replayed, shrink, stock
+from tests.ops.helpers import changed_options
 
 RECIPE = str(Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_ciou.py")
 FASTER, RETINA = "faster_rcnn/faster-rcnn_r50_fpn_1x_coco", "retinanet/retinanet_r50_fpn_1x_coco"
@@ -51,7 +52,7 @@ def test_the_hosts_test_script_and_both_inference_apis_give_the_same_detections(
         with recording() as calls:
             direct = inference_detector(model, result["img_path"]).pred_instances
         inferred = inferencer(result["img_path"], return_datasamples=True)["predictions"][0].pred_instances
-        expected = cluster_nms(*calls[0][:3], **RECIPE_NMS.changed(), min_score=0.01)
+        expected = cluster_nms(*calls[0][:3], **changed_options(RECIPE_NMS), min_score=0.01)
         for found in (result["pred_instances"], direct, inferred):
             torch.testing.assert_close(found["bboxes"], expected.boxes, atol=1e-2, rtol=0)
             torch.testing.assert_close(found["scores"], expected.scores, atol=1e-4, rtol=0)
@@ -92,7 +93,7 @@ def test_augmented_views_are_merged_by_our_nms_after_a_dump(tmp_path):
     plain, flipped = (predict(model, view)[0] for view in views)
     flipped.bboxes = torch.tensor([SIZE, 0, SIZE, 0]) + flipped.bboxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
     both = plain.cat([plain, flipped])
-    merging = RECIPE_NMS.without("decay").changed() | dict(iou_threshold=0.5, max_num=100)
+    merging = changed_options(RECIPE_NMS.without("decay")) | dict(iou_threshold=0.5, max_num=100)
     expected = cluster_nms(both.bboxes, both.scores, both.labels, **merging)
     found = predict(MODELS.build(dict(cfg.tta_model, module=model)), {key: [v[key] for v in views] for key in views[0]})
     torch.testing.assert_close(found[0].bboxes, expected.boxes)

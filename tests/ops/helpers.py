@@ -12,6 +12,7 @@ import torch
 import ciou_plugin
 from ciou_plugin.errors import UserError
 from ciou_plugin.ops import loss_table, losses
+from ciou_plugin.ops.options import NMSOptions
 from tests.ops import reference
 
 # Every row of the table, and every kind with a power below and above 1, as kind and settings.
@@ -57,3 +58,8 @@ def python(*arguments, cwd=Path(__file__).parents[2], **variables):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def changed_options(options):
+    """The keywords that differ from the defaults."""
+    return {name: value for name, value in options.keywords().items() if value != getattr(NMSOptions, name)}

@@ -19,7 +19,7 @@ from ciou_plugin.ops.backends.cpu import table
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import MAX_BOXES, RECIPE_NMS, NMSOptions
 from tests.ops import reference
-from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuses
+from tests.ops.helpers import assert_close, assert_nms_matches_reference, changed_options, refuses
 from tools.benchmarks.boxes import crowd
 from tools.benchmarks.matrix_iteration import matrix_nms
 
@@ -241,14 +241,14 @@ def test_cap_is_the_lower_of_the_options_and_the_detectors(own, detectors, cap):
 
 
 def test_detectors_threshold_is_no_keyword():
-    assert RECIPE_NMS.for_detector(0.3).changed() == RECIPE_NMS.changed()
-    assert NMSOptions(**RECIPE_NMS.changed()) == RECIPE_NMS
+    assert changed_options(RECIPE_NMS.for_detector(0.3)) == changed_options(RECIPE_NMS)
+    assert NMSOptions(**changed_options(RECIPE_NMS)) == RECIPE_NMS
 
 
 def test_switching_the_decay_off_resets_its_options_only():
     options = NMSOptions(decay="distance", sigma=0.5, decay_beta=1, merge_threshold=0.7, beta=2)
-    assert options.without("decay").changed() == {"beta": 2, "merge_threshold": 0.7}
-    assert RECIPE_NMS.without("merge_threshold").without("decay").changed() == {"iou_threshold": 0.6}
+    assert changed_options(options.without("decay")) == {"beta": 2, "merge_threshold": 0.7}
+    assert changed_options(RECIPE_NMS.without("merge_threshold").without("decay")) == {"iou_threshold": 0.6}
 
 
 def test_options_in_effect_spell_out_defaults_and_leave_out_the_unused():

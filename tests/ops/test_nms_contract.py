@@ -8,7 +8,7 @@ import torch
 from ciou_plugin import cluster_nms
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
-from tests.ops.helpers import assert_close, assert_nms_matches_reference, refuses
+from tests.ops.helpers import assert_close, assert_nms_matches_reference, changed_options, refuses
 from tools.benchmarks.boxes import crowd
 
 EXAMPLE = [(0, 0, 10, 10), (1, 0, 11, 10), (4, 0, 14, 10), (3, 1, 13, 11), (0, 0, 10, 11), (30, 30, 40, 40)]
@@ -47,7 +47,7 @@ def test_every_setting_is_used_as_in_the_reference(device):
         {"min_score": 0.5, "merge_threshold": 0.6},
         {"decay": "excess", "decay_threshold": 0.6, "sigma": 0.5, "iou_threshold": 0.3},
         {"merge_threshold": 0.4, "merge_power": 0.5},
-        RECIPE_NMS.changed(),
+        changed_options(RECIPE_NMS),
         {"max_num": 0},
         {"max_num": 10**30},
     ]:

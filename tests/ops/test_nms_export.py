@@ -12,7 +12,7 @@ import torch
 from ciou_plugin import cluster_nms
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
-from tests.ops.helpers import assert_close
+from tests.ops.helpers import assert_close, changed_options
 from tools.benchmarks.boxes import crowd
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::torch.jit.TracerWarning")
@@ -129,7 +129,7 @@ def test_exported_recipe_gives_the_same_result_on_real_images(candidates):
 
 def test_traced_function_gives_the_same_result():
     def function(boxes, scores, labels):
-        return tuple(cluster_nms(boxes, scores, labels / 2, **RECIPE_NMS.changed()))
+        return tuple(cluster_nms(boxes, scores, labels / 2, **changed_options(RECIPE_NMS)))
 
     assert_same(torch.jit.trace(function, crowd(12)), function, scenes())
 

@@ -11,7 +11,7 @@ from ciou_plugin.ops.backends.graph import fixed_nms
 from ciou_plugin.ops.backends.plain import Matrix
 from ciou_plugin.ops.nms import suppress
 from ciou_plugin.ops.options import RECIPE_NMS, NMSOptions
-from tests.ops.helpers import assert_close
+from tests.ops.helpers import assert_close, changed_options
 from tests.ops.test_nms_export import EVERYTHING, exported, in_onnxruntime
 from tools.benchmarks.boxes import crowd
 
@@ -50,7 +50,9 @@ def exact(boxes, scores, labels, options):
 
 
 def test_every_option_is_tried_here():
-    assert {name for options in OPTIONS for name in options.changed()} == {each.name for each in fields(NMSOptions)}
+    assert {name for options in OPTIONS for name in changed_options(options)} == {
+        each.name for each in fields(NMSOptions)
+    }
 
 
 @pytest.mark.parametrize("options", OPTIONS)

@@ -1,6 +1,7 @@
 """What the formats share: reading text, and telling splits and images from the names of files and folders."""
 
 import json
+import math
 import os
 import re
 from collections import Counter
@@ -57,6 +58,14 @@ def beginning(path: Path, length: int = 2**16) -> str:
 
 def has_text(path: Path) -> bool:
     return bool(beginning(path).strip())
+
+
+def number(word: str) -> float:
+    """NaN for text that is none."""
+    try:
+        return float(word)
+    except ValueError:
+        return math.nan
 
 
 def files_at(folder: Path, depth: int, pattern: str) -> list[Path]:

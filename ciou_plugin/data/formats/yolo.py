@@ -271,11 +271,4 @@ def _may_be_polygon(values: np.ndarray) -> bool:
 
 
 def _numbers(words: Sequence[str]) -> np.ndarray:
-    return np.fromiter(map(_number, words), float, len(words))
-
-
-def _number(word: str) -> float:
-    try:
-        return float(word)
-    except ValueError:
-        return math.nan
+    return np.fromiter(map(folders.number, words), float, len(words))

@@ -10,7 +10,7 @@ import msgspec
 
 from ciou_plugin.data.formats import coco, folders
 from ciou_plugin.data.formats.folders import IMAGE_SUFFIXES, files_at, split_of
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 
 NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")  # LabelImg's and Label Studio's, CVAT's, and Roboflow's
 DARKNET_ROOT = ".."  # its paths start from the folder above obj.data
@@ -119,10 +119,8 @@ def _read_yaml(file: Path) -> dict[str, Any]:
     """The keys that have a value. Every value is text, so that a class may be named "no" or "010"."""
     import yaml  # type: ignore[import-untyped, unused-ignore]
 
-    try:
+    with as_user_error(f"{file} is not valid YAML", "correct it"):
         stated = yaml.load(folders.read_text(file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{file} is not valid YAML ({' '.join(str(error).split())[:200]}): correct it.") from None
     if stated is None:
         raise UserError(f"{file} is empty: {REMEDY}.")
     pairs = stated.items() if isinstance(stated, dict) else ()

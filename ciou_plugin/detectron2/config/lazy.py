@@ -32,7 +32,7 @@ from ciou_plugin.detectron2.nms import ClusterNMS
 from ciou_plugin.detectron2.roi_heads import CIoUCascadeROIHeads, CIoUOutputLayers
 from ciou_plugin.errors import UserError
 from ciou_plugin.hosts.detector import unread
-from ciou_plugin.hosts.keys import flatten, sections
+from ciou_plugin.hosts.keys import defaults_of, flatten, sections
 from ciou_plugin.hosts.schedule import Rescaling
 from ciou_plugin.ops.loss_table import KINDS, SETTINGS
 from ciou_plugin.ops.options import NMSOptions
@@ -71,10 +71,8 @@ def _target(node: Any) -> Any:
 
 
 def _defaults(target: Any) -> dict[str, Any]:
-    """The arguments that `target` takes, through all its bases, with their defaults."""
-    functions = [base.__init__ for base in reversed(target.__mro__)] if hasattr(target, "__mro__") else [target]
-    functions += [NMSOptions] if target is ClusterNMS else []
-    defaults = {name: each.default for call in functions for name, each in inspect.signature(call).parameters.items()}
+    """Our classes take the options of the NMS, or the losses' settings, as further keywords."""
+    defaults = defaults_of(NMSOptions if target is ClusterNMS else target)
     return defaults | SETTINGS if derives(target, *OURS.values()) else defaults
 
 

@@ -23,7 +23,7 @@ from ciou_plugin.detectron2.config.parts import Head, Role, derives, find_ours
 from ciou_plugin.detectron2.config.reading import ZOO, config_path, read_yaml
 from ciou_plugin.detectron2.loss import OLD_MOMENTUM, loss_settings
 from ciou_plugin.detectron2.nms import nms_from_config
-from ciou_plugin.errors import UserError
+from ciou_plugin.errors import UserError, as_user_error
 from ciou_plugin.hosts import recipes
 from ciou_plugin.hosts.detector import unread
 from ciou_plugin.hosts.keys import flatten, value_at
@@ -153,13 +153,9 @@ def _defaults() -> Any:
 
 def load_yaml_config(path: Path) -> CfgNode:
     cfg = _defaults()
-    try:
+    fix = "fix the config, whose unknown keys may be a newer Detectron2's, or need a project's own script"
+    with as_user_error(f"Detectron2 {detectron2.__version__} cannot load {path}", fix):
         cfg.merge_from_file(str(path))
-    except KeyError as error:
-        raise UserError(
-            f"Detectron2 {detectron2.__version__} cannot load {path} ({error.args[0]}): correct or remove that key, "
-            "unless it needs a newer Detectron2, or a project's own add_*_config and script."
-        ) from None
     return cfg
 
 

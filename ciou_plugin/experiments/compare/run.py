@@ -20,7 +20,7 @@ from ciou_plugin.evaluation.interval import next_seed_count, seeds_needed
 from ciou_plugin.experiments.compare import workers
 from ciou_plugin.experiments.compare.finished import compare_finished, report, report_again
 from ciou_plugin.experiments.compare.plan import Design, make_plan
-from ciou_plugin.experiments.compare.rows import Row, Splits
+from ciou_plugin.experiments.compare.rows import Row
 from ciou_plugin.hosts.config import Config, Imports, Options, PathLike
 from ciou_plugin.hosts.discovery import load_config
 from ciou_plugin.ops.checks import check_score
@@ -150,7 +150,9 @@ def _train_and_compare(
     announce(plan.models[1].config, design.device or abouts[0].device)
     for line in plan.remarks:
         note(line)
-    splits = _load_splits(configs, spec, design.split)
+    splits = {config.source: load_splits(config, spec, design.split) for config in configs}
+    if len({(val.path.resolve(), val.classes) for _, val in splits.values()}) > 1:  # they may train on different data
+        raise UserError("The configs are validated on different data or classes: pass `data` for all of them.")
     rows = [Row(model, design, splits[model.config.source], folder) for model in plan.models]
     val, own_val = rows[0].splits[1], None if spec.names_val else abouts[0].val
     images = (spec.val_images or own_val.images) if own_val else find_split(spec, design.split).images
@@ -190,22 +192,6 @@ def _next_seeds(findings: Findings, most: int, seconds_each: float) -> int:
         forecast += f". That will take about {workers.duration(seconds_each * (min(needed, most) - seeds))} more"
     note(f"With {seeds} seeds the widest interval is ±{100 * max(ap.margin for ap in aps):.2f} AP: {forecast}.")
     return next_seed_count(seeds, needed, most)
-
-
-def _load_splits(configs: Sequence[Config], spec: DataSpec, split: str) -> dict[str, Splits]:
-    """Each config's data. They may train on different data, but are judged on the same."""
-    loaded: dict[tuple, Splits] = {}
-    splits = {}
-    for config in configs:
-        about = config.summary
-        key = (about.train, about.val, about.classes, about.iou_types, about.trains_on_masks)
-        splits[config.source] = loaded[key] = loaded.get(key) or load_splits(config, spec, split)
-        if len({(val.path.resolve(), val.classes) for _, val in loaded.values()}) > 1:
-            raise UserError(
-                f"{configs[0].path.name} and {config.path.name} are validated on different data or "
-                "classes, so that their AP cannot be compared: pass `data` for all of them."
-            )
-    return splits
 
 
 def _merged_facts(rows: Sequence[Row]) -> dict[str, str]:

@@ -69,8 +69,6 @@ def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, lev
         return roi_align(features[level], rois, size, layer.spatial_scale, samples, layer.aligned)
 
     rois = as_rois(boxes)
-    if len(layers) == 1:
-        return align(0, rois)
     rows = [rows_where(levels == level) for level in range(len(layers))]
     parts = [align(level, with_spare(rois[own]))[:-1] for level, own in enumerate(rows)]
     return torch.cat(parts)[torch.cat(rows).argsort()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,7 @@ from mmdet.registry import MODELS
 from mmengine import Config, ConfigDict, Registry
 
 from ciou_plugin.errors import UserError
-from ciou_plugin.hosts.keys import value_at
+from ciou_plugin.hosts.keys import defaults_of, value_at
 from ciou_plugin.mmdet.families import HEADS, OWNERS, Family, family_of
 from ciou_plugin.mmdet.heads import EXTENSIONS, CompleteIoUHead, extended
 
@@ -83,15 +82,7 @@ class Part:
 
     def get(self, key: str) -> Any:
         """The value in the config, or else the constructor's default, or else None."""
-        if key in self.settings:
-            return self.settings[key]
-        for constructor in (vars(base)["__init__"] for base in self.cls.__mro__ if "__init__" in vars(base)):
-            parameters = inspect.signature(constructor).parameters
-            if key in parameters:
-                return None if parameters[key].default is inspect.Parameter.empty else parameters[key].default
-            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-                break  # it passes nothing on to its base class
-        return None
+        return self.settings[key] if key in self.settings else defaults_of(self.cls).get(key)
 
     def children(self, key: str) -> list[Part]:
         """The parts under a dotted key that may hold nothing, a dict or a list of dicts."""

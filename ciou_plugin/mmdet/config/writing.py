@@ -65,10 +65,6 @@ def literal(value: Any, indent: int = 0) -> str:
     return text.replace("{{", r"\x7b\x7b")  # MMEngine fills in {{...}} anywhere in a file, also inside strings
 
 
-def _is_name(key: Any) -> bool:
-    return isinstance(key, str) and key.isascii() and key.isidentifier() and not iskeyword(key)
-
-
 def _assignments(target: str, old: Any, new: Any) -> Iterator[str]:
     """The statements that turn `target` from `old` into `new`. The old value of a new key is `...`.
 
@@ -80,7 +76,8 @@ def _assignments(target: str, old: Any, new: Any) -> Iterator[str]:
     holds_parts = keeps_keys and any(isinstance(item, Mapping) for item in old.values())
     if holds_parts or (keeps_keys and old.get("type") == new.get("type")):  # so a new loss is written whole
         for key, value in new.items():
-            step = f".{key}" if _is_name(key) and not hasattr(ConfigDict, key) else f"[{literal(key)}]"
+            is_name = str(key).isidentifier() and not iskeyword(key) and not hasattr(ConfigDict, key)
+            step = f".{key}" if is_name else f"[{literal(key)}]"
             yield from _assignments(target + step, old.get(key, ...), value)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and isinstance(old[0], Mapping):
         for index, value in enumerate(new):

@@ -6,6 +6,7 @@ import statistics
 from ciou_plugin.data.records import IouType
 from ciou_plugin.evaluation.findings import ROW_TOPICS, Findings, Outcome
 from ciou_plugin.evaluation.interval import Difference, seeds_for
+from ciou_plugin.evaluation.metrics import rules_in_words
 from ciou_plugin.reporting.tables import OURS, in_words, points
 
 USUAL_PRECISION = 0.005  # papers claim gains of about half a point
@@ -103,7 +104,7 @@ def method(findings: Findings) -> str:
             f" The verdicts and p-values of the {family} comparisons between rows are corrected for their number "
             "(Holm), so the chance that any is false is 5% for each metric. The intervals are not corrected."
         )
-    return f"{text} {findings.sample.scores.rules}"
+    return f"{text} {rules_in_words(findings.dataset.max_dets, findings.sample.scores.lvis)}"
 
 
 def paired_by_seed(findings: Findings) -> bool:
