@@ -16,7 +16,7 @@ pytest.importorskip("onnxruntime")
 
 import onnx
 
-from ciou_plugin import evaluate, load
+from ciou_plugin import detect, evaluate, load
 from ciou_plugin.data.dataset import read_dataset
 from ciou_plugin.data.layout import DataSpec, find_split
 from ciou_plugin.engine import export
@@ -376,3 +376,10 @@ def test_file_reads_deep_images_in_the_range_that_it_was_exported_with(small, tr
     ]
     deep, plain = load("a.onnx").predict(["deep.png", np.dstack([image] * 3)])
     assert len(plain.scores) and deep.scores.tolist() == plain.scores.tolist()
+
+
+def test_a_file_cannot_raise_its_cap_and_says_so(fixed, small, capfd):
+    evaluate(fixed.path, small.folder, max_dets=300)
+    assert "returns at most 100 detections, and 300 are called for" in capfd.readouterr().err
+    with pytest.raises(UserError, match=r"`max_dets` is above the cap of .*, 100"):
+        detect(fixed.path, small.folder / "images", out="found.json", max_dets=300)
