@@ -10,7 +10,7 @@ from tests.data.samples import described, export, read, sample, with_polygons
 def test_a_split_with_no_labels_is_read_only_where_that_is_asked_for(tmp_path, left_out):
     contents = {key: value for key, value in (sample() | {"annotations": []}).items() if key not in left_out}
     dataset = read(tmp_path, contents, classes=["bolt", "écrou"], masks=True, unlabelled=True)
-    assert (dataset.objects, dataset.image_ids, dataset.category_ids) == (False, (1, 2), (1, 2))
+    assert (len(dataset.objects), dataset.image_ids, dataset.category_ids) == (0, (1, 2), (1, 2))
     with pytest.raises(UserError, match="there are no annotations"):
         read(tmp_path, contents)
 

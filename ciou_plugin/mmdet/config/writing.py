@@ -28,7 +28,7 @@ def short_text(config: LoadedConfig, as_read: dict[str, Any], output: Path) -> s
         code = [line for key in sorted(wanted) for line in _assignments(key, ..., wanted[key])]
     else:
         code = [f"_base_ = {_base_name(config, output)}", *_assignments("_base_", base, wanted)]
-    if re.search(r"\b(inf|nan)\b", "".join(code)):
+    if re.search(r"\b(inf|nan)\b", " ".join(code)):
         code.insert(0, 'inf, nan = float("inf"), float("nan")')
     comments = [f"# {row}" for note in ("Written by ciou-plugin.", *notes) for row in textwrap.wrap(note, WIDTH - 2)]
     return "\n".join([*comments, *code, ""])

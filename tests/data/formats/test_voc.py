@@ -48,7 +48,7 @@ def test_a_listed_name_needs_its_file_unless_the_split_has_no_labels(coco, tmp_p
         load(folder)
     (folder / "Annotations/é.xml").unlink()
     dataset = read_dataset(Source(folder / "ImageSets/Main/val.txt"), unlabelled=True)
-    assert (dataset.names, dataset.objects) == (["007.jpg", "é.jpg"], False)
+    assert (dataset.names, len(dataset.objects)) == (["007.jpg", "é.jpg"], 0)
 
 
 def one_image(folder, objects, head="", picture="a.jpg"):

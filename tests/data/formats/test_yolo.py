@@ -93,7 +93,7 @@ def test_the_test_split_is_named_after_a_hash_and_may_have_no_labels(coco, tmp_p
     write(yaml, "test: images/test\n" + yaml.read_text(encoding="utf-8"))
     paint(tmp_path / "set/images/test/t.jpg")
     dataset = read_dataset(Source(Path(f"{yaml}#test")), unlabelled=True)
-    assert (dataset.image_ids, dataset.classes, dataset.objects) == (("t",), ("bolt", "écrou"), False)
+    assert (dataset.image_ids, dataset.classes, len(dataset.objects)) == (("t",), ("bolt", "écrou"), 0)
     assert load(yaml, val_annotations=Path(f"{yaml}#train"))[1].image_ids == ("a", "b b", "c.v2")
 
 
