@@ -1,4 +1,5 @@
 # The public names, for type checkers and for `lazy_loader`, which imports each on its first use.
+from . import errors as errors
 from .data.records import Detections as Detections
 from .engine.detect import detect as detect
 from .engine.detector import Detector as Detector

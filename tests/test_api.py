@@ -188,6 +188,7 @@ def test_a_path_may_start_from_the_home_folder(detector, trained, paths, tmp_pat
 
 def test_each_public_name_loads_and_each_kind_of_loss_has_a_function():
     assert {f"{kind}_loss" for kind in KINDS} <= set(ciou.__all__) <= set(dir(ciou))
+    assert "errors" in ciou.__all__  # for `ciou_plugin.errors.UserError` after a bare import
     assert all(getattr(ciou, name) for name in ciou.__all__)
 
 

@@ -29,9 +29,8 @@ def data_spec(
     """`files` are fields of `DataSpec`, such as `val_annotations`."""
     check_counts(max_dets=max_dets)
     paths = {name: as_path(path) for name, path in files.items()}
-    return DataSpec(
-        as_path(data), group_pattern=group_by, pixel_range=checked_range(pixel_range), max_dets=max_dets, **paths
-    )
+    pixel_range = checked_range(pixel_range)
+    return DataSpec(as_path(data), group_pattern=group_by, pixel_range=pixel_range, max_dets=max_dets, **paths)
 
 
 def load_splits(config: Config, spec: DataSpec, split: str = "val") -> tuple[Dataset, Dataset]:

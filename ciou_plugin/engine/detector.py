@@ -134,10 +134,10 @@ class Detector:
 
     def down_to(self, score: float | None) -> Detector:
         """One that returns scores as low as this."""
-        if self.config:
-            return self.with_config(self.config.down_to(score))
         if score is None:
             return self
+        if self.config:
+            return self.with_config(self.config.down_to(score).checked())
         if score < (lowest := max(self.cuts or [self.predictor.metadata["score_threshold"] or 0])):
             raise UserError(
                 f"`score_thr` is {score:g}, but {self.checkpoint} returns scores from {lowest:g} only: "

@@ -14,7 +14,7 @@ from ciou_plugin.data.layout import DataSpec, find_ground_truth, find_split
 from ciou_plugin.data.records import Detections, IouType
 from ciou_plugin.engine import processes, workdir
 from ciou_plugin.engine.data import as_path, data_spec, load_val, note_read
-from ciou_plugin.engine.folders import WORK_DIRS, check_folder, create_new, fresh, refuse_if_used
+from ciou_plugin.engine.folders import WORK_DIRS, check_folder, fresh, refuse_if_used
 from ciou_plugin.engine.scoring import SHOWN_FROM_SCORE, Run, label_map, relabel, score_detector
 from ciou_plugin.errors import UserError
 from ciou_plugin.evaluation import metrics
@@ -116,8 +116,7 @@ def evaluate(
             val = read_dataset(find_split(spec, split), masks="segm" in detector.iou_types, unlabelled=True)
         run = score_detector(detector, val, score_thr, tile=tile)
         if folder:
-            free = distributed.on_first(lambda: create_new(folder / "test") if workdir.in_use(folder) else folder)
-            run = run.saved(free)
+            run = run.saved(distributed.on_first(lambda: workdir.free_for_test(folder)))
 
         def write_extras() -> dict[str, Any]:
             if predictions:

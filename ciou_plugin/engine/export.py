@@ -20,7 +20,7 @@ from ciou_plugin.hosts.export import MOST_CANDIDATES, Agreement, refusal
 from ciou_plugin.hosts.export.predictor import require
 from ciou_plugin.hosts.predictor import Pixels
 from ciou_plugin.ops.checks import check_counts
-from ciou_plugin.progress import note, quiet
+from ciou_plugin.progress import note
 
 ENOUGH_BOXES = 5  # for the check to mean something
 LOWER_THRESHOLDS = (1e-2, 1e-3, 1e-4, 1e-6, 0.0)
@@ -157,10 +157,10 @@ def _checked_size(size: Any, batch: int | None, max_dets: int | None) -> tuple[i
 
 def _with_lower_threshold(detector: Detector, image: np.ndarray) -> Detector:
     """Two empty lists agree whatever the graph does, so a copy that differs in the threshold is checked too."""
+    assert detector.config is not None
     for threshold in LOWER_THRESHOLDS:
-        with quiet():
-            lowered = detector.down_to(threshold)
-        if lowered is not detector and len(lowered.predict(image).scores) >= ENOUGH_BOXES:
+        lowered = replace(detector, config=detector.config.down_to(threshold))
+        if lowered.config is not detector.config and len(lowered.predict(image).scores) >= ENOUGH_BOXES:
             break
     note(f"The detector finds little in these images, so a copy with the threshold {threshold:g} is checked too.")
     return lowered

@@ -40,8 +40,9 @@ def holds_results(folder: Path) -> bool:
     return any((folder / name).exists() for name in (POINTER, METRICS, RESULTS)) or any(folder.glob("*.pth"))
 
 
-def in_use(folder: Path) -> bool:
-    return holds_results(folder) or (folder / RECORD).exists()
+def free_for_test(folder: Path) -> Path:
+    """The folder itself or, if another run has it, a new one inside it."""
+    return create_new(folder / "test") if holds_results(folder) or (folder / RECORD).exists() else folder
 
 
 class Claim:
@@ -94,10 +95,8 @@ class Claim:
     def _difference(self, stored: RunRecord) -> str:
         """In words, and empty if there is none."""
         theirs, ours = map(self.config.training_lines, (stored.config, self.record.config))
-        if theirs - ours:
-            return f"another config (it had {min(theirs - ours)})"
-        if ours - theirs:
-            return f"another config (it did not have {min(ours - theirs)})"
+        if theirs != ours:
+            return f"another config (it {'had' if theirs - ours else 'lacked'} {min(theirs - ours or ours - theirs)})"
         names = [name for name in ("seed", "amp", "processes") if getattr(stored, name) != getattr(self.record, name)]
         if names or stored.data == self.record.data or fingerprint_matches(stored.data, *self.splits):
             return ", ".join(f"{name}={getattr(stored, name)}" for name in names)

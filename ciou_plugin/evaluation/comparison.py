@@ -63,9 +63,9 @@ class Validation(msgspec.Struct, frozen=True):
     fingerprint: str | None  # None where only the annotations were at hand
 
     @classmethod
-    def of(cls, dataset: Dataset, images: Path | None) -> "Validation":
+    def of(cls, dataset: Dataset, images: Path | None, images_checked: bool = True) -> "Validation":
         annotations, folder = str(dataset.path.resolve()), str(images.resolve()) if images else None
-        return cls(annotations, folder, dataset.classes, fingerprint(dataset) if all(dataset.digests) else None)
+        return cls(annotations, folder, dataset.classes, fingerprint(dataset) if images_checked else None)
 
 
 class Scoring(msgspec.Struct, frozen=True):

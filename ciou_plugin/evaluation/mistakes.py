@@ -61,12 +61,21 @@ def error_types(results: Results, iou_type: IouType) -> dict[str, float] | None:
     pairs = np.bincount(results.image, minlength=count) @ np.bincount(objects.image, minlength=count)
     if not results or pairs > MOST_PAIRS:
         return None
-    contents = dataset.as_coco(range(1, count + 1), range(1, len(dataset.classes) + 1))
+    images = [{"id": id_, "width": w, "height": h} for id_, (w, h) in enumerate(dataset.sizes.tolist(), 1)]
     if lvis := dataset.federated:
         for key, cases in (("neg_category_ids", lvis.negative), ("not_exhaustive_category_ids", lvis.not_exhaustive)):
             for image, label in cases.tolist():
-                contents["images"][image].setdefault(key, []).append(label + 1)
-    truth = hotcoco.COCO(msgspec.json.decode(msgspec.json.encode(contents)))  # which unpacks the masks
+                images[image].setdefault(key, []).append(label + 1)
+    truth = hotcoco.COCO.from_arrays(
+        images,
+        [{"id": id_, "name": name} for id_, name in enumerate(dataset.classes, 1)],
+        objects.image + 1,
+        objects.labels + 1,
+        objects.boxes,
+        area=objects.areas,
+        iscrowd=objects.crowd,
+        segmentation=[msgspec.json.decode(mask) for mask in objects.masks or ()] if with_masks else None,
+    )
     rows = np.column_stack([results.image + 1, results.boxes, results.scores, results.labels + 1])
     found = truth.load_res(rows, segmentation=list(results.masks) if with_masks and results.masks else None)
     scorer = hotcoco.COCOeval(truth, found.cap_detections_per_image(max_dets) if lvis else found, iou_type, bool(lvis))

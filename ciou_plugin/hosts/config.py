@@ -164,15 +164,15 @@ class Config(ABC):
         self.detector.check()
         return self
 
-    def down_to(self, score: float | None) -> Config:
+    def down_to(self, score: float) -> Config:
         """With a detector that returns scores as low as this one."""
         detector, config = self.detector, self
         ours = detector.final and detector.final.ours
-        if score is not None and score < (detector.score_threshold or 0):
+        if score < (detector.score_threshold or 0):
             config = config.swapped(score_threshold=score)
-        if score is not None and ours and score < max(detector.cuts or [detector.min_score or 0]):
+        if ours and score < max(detector.cuts or [detector.min_score or 0]):
             config = config.swapped(nms=replace(ours.without_cuts(), min_score=score))
-        return config.checked()
+        return config
 
     def nms_pair(self) -> tuple[Config, Config]:
         """With the stock NMS and with ours, under one threshold and cap. Ours keeps the config's settings."""

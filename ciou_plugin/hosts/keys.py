@@ -40,9 +40,9 @@ def is_under(key: str, section: str) -> bool:
 
 
 def differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """From two sets of values by their dotted keys, a line for each section that has new ones."""
+    """From two sets of values by their dotted keys, a line for each section that differs."""
     changed = defaultdict(list)
-    for key, value in after.items():
+    for key, value in {**dict.fromkeys(before, "unset"), **after}.items():
         if value != before.get(key):
             section, _, name = key.rpartition(".")
             changed[section].append(f"{name}={value} (was {before[key]})" if key in before else f"{name}={value}")

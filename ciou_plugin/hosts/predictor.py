@@ -1,10 +1,10 @@
 """Running a model on images: what both hosts' models and an ONNX file share."""
 
-import itertools
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,13 +60,11 @@ class Predictor:
         raise NotImplementedError
 
     def predict(self, images: Iterable[Pixels]) -> Iterator[Detections]:
-        for batch in self._batches(images):
-            yield from self.run(batch)
+        return chain.from_iterable(map(self.run, self._batches(images)))
 
     def candidates(self, images: Iterable[Pixels]) -> Iterator[Candidates]:
         """The boxes that enter our final NMS. Raises UserError where the detections do not follow from it."""
-        for batch in self._batches(images):
-            yield from self.run_to_nms(batch)
+        return chain.from_iterable(map(self.run_to_nms, self._batches(images)))
 
     def pixels(self, image: Pixels) -> np.ndarray:
         """The RGB bytes that it sees in an image."""
@@ -91,16 +89,16 @@ class Predictor:
                 return self.prepare(Image(copy, width, height))
 
     def _batches(self, images: Iterable[Pixels]) -> Iterator[list[Any]]:
-        for _, alike in itertools.groupby(self._inputs(iter(images)), key=self.shape):
-            while batch := list(itertools.islice(alike, self.batch_size)):
+        for _, alike in groupby(self._inputs(iter(images)), key=self.shape):
+            while batch := list(islice(alike, self.batch_size)):
                 yield batch
 
     def _inputs(self, images: Iterator[Pixels]) -> Iterator[Any]:
         """Threads keep two batches ahead of the model. The first image waits for nothing, and needs no thread."""
-        yield from map(self.checked_input, itertools.islice(images, 1))
+        yield from map(self.checked_input, islice(images, 1))
         with ThreadPoolExecutor(self.readers) as pool:
             submitted = (pool.submit(self.checked_input, image) for image in images)
-            pending = deque(itertools.islice(submitted, max(2 * self.batch_size, self.readers)))
+            pending = deque(islice(submitted, max(2 * self.batch_size, self.readers)))
             while pending:
-                pending.extend(itertools.islice(submitted, 1))
+                pending.extend(islice(submitted, 1))
                 yield pending.popleft().result()

@@ -153,7 +153,7 @@ def compare_finished(
     others = setups[1].name if len(setups) == 2 else f"{len(setups) - 1} models"
     comparison = Comparison(
         title=f"{others} against {setups[0].name} on {source.annotations.name}",
-        validation=Validation.of(dataset, source.images),
+        validation=Validation.of(dataset, source.images, pictures),
         iou_types=iou_types,
         setups=setups,
         contrasts=tuple(Contrast("Results", 0, at) for at in range(1, len(setups))),

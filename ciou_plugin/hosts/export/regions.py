@@ -62,15 +62,11 @@ def as_rois(boxes: Tensor) -> Tensor:
 
 def pooled(features: Sequence[Tensor], layers: Sequence[Any], boxes: Tensor, levels: Tensor) -> Tensor:
     """RoIAlign of each box on its own level. `layers` are either host's RoIAlign modules, one for each level."""
-
-    def align(level: int, rois: Tensor) -> Tensor:
-        layer = layers[level]
-        size, samples = layer.output_size, max(layer.sampling_ratio, 0)
-        return roi_align(features[level], rois, size, layer.spatial_scale, samples, layer.aligned)
-
-    rois = as_rois(boxes)
+    rois, parts = as_rois(boxes), []
     rows = [rows_where(levels == level) for level in range(len(layers))]
-    parts = [align(level, with_spare(rois[own]))[:-1] for level, own in enumerate(rows)]
+    for maps, layer, own in zip(features, layers, rows, strict=False):  # there may be more features than levels
+        settings = layer.output_size, layer.spatial_scale, max(layer.sampling_ratio, 0), layer.aligned
+        parts.append(roi_align(maps, with_spare(rois[own]), *settings)[:-1])
     return torch.cat(parts)[torch.cat(rows).argsort()]
 
 

@@ -29,7 +29,7 @@ def short_text(config: LoadedConfig, as_read: dict[str, Any], output: Path) -> s
     else:
         code = [f"_base_ = {_base_name(config, output)}", *_assignments("_base_", base, wanted)]
     if re.search(r"\b(inf|nan)\b", " ".join(code)):
-        code.insert(0, 'inf, nan = float("inf"), float("nan")')
+        code = ['inf, nan = float("inf"), float("nan")', *code, "del inf, nan"]
     comments = [f"# {row}" for note in ("Written by ciou-plugin.", *notes) for row in textwrap.wrap(note, WIDTH - 2)]
     return "\n".join([*comments, *code, ""])
 

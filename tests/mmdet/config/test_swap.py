@@ -272,3 +272,15 @@ def test_an_infinite_setting_is_written_so_that_it_loads(tmp_path):
     key = "model.bbox_head.center_sample_radius"
     changed("mmdet/small_ciou", {key: math.inf}).save(tmp_path / "out.py")
     assert read_file(str(tmp_path / "out.py")).model.bbox_head.center_sample_radius == math.inf
+
+
+def test_the_word_nan_in_a_path_leaves_a_config_that_the_host_can_dump(tmp_path):
+    changed("mmdet/small_ciou", {"load_from": "/home/nan/w.pth"}).save(tmp_path / "out.py")
+    read_file(str(tmp_path / "out.py")).dump(tmp_path / "dump.py")
+    assert read_file(str(tmp_path / "dump.py")).load_from == "/home/nan/w.pth"
+
+
+def test_a_setting_that_a_change_removes_is_named(tmp_path):
+    path = changed("mmdet/small_ciou").with_loss("alpha-ciou").save(tmp_path / "alpha.py")
+    [line] = changed(str(path)).with_loss("ciou").changes
+    assert "power=unset (was 3.0)" in line
