@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import as_completed
+from ctypes import pythonapi
 from typing import Any, NamedTuple, TypeVar
 
 from ciou_plugin import progress
@@ -134,6 +135,9 @@ def own_process() -> None:
     progress.outlive_readers()
     discovery.may_freeze = True
     gc.set_threshold(100_000, 5, 1000)  # later imports and annotations, too, are mostly lasting objects
+    if hasattr(pythonapi, "mallopt"):  # glibc would give back each batch's memory, only to fault it in again
+        pythonapi.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, as high as it goes
+        pythonapi.mallopt(-1, 512 << 20)  # M_TRIM_THRESHOLD
 
 
 def _settle_in(parent: int, flags: dict[str, str], losses: dict[str, Any]) -> None:

@@ -42,9 +42,7 @@ def _class_curves(matches: Matches, label: int, counts: np.ndarray) -> tuple[np.
     """A class's precision at each threshold and recall level, and its recall at each threshold. NaN with no objects."""
     precision = np.zeros((THRESHOLDS, len(RECALLS)))
     true = np.zeros(THRESHOLDS)
-    objects = 0
-    for image in range(len(counts)):
-        objects += counts[image] * matches.objects[label, image]
+    objects = (counts * matches.objects[label]).sum()
     if objects == 0:
         return precision + np.nan, true + np.nan
 

@@ -1,4 +1,5 @@
 import errno
+import platform
 import re
 import subprocess
 import sys
@@ -163,3 +164,17 @@ atexit.register(lambda: print(phases.count("start"), gc.isenabled()))
 main(["adapt", "mmdet/small_ciou", "-o", "mine.py"])"""
     *_, passes, is_enabled = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=tmp_path).split()
     assert int(passes) < 3 and is_enabled == "True"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_a_commands_process_uses_the_memory_of_one_batch_again_for_the_next():
+    program = """import resource
+from ciou_plugin.engine.processes import own_process
+for prepare in (lambda: None, own_process):
+    prepare()
+    for batch in range(3):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        [b"x" * 2**20 for _ in range(100)]
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)"""
+    faults_as_library, faults_as_command = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert faults_as_command < faults_as_library / 10

@@ -61,8 +61,7 @@ class Replay:
 
     def score(self, results: Results, cuts: np.ndarray | None = None) -> Scores:
         """Of boxes. `cuts` are as `best_cuts` gives them, with the shared one last."""
-        of_classes = None if cuts is None else cuts[:-1]
-        return evaluate(results, "bbox", score_threshold=of_classes)
+        return evaluate(results, "bbox", score_threshold=None if cuts is None else cuts[:-1])
 
     def _detect(self, image: int, setting: Setting, options: NMSOptions) -> Detections:
         (boxes, scores, labels), host = self._inputs[image], self.candidates[image]
