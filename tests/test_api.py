@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -184,6 +185,19 @@ def test_a_path_may_start_from_the_home_folder(detector, trained, paths, tmp_pat
     (tmp_path / "data").symlink_to(paths[0].parents[1])
     ciou.detect(detector, [f"~/data/images/{path.name}" for path in paths], out="~/found.json")
     assert ciou.evaluate("~/found.json", "~/data")["bbox"] == pytest.approx(trained.metrics["bbox"], abs=1e-6)
+    assert_same(detector.predict(f"~/data/images/{paths[0].name}"), detector.predict(paths[0]))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
+def test_a_process_that_has_loaded_a_detector_uses_the_memory_of_one_batch_again(small, trained):
+    program = """import resource, sys, ciou_plugin
+detector = ciou_plugin.load(*sys.argv[1:], device="cpu")
+for batch in range(4):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [b"x" * 2**22 for _ in range(12)]
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)"""
+    faults = subprocess.check_output([sys.executable, "-c", program, f"{small.host}/small_ciou", trained.checkpoint])
+    assert int(faults) < 1000  # of 12,288 pages
 
 
 def test_each_public_name_loads_and_each_kind_of_loss_has_a_function():

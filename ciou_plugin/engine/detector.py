@@ -84,6 +84,7 @@ class Detector:
         else:
             import torch
 
+            bytes(31 << 20)  # once so large a block is freed, glibc keeps one batch's memory for the next
             with without_host_warnings(), torch.random.fork_rng(devices=[]):
                 torch.meshgrid(torch.ones(1), torch.ones(1))  # torch warns once of the hosts' way to call this
                 predictor = self.config.load(self.checkpoint, self.given_classes, self.device)
@@ -254,7 +255,7 @@ def _with_one_range(images: Iterator[Pixels]) -> Iterator[Pixels]:
 
 def _pixels(image: Picture, pixel_range: PixelRange | None) -> Pixels:
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image))
+        return read_image(Path(image).expanduser())
     if isinstance(image, PIL.Image.Image):
         upright = PIL.ImageOps.exif_transpose(image)
         image = np.asarray(upright if upright.mode[0] in "IF" else upright.convert("RGB"))

@@ -149,8 +149,7 @@ def _try(replay: Replay, results: Results, metric: Metric, subsets: np.ndarray) 
     cuts = np.maximum([best_cuts(ranking, metric, subset) for subset in subsets], lowest)
     figures = [_at_cuts(ranking, each[ranking.labels], weights) for each, weights in zip(cuts, counts, strict=True)]
     f1, error = np.transpose(figures)
-    merits = f1 if metric == "f1" else 1e-8 * f1 - error  # counts often tie
-    return merits, cuts
+    return (f1 if metric == "f1" else 1e-8 * f1 - error), cuts  # counts often tie
 
 
 def _at_cuts(ranking: Ranking, cuts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
