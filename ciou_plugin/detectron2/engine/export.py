@@ -78,7 +78,8 @@ class Detectron2Network(Network):
             owner, cap = model, model.max_detections_per_image
         ours = getattr(owner, "nms", None)
         options = ours.options_at(owner.test_nms_thresh) if ours else plain_nms(owner.test_nms_thresh)
-        self.final = FinalSteps(options.for_detector(owner.test_score_thresh), cap if cap >= 0 else None)
+        uncapped = cap < 0 and (ours or self.cascade)  # a stock one-stage detector slices by a negative cap too
+        self.final = FinalSteps(options.for_detector(owner.test_score_thresh), None if uncapped else cap)
 
     def layers(self, images: Tensor) -> Any:
         features = self.model.backbone(images)

@@ -46,6 +46,15 @@ def test_exported_detector_finds_what_the_host_finds(name, swap, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "swap", "cap"), [("retinanet", STOCK, -1), ("retinanet", OURS, None), ("faster_rcnn", STOCK, None)]
+)
+def test_a_negative_cap_means_what_it_does_in_the_host(name, swap, cap):
+    """A stock one-stage detector slices by it, and so drops its last detection. The others take it for no cap."""
+    option = "TEST.DETECTIONS_PER_IMAGE=-1"
+    assert traceable(models.config(name, swap, option), models.model(name, swap, option)).final.cap == cap
+
+
+@pytest.mark.parametrize(
     ("name", "option", "reason"),
     [
         ("keypoint_rcnn", "SEED=0", "no output for keypoints"),
