@@ -145,8 +145,9 @@ class Detectron2Config(Config):
         return [key for key in self.option_keys if key.lower().endswith(("nms_thresh_test", "test_nms_thresh"))]
 
     def _apply(self, swap: Swap) -> list[str]:
-        before = self.copy().detector
-        changes, heads = decide(before, swap, self.option_keys), self.heads()
+        with self._reading():
+            before = report(heads := self.heads())  # `detector` would remember the state before the swap
+        changes = decide(before, swap, self.option_keys)
         for head in heads:  # a cascade's stages all hold the final NMS
             nms = None if head.role == "rpn" else changes.nms.get(heads[-1].key("nms"))
             head.swap(changes.losses.get(head.loss_key), nms)
