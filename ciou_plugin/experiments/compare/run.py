@@ -86,11 +86,8 @@ def compare(
     given = {name: value for name, value in (locals() | data_files).items() if value is not None}
     del given["data_files"]
     check_score("`score_thr`", score_thr or 0)
-    spec, folder, named = (
-        data_spec(data, group_by, pixel_range, max_dets, **data_files),
-        as_path(work_dir),
-        _texts(configs),
-    )
+    spec = data_spec(data, group_by, pixel_range, max_dets, **data_files)
+    folder, named = as_path(work_dir), _texts(configs)
     scoring = Scoring(group_by, max_dets, score_thr, whole_split, box_format, image_ids, category_ids)
     if baseline or candidate:
         _allow_only(given, _FOR_FINISHED, "with `baseline` and `candidate`, whose runs are finished")
