@@ -7,8 +7,10 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import numpy as np
 
 import ciou_plugin as ciou
 from ciou_plugin.data.pixels import read_pixels
@@ -74,33 +76,33 @@ def _detecting(context: Context, data: Path) -> Iterator[Case]:
         yield Case(f"`ciou detect --out`, YOLOX-nano on {name}", ours, {"MMDetection's `DetInferencer`": peer})
 
 
-def _predicting(data: Path) -> Iterator[Case]:
-    """Both run our recipe. The host's function gets its pipeline ready made, and arrays in its own BGR."""
+def host_inference(checkpoint: Path, rgb: list[np.ndarray]) -> dict[str, Callable[[], object]]:
+    """The peer for arrays. It runs our recipe, and gets its pipeline ready made, and the arrays in its own BGR."""
     from mmcv.transforms import Compose
     from mmdet.apis import inference_detector, init_detector
 
-    checkpoint, files = data / inputs.CHECKPOINT, sorted((data / "coco" / "val2017").iterdir())[:32]
-    detector, rgb = ciou.load(CONFIG, checkpoint, device="cpu"), list(map(read_pixels, files))
     model = init_detector(CONFIG, str(checkpoint), palette="coco", device="cpu")
     _, *steps = model.cfg.test_dataloader.dataset.pipeline
-    pipeline, bgr = Compose([{"type": "mmdet.LoadImageFromNDArray"}, *steps]), [each[..., ::-1].copy() for each in rgb]
+    pipeline = Compose([{"type": "mmdet.LoadImageFromNDArray"}, *steps])
+    bgr = [each[..., ::-1].copy() for each in rgb]
+    return {"`inference_detector`": lambda: inference_detector(model, bgr, pipeline)}
+
+
+def one_by_one(detector: ciou.Detector, images: list[np.ndarray]) -> None:
+    for image in images:
+        detector.predict(image)
+
+
+def _predicting(data: Path) -> Iterator[Case]:
+    checkpoint, files = data / inputs.CHECKPOINT, sorted((data / "coco" / "val2017").iterdir())[:32]
+    detector, rgb = ciou.load(CONFIG, checkpoint, device="cpu"), list(map(read_pixels, files))
+    peer = host_inference(checkpoint, rgb)
     detector.predict(rgb)
-    peer = "`inference_detector`"
-    for name, ours, theirs, targets in (
-        (
-            "a list of arrays",
-            lambda: detector.predict(rgb),
-            lambda: inference_detector(model, bgr, pipeline),
-            {peer: 2},
-        ),
-        (
-            "one array at a time",
-            lambda: [*map(detector.predict, rgb)],
-            lambda: inference_detector(model, bgr, pipeline),
-            {},
-        ),
+    for name, ours, targets in (
+        ("a list of arrays", lambda: detector.predict(rgb), dict.fromkeys(peer, 2)),
+        ("one array at a time", lambda: one_by_one(detector, rgb), {}),
     ):
-        yield Case(f"`predict`, YOLOX-nano on {name}", ours, {peer: theirs}, targets, items=len(files), turns=7)
+        yield Case(f"`predict`, YOLOX-nano on {name}", ours, peer, targets, items=len(files), turns=7)
 
 
 def _training(context: Context, data: Path, host: Path) -> Iterator[Case]:

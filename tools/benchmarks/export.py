@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-
-from mmcv.transforms import Compose
-from mmdet.apis import inference_detector, init_detector
-from mmdet.utils import get_test_pipeline_cfg
 
 import ciou_plugin as ciou
 from ciou_plugin.data.pixels import read_pixels
 
 from . import inputs
+from .commands import CIOU, CONFIG, host_inference, one_by_one
 from .harness import Case, Command, Context
 
-CONFIG = Path(__file__).parents[2] / "configs" / "mmdet" / "yolox_nano_ciou.py"
 IMAGES = 20
 SPINNING = 0.25  # seconds. After a call, the idle threads of LLVM's OpenMP keep their cores for 0.2
-CIOU = sys.executable, "-m", "ciou_plugin"
-
-
-def _one_by_one(detector: ciou.Detector, images: list) -> None:
-    for image in images:
-        detector.predict(image)
 
 
 def cases(context: Context) -> Iterator[Case]:
@@ -33,14 +21,10 @@ def cases(context: Context) -> Iterator[Case]:
         return
     checkpoint, coco, path = context.data / inputs.CHECKPOINT, context.data / "coco", context.scratch / "yolox.onnx"
     pixels = list(map(read_pixels, sorted((coco / "val2017").iterdir())[:IMAGES]))
-    model = init_detector(CONFIG, str(checkpoint), palette="coco", device="cpu")
-    _, *steps = get_test_pipeline_cfg(model.cfg)
-    pipeline = Compose([{"type": "mmdet.LoadImageFromNDArray"}, *steps])
-    bgr = [each[..., ::-1].copy() for each in pixels]
-    peer = {"`inference_detector`": lambda: inference_detector(model, bgr, pipeline)}
+    peer = host_inference(checkpoint, pixels)
     for form, size, target in (("fixed shapes", (416, 416), 3), ("any size", None, 2)):
         ciou.export(CONFIG, path, checkpoint=checkpoint, data=coco, size=size, force=True)
-        exported = partial(_one_by_one, ciou.load(path), pixels)
+        exported = partial(one_by_one, ciou.load(path), pixels)
         exported()
         name = f"ONNX Runtime: YOLOX-nano, {form}, from an image's pixels to its detections"
         yield Case(name, exported, peer, dict.fromkeys(peer, target), items=IMAGES, turns=5, pause=SPINNING)
