@@ -10,6 +10,7 @@ from hypothesis import settings
 import ciou_plugin  # noqa: F401  (sets OpenCV's variable before any test imports OpenCV)
 from ciou_plugin.cli import main
 from ciou_plugin.data.shapes import generate
+from ciou_plugin.ops import registry
 
 # On a busy machine, torch's threads wait for each other, and take several times as long as one thread would.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -51,6 +52,14 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def own_losses(monkeypatch):
+    """Forgets the losses that a test registers, and the folders that it imports them from."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    registry.REGISTERED.clear()
 
 
 @pytest.fixture(scope="session")

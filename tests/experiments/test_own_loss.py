@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,9 @@ import torch
 from ciou_plugin import UserError, compare, load_config, register_loss, train
 from ciou_plugin.experiments.compare.plan import Design, make_plan
 from ciou_plugin.experiments.compare.rows import inputs_of, script_facts
-from ciou_plugin.ops import registry
 from tests.ops.helpers import python
 
+pytestmark = pytest.mark.usefixtures("own_losses")
 EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/losses.md").read_text("utf-8"), re.S)[1]
 IN_THE_HOST = {
     "mmdet": """
@@ -33,13 +32,6 @@ cfg.MODEL.DEVICE = "cpu"
 loss = build_model(cfg).box_loss
 """,
 }
-
-
-@pytest.fixture(autouse=True)
-def forget(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    registry.REGISTERED.clear()
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Losses of the user's own, and settings in brackets."""
 
 import importlib
-import sys
 
 import pytest
 import torch
@@ -9,24 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ciou_plugin import BoxLoss, box_loss, box_overlap, diou_loss
-from ciou_plugin.ops import registry
 from ciou_plugin.ops.loss_table import in_brackets, parse_loss
 from ciou_plugin.ops.registry import find_kind, import_code, register_loss
 from tests.ops.helpers import assert_close, refuses, value_and_gradient
 from tools.benchmarks.boxes import pairs
 
+pytestmark = pytest.mark.usefixtures("own_losses")
 PRED, TARGET = pairs(30)
 FILE = """
 from ciou_plugin.ops.registry import register_loss
 register_loss("mine")(lambda pred, target: {} * (pred - target).abs().sum(1))
 """
-
-
-@pytest.fixture(autouse=True)
-def forget(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    registry.REGISTERED.clear()
 
 
 def l1(pred, target, scale=1.0):
